@@ -1,0 +1,32 @@
+# Everything that builds, tests and lints Gradwire. `./dev` installs it in .conda/cpu.
+# LibTorch and gRPC share one Protobuf and one Abseil, so those two pins move together.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - pytorch=2.10.0=cpu_generic* # cuda: libtorch=2.10.0=cuda130*
+  - libgrpc=1.80
+  - libprotobuf=6.33.5
+  - spdlog=1.17
+  - libhwy=1.4
+  - cli11=2.7
+  - indicators=2.3
+  - nlohmann_json=3.12
+  - gtest=1.18
+  - gxx=14
+  - cmake=4
+  - ninja=1
+  - ccache=4
+  # Tests and linters. The CUDA environment leaves out everything from here on.
+  - python=3.12
+  - grpcio=1.80
+  - protobuf=6.33.5
+  - numpy=2
+  - pytest=9
+  - grpcurl=1.9
+  - clang-tools=22.1
+  - clangxx=22.1
+  - buf=1.66
+  - ruff=0.16
+  - mypy=1.20
+  - shellcheck=0.11
