@@ -1,0 +1,5 @@
+add_subdirectory(api)
+add_subdirectory(base)
+add_subdirectory(codec)
+add_subdirectory(tensor)
+add_subdirectory(wire)

@@ -1,0 +1,18 @@
+#include "common/base/allocator.h"
+
+#include <malloc.h>
+
+#include "common/base/limits.h"
+
+namespace gradwire {
+
+void KeepFreedMemory() {
+#ifdef __GLIBC__
+  // 32 MiB is where glibc's own sliding threshold stops; larger blocks still go back at once.
+  mallopt(M_MMAP_THRESHOLD, 32 * kMiB);
+  mallopt(M_TRIM_THRESHOLD, 64 * kMiB);
+  mallopt(M_TOP_PAD, 16 * kMiB);
+#endif
+}
+
+}  // namespace gradwire

@@ -1,0 +1,58 @@
+#include "common/base/text.h"
+
+#include <array>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
+namespace gradwire {
+
+std::string_view Truncated(std::string_view text, size_t bytes) {
+  if (text.size() <= bytes) return text;
+  while (bytes > 0 && (static_cast<unsigned char>(text[bytes]) & 0xC0) == 0x80) --bytes;
+  return text.substr(0, bytes);
+}
+
+std::string Printable(std::string_view text) { return absl::Utf8SafeCHexEscape(text); }
+
+std::string Quoted(std::string_view text) {
+  const std::string_view shown = Truncated(text, 160);
+  return absl::StrCat("\"", Printable(shown), shown.size() < text.size() ? "...\"" : "\"");
+}
+
+std::string FormatBytes(uint64_t bytes) {
+  if (bytes < 1024) return absl::StrCat(bytes, " B");
+  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+  double value = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; value >= 1024; value /= 1024) ++unit;
+  return absl::StrFormat("%.1f %s", value, kUnits.at(unit));
+}
+
+std::string FormatType(const TensorSpec& spec) {
+  return absl::StrCat(NameOf(spec.dtype), " (", absl::StrJoin(spec.shape, ", "), ")");
+}
+
+std::string FormatNames(std::span<const std::string> names) {
+  constexpr size_t kShown = 8;
+  if (names.empty()) return "nobody";
+  if (names.size() <= kShown) return absl::StrJoin(names, ", ");
+  return absl::StrCat(absl::StrJoin(names.first(kShown), ", "), " and ", names.size() - kShown,
+                      " more");
+}
+
+const std::map<std::string, Encoding>& EncodingsByName() {
+  static const std::map<std::string, Encoding> kEncodings = {
+      {"none", Encoding::kNone}, {"fp16", Encoding::kFp16}, {"bf16", Encoding::kBf16}};
+  return kEncodings;
+}
+
+std::string_view NameOf(const Algorithm& algorithm) {
+  constexpr std::array kNames = {"SGD", "Adam", "AdamW", "RMSprop", "Adagrad"};
+  static_assert(kNames.size() == std::variant_size_v<Algorithm>);
+  return kNames.at(algorithm.index());
+}
+
+}  // namespace gradwire

@@ -1,0 +1,140 @@
+#include "common/codec/codec.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+// Highway compiles this file once for each instruction set. These add nothing to their neighbours.
+#ifndef HWY_DISABLED_TARGETS
+#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_AVX3_DL | HWY_AVX3_SPR | HWY_AVX10_2)
+#endif
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "common/codec/codec.cc"
+#include "hwy/foreach_target.h"
+// Only after foreach_target.h.
+#include "common/codec/kernels-inl.h"
+#include "hwy/highway.h"
+
+#if HWY_ONCE
+namespace gradwire {
+namespace {
+
+HWY_EXPORT(EncodeFp16);
+HWY_EXPORT(DecodeFp16);
+HWY_EXPORT(EncodeBf16);
+HWY_EXPORT(DecodeBf16);
+HWY_EXPORT(PeakBits16);
+HWY_EXPORT(PeakBits32);
+HWY_EXPORT(PeakBits64);
+HWY_EXPORT(TargetName);
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kLargestFloat = std::numeric_limits<float>::max();
+
+template <typename T>
+T Load(const std::byte* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+double HalfValue(uint16_t bits) {
+  return hwy::F32FromF16(hwy::BitCastScalar<hwy::float16_t>(bits));
+}
+
+double OrInfinity(double value) { return std::isnan(value) ? kInfinity : value; }
+
+void EncodeFloats(Encoding encoding, const std::byte* plain, size_t count, std::byte* wire) {
+  if (encoding == Encoding::kFp16) {
+    HWY_DYNAMIC_DISPATCH(EncodeFp16)(plain, count, wire);
+  } else {
+    HWY_DYNAMIC_DISPATCH(EncodeBf16)(plain, count, wire);
+  }
+}
+
+bool DecodeFloats(Encoding encoding, const std::byte* wire, size_t count, std::byte* plain) {
+  if (encoding == Encoding::kFp16) return HWY_DYNAMIC_DISPATCH(DecodeFp16)(wire, count, plain);
+  HWY_DYNAMIC_DISPATCH(DecodeBf16)(wire, count, plain);
+  return true;
+}
+
+double PeakOfBlocks(const std::byte* wire, size_t count) {
+  double peak = 0;
+  for (size_t done = 0; done < count; done += kBlockElements, wire += kBlockBytes) {
+    const size_t length = std::min<size_t>(kBlockElements, count - done);
+    const uint16_t half = HWY_DYNAMIC_DISPATCH(PeakBits16)(wire + kScaleBytes, length);
+    peak = std::max(peak, OrInfinity(HalfValue(half) * std::abs(Load<float>(wire))));
+  }
+  return peak > kLargestFloat ? kInfinity : peak;
+}
+
+}  // namespace
+
+bool Encode(Format format, const std::byte* plain, size_t count, std::byte* wire) {
+  if (format.encoding == Encoding::kNone) {
+    std::memcpy(wire, plain, format.Bytes(count));
+    return true;
+  }
+  if (format.dtype == DataType::kFloat32) {
+    EncodeFloats(format.encoding, plain, count, wire);
+    return true;
+  }
+  std::array<float, kBlockElements> block;
+  for (size_t done = 0; done < count; done += block.size()) {
+    const size_t length = std::min(block.size(), count - done);
+    for (size_t i = 0; i < length; ++i) {
+      const auto value = Load<double>(plain + (done + i) * sizeof(double));
+      if (std::isfinite(value) && std::abs(value) > kLargestFloat) return false;
+      block[i] = static_cast<float>(value);
+    }
+    EncodeFloats(format.encoding, reinterpret_cast<const std::byte*>(block.data()), length,
+                 wire + format.Bytes(done));
+  }
+  return true;
+}
+
+bool Decode(Format format, const std::byte* wire, size_t count, std::byte* plain) {
+  if (format.encoding == Encoding::kNone) {
+    std::memcpy(plain, wire, format.Bytes(count));
+    return true;
+  }
+  if (format.dtype == DataType::kFloat32) return DecodeFloats(format.encoding, wire, count, plain);
+  std::array<float, kBlockElements> block;
+  for (size_t done = 0; done < count; done += block.size()) {
+    const size_t length = std::min(block.size(), count - done);
+    if (!DecodeFloats(format.encoding, wire + format.Bytes(done), length,
+                      reinterpret_cast<std::byte*>(block.data()))) {
+      return false;
+    }
+    for (size_t i = 0; i < length; ++i) {
+      const double value = block[i];
+      std::memcpy(plain + (done + i) * sizeof value, &value, sizeof value);
+    }
+  }
+  return true;
+}
+
+double PeakMagnitude(Format format, const std::byte* wire, size_t count) {
+  if (format.encoding == Encoding::kFp16) return PeakOfBlocks(wire, count);
+  switch (format.encoding == Encoding::kBf16 ? DataType::kBFloat16 : format.dtype) {
+    case DataType::kFloat32:
+      return OrInfinity(std::bit_cast<float>(HWY_DYNAMIC_DISPATCH(PeakBits32)(wire, count)));
+    case DataType::kFloat64:
+      return OrInfinity(std::bit_cast<double>(HWY_DYNAMIC_DISPATCH(PeakBits64)(wire, count)));
+    case DataType::kFloat16:
+      return OrInfinity(HalfValue(HWY_DYNAMIC_DISPATCH(PeakBits16)(wire, count)));
+    case DataType::kBFloat16:
+      return OrInfinity(
+          std::bit_cast<float>(uint32_t{HWY_DYNAMIC_DISPATCH(PeakBits16)(wire, count)} << 16));
+    default:
+      return 0;
+  }
+}
+
+std::string_view SimdTarget() { return HWY_DYNAMIC_DISPATCH(TargetName)(); }
+
+}  // namespace gradwire
+#endif

@@ -1,0 +1,26 @@
+// SIMD kernels for the wire encodings, chosen for the processor at run time.
+//
+// Each works on `count` elements that start at a unit boundary. No pointer needs any alignment.
+// Every processor gives the same bits. NaN and infinity pass through as they are.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "common/codec/format.h"
+
+namespace gradwire {
+
+// False when a finite float64 is beyond float32's range, which the encodings share.
+[[nodiscard]] bool Encode(Format format, const std::byte* plain, size_t count, std::byte* wire);
+
+// False when a block's scale is not finite, or takes a finite half beyond float32's range.
+[[nodiscard]] bool Decode(Format format, const std::byte* wire, size_t count, std::byte* plain);
+
+// The largest magnitude among a float tensor's elements: infinity if any is not finite.
+double PeakMagnitude(Format format, const std::byte* wire, size_t count);
+
+// The instruction set in use, such as "AVX2".
+std::string_view SimdTarget();
+
+}  // namespace gradwire

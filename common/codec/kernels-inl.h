@@ -1,0 +1,195 @@
+// The float32 kernels behind codec.h. Highway includes this once for each instruction set.
+#if defined(GRADWIRE_CODEC_KERNELS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef GRADWIRE_CODEC_KERNELS_INL_H
+#undef GRADWIRE_CODEC_KERNELS_INL_H
+#else
+#define GRADWIRE_CODEC_KERNELS_INL_H
+#endif
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "common/codec/format.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gradwire::HWY_NAMESPACE {
+namespace hn = hwy::HWY_NAMESPACE;
+
+inline constexpr int32_t kMagnitudeMask = 0x7FFFFFFF;
+inline constexpr int32_t kInfinityBits = 0x7F800000;
+inline constexpr float kLargestHalf = 65504;
+
+// Calls `step(first, lanes)` for each vector. In the loop `lanes` is a constant, so the partial
+// loads and stores below compile to plain ones.
+template <class D, class Step>
+HWY_INLINE void ForEachVector(D d, size_t count, const Step& step) {
+  const size_t lanes = hn::Lanes(d);
+  size_t first = 0;
+  for (; first + lanes <= count; first += lanes) step(first, lanes);
+  if (first < count) step(first, count - first);
+}
+
+// Through bytes, because a chunk may be cut inside an element.
+template <class D>
+HWY_INLINE hn::Vec<D> Read(D d, const std::byte* base, size_t first, size_t lanes) {
+  const hn::Repartition<uint8_t, D> bytes;
+  const auto* from = reinterpret_cast<const uint8_t*>(base) + first * sizeof(hn::TFromD<D>);
+  return hn::BitCast(d, lanes == hn::Lanes(d)
+                            ? hn::LoadU(bytes, from)
+                            : hn::LoadN(bytes, from, lanes * sizeof(hn::TFromD<D>)));
+}
+
+template <class D>
+HWY_INLINE void Write(hn::Vec<D> value, D d, std::byte* base, size_t first, size_t lanes) {
+  const hn::Repartition<uint8_t, D> bytes;
+  auto* to = reinterpret_cast<uint8_t*>(base) + first * sizeof(hn::TFromD<D>);
+  if (lanes == hn::Lanes(d)) {
+    hn::StoreU(hn::BitCast(bytes, value), bytes, to);
+  } else {
+    hn::StoreN(hn::BitCast(bytes, value), bytes, to, lanes * sizeof(hn::TFromD<D>));
+  }
+}
+
+// Without their signs, IEEE floats order as integers do, with infinity and then NaN on top.
+template <typename Bits>
+HWY_INLINE Bits PeakBits(const std::byte* values, size_t count) {
+  const hn::ScalableTag<Bits> d;
+  const auto mask = hn::Set(d, std::numeric_limits<Bits>::max());
+  auto peak = hn::Zero(d);
+  ForEachVector(d, count, [&](size_t first, size_t lanes) HWY_ATTR {
+    peak = hn::Max(peak, hn::And(Read(d, values, first, lanes), mask));
+  });
+  return hn::ReduceMax(d, peak);
+}
+
+inline uint16_t PeakBits16(const std::byte* values, size_t n) {
+  return PeakBits<int16_t>(values, n);
+}
+inline uint32_t PeakBits32(const std::byte* values, size_t n) {
+  return PeakBits<int32_t>(values, n);
+}
+inline uint64_t PeakBits64(const std::byte* values, size_t n) {
+  return PeakBits<int64_t>(values, n);
+}
+
+inline int32_t FinitePeakBits(const std::byte* values, size_t count) {
+  const hn::ScalableTag<int32_t> d;
+  auto peak = hn::Zero(d);
+  ForEachVector(d, count, [&](size_t first, size_t lanes) HWY_ATTR {
+    const auto bits = hn::And(Read(d, values, first, lanes), hn::Set(d, kMagnitudeMask));
+    peak = hn::Max(peak, hn::IfThenElseZero(hn::Lt(bits, hn::Set(d, kInfinityBits)), bits));
+  });
+  return hn::ReduceMax(d, peak);
+}
+
+// For a block with values at the very top of float32's range, or not finite at all.
+inline void EncodeExtremeBlock(const std::byte* plain, size_t count, float inverse_scale,
+                               float largest, std::byte* halves) {
+  for (size_t i = 0; i < count; ++i) {
+    float value = 0;
+    std::memcpy(&value, plain + i * sizeof value, sizeof value);
+    uint16_t half = std::isnan(value) ? 0x7E00 : std::signbit(value) ? 0xFC00 : 0x7C00;
+    if (std::isfinite(value)) {
+      const float scaled = std::clamp(value * inverse_scale, -largest, largest);
+      half = hwy::BitCastScalar<uint16_t>(hwy::F16FromF32(scaled));
+    }
+    std::memcpy(halves + i * sizeof half, &half, sizeof half);
+  }
+}
+
+inline void EncodeFp16(const std::byte* plain, size_t count, std::byte* wire) {
+  const hn::ScalableTag<float> floats;
+  const hn::Rebind<hwy::float16_t, decltype(floats)> halves;
+  constexpr int kTopExponent = 254;
+  for (size_t done = 0; done < count; done += kBlockElements, wire += kBlockBytes) {
+    const std::byte* block = plain + done * sizeof(float);
+    const size_t length = std::min<size_t>(kBlockElements, count - done);
+    int exponent = PeakBits<int32_t>(block, length) >> 23;
+    const bool extreme = exponent >= kTopExponent;
+    if (extreme) exponent = FinitePeakBits(block, length) >> 23;
+    // The peak lands in [2^14, 2^15): it cannot round up to infinity, and values 2^28 times
+    // smaller keep all their precision.
+    const int scale_exponent = std::max(exponent - 14, 1);
+    const auto scale = std::bit_cast<float>(scale_exponent << 23);
+    const auto inverse = std::bit_cast<float>((kTopExponent - scale_exponent) << 23);
+    std::memcpy(wire, &scale, kScaleBytes);
+    if (extreme) {
+      // In the top binade, 2^15 times the scale would be infinite.
+      const float largest = exponent == kTopExponent ? 32752 : kLargestHalf;
+      EncodeExtremeBlock(block, length, inverse, largest, wire + kScaleBytes);
+      continue;
+    }
+    ForEachVector(floats, length, [&](size_t first, size_t lanes) HWY_ATTR {
+      const auto scaled = hn::Mul(Read(floats, block, first, lanes), hn::Set(floats, inverse));
+      Write(hn::DemoteTo(halves, scaled), halves, wire + kScaleBytes, first, lanes);
+    });
+  }
+}
+
+inline bool BlockStaysFinite(const std::byte* halves, size_t count, float scale) {
+  if (!std::isfinite(scale)) return false;
+  for (size_t i = 0; i < count; ++i) {
+    uint16_t bits = 0;
+    std::memcpy(&bits, halves + i * sizeof bits, sizeof bits);
+    const bool finite = (bits & 0x7C00) != 0x7C00;
+    if (finite && std::isinf(hwy::F32FromF16(hwy::BitCastScalar<hwy::float16_t>(bits)) * scale)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+inline bool DecodeFp16(const std::byte* wire, size_t count, std::byte* plain) {
+  const hn::ScalableTag<float> floats;
+  const hn::Rebind<hwy::float16_t, decltype(floats)> halves;
+  for (size_t done = 0; done < count; done += kBlockElements, wire += kBlockBytes) {
+    const size_t length = std::min<size_t>(kBlockElements, count - done);
+    float scale = 0;
+    std::memcpy(&scale, wire, kScaleBytes);
+    const bool safe = std::isfinite(scale * kLargestHalf);
+    if (!safe && !BlockStaysFinite(wire + kScaleBytes, length, scale)) return false;
+    ForEachVector(floats, length, [&](size_t first, size_t lanes) HWY_ATTR {
+      const auto values = hn::PromoteTo(floats, Read(halves, wire + kScaleBytes, first, lanes));
+      Write(hn::Mul(values, hn::Set(floats, scale)), floats, plain, done + first, lanes);
+    });
+  }
+  return true;
+}
+
+// In integers, because the native instruction flushes subnormals and only some processors have it.
+inline void EncodeBf16(const std::byte* plain, size_t count, std::byte* wire) {
+  const hn::ScalableTag<int32_t> words;
+  const hn::Rebind<int16_t, decltype(words)> halves;
+  const auto infinity = hn::Set(words, kInfinityBits);
+  const auto largest = hn::Set(words, 0x7F7F0000);
+  ForEachVector(words, count, [&](size_t first, size_t lanes) HWY_ATTR {
+    const auto bits = Read(words, plain, first, lanes);
+    const auto magnitude = hn::And(bits, hn::Set(words, kMagnitudeMask));
+    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
+    auto rounded = hn::Add(hn::Min(magnitude, largest), hn::Add(odd, hn::Set(words, 0x7FFF)));
+    rounded = hn::IfThenElse(hn::Eq(magnitude, infinity), infinity, rounded);
+    rounded = hn::IfThenElse(hn::Gt(magnitude, infinity), hn::Set(words, 0x7FC00000), rounded);
+    const auto with_sign = hn::Or(rounded, hn::Xor(bits, magnitude));
+    Write(hn::DemoteTo(halves, hn::ShiftRight<16>(with_sign)), halves, wire, first, lanes);
+  });
+}
+
+inline void DecodeBf16(const std::byte* wire, size_t count, std::byte* plain) {
+  const hn::ScalableTag<uint32_t> words;
+  const hn::Rebind<uint16_t, decltype(words)> halves;
+  ForEachVector(words, count, [&](size_t first, size_t lanes) HWY_ATTR {
+    const auto widened = hn::PromoteTo(words, Read(halves, wire, first, lanes));
+    Write(hn::ShiftLeft<16>(widened), words, plain, first, lanes);
+  });
+}
+
+inline const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace gradwire::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

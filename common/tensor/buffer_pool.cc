@@ -1,0 +1,120 @@
+#include "common/tensor/buffer_pool.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <list>
+#include <map>
+#include <new>
+
+#include "absl/synchronization/mutex.h"
+#include "common/base/limits.h"
+
+namespace gradwire {
+namespace {
+
+// Below this, malloc reuses memory well enough.
+constexpr size_t kSmallestPooled = 64 * kKiB;
+
+std::byte* Map(size_t size) {
+  void* block = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (block == MAP_FAILED) throw std::bad_alloc();
+  // Only advice: huge pages save most of the faults and TLB misses where the kernel grants them.
+  if (size >= 2 * kMiB) madvise(block, size, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(block);
+}
+
+}  // namespace
+
+class BufferPool::Blocks {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+
+  explicit Blocks(uint64_t ceiling) : ceiling_(ceiling) {}
+  ~Blocks() { DropSpareSince(Time::max()); }
+
+  std::byte* Take(size_t size) {
+    absl::MutexLock lock(mutex_);
+    std::byte* block = nullptr;
+    // The newest of its size is the likeliest to be in the cache.
+    if (const auto [first, last] = by_size_.equal_range(size); first != last) {
+      block = Remove(std::prev(last));
+    } else {
+      // Twice the peak leaves room for phases that use different sizes in turn.
+      const uint64_t most = std::min(ceiling_, 2 * std::max(peak_used_, used_ + size));
+      while (!by_age_.empty() && used_ + spare_ + size > most) DropOldest();
+      block = Map(size);
+    }
+    used_ += size;
+    peak_used_ = std::max(peak_used_, used_);
+    return block;
+  }
+
+  void Give(std::byte* block, size_t size) {
+    absl::MutexLock lock(mutex_);
+    used_ -= size;
+    spare_ += size;
+    by_age_.push_back({block, size, std::chrono::steady_clock::now()});
+    by_size_.emplace(size, std::prev(by_age_.end()));
+  }
+
+  void DropSpareSince(Time time) {
+    absl::MutexLock lock(mutex_);
+    while (!by_age_.empty() && by_age_.front().since <= time) DropOldest();
+    if (by_age_.empty()) peak_used_ = used_;
+  }
+
+  uint64_t spare_bytes() {
+    absl::MutexLock lock(mutex_);
+    return spare_;
+  }
+
+ private:
+  struct Spare {
+    std::byte* block;
+    size_t size;
+    Time since;
+  };
+  using BySize = std::multimap<size_t, std::list<Spare>::iterator>;
+
+  std::byte* Remove(BySize::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    std::byte* block = entry->second->block;
+    spare_ -= entry->first;
+    by_age_.erase(entry->second);
+    by_size_.erase(entry);
+    return block;
+  }
+
+  void DropOldest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    // Equal keys stay in the order they were added, so the oldest is the first of its size.
+    const size_t size = by_age_.front().size;
+    munmap(Remove(by_size_.lower_bound(size)), size);
+  }
+
+  const uint64_t ceiling_;
+  absl::Mutex mutex_;
+  std::list<Spare> by_age_ ABSL_GUARDED_BY(mutex_);
+  BySize by_size_ ABSL_GUARDED_BY(mutex_);
+  uint64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t peak_used_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t spare_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+BufferPool::BufferPool(uint64_t ceiling) : blocks_(std::make_shared<Blocks>(ceiling)) {}
+
+Buffer BufferPool::Allocate(size_t size) const {
+  if (size < kSmallestPooled) {
+    return {static_cast<std::byte*>(::operator new(size)),
+            [](std::byte* block) { ::operator delete(block); }};
+  }
+  return {blocks_->Take(size),
+          [blocks = blocks_, size](std::byte* block) { blocks->Give(block, size); }};
+}
+
+void BufferPool::DropSpareSince(std::chrono::steady_clock::time_point time) const {
+  blocks_->DropSpareSince(time);
+}
+
+uint64_t BufferPool::spare_bytes() const { return blocks_->spare_bytes(); }
+
+}  // namespace gradwire

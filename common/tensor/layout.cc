@@ -1,0 +1,104 @@
+#include "common/tensor/layout.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "common/base/limits.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "gradwire/error.h"
+
+namespace gradwire {
+namespace {
+
+// An entry, its place in the index, and a buffer's handle and allocator overhead.
+constexpr uint64_t kBytesPerEntry = 512;
+
+absl::StatusOr<uint64_t> CountElements(const TensorSpec& spec) {
+  if (spec.shape.size() > kMaxDimensions) {
+    return Error(Reason::kInvalidTensor, "tensor ", Quoted(spec.name), " has ", spec.shape.size(),
+                 " dimensions: reshape it to at most ", kMaxDimensions);
+  }
+  // Zeros are passed over, so that an empty tensor's other dimensions are held to the limit too.
+  uint64_t product = 1;
+  for (const uint64_t dimension : spec.shape) {
+    if (dimension == 0) continue;
+    if (dimension > kMaxBundleBytes / SizeOf(spec.dtype) / product) {
+      return Error(Reason::kInvalidTensor, "tensor ", Quoted(spec.name), ", ", FormatType(spec),
+                   ", is larger than ", FormatBytes(kMaxBundleBytes), ": check its shape");
+    }
+    product *= dimension;
+  }
+  return std::ranges::count(spec.shape, 0U) > 0 ? 0 : product;
+}
+
+// An upper bound on the edit distance that takes linear time, as a model may have many names.
+size_t Distance(std::string_view a, std::string_view b) {
+  const size_t prefix = std::ranges::mismatch(a, b).in1 - a.begin();
+  const size_t suffix =
+      std::mismatch(a.rbegin(), a.rend(), b.rbegin(), b.rend()).first - a.rbegin();
+  return std::max(a.size(), b.size()) - std::min({prefix + suffix, a.size(), b.size()});
+}
+
+}  // namespace
+
+absl::Status Layout::Add(TensorSpec spec, Encoding encoding) {
+  if (spec.name.empty() || spec.name.size() > kMaxTensorNameBytes) {
+    return Error(Reason::kInvalidTensor, "the name of tensor ", size(), ", ", Quoted(spec.name),
+                 ", must have 1 to ", kMaxTensorNameBytes, " bytes");
+  }
+  if (index_.contains(spec.name)) {
+    return Error(Reason::kInvalidTensor, "the name ", Quoted(spec.name),
+                 " is used twice: send each tensor once");
+  }
+  if (EncodingFor(spec, encoding) != encoding) {
+    return Error(Reason::kInvalidTensor, "tensor ", Quoted(spec.name),
+                 " cannot be encoded: only float32 and float64 tensors that are not buffers can");
+  }
+  GW_ASSIGN_OR_RETURN(const uint64_t elements, CountElements(spec));
+  const auto index = static_cast<uint32_t>(size());
+  Entry entry{std::move(spec), encoding, elements, index};
+  if (entry.is_alias()) {
+    const std::optional<uint32_t> target = Find(entry.spec.alias_of);
+    if (!target) {
+      return Error(Reason::kInvalidTensor, "tensor ", Quoted(entry.spec.name), " is an alias of ",
+                   Quoted(entry.spec.alias_of), ", which must come before it");
+    }
+    const Entry& owner = entries_[entries_[*target].owner];
+    if (owner.spec.dtype != entry.spec.dtype || owner.spec.shape != entry.spec.shape) {
+      return Error(Reason::kInvalidTensor, "tensor ", Quoted(entry.spec.name), " is ",
+                   FormatType(entry.spec), " but an alias of ", Quoted(owner.spec.name),
+                   ", which is ", FormatType(owner.spec), ": give both the same type and shape");
+    }
+    entry.spec.alias_of = owner.spec.name;
+    entry.spec.is_buffer = owner.spec.is_buffer;
+    entry.encoding = owner.encoding;
+    entry.owner = owner.owner;
+  }
+  if (plain_bytes_ + entry.plain_bytes() > kMaxBundleBytes) {
+    return Error(Reason::kInvalidTensor, "with ", Quoted(entry.spec.name), " the tensors pass ",
+                 FormatBytes(kMaxBundleBytes), ": check their shapes");
+  }
+  wire_bytes_ += entry.wire_bytes();
+  plain_bytes_ += entry.plain_bytes();
+  footprint_ += kBytesPerEntry + 2 * entry.spec.name.size() + entry.spec.alias_of.size() +
+                entry.spec.shape.size() * sizeof(uint64_t);
+  index_.emplace(entry.spec.name, index);
+  entries_.push_back(std::move(entry));
+  return absl::OkStatus();
+}
+
+std::optional<uint32_t> Layout::Find(std::string_view name) const {
+  const auto found = index_.find(name);
+  if (found == index_.end()) return std::nullopt;
+  return found->second;
+}
+
+std::string Layout::SuggestName(std::string_view name) const {
+  const auto nearest = std::ranges::min_element(
+      entries_, {}, [&](const Entry& entry) { return Distance(entry.spec.name, name); });
+  if (nearest == entries_.end()) return "";
+  return absl::StrCat("; the nearest name is ", Quoted(nearest->spec.name));
+}
+
+}  // namespace gradwire

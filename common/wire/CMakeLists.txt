@@ -1,0 +1,2 @@
+gradwire_library(wire SOURCES chunks.cc errors.cc messages.cc training_messages.cc transport.cc
+  PUBLIC gradwire_tensor gradwire_protos)

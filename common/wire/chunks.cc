@@ -1,0 +1,51 @@
+#include "common/wire/chunks.h"
+
+#include "common/base/limits.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "gradwire/error.h"
+
+namespace gradwire::wire {
+
+static_assert(static_cast<int>(DataType::kComplex64) == v1::DATA_TYPE_COMPLEX64);
+static_assert(static_cast<int>(Encoding::kBf16) == v1::ENCODING_BF16);
+
+absl::Status AddSpecs(const v1::TensorChunk& chunk, Layout& layout) {
+  for (const v1::TensorSpec& message : chunk.tensors()) {
+    if (!v1::DataType_IsValid(message.dtype()) || !v1::Encoding_IsValid(message.encoding())) {
+      return Error(Reason::kUnknownField, "tensor ", Quoted(message.name()),
+                   " has a type or encoding that this release lacks: upgrade Gradwire here");
+    }
+    TensorSpec spec{message.name(), static_cast<DataType>(message.dtype()),
+                    Shape(message.shape().begin(), message.shape().end()), message.alias_of(),
+                    message.is_buffer()};
+    if (message.dtype() == v1::DATA_TYPE_UNSPECIFIED) {
+      // An alias need not repeat its owner's type and shape.
+      const std::optional<uint32_t> owner = layout.Find(spec.alias_of);
+      if (!owner) {
+        return Error(Reason::kInvalidTensor, "tensor ", Quoted(spec.name),
+                     " needs a dtype, or an alias_of that names an earlier tensor");
+      }
+      spec.dtype = layout[*owner].spec.dtype;
+      if (spec.shape.empty()) spec.shape = layout[*owner].spec.shape;
+    }
+    GW_RETURN_IF_ERROR(layout.Add(std::move(spec), static_cast<Encoding>(message.encoding())));
+  }
+  return absl::OkStatus();
+}
+
+bool SpecPacker::Add(const TensorSpec& spec, Encoding encoding) {
+  // An upper bound: a dimension is a varint of at most 10 bytes, and the rest is tags and lengths.
+  bytes_ += spec.name.size() + spec.alias_of.size() + 10 * spec.shape.size() + 20;
+  if (bytes_ > kListBytesPerMessage) return false;
+  v1::TensorSpec& message = *chunk_.add_tensors();
+  message.set_name(spec.name);
+  message.set_dtype(static_cast<v1::DataType>(spec.dtype));
+  message.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
+  message.set_encoding(static_cast<v1::Encoding>(encoding));
+  message.set_alias_of(spec.alias_of);
+  message.set_is_buffer(spec.is_buffer);
+  return true;
+}
+
+}  // namespace gradwire::wire

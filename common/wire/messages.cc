@@ -1,0 +1,150 @@
+#include "common/wire/messages.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "google/protobuf/util/time_util.h"
+
+namespace gradwire::wire {
+namespace {
+
+constexpr double kCenturySeconds = 100 * 365 * 86400.0;
+
+double Bounded(double seconds) {
+  return std::isnan(seconds) ? 0 : std::clamp(seconds, -kCenturySeconds, kCenturySeconds);
+}
+
+v1::OpenRound ToProto(const OpenRound& round) {
+  v1::OpenRound message;
+  message.set_tag(round.tag);
+  *message.mutable_age() = wire::ToProto(round.age);
+  message.set_size(round.size);
+  message.mutable_arrived()->Add(round.arrived.begin(), round.arrived.end());
+  message.mutable_awaited()->Add(round.awaited.begin(), round.awaited.end());
+  return message;
+}
+
+OpenRound FromProto(const v1::OpenRound& message) {
+  return {message.tag(), wire::FromProto(message.age()), message.size(),
+          ToVector(message.arrived()), ToVector(message.awaited())};
+}
+
+}  // namespace
+
+google::protobuf::Duration ToProto(Seconds time) {
+  return google::protobuf::util::TimeUtil::NanosecondsToDuration(
+      std::llround(Bounded(time.count()) * 1e9));
+}
+
+Seconds FromProto(const google::protobuf::Duration& message) {
+  return Seconds(Bounded(static_cast<double>(message.seconds()) + message.nanos() / 1e9));
+}
+
+v1::Version ToProto(const Version& version) {
+  v1::Version message;
+  message.set_number(version.number);
+  message.set_epoch(version.epoch);
+  return message;
+}
+
+Version FromProto(const v1::Version& message) { return {message.number(), message.epoch()}; }
+
+std::optional<Version> VersionIf(bool present, const v1::Version& message) {
+  if (!present) return std::nullopt;
+  return FromProto(message);
+}
+
+v1::ModelInfo ToProto(const ModelInfo& info) {
+  v1::ModelInfo message;
+  message.set_name(info.name);
+  *message.mutable_version() = ToProto(info.version);
+  message.mutable_metadata()->insert(info.metadata.begin(), info.metadata.end());
+  message.set_tensor_count(info.tensor_count);
+  message.set_size_bytes(info.size_bytes);
+  message.mutable_kept_versions()->Add(info.kept_versions.begin(), info.kept_versions.end());
+  message.set_steps(info.steps);
+  message.set_id(info.id);
+  return message;
+}
+
+ModelInfo FromProto(const v1::ModelInfo& message) {
+  return {.name = message.name(),
+          .version = FromProto(message.version()),
+          .metadata = {message.metadata().begin(), message.metadata().end()},
+          .tensor_count = message.tensor_count(),
+          .size_bytes = message.size_bytes(),
+          .kept_versions = ToVector(message.kept_versions()),
+          .steps = message.steps(),
+          .id = message.id()};
+}
+
+v1::ServerStatus ToProto(const ServerStatus& status) {
+  v1::ServerStatus message;
+  message.set_release(status.release);
+  message.set_device(status.device);
+  message.set_threads(status.threads);
+  v1::HostMemory& host = *message.mutable_host_memory();
+  host.set_limit_bytes(status.host_memory.limit_bytes);
+  host.set_reserved_bytes(status.host_memory.reserved_bytes);
+  host.set_resident_bytes(status.host_memory.resident_bytes);
+  host.set_peak_resident_bytes(status.host_memory.peak_resident_bytes);
+  if (status.gpu_memory) {
+    message.mutable_gpu_memory()->set_allocated_bytes(status.gpu_memory->allocated_bytes);
+    message.mutable_gpu_memory()->set_reserved_bytes(status.gpu_memory->reserved_bytes);
+  }
+  message.set_open_streams(status.open_streams);
+  return message;
+}
+
+ServerStatus FromProto(const v1::ServerStatus& message) {
+  const v1::HostMemory& host = message.host_memory();
+  ServerStatus status{.release = message.release(),
+                      .device = message.device(),
+                      .threads = message.threads(),
+                      .host_memory = {host.limit_bytes(), host.reserved_bytes(),
+                                      host.resident_bytes(), host.peak_resident_bytes()},
+                      .open_streams = message.open_streams()};
+  if (message.has_gpu_memory()) {
+    status.gpu_memory = {message.gpu_memory().allocated_bytes(),
+                         message.gpu_memory().reserved_bytes()};
+  }
+  return status;
+}
+
+v1::ModelStatus ToProto(const ModelStatus& status) {
+  v1::ModelStatus message;
+  *message.mutable_model() = ToProto(status.model);
+  message.set_configured(status.configured);
+  message.mutable_members()->Add(status.members.begin(), status.members.end());
+  if (status.open_round) *message.mutable_open_round() = ToProto(*status.open_round);
+  return message;
+}
+
+ModelStatus FromProto(const v1::ModelStatus& message) {
+  ModelStatus status{FromProto(message.model()), message.configured(), ToVector(message.members())};
+  if (message.has_open_round()) status.open_round = FromProto(message.open_round());
+  return status;
+}
+
+v1::GroupStatus ToProto(const GroupStatus& status) {
+  v1::GroupStatus message;
+  message.set_name(status.name);
+  message.mutable_members()->Add(status.members.begin(), status.members.end());
+  message.set_closed_rounds(status.closed_rounds);
+  message.set_open_rounds(status.open_rounds);
+  if (status.oldest_open_round) {
+    *message.mutable_oldest_open_round() = ToProto(*status.oldest_open_round);
+  }
+  return message;
+}
+
+GroupStatus FromProto(const v1::GroupStatus& message) {
+  GroupStatus status{message.name(), ToVector(message.members()), message.closed_rounds(),
+                     message.open_rounds()};
+  if (message.has_oldest_open_round()) {
+    status.oldest_open_round = FromProto(message.oldest_open_round());
+  }
+  return status;
+}
+
+}  // namespace gradwire::wire

@@ -1,0 +1,30 @@
+#include "common/wire/transport.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "common/base/limits.h"
+#include "grpc/impl/channel_arg_names.h"
+
+namespace gradwire::wire {
+
+std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive) {
+  const int keepalive_ms = static_cast<int>(std::clamp(keepalive.count() * 1e3, 1.0, 1e9));
+  return {
+      // A window just over one chunk lets a message arrive whole while it is still in the cache.
+      // Bandwidth probing would override both this and the frame size.
+      {GRPC_ARG_HTTP2_BDP_PROBE, 0},
+      {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kChunkBytes + 64 * kKiB},
+      {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxMessageBytes},
+
+      {GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms},
+      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, keepalive_ms},
+      // The keepalive timeout alone does not notice a peer that is frozen.
+      {"grpc.http2.ping_timeout_ms", keepalive_ms},
+      // A call that waits for its round sends nothing, and must still be able to ping.
+      {GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1},
+      {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+  };
+}
+
+}  // namespace gradwire::wire
