@@ -1,0 +1,6 @@
+add_subdirectory(runtime)
+add_subdirectory(weights)
+add_subdirectory(reduce)
+add_subdirectory(aggregator)
+add_subdirectory(rpc)
+add_subdirectory(app)

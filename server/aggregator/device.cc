@@ -1,0 +1,128 @@
+#include "server/aggregator/device.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "server/aggregator/lane.h"
+
+namespace gradwire::server {
+namespace {
+
+// On a CPU, a slice's sum, weights and state stay in a 1 MiB second-level cache. On a GPU, slices
+// are large enough that launches and synchronization cost little beside the copies.
+constexpr size_t kCpuSliceElements = 64 * kBlockElements;
+constexpr size_t kGpuSliceElements = 1024 * kBlockElements;
+// More streams than this only queue for the same link, and each pins host memory.
+constexpr size_t kMaxGpuLanes = 8;
+
+at::Device ChooseDevice(const std::string& name) {
+  if (name == "cpu" || (name == "auto" && !WhyNoGpu().empty())) return at::kCPU;
+  size_t index = 0;
+  if (name != "auto" && name != "cuda") {
+    constexpr std::string_view kPrefix = "cuda:";
+    const char* end = name.data() + name.size();
+    if (!name.starts_with(kPrefix) ||
+        std::from_chars(name.data() + kPrefix.size(), end, index) != std::from_chars_result{end}) {
+      throw std::invalid_argument("unknown device: use auto, cpu, cuda or cuda:N");
+    }
+  }
+  if (const std::string why = WhyNoGpu(); !why.empty()) {
+    throw std::invalid_argument(why + "; use --device cpu to run without a GPU");
+  }
+  if (index >= at::getNumGPUs()) {
+    throw std::invalid_argument("there is no such GPU: the last one is cuda:" +
+                                std::to_string(at::getNumGPUs() - 1));
+  }
+  return {at::kCUDA, static_cast<c10::DeviceIndex>(index)};
+}
+
+}  // namespace
+
+std::string WhyNoGpu() {
+  if (!at::detail::getCUDAHooks().isBuilt()) {
+    return "this build's LibTorch has no CUDA (./dev build --cuda makes one that has)";
+  }
+  if (!at::hasCUDA()) return "no GPU was found (check nvidia-smi and CUDA_VISIBLE_DEVICES)";
+  return "";
+}
+
+at::ScalarType ScalarTypeOf(DataType dtype) {
+  switch (dtype) {
+    case DataType::kFloat32:
+      return at::kFloat;
+    case DataType::kFloat64:
+      return at::kDouble;
+    case DataType::kFloat16:
+      return at::kHalf;
+    case DataType::kBFloat16:
+      return at::kBFloat16;
+    default:
+      throw std::logic_error("only floats go to the device");
+  }
+}
+
+Device::Device(AggregatorOptions options)
+    : options_(std::move(options)), id_(ChooseDevice(options_.device)) {
+  if (options_.slice_elements == 0) {
+    options_.slice_elements = id_.is_cuda() ? kGpuSliceElements : kCpuSliceElements;
+  }
+  // Slices already run side by side; OpenMP teams under them would only spin against gRPC.
+  at::set_num_threads(1);
+  const size_t lanes = id_.is_cuda() ? std::min(options_.lanes, kMaxGpuLanes) : options_.lanes;
+  WithAten([&] {
+    at::globalContext().lazyInitDevice(id_.type());
+    while (free_lanes_.size() < lanes) free_lanes_.push_back(std::make_unique<Lane>(*this));
+  });
+}
+
+Device::~Device() = default;
+
+std::optional<GpuMemory> Device::gpu_memory() const {
+  if (!id_.is_cuda()) return std::nullopt;
+  const auto stats = at::getDeviceAllocator(id_.type())->getDeviceStats(id_.index());
+  constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+  return GpuMemory{static_cast<uint64_t>(stats.allocated_bytes[kAll].current),
+                   static_cast<uint64_t>(stats.reserved_bytes[kAll].current)};
+}
+
+at::Tensor Device::Allocate(uint64_t elements, at::ScalarType type) const {
+  const auto length = static_cast<int64_t>(elements);
+  const auto tensor_options = at::TensorOptions(type).device(id_);
+  if (id_.is_cuda() || !options_.allocate) return at::empty({length}, tensor_options);
+  const std::shared_ptr<std::byte> memory = options_.allocate(elements * at::elementSize(type));
+  return at::from_blob(memory.get(), {length}, [memory](void*) {}, tensor_options);
+}
+
+void Device::Run(const std::function<void(Lane&)>& work) {
+  std::unique_lock lock(mutex_);
+  lane_freed_.wait(lock, [&] { return !free_lanes_.empty(); });
+  std::unique_ptr<Lane> lane = std::move(free_lanes_.back());
+  free_lanes_.pop_back();
+  lock.unlock();
+  const auto give_back = c10::make_scope_exit([&] {
+    lock.lock();
+    free_lanes_.push_back(std::move(lane));
+    lane_freed_.notify_one();
+  });
+  WithAten([&] {
+    at::internal::lazy_init_num_threads();
+    const c10::StreamGuard on_stream(lane->stream());
+    try {
+      work(*lane);
+      lane->Flush();
+    } catch (...) {
+      lane->Abandon();
+      throw;
+    }
+  });
+}
+
+}  // namespace gradwire::server

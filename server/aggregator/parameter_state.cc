@@ -1,0 +1,71 @@
+#include "server/aggregator/parameter_state.h"
+
+#include <algorithm>
+
+#include "server/aggregator/lane.h"
+
+namespace gradwire::server {
+namespace {
+
+bool NeedsMaster(const Device& device, DataType dtype) {
+  return device.has_own_memory() || dtype != SumType(dtype);
+}
+
+bool Continues(const ParameterState* earlier, const Parameter& parameter,
+               const Algorithm& algorithm) {
+  return earlier != nullptr && earlier->shape == parameter.spec->shape &&
+         earlier->algorithm == algorithm.index();
+}
+
+}  // namespace
+
+size_t CountStateTensors(const Device& device, const Parameter& parameter,
+                         const Algorithm& algorithm, const ParameterState* earlier) {
+  const bool continues = Continues(earlier, parameter, algorithm);
+  const auto used = SlotsOf(algorithm);
+  size_t count = NeedsMaster(device, parameter.spec->dtype) ? 1 : 0;
+  for (size_t slot = 0; slot < kSlotCount; ++slot) {
+    if (used[slot] || (continues && earlier->slots[slot].defined())) ++count;
+  }
+  return count;
+}
+
+ParameterState NewState(const Device& device, const Parameter& parameter,
+                        const Algorithm& algorithm, const ParameterState* earlier) {
+  const at::ScalarType type = ScalarTypeOf(SumType(parameter.spec->dtype));
+  const auto allocate = [&] { return device.Allocate(parameter.elements, type); };
+  ParameterState state{parameter.spec->name, parameter.spec->shape, parameter.group,
+                       algorithm.index()};
+  if (Continues(earlier, parameter, algorithm)) {
+    state.steps = earlier->steps;
+    state.has_momentum = earlier->has_momentum;
+    // Also those not in use now: torch.optim resumes them when a schedule turns them on again.
+    state.slots = earlier->slots;
+  }
+  const auto used = SlotsOf(algorithm);
+  for (size_t slot = 0; slot < kSlotCount; ++slot) {
+    at::Tensor& tensor = state.slots[slot];
+    if (tensor.defined() && tensor.scalar_type() != type) tensor = allocate().copy_(tensor);
+    if (!tensor.defined() && used[slot]) tensor = allocate().fill_(InitialValue(algorithm));
+  }
+  if (NeedsMaster(device, parameter.spec->dtype)) {
+    const bool reusable = earlier != nullptr && earlier->shape == state.shape &&
+                          earlier->master.defined() && earlier->master.scalar_type() == type;
+    state.master = reusable ? earlier->master : allocate();
+  }
+  return state;
+}
+
+void LoadMaster(const Device& device, Lane& lane, const Parameter& parameter,
+                const at::Tensor& master) {
+  const Format format{parameter.spec->dtype};
+  const auto slice = static_cast<int64_t>(device.slice_elements());
+  for (int64_t first = 0; first < master.numel(); first += slice) {
+    const int64_t count = std::min(slice, master.numel() - first);
+    master.narrow(0, first, count)
+        .copy_(lane.Load(parameter.current + format.Bytes(first), format, count,
+                         master.scalar_type()));
+  }
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,93 @@
+#include "server/aggregator/torch_aggregator.h"
+
+#include <unordered_map>
+
+#include "server/aggregator/device.h"
+#include "server/aggregator/parameter_state.h"
+#include "server/aggregator/torch_pass.h"
+
+namespace gradwire::server {
+namespace {
+
+// ATen's own bookkeeping for a tensor, wherever its elements are.
+constexpr uint64_t kBytesPerTensor = 512;
+
+class TorchOptimizer final : public Optimizer {
+ public:
+  explicit TorchOptimizer(Device& device) : device_(device) {}
+
+  uint64_t HostBytes(std::span<const Parameter> parameters,
+                     const Training& training) const override {
+    uint64_t bytes = 0;
+    for (const Parameter& parameter : parameters) {
+      const Algorithm& algorithm = training.groups[parameter.group].algorithm;
+      const size_t tensors = CountStateTensors(device_, parameter, algorithm, Find(parameter)) +
+                             (training.clip_norm > 0 ? 1 : 0);
+      const uint64_t each = parameter.elements * SizeOf(SumType(parameter.spec->dtype));
+      bytes += tensors * (kBytesPerTensor + (device_.id().is_cpu() ? each : 0));
+    }
+    return bytes;
+  }
+
+  void Prepare(std::span<const Parameter> parameters, const Training& training) override {
+    std::vector<ParameterState> states;
+    device_.Run([&](Lane& lane) {
+      for (const Parameter& parameter : parameters) {
+        const Algorithm& algorithm = training.groups[parameter.group].algorithm;
+        states.push_back(NewState(device_, parameter, algorithm, Find(parameter)));
+      }
+      // Only now that nothing is left to allocate, since it writes to what the earlier state
+      // shares.
+      for (size_t i = 0; i < parameters.size(); ++i) {
+        const at::Tensor& master = states[i].master;
+        const ParameterState* earlier = Find(parameters[i]);
+        const bool up_to_date =
+            !parameters[i].reload && earlier != nullptr && earlier->master.is_same(master);
+        if (master.defined() && !up_to_date) LoadMaster(device_, lane, parameters[i], master);
+      }
+    });
+    by_name_.clear();
+    states_ = std::move(states);
+    for (const ParameterState& state : states_) by_name_[state.name] = &state;
+  }
+
+  std::unique_ptr<Pass> Step(std::vector<Reduction> reductions, const Training& training) override {
+    return NewTorchPass(device_, std::move(reductions), states_, training);
+  }
+
+ private:
+  const ParameterState* Find(const Parameter& parameter) const {
+    const auto found = by_name_.find(parameter.spec->name);
+    return found == by_name_.end() ? nullptr : found->second;
+  }
+
+  Device& device_;
+  std::vector<ParameterState> states_;
+  std::unordered_map<std::string_view, const ParameterState*> by_name_;
+};
+
+class TorchAggregator final : public Aggregator {
+ public:
+  explicit TorchAggregator(AggregatorOptions options) : device_(std::move(options)) {}
+
+  std::unique_ptr<Optimizer> NewOptimizer() override {
+    return std::make_unique<TorchOptimizer>(device_);
+  }
+  std::unique_ptr<Pass> Combine(std::vector<Reduction> reductions) override {
+    return NewTorchPass(device_, std::move(reductions), {}, no_training_);
+  }
+  std::string device() const override { return device_.id().str(); }
+  std::optional<GpuMemory> gpu_memory() const override { return device_.gpu_memory(); }
+
+ private:
+  Device device_;
+  const Training no_training_;
+};
+
+}  // namespace
+
+std::unique_ptr<Aggregator> NewTorchAggregator(AggregatorOptions options) {
+  return std::make_unique<TorchAggregator>(std::move(options));
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,48 @@
+#include <atomic>
+#include <csignal>
+#include <iostream>
+#include <thread>
+
+#include "common/base/allocator.h"
+#include "server/app/server.h"
+#include "spdlog/sinks/stdout_color_sinks.h"
+#include "spdlog/spdlog.h"
+
+namespace gradwire::server {
+namespace {
+
+constexpr std::chrono::milliseconds kTick{50};
+
+std::atomic<bool> stop_asked = false;
+
+int Run(const Options& options) {
+  KeepFreedMemory();
+  spdlog::set_default_logger(spdlog::stderr_color_mt("gradwire"));
+  spdlog::set_pattern("%Y-%m-%dT%H:%M:%S.%e%z %^%l%$ %v");
+  spdlog::set_level(spdlog::level::from_str(options.log_level));
+  for (const int signal : {SIGTERM, SIGINT}) std::signal(signal, [](int) { stop_asked = true; });
+  // Whoever reads the log may go away, and the server should not follow.
+  std::signal(SIGPIPE, SIG_IGN);
+
+  const absl::StatusOr<std::unique_ptr<Server>> server = Server::Start(options);
+  if (!server.ok()) {
+    spdlog::error("{}", server.status().message());
+    return 1;
+  }
+  std::cout << "listening on " << (*server)->address() << '\n' << std::flush;
+  while (!stop_asked) {
+    std::this_thread::sleep_for(kTick);
+    (*server)->Tick();
+  }
+  spdlog::info("stopping");
+  return 0;
+}
+
+}  // namespace
+}  // namespace gradwire::server
+
+int main(int argc, char** argv) {
+  const auto parsed = gradwire::server::ParseOptions(argc, argv);
+  if (const int* exit_code = std::get_if<int>(&parsed)) return *exit_code;
+  return gradwire::server::Run(*std::get_if<gradwire::server::Options>(&parsed));
+}

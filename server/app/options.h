@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <variant>
+
+#include "gradwire/model.h"
+
+namespace gradwire::server {
+
+// `gradwire-server --help` explains each.
+struct Options {
+  std::string listen = "127.0.0.1:50051";
+  std::string device = "auto";
+  uint64_t memory_limit = 0;
+  size_t threads = 0;
+  size_t max_models = 1024;
+  size_t max_groups = 1024;
+  size_t max_streams = 10000;
+  size_t max_tensors = 1000000;
+  Seconds idle_timeout{60};
+  Seconds keepalive{10};
+  std::string log_level = "info";
+};
+
+// From flags and GRADWIRE_<FLAG> variables, with the machine's defaults filled in. An exit code
+// instead, once help or an error has been printed.
+std::variant<Options, int> ParseOptions(int argc, char** argv);
+
+}  // namespace gradwire::server

@@ -1,0 +1,120 @@
+// The arithmetic that rounds need. server/aggregator implements it on LibTorch.
+//
+// This header uses the standard library alone, so that the implementation builds without the rest
+// of the server. Failures are therefore exceptions: DeviceFull, or any other std::exception.
+// Call these on the executor's threads, never on gRPC's.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/codec/format.h"
+#include "gradwire/server_status.h"
+#include "gradwire/training.h"
+
+namespace gradwire::server {
+
+struct DeviceFull : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Sums, master weights and optimizer state of a float tensor have this type.
+constexpr DataType SumType(DataType dtype) {
+  return dtype == DataType::kFloat64 ? dtype : DataType::kFloat32;
+}
+
+// One worker's values of one tensor, as they travelled, aligned for their type.
+struct Term {
+  const std::byte* wire = nullptr;
+  Format format;
+  double weight = 1;
+};
+
+// What a round does to one tensor.
+struct Reduction {
+  // Added in this order. At least one.
+  std::vector<Term> terms;
+  uint64_t elements = 0;
+  // Of `output`, which may be the first term's memory.
+  DataType dtype = DataType::kFloat32;
+  std::byte* output = nullptr;
+  // Set: floats get their weighted sum divided by this, and integers their maximum.
+  // Unset: both get their sum. Booleans always get their or.
+  std::optional<double> divisor;
+  // Summed in float64, so that a value that every worker shares never drifts.
+  bool is_buffer = false;
+  // Set: the result is this parameter's gradient, and `output` gets `current` after the step.
+  std::optional<size_t> parameter;
+  const std::byte* current = nullptr;
+};
+
+// A round's arithmetic, cut into slices that fit the cache. Different slices may run at once.
+class Pass {
+ public:
+  struct End {
+    size_t reduction;
+    uint64_t element;
+  };
+
+  virtual ~Pass() = default;
+
+  virtual size_t slice_count() const = 0;
+  // Slices follow the order of the reductions.
+  virtual End SliceEnd(size_t slice) const = 0;
+
+  // An optional first sweep, which finds the norm and changes nothing.
+  virtual void Measure(size_t slice) = 0;
+  // Writes the slice's outputs, with its gradients multiplied by `gradient_scale`.
+  virtual void Apply(size_t slice, double gradient_scale) = 0;
+  // Before scaling. Known once either sweep has covered every slice.
+  virtual double GradientNorm() const = 0;
+  // Counts the step, once every slice is applied.
+  virtual void Commit() = 0;
+};
+
+struct Parameter {
+  const TensorSpec* spec = nullptr;
+  uint64_t elements = 0;
+  size_t group = 0;
+  const std::byte* current = nullptr;
+  // The weights did not come from this optimizer's last step.
+  bool reload = false;
+};
+
+// One model's optimizer state. One call or pass at a time.
+class Optimizer {
+ public:
+  virtual ~Optimizer() = default;
+
+  // The host memory that Prepare and a pass would hold. It runs no ATen, so any thread will do.
+  virtual uint64_t HostBytes(std::span<const Parameter> parameters,
+                             const Training& training) const = 0;
+  // Allocates state for exactly these parameters, or throws and changes nothing. One whose name,
+  // shape and algorithm were there before keeps its state.
+  virtual void Prepare(std::span<const Parameter> parameters, const Training& training) = 0;
+  // `training` may differ from the prepared one in anything that needs no other state.
+  virtual std::unique_ptr<Pass> Step(std::vector<Reduction> reductions,
+                                     const Training& training) = 0;
+};
+
+class Aggregator {
+ public:
+  virtual ~Aggregator() = default;
+
+  virtual std::unique_ptr<Optimizer> NewOptimizer() = 0;
+  // For reductions that step no parameter.
+  virtual std::unique_ptr<Pass> Combine(std::vector<Reduction> reductions) = 0;
+
+  // "cpu" or "cuda:N".
+  virtual std::string device() const = 0;
+  virtual std::optional<GpuMemory> gpu_memory() const = 0;
+};
+
+}  // namespace gradwire::server

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "gradwire/training.h"
+#include "server/reduce/history.h"
+#include "server/runtime/download.h"
+#include "server/runtime/future.h"
+
+namespace gradwire::server {
+
+// What became of a contribution, and why if it was not counted.
+struct Fate {
+  Outcome outcome = Outcome::kApplied;
+  std::string reason;
+};
+
+// The reply to a Step or an AllReduce. It may come while the round is still being computed:
+// `round` can be read only once the last chunk of `tensors` has been.
+struct Answer {
+  Fate fate;
+  RecordPtr round;
+  // Step only.
+  std::shared_ptr<const ModelInfo> model;
+  std::optional<Excerpt> tensors;
+};
+
+using AnswerFuture = Future<absl::StatusOr<Answer>>;
+
+// A call that is owed an answer.
+struct Caller {
+  Promise<absl::StatusOr<Answer>> promise;
+  Reply reply = Reply::kWait;
+  std::optional<Version> base;
+  Fate fate;
+
+  bool waits() const { return reply == Reply::kWait; }
+};
+
+// A counted request, remembered so that a repeat of it is not counted again.
+struct Counted {
+  Fate fate;
+  uint64_t round = 0;
+};
+
+// Four full rounds of the largest size.
+inline constexpr size_t kRememberedRequests = 16384;
+
+}  // namespace gradwire::server

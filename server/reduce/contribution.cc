@@ -1,0 +1,120 @@
+#include "server/reduce/contribution.h"
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "common/base/limits.h"
+#include "common/base/names.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/codec/codec.h"
+#include "gradwire/error.h"
+#include "server/reduce/aggregator.h"
+
+namespace gradwire::server {
+namespace {
+
+// Any count of examples or tokens is below this, and a full round's total still fits a float32.
+constexpr double kMaxWeight = 1e30;
+
+absl::Status CheckFits(const TensorSpec& sent, const TensorSpec& held) {
+  GW_RETURN_IF_ERROR(CheckReducible(sent));
+  const bool types_agree = sent.dtype == held.dtype || (IsFloat(sent.dtype) && IsFloat(held.dtype));
+  if (sent.shape != held.shape || !types_agree) {
+    return Error(Reason::kTensorMismatch, "tensor ", Quoted(sent.name), " was sent as ",
+                 FormatType(sent), " but the model's is ", FormatType(held));
+  }
+  if (sent.is_buffer != held.is_buffer) {
+    return Error(Reason::kTensorMismatch, "tensor ", Quoted(sent.name),
+                 held.is_buffer
+                     ? " is a buffer in the model: send its value with is_buffer set"
+                     : " is no buffer in the model: send its gradient without is_buffer");
+  }
+  if (!held.is_buffer && !IsFloat(held.dtype)) {
+    return Error(Reason::kTensorMismatch, "tensor ", Quoted(sent.name), " is ", NameOf(held.dtype),
+                 " and can have no gradient: leave it out, or push it as a buffer");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckContributor(const Contributor& contributor) {
+  GW_RETURN_IF_ERROR(CheckName("worker", contributor.worker));
+  GW_RETURN_IF_ERROR(CheckLabel("the request id", contributor.request_id));
+  if (std::isnan(contributor.weight) || contributor.weight < 0 || contributor.weight > kMaxWeight) {
+    return Error(Reason::kInvalidRequest, "the contribution's weight is ", contributor.weight,
+                 ": it must be from 0 to ", kMaxWeight);
+  }
+  if (contributor.metrics.size() > kMaxMetrics) {
+    return Error(Reason::kLimitExceeded, "the contribution has ", contributor.metrics.size(),
+                 " metrics: send at most ", kMaxMetrics);
+  }
+  for (const auto& [name, value] : contributor.metrics) {
+    GW_RETURN_IF_ERROR(CheckLabel("the metric name", name));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckReducible(const TensorSpec& spec) {
+  if (IsReducible(spec.dtype)) return absl::OkStatus();
+  return Error(Reason::kInvalidTensor, "tensor ", Quoted(spec.name), " is ", NameOf(spec.dtype),
+               ", which is stored but never reduced: leave it out, or convert it to float32");
+}
+
+absl::StatusOr<std::vector<uint32_t>> MatchToModel(const Layout& sent, const Layout& model) {
+  std::vector<uint32_t> places;
+  places.reserve(sent.size());
+  std::vector<bool> taken(model.size());
+  for (const Layout::Entry& entry : sent) {
+    const std::string& name = entry.spec.name;
+    const std::optional<uint32_t> index = model.Find(name);
+    if (!index) {
+      return Error(Reason::kTensorMismatch, "the model has no tensor ", Quoted(name), ", sent as ",
+                   FormatType(entry.spec), model.SuggestName(name));
+    }
+    GW_RETURN_IF_ERROR(CheckFits(entry.spec, model[*index].spec));
+    const uint32_t owner = model[*index].owner;
+    if (entry.is_alias() && places[entry.owner] != owner) {
+      return Error(Reason::kTensorMismatch, "tensor ", Quoted(name), " was sent as an alias of ",
+                   Quoted(entry.spec.alias_of), " but is not tied to it in the model");
+    }
+    if (!entry.is_alias() && taken[owner]) {
+      return Error(Reason::kTensorMismatch, "tensor ", Quoted(name),
+                   " is tied to another that was sent too: send one gradient for the two");
+    }
+    taken[owner] = true;
+    places.push_back(owner);
+  }
+  return places;
+}
+
+void Contribution::Stage(const Run& run) {
+  if (!counts()) return;
+  const Layout::Entry& entry = (*sent.layout)[run.tensor];
+  const Format format = entry.format();
+  Buffer& tensor = sent.tensors[run.tensor];
+  if (!tensor) tensor = reservation.Allocate(entry.wire_bytes());
+  std::memcpy(tensor.get() + format.Bytes(run.first_element), run.wire, format.Bytes(run.elements));
+  if (entry.spec.is_buffer) return;
+
+  const double magnitude = PeakMagnitude(format, run.wire, run.elements);
+  peak = std::max(peak, magnitude);
+  if (magnitude <= std::numeric_limits<float>::max()) return;
+  const DataType held = table ? (*table)[places[run.tensor]].spec.dtype : format.dtype;
+  if (std::isinf(magnitude)) {
+    fault = absl::StrCat("tensor ", Quoted(entry.spec.name), " holds a NaN or an infinity");
+  } else if (SumType(held) == DataType::kFloat32) {
+    fault =
+        absl::StrCat("tensor ", Quoted(entry.spec.name), " holds a value beyond float32's range");
+  }
+}
+
+void Contribution::DropTensors() {
+  sent = {};
+  places = {};
+  reservation = {};
+}
+
+}  // namespace gradwire::server

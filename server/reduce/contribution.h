@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/tensor/bundle_reader.h"
+#include "gradwire/training.h"
+#include "server/runtime/memory_budget.h"
+#include "server/runtime/shared_bundle.h"
+
+namespace gradwire::server {
+
+struct Contributor {
+  std::string worker;
+  std::string request_id;
+  double weight = 1;
+  Metrics metrics;
+
+  // Names the request among all workers'. Empty when it has no id.
+  std::string key() const { return request_id.empty() ? "" : worker + '/' + request_id; }
+};
+
+absl::Status CheckContributor(const Contributor& contributor);
+
+// Where each tensor of `sent` belongs in `model`. Refuses any that does not fit its place.
+absl::StatusOr<std::vector<uint32_t>> MatchToModel(const Layout& sent, const Layout& model);
+
+absl::Status CheckReducible(const TensorSpec& spec);
+
+// One worker's tensors for one round, kept as they travelled until the round needs them.
+struct Contribution {
+  // The place of a tensor that the round has no use for.
+  static constexpr uint32_t kNowhere = UINT32_MAX;
+
+  // The memory that staging a bundle takes.
+  static uint64_t BytesToStage(const Layout& sent) { return sent.wire_bytes() + sent.footprint(); }
+
+  // Copies a run in, and looks for values that are not finite while it is in the cache.
+  void Stage(const Run& run);
+  // It adds to the round's sums. If not, it still fills a seat.
+  bool counts() const { return who.weight > 0 && fault.empty(); }
+  void DropTensors();
+
+  Contributor who;
+  // Settings sent with a step.
+  std::vector<ParameterGroup> groups;
+  Bundle sent;
+  Reservation reservation;
+  // The layout that the round sums into, and each sent tensor's place in it. An AllReduce has
+  // neither until it takes its seat.
+  std::shared_ptr<const Layout> table;
+  std::vector<uint32_t> places;
+  // Why its values cannot be used. Empty: they can.
+  std::string fault;
+  // The largest magnitude outside its buffers.
+  double peak = 0;
+};
+
+}  // namespace gradwire::server

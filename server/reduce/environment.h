@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+
+#include "server/reduce/aggregator.h"
+#include "server/runtime/executor.h"
+#include "server/runtime/memory_budget.h"
+#include "server/runtime/moment.h"
+
+namespace gradwire::server {
+
+// What rounds run on. Tests supply their own clock and executor.
+struct Environment {
+  Executor& executor;
+  MemoryBudget& memory;
+  Aggregator& aggregator;
+  std::function<Moment()> now = Moment::Now;
+};
+
+}  // namespace gradwire::server

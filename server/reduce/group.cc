@@ -1,0 +1,283 @@
+#include "server/reduce/group.h"
+
+#include <algorithm>
+
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "gradwire/error.h"
+#include "server/reduce/settings.h"
+#include "server/reduce/sweep.h"
+#include "spdlog/spdlog.h"
+
+namespace gradwire::server {
+namespace {
+
+// Results are kept for retries and late callers, while memory is not needed for anything else.
+// Untagged callers move in step, so a retry is at most a round behind; tags come many to a step.
+constexpr size_t kKeptUntagged = 2;
+constexpr size_t kKeptTagged = 64;
+constexpr Seconds kKeptFor{60};
+constexpr size_t kMaxOpenTags = 4096;
+
+uint64_t ResultBytes(const Layout::Entry& entry) {
+  const uint64_t folded = FoldedBytes(entry);
+  return entry.plain_bytes() + (folded == entry.plain_bytes() ? 0 : folded);
+}
+
+std::string FormatRole(const TensorSpec& spec) {
+  return absl::StrCat(FormatType(spec), spec.is_buffer ? ", a buffer" : "",
+                      spec.alias_of.empty() ? "" : ", an alias of " + Quoted(spec.alias_of));
+}
+
+}  // namespace
+
+absl::StatusOr<uint64_t> Group::RoomForResult(const Order& order, const Contributor& who,
+                                              const Layout& sent, uint64_t memory_limit) {
+  uint64_t room = 0;
+  for (const Layout::Entry& entry : sent) {
+    const TensorSpec& spec = entry.spec;
+    GW_RETURN_IF_ERROR(CheckReducible(spec));
+    const bool adds_integers = order.policy.sum && !spec.is_buffer && !IsFloat(spec.dtype) &&
+                               spec.dtype != DataType::kBool;
+    if (adds_integers && who.weight != 0 && who.weight != 1) {
+      return Error(Reason::kInvalidRequest, "tensor ", Quoted(spec.name), " is ",
+                   NameOf(spec.dtype),
+                   ", and a sum of integers takes no weight but 0 or 1: send it as a float");
+    }
+    room += ResultBytes(entry);
+  }
+  // The open round holds one result while the next caller is admitted with room for another.
+  const uint64_t least = Contribution::BytesToStage(sent) + (order.policy.size == 1 ? 1 : 2) * room;
+  if (least > memory_limit) {
+    return Error(Reason::kTooLarge, "this all-reduce needs ", FormatBytes(least),
+                 ", more than the server's whole --memory-limit of ", FormatBytes(memory_limit),
+                 ": raise it, or send the tensors in several calls");
+  }
+  return room;
+}
+
+std::shared_ptr<Group> Group::Create(Environment& environment, std::string name,
+                                     size_t max_tensors) {
+  auto group = std::make_shared<Group>(environment, std::move(name), max_tensors);
+  group->roster_subscription_ = ReviewOnChange(group->roster_, environment.executor, group);
+  return group;
+}
+
+Group::Group(Environment& environment, std::string name, size_t max_tensors)
+    : environment_(environment),
+      name_(std::move(name)),
+      max_tensors_(max_tensors),
+      turns_(environment.executor) {}
+
+AnswerFuture Group::Contribute(Order order, Contribution contribution, Reservation room) {
+  AnswerFuture future;
+  ContributeInTurn(shared_from_this(), std::move(order), std::move(contribution), std::move(room),
+                   {future.promise()});
+  return future;
+}
+
+Future<absl::StatusOr<GroupStatus>> Group::Describe() {
+  Future<absl::StatusOr<GroupStatus>> future;
+  DescribeInTurn(shared_from_this(), future.promise());
+  return future;
+}
+
+void Group::Review() {
+  if (!idle_ && !review_is_queued_.exchange(true)) ReviewInTurn(shared_from_this());
+}
+
+Detached Group::ContributeInTurn(Self /*self*/, Order order, Contribution contribution,
+                                 Reservation room, Caller caller) {
+  const Turns::Turn turn = co_await turns_.Take();
+  idle_ = false;
+  const absl::Status status = Place(order, std::move(contribution), std::move(room), caller);
+  if (!status.ok()) caller.promise.Set(status);
+  if (open_.contains(order.tag)) (co_await Advance(order.tag)).IgnoreError();
+}
+
+Detached Group::DescribeInTurn(Self /*self*/, Promise<absl::StatusOr<GroupStatus>> promise) {
+  const Turns::Turn turn = co_await turns_.Take();
+  GroupStatus status{name_, NamesOf(*roster_.members()), closed_rounds_,
+                     static_cast<uint32_t>(open_.size())};
+  const Time now = environment_.now().steady;
+  for (const auto& [tag, open] : open_) {
+    OpenRound round = open.round->Describe(now);
+    round.tag = tag;
+    if (!status.oldest_open_round || round.age > status.oldest_open_round->age) {
+      status.oldest_open_round = std::move(round);
+    }
+  }
+  promise.Set(std::move(status));
+}
+
+Detached Group::ReviewInTurn(Self /*self*/) {
+  const Turns::Turn turn = co_await turns_.Take();
+  review_is_queued_ = false;
+  TrimKept();
+  for (auto open = open_.begin(); open != open_.end();) {
+    const std::string tag = (open++)->first;
+    (co_await Advance(tag)).IgnoreError();
+  }
+  idle_ = open_.empty() && kept_.empty();
+}
+
+absl::Status Group::Place(const Order& order, Contribution contribution, Reservation room,
+                          Caller& caller) {
+  if (const Counted* counted = counted_.Find(contribution.who.key())) {
+    caller.promise.Set(Recall(counted->round, counted->fate));
+    return absl::OkStatus();
+  }
+  if (const uint64_t* round = closed_tags_.Find(order.tag)) {
+    caller.promise.Set(Recall(
+        *round,
+        {Outcome::kLate, absl::StrCat("the round tagged ", Quoted(order.tag), " had closed")}));
+    return absl::OkStatus();
+  }
+  const Time now = environment_.now().steady;
+  Open fresh;
+  const auto found = open_.find(order.tag);
+  Open& open = found == open_.end() ? fresh : found->second;
+  if (!open.round) {
+    if (open_.size() >= kMaxOpenTags) {
+      return Error(Reason::kLimitExceeded, "group ", Quoted(name_), " has ", kMaxOpenTags,
+                   " open rounds: check that its workers use the same tags");
+    }
+    open.round = std::make_unique<Round>(order.policy, open.table, roster_.members(), now);
+  }
+  Round& round = *open.round;
+  if (!SamePolicy(round.policy(), order.policy)) {
+    return Error(Reason::kSettingsConflict, "the open round of group ", Quoted(name_), " has ",
+                 FormatPolicy(round.policy()), ", not ", FormatPolicy(order.policy),
+                 ": give every caller the same policy");
+  }
+  if (Round::Seat* seat = round.FindRequest(contribution.who)) {
+    Round::Attend(*seat, std::move(caller));
+  } else if (Round::Seat* taken = round.FindWaiting(contribution.who.worker)) {
+    Round::Rejoin(*taken, std::move(caller), Outcome::kLate);
+  } else {
+    if (contribution.counts()) GW_RETURN_IF_ERROR(ExtendTable(open, contribution, room));
+    Round::Attend(round.Add(std::move(contribution), /*waits=*/true, now), std::move(caller));
+  }
+  if (&open == &fresh) open_.emplace(order.tag, std::move(fresh));
+  return absl::OkStatus();
+}
+
+absl::Status Group::ExtendTable(Open& open, Contribution& contribution, Reservation& room) const {
+  Layout& table = *open.table;
+  std::vector<const Layout::Entry*> added;
+  for (const Layout::Entry& entry : *contribution.sent.layout) {
+    const std::optional<uint32_t> known = table.Find(entry.spec.name);
+    if (known && table[*known].spec != entry.spec) {
+      return Error(Reason::kTensorMismatch, "tensor ", Quoted(entry.spec.name), " was sent as ",
+                   FormatRole(entry.spec), " but others in the round sent ",
+                   FormatRole(table[*known].spec));
+    }
+    contribution.places.push_back(known.value_or(table.size() + added.size()));
+    if (!known) added.push_back(&entry);
+  }
+  if (table.size() + added.size() > max_tensors_) {
+    return Error(Reason::kLimitExceeded, "the round would have ", table.size() + added.size(),
+                 " tensors: raise the server's --max-tensors, which is ", max_tensors_);
+  }
+  // Allocation can fail, so it comes before anything is changed.
+  std::vector<std::pair<Buffer, Buffer>> buffers;
+  GW_RETURN_IF_ERROR(Guarded([&] {
+    for (const Layout::Entry* entry : added) {
+      const Buffer result = room.Allocate(entry->plain_bytes());
+      const uint64_t wider = ResultBytes(*entry) - entry->plain_bytes();
+      buffers.emplace_back(result, wider > 0 ? room.Allocate(wider) : result);
+    }
+  }));
+  for (size_t i = 0; i < added.size(); ++i) {
+    GW_RETURN_IF_ERROR(table.Add(added[i]->spec));
+    open.results.push_back(std::move(buffers[i].first));
+    open.sums.push_back(std::move(buffers[i].second));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Answer> Group::Recall(uint64_t round, Fate fate) const {
+  for (const Kept& kept : kept_) {
+    if (kept.answer.round->number != round) continue;
+    Answer answer = kept.answer;
+    answer.fate = std::move(fate);
+    return answer;
+  }
+  return Error(Reason::kResultGone, "round ", round, " of group ", Quoted(name_),
+               " has closed and its result is no longer kept: a tag or a request id is used once");
+}
+
+Task<absl::Status> Group::Advance(std::string tag) {
+  Open& open = open_.at(tag);
+  Round& round = *open.round;
+  const Time now = environment_.now().steady;
+  const Verdict verdict = round.Review(roster_.members(), now);
+  absl::Status status;
+  if (Closes(verdict)) {
+    status = co_await CloseRound(tag, open);
+  } else if (round.Overdue(now)) {
+    // Even when nobody waits: a tag that everyone has left would hold its memory for ever.
+    status = round.Expiry(
+        absl::StrCat("group ", Quoted(name_), tag.empty() ? "" : ", tag " + Quoted(tag) + ","));
+  } else if (round.has_staged() && environment_.memory.waiting() != Claimant::kNobody) {
+    status = co_await round.Fold(environment_, [&](uint32_t tensor) { return open.sums[tensor]; });
+  }
+  if (!status.ok()) {
+    spdlog::warn("group {}: {}", name_, status.message());
+    round.Fail(status);
+  }
+  if (!status.ok() || Closes(verdict)) open_.erase(tag);
+  has_open_round_ = !open_.empty();
+  co_return status;
+}
+
+Task<absl::Status> Group::CloseRound(const std::string& tag, Open& open) {
+  co_await ResumeOn(environment_.executor);
+  Round& round = *open.round;
+  const Moment now = environment_.now();
+  const std::shared_ptr<RoundRecord> record = round.Close(closed_rounds_ + 1, now);
+  Round::Work work = round.Gather();
+  for (size_t i = 0; i < work.places.size(); ++i) {
+    work.reductions[i].output = open.results[work.places[i]].get();
+  }
+  std::unique_ptr<Pass> pass;
+  GW_CO_RETURN_IF_ERROR(
+      Guarded([&] { pass = environment_.aggregator.Combine(std::move(work.reductions)); }));
+
+  const auto result = std::make_shared<SharedBundle>(Bundle{open.table, std::move(open.results)});
+  const Answer answer{.round = record, .tensors = Excerpt{result, SelectAll(*open.table)}};
+  const auto answer_all = [&] {
+    round.ForEachCaller([&](Caller& caller) {
+      caller.promise.Set(Answer{caller.fate, record, nullptr, answer.tensors});
+    });
+  };
+  const bool skipped = record->total_weight == 0;
+  if (!skipped) answer_all();
+  const absl::Status status =
+      co_await ApplyInto(environment_.executor, *pass, 1, work.places, *result);
+  if (!status.ok()) {
+    result->Withdraw(status);
+    co_return status;
+  }
+  round.DropTensors();
+  round.Count(++closed_rounds_, skipped ? "the round's total weight is 0" : "", counted_);
+  closed_tags_.Add(tag, closed_rounds_);
+  kept_.push_back({!tag.empty(), now.steady, answer});
+  TrimKept();
+  result->Advance(result->end());
+  answer_all();
+  co_return absl::OkStatus();
+}
+
+void Group::TrimKept() {
+  if (environment_.memory.waiting() != Claimant::kNobody) kept_.clear();
+  const Time now = environment_.now().steady;
+  auto untagged = static_cast<size_t>(std::ranges::count(kept_, false, &Kept::tagged));
+  size_t tagged = kept_.size() - untagged;
+  for (auto kept = kept_.begin(); kept != kept_.end();) {
+    const bool surplus = kept->tagged ? tagged-- > kKeptTagged : untagged-- > kKeptUntagged;
+    kept = surplus || now - kept->closed_at > kKeptFor ? kept_.erase(kept) : kept + 1;
+  }
+}
+
+}  // namespace gradwire::server

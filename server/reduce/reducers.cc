@@ -1,0 +1,73 @@
+#include "server/reduce/reducers.h"
+
+#include "common/base/names.h"
+#include "common/base/status_macros.h"
+#include "gradwire/error.h"
+
+namespace gradwire::server {
+
+Reducers::Reducers(Environment& environment, Limits limits)
+    : environment_(environment), limits_(limits) {}
+
+std::shared_ptr<Trainer> Reducers::TrainerOf(const std::shared_ptr<Model>& model) {
+  absl::MutexLock lock(mutex_);
+  std::shared_ptr<Trainer>& trainer = trainers_[model.get()];
+  if (!trainer) trainer = Trainer::Create(environment_, model, RosterOf(model->name()));
+  return trainer;
+}
+
+absl::StatusOr<std::shared_ptr<Roster>> Reducers::RosterOfModel(const std::string& name) {
+  GW_RETURN_IF_ERROR(CheckName("model", name));
+  absl::MutexLock lock(mutex_);
+  return RosterOf(name);
+}
+
+absl::StatusOr<std::shared_ptr<Group>> Reducers::FindGroup(const std::string& name) {
+  GW_RETURN_IF_ERROR(CheckName("group", name));
+  absl::MutexLock lock(mutex_);
+  if (groups_.size() >= limits_.groups && !groups_.contains(name)) {
+    auto oldest = groups_.end();
+    for (auto entry = groups_.begin(); entry != groups_.end(); ++entry) {
+      const auto& [group, last_use] = entry->second;
+      const bool unused = group.use_count() == 1 && !group->has_open_round();
+      if (unused && (oldest == groups_.end() || last_use < oldest->second.last_use)) oldest = entry;
+    }
+    if (oldest == groups_.end()) {
+      return Error(Reason::kLimitExceeded, "the server has ", groups_.size(),
+                   " groups in use: use tags within one group, or raise its --max-groups");
+    }
+    groups_.erase(oldest);
+  }
+  GroupEntry& entry = groups_[name];
+  if (!entry.group) entry.group = Group::Create(environment_, name, limits_.tensors);
+  entry.last_use = ++uses_;
+  return entry.group;
+}
+
+std::vector<std::shared_ptr<Group>> Reducers::groups() const {
+  absl::MutexLock lock(mutex_);
+  std::vector<std::shared_ptr<Group>> groups;
+  groups.reserve(groups_.size());
+  for (const auto& [name, entry] : groups_) groups.push_back(entry.group);
+  return groups;
+}
+
+void Reducers::Review() {
+  std::vector<std::shared_ptr<Trainer>> trainers;
+  {
+    absl::MutexLock lock(mutex_);
+    for (const auto& [model, trainer] : trainers_) trainers.push_back(trainer);
+    absl::erase_if(trainers_, [](const auto& entry) { return !entry.first->current(); });
+    absl::erase_if(rosters_, [](const auto& entry) { return entry.second.expired(); });
+  }
+  for (const std::shared_ptr<Trainer>& trainer : trainers) trainer->Review();
+  for (const std::shared_ptr<Group>& group : groups()) group->Review();
+}
+
+std::shared_ptr<Roster> Reducers::RosterOf(const std::string& model) {
+  std::shared_ptr<Roster> roster = rosters_[model].lock();
+  if (!roster) rosters_[model] = roster = std::make_shared<Roster>();
+  return roster;
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,50 @@
+#include "server/reduce/roster.h"
+
+#include "common/base/limits.h"
+#include "common/base/names.h"
+#include "common/base/status_macros.h"
+#include "gradwire/error.h"
+
+namespace gradwire::server {
+
+std::vector<std::string> NamesOf(const Members& members) {
+  std::vector<std::string> names;
+  names.reserve(members.size());
+  for (const auto& [name, join] : members) names.push_back(name);
+  return names;
+}
+
+absl::StatusOr<uint64_t> Roster::Join(const std::string& worker) {
+  GW_RETURN_IF_ERROR(CheckName("worker", worker));
+  uint64_t join = 0;
+  {
+    absl::MutexLock lock(mutex_);
+    if (members_->size() >= kMaxWorkers && !members_->contains(worker)) {
+      return Error(Reason::kLimitExceeded, "there are ", kMaxWorkers,
+                   " members already, which is the most that a round can seat");
+    }
+    auto members = std::make_shared<Members>(*members_);
+    join = (*members)[worker] = ++joins_;
+    members_ = std::move(members);
+  }
+  changed_.Raise();
+  return join;
+}
+
+void Roster::Leave(const std::string& worker, uint64_t join) {
+  {
+    absl::MutexLock lock(mutex_);
+    if (JoinOf(*members_, worker) != join) return;
+    auto members = std::make_shared<Members>(*members_);
+    members->erase(worker);
+    members_ = std::move(members);
+  }
+  changed_.Raise();
+}
+
+std::shared_ptr<const Members> Roster::members() const {
+  absl::MutexLock lock(mutex_);
+  return members_;
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,264 @@
+#include "server/reduce/round.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+
+#include "common/base/limits.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "gradwire/error.h"
+#include "server/reduce/sweep.h"
+
+namespace gradwire::server {
+namespace {
+
+DataType FoldedType(DataType dtype) { return IsFloat(dtype) ? SumType(dtype) : dtype; }
+
+bool StillWaits(const Caller& caller) { return caller.waits() && !caller.promise.abandoned(); }
+
+Metrics MeanMetrics(const std::vector<Round::Seat>& seats) {
+  Metrics sums;
+  Metrics weights;
+  for (const Round::Seat& seat : seats) {
+    if (!seat.contribution.counts()) continue;
+    const Contributor& who = seat.contribution.who;
+    for (const auto& [name, value] : who.metrics) {
+      if (sums.size() == kMaxMetrics && !sums.contains(name)) continue;
+      sums[name] += who.weight * value;
+      weights[name] += who.weight;
+    }
+  }
+  for (auto& [name, sum] : sums) sum /= weights[name];
+  return sums;
+}
+
+}  // namespace
+
+uint64_t FoldedBytes(const Layout::Entry& entry) {
+  return entry.own_elements() * SizeOf(FoldedType(entry.spec.dtype));
+}
+
+Round::Round(RoundPolicy policy, std::shared_ptr<const Layout> table,
+             std::shared_ptr<const Members> members, Time now)
+    : policy_(policy),
+      table_(std::move(table)),
+      first_members_(std::move(members)),
+      opened_at_(now) {}
+
+Round::Seat* Round::FindRequest(const Contributor& who) {
+  const auto found = seats_by_worker_.find(who.worker);
+  if (who.request_id.empty() || found == seats_by_worker_.end()) return nullptr;
+  for (const size_t seat : found->second) {
+    if (seats_[seat].contribution.who.request_id == who.request_id) return &seats_[seat];
+  }
+  return nullptr;
+}
+
+Round::Seat* Round::FindWaiting(const std::string& worker) {
+  const auto found = seats_by_worker_.find(worker);
+  if (found == seats_by_worker_.end()) return nullptr;
+  for (const size_t seat : found->second) {
+    if (seats_[seat].waits) return &seats_[seat];
+  }
+  return nullptr;
+}
+
+void Round::Rejoin(Seat& seat, Caller caller, Outcome outcome) {
+  const std::string worker = Quoted(seat.contribution.who.worker);
+  if (std::ranges::any_of(seat.callers, StillWaits)) {
+    caller.promise.Set(Error(Reason::kSeatTaken, "a worker named ", worker,
+                             " is waiting in this round already: give each worker its own name"));
+    return;
+  }
+  caller.fate = {outcome, absl::StrCat("the round holds an earlier contribution from ", worker)};
+  seat.callers.clear();
+  seat.callers.push_back(std::move(caller));
+}
+
+void Round::Attend(Seat& seat, Caller caller) {
+  std::erase_if(seat.callers, [](const Caller& earlier) { return earlier.promise.abandoned(); });
+  caller.fate = seat.fate;
+  seat.callers.push_back(std::move(caller));
+}
+
+Round::Seat& Round::Add(Contribution contribution, bool waits, Time now) {
+  // The first to wait in a round that everyone had left gives the others time to come back too.
+  if (waits && seats_.size() + 1 < FewestSeats(policy_) && Overdue(now) && !Watched()) {
+    opened_at_ = now;
+  }
+  awaited_.erase(contribution.who.worker);
+  seats_by_worker_[contribution.who.worker].push_back(seats_.size());
+  Fate fate;
+  if (!contribution.fault.empty()) fate = {Outcome::kNotFinite, contribution.fault};
+  if (contribution.counts()) {
+    ++staged_;
+  } else {
+    contribution.DropTensors();
+  }
+  return seats_.emplace_back(std::move(contribution), std::move(fate), waits);
+}
+
+Verdict Round::Review(const std::shared_ptr<const Members>& members, Time now) {
+  if (members != members_) {
+    members_ = members;
+    awaited_.clear();
+    for (const auto& [worker, join] : *members_) {
+      // An elastic round does not wait for one who joined after it opened.
+      const bool expected = policy_.size > 0 || JoinOf(*first_members_, worker) == join;
+      if (expected && !seats_by_worker_.contains(worker)) awaited_.insert(worker);
+    }
+  }
+  return Decide(policy_, {.filled = seats_.size(),
+                          .awaited = awaited_.size(),
+                          .has_members = !members_->empty(),
+                          .watched = Watched(),
+                          .age = now - opened_at_});
+}
+
+absl::Status Round::Expiry(std::string_view owner) const {
+  return Error(Reason::kRoundTimedOut, "the round of ", owner, " had ", seats_.size(), " of the ",
+               FewestSeats(policy_), " contributions it needs after ", policy_.timeout.count(),
+               " s, and nothing was applied. Came: ", FormatNames(Arrived()), ". ",
+               awaited_.empty() ? "No member is missing, so the others hold no Join"
+                                : absl::StrCat("Missing: ", FormatNames(Awaited())),
+               ". Start more workers, or lower min_size or raise the timeout");
+}
+
+OpenRound Round::Describe(Time now) const {
+  return {
+      .age = now - opened_at_, .size = policy_.size, .arrived = Arrived(), .awaited = Awaited()};
+}
+
+Task<absl::Status> Round::Fold(Environment& environment,
+                               std::function<Buffer(uint32_t)> memory_for) {
+  co_await ResumeOn(environment.executor);
+  std::unique_ptr<Pass> pass;
+  GW_CO_RETURN_IF_ERROR(Guarded([&] {
+    Work work = Gather();
+    for (size_t i = 0; i < work.places.size(); ++i) {
+      Reduction& reduction = work.reductions[i];
+      Folded& folded = folded_[work.places[i]];
+      if (!folded.values) folded.values = memory_for(work.places[i]);
+      // A running mean, unlike a running sum, cannot overflow.
+      folded.weight = reduction.divisor.value_or(1);
+      reduction.dtype = FoldedType(reduction.dtype);
+      reduction.output = folded.values.get();
+    }
+    pass = environment.aggregator.Combine(std::move(work.reductions));
+  }));
+  GW_CO_RETURN_IF_ERROR(co_await Sweep(environment.executor, pass->slice_count(),
+                                       [&](size_t slice) { pass->Apply(slice, 1); }));
+  for (Seat& seat : seats_) seat.contribution.DropTensors();
+  staged_ = 0;
+  co_return absl::OkStatus();
+}
+
+std::shared_ptr<RoundRecord> Round::Close(uint64_t number, Moment now) {
+  std::ranges::stable_sort(seats_, {}, [](const Seat& seat) -> const std::string& {
+    return seat.contribution.who.worker;
+  });
+  seats_by_worker_.clear();
+  auto record = std::make_shared<RoundRecord>(RoundRecord{.number = number,
+                                                          .closed_at = now.wall,
+                                                          .duration = now.steady - opened_at_,
+                                                          .workers = Arrived(),
+                                                          .metrics = MeanMetrics(seats_),
+                                                          .summed_on_arrival = !folded_.empty()});
+  for (const Seat& seat : seats_) {
+    if (seat.contribution.counts()) record->total_weight += seat.contribution.who.weight;
+  }
+  return record;
+}
+
+Round::Work Round::Gather() const {
+  std::vector<std::vector<Term>> terms(table_->size());
+  for (const auto& [place, folded] : folded_) {
+    const Format format{FoldedType((*table_)[place].spec.dtype)};
+    terms[place].push_back({folded.values.get(), format, folded.weight});
+  }
+  for (const Seat& seat : seats_) {
+    const Contribution& contribution = seat.contribution;
+    for (size_t i = 0; i < contribution.places.size(); ++i) {
+      const Layout::Entry& entry = (*contribution.sent.layout)[i];
+      if (entry.is_alias() || contribution.places[i] == Contribution::kNowhere) continue;
+      terms[contribution.places[i]].push_back(
+          {contribution.sent.tensors[i].get(), entry.format(), contribution.who.weight});
+    }
+  }
+  Work work;
+  for (uint32_t place = 0; place < terms.size(); ++place) {
+    if (terms[place].empty()) continue;
+    const Layout::Entry& entry = (*table_)[place];
+    Reduction reduction{.terms = std::move(terms[place]),
+                        .elements = entry.elements,
+                        .dtype = entry.spec.dtype,
+                        .is_buffer = entry.spec.is_buffer};
+    if (!policy_.sum || entry.spec.is_buffer) {
+      double weight = 0;
+      for (const Term& term : reduction.terms) weight += term.weight;
+      reduction.divisor = weight;
+    }
+    work.places.push_back(place);
+    work.reductions.push_back(std::move(reduction));
+  }
+  return work;
+}
+
+bool Round::MayOverflow() const {
+  double bound = 0;
+  for (const Seat& seat : seats_) {
+    const Contribution& contribution = seat.contribution;
+    if (!contribution.counts()) continue;
+    bound = policy_.sum ? bound + contribution.who.weight * contribution.peak
+                        : std::max(bound, contribution.peak);
+  }
+  // Half, to leave room for rounding on the way.
+  return bound > std::numeric_limits<float>::max() / 2;
+}
+
+void Round::DropTensors() {
+  for (Seat& seat : seats_) seat.contribution.DropTensors();
+  folded_.clear();
+}
+
+void Round::Count(uint64_t number, const std::string& skipped, Recent<Counted>& counted) {
+  const auto settle = [&](Fate& fate) {
+    if (!skipped.empty() && fate.outcome == Outcome::kApplied) fate = {Outcome::kSkipped, skipped};
+  };
+  for (Seat& seat : seats_) {
+    settle(seat.fate);
+    for (Caller& caller : seat.callers) settle(caller.fate);
+    counted.Add(seat.contribution.who.key(), {seat.fate, number});
+  }
+}
+
+void Round::ForEachCaller(absl::FunctionRef<void(Caller&)> visit) {
+  for (Seat& seat : seats_) std::ranges::for_each(seat.callers, visit);
+}
+
+void Round::Fail(const absl::Status& status) {
+  DropTensors();
+  ForEachCaller([&](Caller& caller) { caller.promise.Set(status); });
+}
+
+bool Round::Watched() const {
+  return std::ranges::any_of(
+      seats_, [](const Seat& seat) { return std::ranges::any_of(seat.callers, StillWaits); });
+}
+
+std::vector<std::string> Round::Arrived() const {
+  std::vector<std::string> names;
+  names.reserve(seats_.size());
+  for (const Seat& seat : seats_) names.push_back(seat.contribution.who.worker);
+  std::ranges::sort(names);
+  return names;
+}
+
+std::vector<std::string> Round::Awaited() const {
+  std::vector<std::string> names(awaited_.begin(), awaited_.end());
+  std::ranges::sort(names);
+  return names;
+}
+
+}  // namespace gradwire::server

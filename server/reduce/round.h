@@ -1,0 +1,108 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "gradwire/server_status.h"
+#include "server/reduce/answer.h"
+#include "server/reduce/contribution.h"
+#include "server/reduce/environment.h"
+#include "server/reduce/quorum.h"
+#include "server/reduce/roster.h"
+#include "server/runtime/recent.h"
+#include "server/runtime/task.h"
+
+namespace gradwire::server {
+
+// The size of a tensor's running result in a round that is folded.
+uint64_t FoldedBytes(const Layout::Entry& entry);
+
+// The seats of one open round, of a model or of a group. Its owner's turn guards it.
+class Round {
+ public:
+  struct Seat {
+    Contribution contribution;
+    Fate fate;
+    bool waits = false;
+    // More than one after a retry.
+    std::vector<Caller> callers;
+  };
+
+  // One reduction for each tensor that somebody sent, in the table's order, with no output yet.
+  // The divisor is the weight of those who sent it.
+  struct Work {
+    std::vector<uint32_t> places;
+    std::vector<Reduction> reductions;
+  };
+
+  // `table` is the layout that contributions are summed into. It may grow.
+  Round(RoundPolicy policy, std::shared_ptr<const Layout> table,
+        std::shared_ptr<const Members> members, Time now);
+
+  const RoundPolicy& policy() const { return policy_; }
+  std::vector<Seat>& seats() { return seats_; }
+
+  // The seat that this very request took, if it is a retry.
+  Seat* FindRequest(const Contributor& who);
+  // The seat that this worker took in an earlier call that waited.
+  Seat* FindWaiting(const std::string& worker);
+  // For a second call by a seat's worker. It is refused while the first still waits. Otherwise the
+  // worker has restarted: the first contribution stands, and the caller gets the round's result.
+  static void Rejoin(Seat& seat, Caller caller, Outcome outcome);
+  // The caller gets the seat's fate when the round ends.
+  static void Attend(Seat& seat, Caller caller);
+  // The seat is valid until the next.
+  Seat& Add(Contribution contribution, bool waits, Time now);
+
+  // `members` is the roster as it stands now.
+  Verdict Review(const std::shared_ptr<const Members>& members, Time now);
+  bool Overdue(Time now) const { return now - opened_at_ >= policy_.timeout; }
+  // For a round that expired: who came and who did not.
+  absl::Status Expiry(std::string_view owner) const;
+  OpenRound Describe(Time now) const;
+
+  // Frees the staged tensors by combining them into one running result for each tensor.
+  // `memory_for` gives a tensor's FoldedBytes, the first time that it is needed.
+  Task<absl::Status> Fold(Environment& environment, std::function<Buffer(uint32_t)> memory_for);
+  bool has_staged() const { return staged_ > 0; }
+
+  // Puts the seats in name order, which is the order of the sums. No seat is added afterwards.
+  std::shared_ptr<RoundRecord> Close(uint64_t number, Moment now);
+  Work Gather() const;
+  // False when the weighted sum of the contributions certainly fits a float32.
+  bool MayOverflow() const;
+  void DropTensors();
+  // `skipped`, if not empty, is why the round changed nothing.
+  void Count(uint64_t number, const std::string& skipped, Recent<Counted>& counted);
+
+  // Also those who were answered or have left: answering them again does nothing.
+  void ForEachCaller(absl::FunctionRef<void(Caller&)> visit);
+  void Fail(const absl::Status& status);
+
+ private:
+  struct Folded {
+    Buffer values;
+    double weight = 0;
+  };
+
+  bool Watched() const;
+  std::vector<std::string> Arrived() const;
+  std::vector<std::string> Awaited() const;
+
+  const RoundPolicy policy_;
+  const std::shared_ptr<const Layout> table_;
+  const std::shared_ptr<const Members> first_members_;
+  Time opened_at_;
+  std::shared_ptr<const Members> members_;
+  absl::flat_hash_set<std::string> awaited_;
+  std::vector<Seat> seats_;
+  absl::flat_hash_map<std::string, std::vector<size_t>> seats_by_worker_;
+  size_t staged_ = 0;
+  absl::flat_hash_map<uint32_t, Folded> folded_;
+};
+
+}  // namespace gradwire::server

@@ -1,0 +1,23 @@
+// Checks on training settings. The ranges are those that torch.optim enforces.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "gradwire/training.h"
+
+namespace gradwire::server {
+
+absl::Status CheckPolicy(const RoundPolicy& policy);
+absl::Status CheckTraining(const Training& training);
+
+// The groups sent with a step: one for each that is configured, with its algorithm and no names.
+absl::Status CheckStepSettings(const std::vector<ParameterGroup>& sent,
+                               const std::vector<ParameterGroup>& configured);
+
+// Equal once defaults are filled in.
+bool SamePolicy(const RoundPolicy& a, const RoundPolicy& b);
+std::string FormatPolicy(const RoundPolicy& policy);
+
+}  // namespace gradwire::server

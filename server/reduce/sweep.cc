@@ -1,0 +1,97 @@
+#include "server/reduce/sweep.h"
+
+#include <algorithm>
+#include <new>
+
+#include "gradwire/error.h"
+#include "server/runtime/future.h"
+
+namespace gradwire::server {
+namespace {
+
+// About a millisecond of work: worth waking a thread for, and short enough to wait behind.
+constexpr size_t kSlicesPerTurn = 8;
+
+class Progress {
+ public:
+  Progress(size_t slices, std::function<void(size_t)> work, Promise<absl::Status> done)
+      : slices_(slices), work_(std::move(work)), done_(std::move(done)) {}
+
+  // False when no slice was left to start.
+  bool RunNext() {
+    absl::MutexLock lock(mutex_);
+    if (started_ == slices_ || !status_.ok()) return false;
+    const size_t slice = started_++;
+    mutex_.unlock();
+    absl::Status status = Guarded([&] { work_(slice); });
+    mutex_.lock();
+    status_.Update(std::move(status));
+    if (++finished_ == started_ && (started_ == slices_ || !status_.ok())) done_.Set(status_);
+    return true;
+  }
+
+ private:
+  const size_t slices_;
+  const std::function<void(size_t)> work_;
+  absl::Mutex mutex_;
+  Promise<absl::Status> done_ ABSL_GUARDED_BY(mutex_);
+  size_t started_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t finished_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
+};
+
+void RunSome(Executor& executor, const std::shared_ptr<Progress>& progress) {
+  for (size_t i = 0; i < kSlicesPerTurn; ++i) {
+    if (!progress->RunNext()) return;
+  }
+  executor.Post([&executor, progress] { RunSome(executor, progress); });
+}
+
+}  // namespace
+
+absl::Status Guarded(absl::FunctionRef<void()> work) {
+  try {
+    work();
+    return absl::OkStatus();
+  } catch (const DeviceFull& error) {
+    return Error(Reason::kDeviceFull,
+                 "the GPU is full: delete a model, or start the server with another --device. ",
+                 error.what());
+  } catch (const std::bad_alloc&) {
+    return Error(
+        Reason::kMemoryFull,
+        "the system refused the server memory: lower its --memory-limit to what it can have");
+  } catch (const std::exception& error) {
+    return Error(Reason::kInternal, error.what());
+  }
+}
+
+Task<absl::Status> Sweep(Executor& executor, size_t slices, std::function<void(size_t)> work) {
+  if (slices == 0) co_return absl::OkStatus();
+  Future<absl::Status> done;
+  const auto progress = std::make_shared<Progress>(slices, std::move(work), done.promise());
+  const size_t helpers = std::min(executor.threads() - 1, (slices - 1) / kSlicesPerTurn);
+  for (size_t i = 0; i < helpers; ++i) {
+    executor.Post([&executor, progress] { RunSome(executor, progress); });
+  }
+  RunSome(executor, progress);
+  co_return co_await Await(done, executor);
+}
+
+Task<absl::Status> ApplyInto(Executor& executor, Pass& pass, double gradient_scale,
+                             const std::vector<uint32_t>& places, SharedBundle& output) {
+  absl::Mutex mutex;
+  std::vector<bool> applied(pass.slice_count());
+  size_t filled = 0;
+  co_return co_await Sweep(executor, pass.slice_count(), [&](size_t slice) {
+    pass.Apply(slice, gradient_scale);
+    absl::MutexLock lock(mutex);
+    applied[slice] = true;
+    if (slice != filled) return;
+    while (filled < applied.size() && applied[filled]) ++filled;
+    const Pass::End end = pass.SliceEnd(filled - 1);
+    output.Advance({places[end.reduction], end.element});
+  });
+}
+
+}  // namespace gradwire::server

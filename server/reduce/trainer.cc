@@ -1,0 +1,324 @@
+#include "server/reduce/trainer.h"
+
+#include <algorithm>
+
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "gradwire/error.h"
+#include "server/reduce/settings.h"
+#include "spdlog/spdlog.h"
+
+namespace gradwire::server {
+
+std::shared_ptr<Trainer> Trainer::Create(Environment& environment, std::shared_ptr<Model> model,
+                                         std::shared_ptr<Roster> roster) {
+  auto trainer = std::make_shared<Trainer>(environment, std::move(model), std::move(roster));
+  trainer->roster_subscription_ = ReviewOnChange(*trainer->roster_, environment.executor, trainer);
+  return trainer;
+}
+
+Trainer::Trainer(Environment& environment, std::shared_ptr<Model> model,
+                 std::shared_ptr<Roster> roster)
+    : environment_(environment),
+      model_(std::move(model)),
+      roster_(std::move(roster)),
+      staging_(environment.memory.NewAccount()),
+      stepper_(std::make_unique<Stepper>(environment, *model_, staging_)) {}
+
+Future<absl::StatusOr<ConfigureResult>> Trainer::Configure(Training training, bool replace) {
+  Future<absl::StatusOr<ConfigureResult>> future;
+  ConfigureInTurn(shared_from_this(), std::move(training), replace, future.promise());
+  return future;
+}
+
+AnswerFuture Trainer::Contribute(Contribution contribution, Reply reply,
+                                 std::optional<Version> base) {
+  AnswerFuture future;
+  ContributeInTurn(shared_from_this(), std::move(contribution),
+                   {future.promise(), reply, std::move(base)});
+  return future;
+}
+
+Future<absl::StatusOr<ModelStatus>> Trainer::Describe() {
+  Future<absl::StatusOr<ModelStatus>> future;
+  DescribeInTurn(shared_from_this(), future.promise());
+  return future;
+}
+
+void Trainer::Review() {
+  if (round_is_open_ && !review_is_queued_.exchange(true)) ReviewInTurn(shared_from_this());
+}
+
+Detached Trainer::ConfigureInTurn(Self /*self*/, Training training, bool replace,
+                                  Promise<absl::StatusOr<ConfigureResult>> promise) {
+  co_await ResumeOn(environment_.executor);
+  const Turns::Turn turn = co_await model_->turns().Take();
+  promise.Set(Adopt(std::move(training), replace));
+}
+
+Detached Trainer::ContributeInTurn(Self /*self*/, Contribution contribution, Caller caller) {
+  const Turns::Turn turn = co_await model_->turns().Take();
+  Round::Seat* seat = Place(std::move(contribution), caller);
+  if (seat == nullptr) co_return;
+  const bool waits = caller.waits();
+  Round::Attend(*seat, std::move(caller));
+  const Verdict verdict = round_->Review(roster_->members(), environment_.now().steady);
+  if (!waits && verdict == Verdict::kStayOpen) {
+    Caller& leaving = seat->callers.back();
+    if (leaving.fate.outcome == Outcome::kApplied) leaving.fate.outcome = Outcome::kAccepted;
+    leaving.promise.Set(AnswerFor(leaving, model_->current(), nullptr));
+  }
+  (co_await Advance(verdict)).IgnoreError();
+}
+
+Detached Trainer::DescribeInTurn(Self /*self*/, Promise<absl::StatusOr<ModelStatus>> promise) {
+  const Turns::Turn turn = co_await model_->turns().Take();
+  if (model_->deleted()) co_return promise.Set(ModelNotFound(model_->name()));
+  ModelStatus status{model_->current()->info, configured_, NamesOf(*roster_->members())};
+  if (round_) status.open_round = round_->Describe(environment_.now().steady);
+  promise.Set(std::move(status));
+}
+
+Detached Trainer::ReviewInTurn(Self /*self*/) {
+  const Turns::Turn turn = co_await model_->turns().Take();
+  review_is_queued_ = false;
+  if (!round_) co_return;
+  (co_await Advance(round_->Review(roster_->members(), environment_.now().steady))).IgnoreError();
+}
+
+absl::StatusOr<ConfigureResult> Trainer::Adopt(Training training, bool replace) {
+  if (model_->deleted()) return ModelNotFound(model_->name());
+  const SnapshotPtr current = model_->current();
+  GW_RETURN_IF_ERROR(CheckTraining(training));
+  GW_ASSIGN_OR_RETURN(Plan plan,
+                      Plan::Make(std::move(training), current->bundle->contents().layout));
+  if (plan_ && !replace) {
+    const Plan& in_force = next_plan_ ? *next_plan_ : *plan_;
+    if (const std::string conflict = in_force.ConflictWith(plan); !conflict.empty()) {
+      return Error(Reason::kSettingsConflict, "model ", Quoted(model_->name()),
+                   " is configured already, and ", conflict,
+                   ": use the same settings, or set replace to change them");
+    }
+    return ConfigureResult{current->info, in_force.training};
+  }
+
+  const Stepper::Needs before = stepper_->reserved();
+  const Stepper::Needs needs = stepper_->NeedsOf(plan, *current);
+  GW_RETURN_IF_ERROR(stepper_->Reserve(round_ ? needs.Max(before) : needs));
+  if (!round_) {
+    stepper_->NoteNewPlan();
+    if (absl::Status status = stepper_->Prepare(plan); !status.ok()) {
+      stepper_->Reserve(before).IgnoreError();
+      return status;
+    }
+  }
+  ConfigureResult result{current->info, plan.training};
+  spdlog::info("model {}: training {} tensors with {}; rounds have {}", model_->name(),
+               plan.parameters.size(), NameOf(plan.training.groups[0].algorithm),
+               FormatPolicy(plan.training.round));
+  (round_ ? next_plan_ : plan_) = std::make_unique<Plan>(std::move(plan));
+  if (!round_) SelectChanging(*current, /*since_push=*/false);
+  model_->SetObserver(weak_from_this());
+  configured_ = true;
+  return result;
+}
+
+absl::Status Trainer::AdoptStepSettings(const std::vector<ParameterGroup>& groups) {
+  const auto swap_in = [&](std::vector<ParameterGroup>& others) {
+    for (size_t i = 0; i < others.size(); ++i) {
+      ParameterGroup& ours = plan_->training.groups[i];
+      others[i].names = std::move(ours.names);
+      others[i].all_remaining = ours.all_remaining;
+      std::swap(ours, others[i]);
+    }
+  };
+  std::vector<ParameterGroup> others = groups;
+  swap_in(others);
+  if (std::ranges::equal(others, groups, {}, &ParameterGroup::algorithm,
+                         &ParameterGroup::algorithm)) {
+    return absl::OkStatus();
+  }
+  // Turning momentum on, say, needs state that was not there.
+  stepper_->NoteNewPlan();
+  const Stepper::Needs needs = stepper_->NeedsOf(*plan_, *model_->current());
+  absl::Status status = stepper_->Reserve(needs.Max(stepper_->reserved()));
+  if (!status.ok()) swap_in(others);
+  return status;
+}
+
+void Trainer::SelectChanging(const Snapshot& snapshot, bool since_push) {
+  auto changing = std::make_shared<Selection>();
+  for (const uint32_t tensor : *snapshot.all) {
+    const bool earlier = !since_push && changing_ && std::ranges::binary_search(*changing_, tensor);
+    if (earlier || plan_->Changes(tensor)) changing->push_back(tensor);
+  }
+  // The same object where it is the same list, so that pulls and steps share one encoding.
+  changing_ = *changing == *snapshot.all ? snapshot.all : std::move(changing);
+}
+
+absl::Status Trainer::OnPush(const SnapshotPtr& next, const Layout& pushed, Publish publish) {
+  auto plan = std::make_unique<Plan>(
+      (next_plan_ ? next_plan_ : plan_)->For(next->bundle->contents().layout));
+  GW_RETURN_IF_ERROR(stepper_->Reserve(stepper_->NeedsOf(*plan, *next), publish));
+  stepper_->NotePush(pushed, *next);
+  plan_ = std::move(plan);
+  next_plan_.reset();
+  SelectChanging(*next, /*since_push=*/true);
+  if (!round_) return absl::OkStatus();
+  round_->DropTensors();
+  round_->ForEachCaller([&](Caller& caller) {
+    caller.fate = {Outcome::kStale, absl::StrCat("version ", next->info.version.number,
+                                                 " was pushed while the round was open")};
+    caller.promise.Set(AnswerFor(caller, next, nullptr));
+  });
+  EndRound();
+  return absl::OkStatus();
+}
+
+void Trainer::OnDelete() {
+  if (round_) round_->Fail(ModelNotFound(model_->name()));
+  next_plan_.reset();
+  EndRound();
+  stepper_.reset();
+  staging_->SetFloor(0, 0, "").IgnoreError();
+}
+
+Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
+  const SnapshotPtr current = model_->current();
+  const auto answer = [&](absl::StatusOr<Answer> result) {
+    contribution.DropTensors();
+    caller.promise.Set(std::move(result));
+    return nullptr;
+  };
+  if (!current) return answer(ModelNotFound(model_->name()));
+  const Contributor& who = contribution.who;
+  if (const Counted* counted = counted_.Find(who.key())) {
+    caller.fate = counted->fate;
+    return answer(AnswerFor(caller, current, history_.Find(counted->round)));
+  }
+  if (Round::Seat* seat = round_ ? round_->FindRequest(who) : nullptr) return seat;
+  if (absl::Status status = CheckStepSettings(contribution.groups, plan_->training.groups);
+      !status.ok()) {
+    return answer(std::move(status));
+  }
+  if (std::optional<Fate> fate = ReasonNotToCount(contribution, caller, *current)) {
+    caller.fate = *std::move(fate);
+    return answer(AnswerFor(caller, current, nullptr));
+  }
+  if (Round::Seat* seat = round_ && caller.waits() ? round_->FindWaiting(who.worker) : nullptr) {
+    Round::Rejoin(*seat, std::move(caller), Outcome::kStale);
+    return nullptr;
+  }
+
+  for (size_t i = 0; i < contribution.places.size(); ++i) {
+    if (plan_->Changes(contribution.places[i])) continue;
+    contribution.places[i] = Contribution::kNowhere;
+    contribution.sent.tensors[i].reset();
+  }
+  const Time now = environment_.now().steady;
+  if (!round_) {
+    round_is_open_ = true;
+    round_ = std::make_unique<Round>(plan_->training.round, plan_->layout, roster_->members(), now);
+  }
+  return &round_->Add(std::move(contribution), caller.waits(), now);
+}
+
+std::optional<Fate> Trainer::ReasonNotToCount(const Contribution& contribution,
+                                              const Caller& caller, const Snapshot& current) const {
+  const Training& training = plan_->training;
+  if (training.max_steps > 0 && current.info.steps >= training.max_steps) {
+    return Fate{Outcome::kFinished,
+                absl::StrCat("training ended at max_steps, ", training.max_steps)};
+  }
+  if (contribution.table != plan_->layout) {
+    return Fate{Outcome::kStale, "a push changed the model's tensors during the upload"};
+  }
+  if (!caller.base) return std::nullopt;
+  if (!current.InEpoch(*caller.base)) {
+    return Fate{Outcome::kStale,
+                absl::StrCat("the gradient is of epoch ", Quoted(caller.base->epoch),
+                             " and the model of ", Quoted(current.info.version.epoch))};
+  }
+  const uint64_t number = current.info.version.number;
+  const bool in_step = caller.waits() && training.round.size != 1;
+  const uint64_t allowed = training.max_staleness.value_or(in_step ? 0 : number);
+  if (caller.base->number <= number && number - caller.base->number <= allowed) return std::nullopt;
+  return Fate{Outcome::kStale, absl::StrCat("the gradient is of version ", caller.base->number,
+                                            " and the model is at ", number)};
+}
+
+Task<absl::Status> Trainer::Advance(Verdict verdict) {
+  absl::Status status;
+  if (verdict == Verdict::kExpired) {
+    status = round_->Expiry(absl::StrCat("model ", Quoted(model_->name())));
+  } else if (Closes(verdict)) {
+    status = co_await CloseRound();
+  } else if (round_->has_staged() && environment_.memory.waiting() != Claimant::kNobody) {
+    status = co_await round_->Fold(environment_, [&](uint32_t tensor) {
+      return environment_.memory.pool().Allocate(FoldedBytes((*plan_->layout)[tensor]));
+    });
+  }
+  if (!status.ok()) {
+    spdlog::warn("model {}: {}", model_->name(), status.message());
+    round_->Fail(status);
+  }
+  if (!status.ok() || Closes(verdict)) EndRound();
+  co_return status;
+}
+
+Task<absl::Status> Trainer::CloseRound() {
+  co_await ResumeOn(environment_.executor);
+  const std::shared_ptr<RoundRecord> record =
+      round_->Close(history_.last_number() + 1, environment_.now());
+  if (const auto* groups = seniority_.Count(round_->seats(), *roster_->members())) {
+    GW_CO_RETURN_IF_ERROR(AdoptStepSettings(*groups));
+  }
+  const auto answer_readers = [&](const SnapshotPtr& next) {
+    round_->ForEachCaller([&](Caller& caller) {
+      Answer answer = AnswerFor(caller, next, record);
+      if (answer.tensors) caller.promise.Set(std::move(answer));
+    });
+  };
+  GW_CO_ASSIGN_OR_RETURN(const Stepper::Result result,
+                         co_await stepper_->Step(*plan_, *round_, *record, answer_readers));
+  // All before anyone hears of it: a worker's next upload finds the memory free and the version
+  // there.
+  round_->DropTensors();
+  round_->Count(record->number, result.skipped, counted_);
+  history_.Add(record);
+  if (result.next) {
+    model_->PublishStep(result.next);
+    result.next->bundle->Advance(result.next->bundle->end());
+  }
+  round_->ForEachCaller([&](Caller& caller) {
+    if (!caller.promise.abandoned())
+      caller.promise.Set(AnswerFor(caller, model_->current(), record));
+  });
+  co_return absl::OkStatus();
+}
+
+void Trainer::EndRound() {
+  round_.reset();
+  round_is_open_ = false;
+  if (!next_plan_) return;
+  plan_ = std::move(next_plan_);
+  stepper_->NoteNewPlan();
+  SelectChanging(*model_->current(), /*since_push=*/false);
+}
+
+Answer Trainer::AnswerFor(const Caller& caller, const SnapshotPtr& snapshot,
+                          RecordPtr record) const {
+  Answer answer{caller.fate, std::move(record), {snapshot, &snapshot->info}};
+  const std::optional<Version>& base = caller.base;
+  if (caller.reply == Reply::kNone ||
+      (caller.reply == Reply::kLatest && base && snapshot->Is(*base))) {
+    return answer;
+  }
+  const bool holds_the_rest = base && snapshot->InEpoch(*base) &&
+                              base->number >= snapshot->pushed_at &&
+                              base->number <= snapshot->info.version.number;
+  answer.tensors = Excerpt{snapshot->bundle, holds_the_rest ? changing_ : snapshot->all};
+  return answer;
+}
+
+}  // namespace gradwire::server

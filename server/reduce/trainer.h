@@ -1,0 +1,83 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "gradwire/server_status.h"
+#include "server/reduce/history.h"
+#include "server/reduce/seniority.h"
+#include "server/reduce/stepper.h"
+
+namespace gradwire::server {
+
+// The training of one model: its settings, its open round and its history. Every change happens
+// in the model's turn, so pushes, contributions and steps have one order. Work that was handed in
+// goes ahead even if the caller drops the future.
+class Trainer final : public Model::Observer, public std::enable_shared_from_this<Trainer> {
+ public:
+  static std::shared_ptr<Trainer> Create(Environment& environment, std::shared_ptr<Model> model,
+                                         std::shared_ptr<Roster> roster);
+  Trainer(Environment& environment, std::shared_ptr<Model> model, std::shared_ptr<Roster> roster);
+
+  Model& model() const { return *model_; }
+  History& history() { return history_; }
+  bool configured() const { return configured_; }
+  // Where contributions reserve their memory. One always fits.
+  Account& staging() const { return *staging_; }
+
+  Future<absl::StatusOr<ConfigureResult>> Configure(Training training, bool replace);
+  AnswerFuture Contribute(Contribution contribution, Reply reply, std::optional<Version> base);
+  Future<absl::StatusOr<ModelStatus>> Describe();
+  // Has the open round, if there is one, look again at the time, the members and the memory.
+  void Review();
+
+ private:
+  using Self = std::shared_ptr<Trainer>;
+
+  absl::Status OnPush(const SnapshotPtr& next, const Layout& pushed, Publish publish) override;
+  void OnDelete() override;
+
+  Detached ConfigureInTurn(Self self, Training training, bool replace,
+                           Promise<absl::StatusOr<ConfigureResult>> promise);
+  Detached ContributeInTurn(Self self, Contribution contribution, Caller caller);
+  Detached DescribeInTurn(Self self, Promise<absl::StatusOr<ModelStatus>> promise);
+  Detached ReviewInTurn(Self self);
+
+  absl::StatusOr<ConfigureResult> Adopt(Training training, bool replace);
+  absl::Status AdoptStepSettings(const std::vector<ParameterGroup>& groups);
+  void SelectChanging(const Snapshot& snapshot, bool since_push);
+
+  // The seat that the contribution takes or already has. Null when it has been dealt with.
+  Round::Seat* Place(Contribution contribution, Caller& caller);
+  std::optional<Fate> ReasonNotToCount(const Contribution& contribution, const Caller& caller,
+                                       const Snapshot& current) const;
+  Task<absl::Status> Advance(Verdict verdict);
+  Task<absl::Status> CloseRound();
+  void EndRound();
+  Answer AnswerFor(const Caller& caller, const SnapshotPtr& snapshot, RecordPtr record) const;
+
+  Environment& environment_;
+  const std::shared_ptr<Model> model_;
+  const std::shared_ptr<Roster> roster_;
+  const std::shared_ptr<Account> staging_;
+  Signal::Subscription roster_subscription_;
+  History history_;
+  std::atomic<bool> configured_ = false;
+  std::atomic<bool> round_is_open_ = false;
+  std::atomic<bool> review_is_queued_ = false;
+
+  // Guarded by the turn.
+  std::unique_ptr<Stepper> stepper_;
+  std::unique_ptr<Plan> plan_;
+  // Replaces `plan_` when the open round ends.
+  std::unique_ptr<Plan> next_plan_;
+  std::unique_ptr<Round> round_;
+  // The tensors that rounds may have changed since the last push.
+  std::shared_ptr<const Selection> changing_;
+  Recent<Counted> counted_{kRememberedRequests};
+  Seniority seniority_;
+};
+
+}  // namespace gradwire::server

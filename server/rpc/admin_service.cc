@@ -1,0 +1,57 @@
+#include "common/wire/messages.h"
+#include "gradwire/v1/admin.grpc.pb.h"
+#include "server/rpc/reactors.h"
+#include "server/rpc/services.h"
+
+namespace gradwire::server {
+namespace {
+
+std::vector<std::shared_ptr<Trainer>> AllTrainers(Backend& backend) {
+  std::vector<std::shared_ptr<Trainer>> trainers;
+  for (const ModelStore::Found& found : backend.models.List()) {
+    trainers.push_back(backend.reducers.TrainerOf(found.model));
+  }
+  return trainers;
+}
+
+Task<absl::Status> ServeStatus(Backend& backend, WriteCall<v1::GetStatusResponse>& call,
+                               const v1::GetStatusRequest& /*request*/) {
+  *call.response().mutable_server() = wire::ToProto(backend.describe());
+  GW_CO_RETURN_IF_ERROR(co_await call.Write());
+  const std::vector<std::shared_ptr<Trainer>> trainers = AllTrainers(backend);
+  for (const std::shared_ptr<Trainer>& trainer : trainers) {
+    const absl::StatusOr<ModelStatus> model = co_await call.Wait(trainer->Describe());
+    if (absl::IsNotFound(model.status())) continue;
+    GW_CO_RETURN_IF_ERROR(model.status());
+    *call.response().mutable_model() = wire::ToProto(*model);
+    GW_CO_RETURN_IF_ERROR(co_await call.Write());
+  }
+  const std::vector<std::shared_ptr<Group>> groups = backend.reducers.groups();
+  for (const std::shared_ptr<Group>& group : groups) {
+    GW_CO_ASSIGN_OR_RETURN(const GroupStatus status, co_await call.Wait(group->Describe()));
+    *call.response().mutable_group() = wire::ToProto(status);
+    GW_CO_RETURN_IF_ERROR(co_await call.Write());
+  }
+  co_return absl::OkStatus();
+}
+
+class AdminService final : public v1::Admin::CallbackService {
+ public:
+  explicit AdminService(Backend& backend) : backend_(backend) {}
+
+  grpc::ServerWriteReactor<v1::GetStatusResponse>* GetStatus(
+      grpc::CallbackServerContext* context, const v1::GetStatusRequest* request) override {
+    return Serve(ServeStatus, backend_, context, request);
+  }
+
+ private:
+  Backend& backend_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> NewAdminService(Backend& backend) {
+  return std::make_unique<AdminService>(backend);
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <atomic>
+#include <coroutine>
+#include <functional>
+#include <memory>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "common/base/status_macros.h"
+#include "grpc/event_engine/event_engine.h"
+#include "grpcpp/server_context.h"
+#include "server/runtime/future.h"
+#include "server/runtime/moment.h"
+#include "server/runtime/signal.h"
+#include "server/runtime/task.h"
+
+namespace gradwire::server {
+
+class Call;
+
+// The server's open calls. Thread-safe.
+class Calls {
+ public:
+  struct Limits {
+    size_t streams;
+    Seconds idle_timeout;
+  };
+
+  explicit Calls(Limits limits) : limits_(limits) {}
+
+  size_t size() const;
+  // Wakes those whose time is up. Call it often.
+  void Tick(Time now);
+  // Ends every call, open or yet to come, with SHUTTING_DOWN.
+  void ShutDown();
+
+ private:
+  friend class Call;
+
+  absl::Status Add(Call& call);
+  void Remove(Call& call);
+
+  const Limits limits_;
+  const std::shared_ptr<grpc_event_engine::experimental::EventEngine> engine_ =
+      grpc_event_engine::experimental::GetDefaultEventEngine();
+  std::atomic<bool> shutting_down_ = false;
+  mutable absl::Mutex mutex_;
+  absl::flat_hash_set<Call*> open_ ABSL_GUARDED_BY(mutex_);
+};
+
+// How long a read or a write may take. Whoever holds memory must keep moving.
+enum class Patience : uint8_t { kIdleTimeout, kUnlimited };
+
+// One RPC, served by one coroutine on gRPC's threads. The coroutine has a single way to wait: it
+// sleeps until anything at all happens, then looks again. The call is finished when it returns.
+class Call : public std::enable_shared_from_this<Call> {
+ public:
+  // An error ends a wait.
+  using Check = std::function<absl::Status()>;
+
+  Call(Calls& calls, grpc::CallbackServerContext& context) : calls_(calls), context_(context) {}
+  virtual ~Call() = default;
+
+  void Start(Task<absl::Status> handler);
+
+  Waker waker();
+  // Until a waker is called or `deadline` passes, or sooner. Fails once the call is over.
+  Task<absl::Status> Sleep(Time deadline = Time::max());
+
+  // The value of a future whose own type is a Status or a StatusOr.
+  template <typename Result>
+  Task<Result> Wait(Future<Result> future) {
+    future.NotifyWhenReady(waker());
+    while (true) {
+      if (std::optional<Result> result = future.Take()) co_return *std::move(result);
+      GW_CO_RETURN_IF_ERROR(co_await Sleep());
+    }
+  }
+
+ protected:
+  // A read or a write that gRPC has been given.
+  struct Operation {
+    std::atomic<bool> pending = false;
+    bool ok = false;
+  };
+
+  // Whether the operation succeeded.
+  Task<absl::StatusOr<bool>> Complete(Operation& operation, Patience patience, Check check);
+  void OnOperationDone(Operation& operation, bool ok);
+  void OnCancelled();
+  void OnFinished();
+
+  Operation read_;
+  Operation write_;
+
+ private:
+  friend class Calls;
+
+  struct NextEvent : std::suspend_always {
+    bool await_suspend(std::coroutine_handle<> handle) const;
+
+    Call* call;
+    Time deadline;
+  };
+
+  virtual void SendStatus(grpc::Status status) = 0;
+
+  Detached Run(std::shared_ptr<Call> self, Task<absl::Status> handler);
+  absl::Status Interruption() const;
+  void Resume();
+
+  Calls& calls_;
+  grpc::CallbackServerContext& context_;
+  // gRPC's share of the call, until it is done with it.
+  std::shared_ptr<Call> self_;
+  std::atomic<bool> cancelled_ = false;
+  std::atomic<Time> deadline_ = Time::max();
+  absl::Mutex mutex_;
+  std::coroutine_handle<> sleeper_ ABSL_GUARDED_BY(mutex_);
+  bool event_missed_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace gradwire::server

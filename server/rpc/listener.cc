@@ -1,0 +1,74 @@
+#include "server/rpc/listener.h"
+
+#include "absl/strings/numbers.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
+#include "common/wire/transport.h"
+#include "gradwire/v1/admin.grpc.pb.h"
+#include "gradwire/v1/reduce.grpc.pb.h"
+#include "gradwire/v1/weights.grpc.pb.h"
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/health_check_service_interface.h"
+#include "grpcpp/security/server_credentials.h"
+#include "grpcpp/server_builder.h"
+#include "server/rpc/services.h"
+
+namespace gradwire::server {
+namespace {
+
+// Long enough for every status to reach a caller who is reading.
+constexpr std::chrono::seconds kStopGrace{2};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
+                                                          const std::string& address,
+                                                          Seconds keepalive) {
+  const size_t colon = address.rfind(':');
+  int port = 0;
+  if (colon == std::string::npos || colon == 0 ||
+      !absl::SimpleAtoi(address.substr(colon + 1), &port) || port < 0 || port > UINT16_MAX) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--listen ", Quoted(address),
+                     " is not HOST:PORT, such as 127.0.0.1:50051 or 0.0.0.0:50051"));
+  }
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+
+  std::unique_ptr<Listener> listener(new Listener(backend));
+  grpc::ServerBuilder builder;
+  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  for (const auto& [name, value] : wire::TransportArguments(keepalive)) {
+    builder.AddChannelArgument(name, value);
+  }
+  // Otherwise a second server shares the port in silence.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // A worker that waits for its round pings and sends nothing, which gRPC would take for abuse.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  for (const auto make : {NewWeightsService, NewReduceService, NewAdminService}) {
+    builder.RegisterService(listener->services_.emplace_back(make(backend)).get());
+  }
+  listener->server_ = builder.BuildAndStart();
+  if (!listener->server_) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot listen on ", Printable(address),
+                     ": the port is taken, or the host is not this machine. Choose another with "
+                     "--listen; port 0 picks a free one"));
+  }
+  for (const char* service : {v1::Weights::service_full_name(), v1::Reduce::service_full_name(),
+                              v1::Admin::service_full_name()}) {
+    listener->server_->GetHealthCheckService()->SetServingStatus(service, true);
+  }
+  listener->address_ = absl::StrCat(address.substr(0, colon), ":", port);
+  return listener;
+}
+
+void Listener::Stop() {
+  server_->GetHealthCheckService()->Shutdown();
+  backend_.calls.ShutDown();
+  server_->Shutdown(std::chrono::system_clock::now() + kStopGrace);
+}
+
+}  // namespace gradwire::server

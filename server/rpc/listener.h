@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "grpcpp/impl/service_type.h"
+#include "grpcpp/server.h"
+#include "server/rpc/backend.h"
+
+namespace gradwire::server {
+
+// The gRPC server: Gradwire's services, health and reflection on one port.
+class Listener {
+ public:
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(Backend& backend,
+                                                         const std::string& address,
+                                                         Seconds keepalive);
+
+  // With the port that was chosen, if it was 0.
+  const std::string& address() const { return address_; }
+  // Returns when every call has ended.
+  void Stop();
+
+ private:
+  explicit Listener(Backend& backend) : backend_(backend) {}
+
+  Backend& backend_;
+  std::string address_;
+  std::vector<std::unique_ptr<grpc::Service>> services_;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace gradwire::server

@@ -1,0 +1,124 @@
+#include "absl/cleanup/cleanup.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
+#include "common/wire/messages.h"
+#include "common/wire/training_messages.h"
+#include "gradwire/error.h"
+#include "gradwire/v1/reduce.grpc.pb.h"
+#include "server/rpc/exchanges.h"
+#include "server/rpc/services.h"
+
+namespace gradwire::server {
+namespace {
+
+Task<absl::Status> ServeConfigure(Backend& backend, UnaryCall& call,
+                                  const v1::ConfigureRequest& request,
+                                  v1::ConfigureResponse& response) {
+  if (request.ByteSizeLong() > kMaxConfigureBytes) {
+    co_return Error(Reason::kLimitExceeded, "the settings take more than ",
+                    FormatBytes(kMaxConfigureBytes),
+                    ": set all_remaining on the largest group instead of listing its names");
+  }
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                         backend.models.FindModel(request.model()));
+  GW_CO_ASSIGN_OR_RETURN(Training training, wire::FromProto(request.training()));
+  const std::shared_ptr<Trainer> trainer = backend.reducers.TrainerOf(model);
+  GW_CO_ASSIGN_OR_RETURN(
+      const ConfigureResult result,
+      co_await call.Wait(trainer->Configure(std::move(training), request.replace())));
+  *response.mutable_model() = wire::ToProto(result.model);
+  *response.mutable_training() = wire::ToProto(result.training);
+  co_return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Roster>> RosterFor(Reducers& reducers,
+                                                  const v1::JoinRequest& request) {
+  if (request.has_model()) return reducers.RosterOfModel(request.model());
+  if (!request.has_group())
+    return Error(Reason::kInvalidRequest, "name a model or a group to join");
+  GW_ASSIGN_OR_RETURN(const std::shared_ptr<Group> group, reducers.FindGroup(request.group()));
+  return std::shared_ptr<Roster>(group, &group->roster());
+}
+
+Task<absl::Status> ServeJoin(Backend& backend, WriteCall<v1::JoinResponse>& call,
+                             const v1::JoinRequest& request) {
+  const std::string& worker = request.worker();
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Roster> roster,
+                         RosterFor(backend.reducers, request));
+  GW_CO_ASSIGN_OR_RETURN(const uint64_t join, roster->Join(worker));
+  const absl::Cleanup leave = [&] { roster->Leave(worker, join); };
+  const Signal::Subscription changes = roster->changed().Subscribe(call.waker());
+  for (std::shared_ptr<const Members> announced;;) {
+    if (announced == roster->members()) {
+      GW_CO_RETURN_IF_ERROR(co_await call.Sleep());
+      continue;
+    }
+    announced = roster->members();
+    if (JoinOf(*announced, worker) != join) {
+      co_return Error(Reason::kTakenOver, "another worker has joined as ", Quoted(worker),
+                      ": give each worker its own name");
+    }
+    for (const auto& [member, number] : *announced) call.response().add_members(member);
+    GW_CO_RETURN_IF_ERROR(co_await call.Write(Patience::kUnlimited));
+  }
+}
+
+Task<absl::Status> ServeHistory(Backend& backend, WriteCall<v1::HistoryResponse>& call,
+                                const v1::HistoryRequest& request) {
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                         backend.models.FindModel(request.model()));
+  const std::shared_ptr<Trainer> trainer = backend.reducers.TrainerOf(model);
+  History& history = trainer->history();
+  const Signal::Subscription rounds = history.added().Subscribe(call.waker());
+  const Signal::Subscription deletion = model->changed().Subscribe(call.waker());
+  // Without a fixed end, a slow reader of a fast model would never finish.
+  const uint64_t end = request.follow() ? UINT64_MAX : history.last_number();
+  for (uint64_t sent = request.after_round(); sent < end;) {
+    for (const RecordPtr& record : history.After(sent)) {
+      *call.response().add_rounds() = wire::ToProto(*record);
+      sent = record->number;
+    }
+    const bool has_rounds = call.response().rounds_size() > 0;
+    if (!has_rounds && !model->current()) co_return ModelNotFound(request.model());
+    GW_CO_RETURN_IF_ERROR(co_await (has_rounds ? call.Write(Patience::kUnlimited) : call.Sleep()));
+  }
+  co_return absl::OkStatus();
+}
+
+class ReduceService final : public v1::Reduce::CallbackService {
+ public:
+  explicit ReduceService(Backend& backend) : backend_(backend) {}
+
+  using Context = grpc::CallbackServerContext;
+
+  grpc::ServerUnaryReactor* Configure(Context* context, const v1::ConfigureRequest* request,
+                                      v1::ConfigureResponse* response) override {
+    return Serve(ServeConfigure, backend_, context, request, response);
+  }
+  grpc::ServerBidiReactor<v1::StepRequest, v1::StepResponse>* Step(Context* context) override {
+    return Serve(ServeStep, backend_, context);
+  }
+  grpc::ServerBidiReactor<v1::AllReduceRequest, v1::AllReduceResponse>* AllReduce(
+      Context* context) override {
+    return Serve(ServeAllReduce, backend_, context);
+  }
+  grpc::ServerWriteReactor<v1::JoinResponse>* Join(Context* context,
+                                                   const v1::JoinRequest* request) override {
+    return Serve(ServeJoin, backend_, context, request);
+  }
+  grpc::ServerWriteReactor<v1::HistoryResponse>* History(
+      Context* context, const v1::HistoryRequest* request) override {
+    return Serve(ServeHistory, backend_, context, request);
+  }
+
+ private:
+  Backend& backend_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> NewReduceService(Backend& backend) {
+  return std::make_unique<ReduceService>(backend);
+}
+
+}  // namespace gradwire::server

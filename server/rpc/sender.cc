@@ -1,0 +1,28 @@
+#include "server/rpc/sender.h"
+
+#include "common/wire/chunks.h"
+
+namespace gradwire::server {
+
+Sender::Sender(Call& call, Excerpt excerpt, v1::Encoding encoding, MemoryBudget& memory)
+    : call_(call),
+      encoding_(static_cast<Encoding>(encoding)),
+      download_(std::move(excerpt), encoding_, memory, call.waker()) {}
+
+Task<absl::StatusOr<bool>> Sender::Fill(v1::TensorChunk& chunk) {
+  for (wire::SpecPacker packer(chunk); specs_sent_ < download_.tensor_count(); ++specs_sent_) {
+    const TensorSpec spec = download_.Spec(specs_sent_);
+    if (!packer.Add(spec, EncodingFor(spec, encoding_))) co_return false;
+  }
+  while (true) {
+    GW_CO_ASSIGN_OR_RETURN(std::optional<Download::Chunk> next, download_.Next());
+    if (next) {
+      chunk.set_data(next->data);
+      chunk.set_last(next->last);
+      co_return next->last;
+    }
+    GW_CO_RETURN_IF_ERROR(co_await call_.Sleep());
+  }
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+
+#include "grpcpp/impl/service_type.h"
+#include "server/rpc/backend.h"
+
+namespace gradwire::server {
+
+// `backend` must outlive each of them.
+std::unique_ptr<grpc::Service> NewWeightsService(Backend& backend);
+std::unique_ptr<grpc::Service> NewReduceService(Backend& backend);
+std::unique_ptr<grpc::Service> NewAdminService(Backend& backend);
+
+}  // namespace gradwire::server

@@ -1,0 +1,48 @@
+#include "server/rpc/upload.h"
+
+#include "common/base/limits.h"
+#include "common/base/text.h"
+#include "common/wire/chunks.h"
+
+namespace gradwire::server {
+
+Task<absl::StatusOr<std::shared_ptr<const Layout>>> Upload::ReadSpecs(Account& account) {
+  auto layout = std::make_shared<Layout>();
+  Reservation charge;
+  while (true) {
+    if (layout->size() + chunk_->tensors_size() > max_tensors_) {
+      co_return Error(Reason::kLimitExceeded, "more than ", max_tensors_,
+                      " tensors were sent: raise the server's --max-tensors");
+    }
+    GW_CO_RETURN_IF_ERROR(wire::AddSpecs(*chunk_, *layout));
+    if (wire::EndsSpecs(*chunk_)) co_return layout;
+    if (layout->footprint() > kListBytesPerMessage) {
+      // Given up first, so that no two uploads each hold what the other waits for.
+      charge = {};
+      GW_CO_ASSIGN_OR_RETURN(
+          charge, co_await call_.Wait(account.Reserve(layout->footprint(), Claimant::kUpload,
+                                                      "the list of tensors")));
+    }
+    GW_CO_ASSIGN_OR_RETURN(chunk_, co_await read_());
+  }
+}
+
+Task<absl::Status> Upload::ReadBytes(const Layout& layout, BundleReader::Sink sink) {
+  BundleReader reader(layout, std::move(sink));
+  while (true) {
+    if (chunk_->data().size() > kChunkBytes) {
+      co_return Error(Reason::kInvalidRequest, "a chunk has ", chunk_->data().size(),
+                      " bytes of data: send at most ", kChunkBytes, " in each");
+    }
+    GW_CO_RETURN_IF_ERROR(reader.Consume(chunk_->data()));
+    chunk_->clear_data();
+    if (chunk_->last()) co_return reader.Finish();
+    GW_CO_ASSIGN_OR_RETURN(chunk_, co_await read_());
+    if (chunk_->tensors_size() > 0) {
+      co_return Error(Reason::kInvalidRequest, "the spec of ", Quoted(chunk_->tensors(0).name()),
+                      " came after the first byte: send every spec before or with it");
+    }
+  }
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "common/tensor/bundle_reader.h"
+#include "gradwire/error.h"
+#include "gradwire/v1/tensor.pb.h"
+#include "server/rpc/call.h"
+#include "server/runtime/memory_budget.h"
+
+namespace gradwire::server {
+
+// Reads the message that opens an exchange. False when the caller has ended the stream instead,
+// which it may do after any exchange but must not do before the first.
+template <typename CallType>
+Task<absl::StatusOr<bool>> ReadHeader(CallType& call, bool first) {
+  // Between exchanges a worker is computing, and holds no memory here.
+  GW_CO_ASSIGN_OR_RETURN(const bool more,
+                         co_await call.Read(first ? Patience::kIdleTimeout : Patience::kUnlimited));
+  if (more ? call.request().has_header() : !first) co_return more;
+  co_return Error(Reason::kInvalidRequest, "an exchange must start with a well-formed ",
+                  call.request().GetTypeName(), " that has a header");
+}
+
+// A bundle on its way in, from the chunk that came with the header to the last.
+class Upload {
+ public:
+  template <typename CallType>
+  Upload(CallType& call, size_t max_tensors)
+      : call_(call),
+        max_tensors_(max_tensors),
+        chunk_(call.request().mutable_chunk()),
+        read_([&call] { return ReadChunk(call); }) {}
+
+  // A list of specs too long for one message is charged to `account` while it comes in.
+  Task<absl::StatusOr<std::shared_ptr<const Layout>>> ReadSpecs(Account& account);
+  Task<absl::Status> ReadBytes(const Layout& layout, BundleReader::Sink sink);
+
+ private:
+  template <typename CallType>
+  static Task<absl::StatusOr<v1::TensorChunk*>> ReadChunk(CallType& call) {
+    GW_CO_ASSIGN_OR_RETURN(const bool more, co_await call.Read());
+    if (!more) {
+      co_return Error(Reason::kIncompleteUpload,
+                      "the stream ended, or a message was malformed, before a chunk with `last` "
+                      "set: nothing was counted");
+    }
+    if (call.request().has_header()) {
+      co_return Error(Reason::kInvalidRequest,
+                      "a second header came before a chunk with `last` set: send it only once");
+    }
+    co_return call.request().mutable_chunk();
+  }
+
+  Call& call_;
+  const size_t max_tensors_;
+  v1::TensorChunk* chunk_;
+  const std::function<Task<absl::StatusOr<v1::TensorChunk*>>()> read_;
+};
+
+}  // namespace gradwire::server

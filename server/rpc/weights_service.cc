@@ -1,0 +1,175 @@
+#include "common/base/limits.h"
+#include "common/base/text.h"
+#include "common/wire/messages.h"
+#include "gradwire/v1/weights.grpc.pb.h"
+#include "server/rpc/reactors.h"
+#include "server/rpc/sender.h"
+#include "server/rpc/services.h"
+#include "server/rpc/upload.h"
+#include "server/weights/pull.h"
+
+namespace gradwire::server {
+namespace {
+
+PushOrder OrderOf(const v1::PushHeader& header) {
+  return {.model = header.model(),
+          .expected = wire::VersionIf(header.has_expected(), header.expected()),
+          .metadata = {header.metadata().begin(), header.metadata().end()},
+          .partial = header.partial(),
+          .keep_versions = header.keep_versions(),
+          .request_id = header.request_id()};
+}
+
+// A version is stored decoded, however it travelled.
+absl::StatusOr<std::shared_ptr<const Layout>> Decoded(std::shared_ptr<const Layout> sent) {
+  if (std::ranges::count(*sent, Encoding::kNone, &Layout::Entry::encoding) == std::ssize(*sent)) {
+    return sent;
+  }
+  auto decoded = std::make_shared<Layout>();
+  for (const Layout::Entry& entry : *sent) GW_RETURN_IF_ERROR(decoded->Add(entry.spec));
+  return decoded;
+}
+
+Task<absl::StatusOr<PushResult>> Publish(Backend& backend, ReadCall<v1::PushRequest>& call,
+                                         PushOrder order) {
+  Account& account = backend.memory.general();
+  Upload upload(call, backend.max_tensors);
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<const Layout> sent,
+                         co_await upload.ReadSpecs(account));
+  GW_CO_ASSIGN_OR_RETURN(
+      Reservation reservation,
+      co_await call.Wait(account.Reserve(sent->plain_bytes() + sent->footprint(), Claimant::kWriter,
+                                         "a push to " + Quoted(order.model))));
+  Bundle bundle{.tensors = std::vector<Buffer>(sent->size())};
+  GW_CO_ASSIGN_OR_RETURN(bundle.layout, Decoded(sent));
+  GW_CO_RETURN_IF_ERROR(co_await upload.ReadBytes(*sent, [&](const Run& run) {
+    Buffer& tensor = bundle.tensors[run.tensor];
+    if (!tensor) tensor = reservation.Allocate((*sent)[run.tensor].plain_bytes());
+    return DecodeRun(*sent, run, tensor.get());
+  }));
+  co_return co_await call.Wait(
+      backend.models.Push(std::move(order), std::move(bundle), std::move(reservation)));
+}
+
+Task<absl::Status> ServePush(Backend& backend, ReadCall<v1::PushRequest>& call,
+                             v1::PushResponse& response) {
+  GW_CO_RETURN_IF_ERROR((co_await ReadHeader(call, /*first=*/true)).status());
+  PushOrder order = OrderOf(call.request().header());
+  GW_CO_ASSIGN_OR_RETURN(std::optional<PushResult> result, backend.models.Screen(order));
+  if (!result) {
+    GW_CO_ASSIGN_OR_RETURN(result, co_await Publish(backend, call, std::move(order)));
+  }
+  response.set_accepted(result->accepted);
+  *response.mutable_model() = wire::ToProto(result->model);
+  co_return absl::OkStatus();
+}
+
+// Waits, as long as the request allows, for the model to exist and to have something to send.
+Task<absl::StatusOr<Pulled>> AwaitNews(ModelStore& models, Call& call,
+                                       const v1::PullRequest& request) {
+  const PullOrder order{wire::VersionIf(request.has_version(), request.version()),
+                        wire::VersionIf(request.has_have(), request.have()),
+                        wire::ToVector(request.names())};
+  const Time deadline = After(Clock::now(), wire::FromProto(request.wait()));
+  const Signal::Subscription creations = models.created().Subscribe(call.waker());
+  Signal::Subscription changes;
+  while (true) {
+    const bool waited_enough = Clock::now() >= deadline;
+    absl::StatusOr<ModelStore::Found> found = models.Find(request.model());
+    if (found.ok()) {
+      changes = found->model->changed().Subscribe(call.waker());
+      if (found->snapshot != found->model->current()) continue;
+      absl::StatusOr<Pulled> pulled = Pull(*found, order);
+      if (!pulled.ok() || pulled->tensors || order.version || waited_enough) co_return pulled;
+      found->snapshot.reset();
+    } else if (!absl::IsNotFound(found.status()) || waited_enough) {
+      co_return found.status();
+    }
+    GW_CO_RETURN_IF_ERROR(co_await call.Sleep(deadline));
+  }
+}
+
+Task<absl::Status> ServePull(Backend& backend, WriteCall<v1::PullResponse>& call,
+                             const v1::PullRequest& request) {
+  GW_CO_ASSIGN_OR_RETURN(Pulled pulled, co_await AwaitNews(backend.models, call, request));
+  *call.response().mutable_model() = wire::ToProto(pulled.model);
+  if (!pulled.tensors) co_return co_await call.Write();
+  Sender sender(call, *std::move(pulled.tensors), request.encoding(), backend.memory);
+  co_return co_await sender.SendTo(call);
+}
+
+Task<absl::Status> ServeWatch(Backend& backend, WriteCall<v1::WatchResponse>& call,
+                              const v1::WatchRequest& request) {
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                         backend.models.FindModel(request.model()));
+  const Signal::Subscription changes = model->changed().Subscribe(call.waker());
+  for (uint64_t announced = 0;;) {
+    SnapshotPtr newest = model->current();
+    if (!newest) co_return ModelNotFound(request.model());
+    const bool is_news = newest->info.version.number != announced;
+    announced = newest->info.version.number;
+    if (is_news) *call.response().mutable_model() = wire::ToProto(newest->info);
+    // A watcher must not keep a version in memory.
+    newest.reset();
+    GW_CO_RETURN_IF_ERROR(co_await (is_news ? call.Write(Patience::kUnlimited) : call.Sleep()));
+  }
+}
+
+Task<absl::Status> ServeList(Backend& backend, UnaryCall& /*call*/,
+                             const v1::ListModelsRequest& request,
+                             v1::ListModelsResponse& response) {
+  const size_t page_size = request.page_size() > 0 ? request.page_size() : SIZE_MAX;
+  size_t bytes = 0;
+  for (const ModelStore::Found& found : backend.models.List(request.page_token())) {
+    if (std::cmp_equal(response.models_size(), page_size) || bytes > kListBytesPerMessage) {
+      response.set_next_page_token(response.models().rbegin()->name());
+      break;
+    }
+    bytes += (*response.add_models() = wire::ToProto(found.snapshot->info)).ByteSizeLong();
+  }
+  co_return absl::OkStatus();
+}
+
+Task<absl::Status> ServeDelete(Backend& backend, UnaryCall& call,
+                               const v1::DeleteModelRequest& request) {
+  co_return co_await call.Wait(backend.models.Delete(request.model()));
+}
+
+class WeightsService final : public v1::Weights::CallbackService {
+ public:
+  explicit WeightsService(Backend& backend) : backend_(backend) {}
+
+  using Context = grpc::CallbackServerContext;
+
+  grpc::ServerReadReactor<v1::PushRequest>* Push(Context* context,
+                                                 v1::PushResponse* response) override {
+    return Serve(ServePush, backend_, context, response);
+  }
+  grpc::ServerWriteReactor<v1::PullResponse>* Pull(Context* context,
+                                                   const v1::PullRequest* request) override {
+    return Serve(ServePull, backend_, context, request);
+  }
+  grpc::ServerWriteReactor<v1::WatchResponse>* Watch(Context* context,
+                                                     const v1::WatchRequest* request) override {
+    return Serve(ServeWatch, backend_, context, request);
+  }
+  grpc::ServerUnaryReactor* ListModels(Context* context, const v1::ListModelsRequest* request,
+                                       v1::ListModelsResponse* response) override {
+    return Serve(ServeList, backend_, context, request, response);
+  }
+  grpc::ServerUnaryReactor* DeleteModel(Context* context, const v1::DeleteModelRequest* request,
+                                        v1::DeleteModelResponse* /*response*/) override {
+    return Serve(ServeDelete, backend_, context, request);
+  }
+
+ private:
+  Backend& backend_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> NewWeightsService(Backend& backend) {
+  return std::make_unique<WeightsService>(backend);
+}
+
+}  // namespace gradwire::server

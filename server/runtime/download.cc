@@ -1,0 +1,110 @@
+#include "server/runtime/download.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_map.h"
+#include "common/base/status_macros.h"
+#include "common/tensor/bundle_writer.h"
+
+namespace gradwire::server {
+
+// Makes an excerpt's chunks as they are asked for. With a reservation it keeps them, so that the
+// first reader to reach a chunk encodes it for all.
+class ChunkSource {
+ public:
+  ChunkSource(std::vector<OutgoingTensor> tensors, std::vector<uint32_t> owners,
+              const BufferPool& pool, std::optional<Reservation> kept)
+      : owners_(std::move(owners)), kept_(std::move(kept)), writer_(std::move(tensors), pool) {}
+
+  absl::StatusOr<std::optional<Download::Chunk>> Get(size_t index, SharedBundle& bundle) {
+    absl::MutexLock lock(mutex_);
+    if (index >= made_ && !writer_.done()) {
+      const Position end = writer_.NextEnd();
+      // Out of the layout's order, as when an alias stands in, it waits for the whole bundle.
+      GW_ASSIGN_OR_RETURN(
+          const bool ready,
+          bundle.Reached(in_order_ ? Position{owners_[end.tensor], end.element} : bundle.end()));
+      if (!ready) return std::nullopt;
+      GW_ASSIGN_OR_RETURN(absl::Cord data, writer_.Next());
+      if (!kept_) chunks_.clear();
+      chunks_.push_back(std::move(data));
+      ++made_;
+    }
+    const bool last = writer_.done() && index + 1 >= made_;
+    GW_ASSIGN_OR_RETURN(const bool ready, bundle.Reached(last ? bundle.end() : Position{}));
+    if (!ready) return std::nullopt;
+    if (made_ == 0) return Download::Chunk{{}, true};
+    return Download::Chunk{kept_ ? chunks_[index] : std::exchange(chunks_.back(), {}), last};
+  }
+
+ private:
+  // The layout's index of the tensor whose bytes each outgoing tensor is.
+  const std::vector<uint32_t> owners_;
+  const bool in_order_ = std::ranges::is_sorted(owners_);
+  const std::optional<Reservation> kept_;
+  absl::Mutex mutex_;
+  BundleWriter writer_ ABSL_GUARDED_BY(mutex_);
+  std::vector<absl::Cord> chunks_ ABSL_GUARDED_BY(mutex_);
+  size_t made_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+namespace {
+
+std::vector<uint32_t> FindCarriers(const Layout& layout, const Selection& selection) {
+  std::vector<uint32_t> carriers;
+  carriers.reserve(selection.size());
+  absl::flat_hash_map<uint32_t, uint32_t> stand_ins;
+  for (const uint32_t index : selection) {
+    const uint32_t owner = layout[index].owner;
+    const bool selected = owner == index || std::ranges::binary_search(selection, owner);
+    carriers.push_back(selected ? owner : stand_ins.try_emplace(owner, index).first->second);
+  }
+  return carriers;
+}
+
+}  // namespace
+
+Download::Download(Excerpt excerpt, Encoding encoding, MemoryBudget& memory, Waker waker)
+    : excerpt_(std::move(excerpt)),
+      carriers_(FindCarriers(excerpt_.bundle->layout(), *excerpt_.selection)),
+      subscription_(excerpt_.bundle->changed().Subscribe(std::move(waker))) {
+  const auto make = [&](bool keep) -> std::shared_ptr<ChunkSource> {
+    const Bundle& bundle = excerpt_.bundle->contents();
+    std::vector<OutgoingTensor> tensors;
+    std::vector<uint32_t> owners;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < tensor_count(); ++i) {
+      if (carriers_[i] != (*excerpt_.selection)[i]) continue;
+      const Layout::Entry& entry = (*bundle.layout)[carriers_[i]];
+      const Format format{entry.spec.dtype, EncodingFor(entry.spec, encoding)};
+      tensors.push_back({entry.spec.name, format, entry.elements, bundle.tensors[entry.owner]});
+      owners.push_back(entry.owner);
+      bytes += format.Bytes(entry.elements);
+    }
+    std::optional<Reservation> kept = keep ? memory.general().TryReserve(bytes) : std::nullopt;
+    if (keep && !kept) return nullptr;
+    return std::make_shared<ChunkSource>(std::move(tensors), std::move(owners), memory.pool(),
+                                         std::move(kept));
+  };
+  if (encoding != Encoding::kNone && excerpt_.popular) {
+    source_ =
+        excerpt_.bundle->SharedEncoding(excerpt_.selection, encoding, [&] { return make(true); });
+  }
+  if (!source_) source_ = make(false);
+}
+
+TensorSpec Download::Spec(size_t index) const {
+  const Layout& layout = excerpt_.bundle->layout();
+  const uint32_t selected = (*excerpt_.selection)[index];
+  TensorSpec spec = layout[selected].spec;
+  spec.alias_of = carriers_[index] == selected ? "" : layout[carriers_[index]].spec.name;
+  return spec;
+}
+
+absl::StatusOr<std::optional<Download::Chunk>> Download::Next() {
+  GW_ASSIGN_OR_RETURN(std::optional<Chunk> chunk, source_->Get(next_chunk_, *excerpt_.bundle));
+  if (chunk) ++next_chunk_;
+  return chunk;
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "server/runtime/memory_budget.h"
+#include "server/runtime/shared_bundle.h"
+
+namespace gradwire::server {
+
+// Some or all of a bundle, to be sent.
+struct Excerpt {
+  std::shared_ptr<SharedBundle> bundle;
+  std::shared_ptr<const Selection> selection;
+  // Other readers will come with this same selection, so its encoding is worth keeping.
+  bool popular = true;
+};
+
+// One reader's way through an excerpt.
+class Download {
+ public:
+  struct Chunk {
+    absl::Cord data;
+    bool last = false;
+  };
+
+  // `waker` is called when Next or status may have something new.
+  Download(Excerpt excerpt, Encoding encoding, MemoryBudget& memory, Waker waker);
+
+  size_t tensor_count() const { return excerpt_.selection->size(); }
+  // An alias whose owner is not selected stands in for it.
+  TensorSpec Spec(size_t index) const;
+
+  // Nothing while the writer has not come that far. The last chunk waits for the whole bundle.
+  absl::StatusOr<std::optional<Chunk>> Next();
+  absl::Status status() const { return excerpt_.bundle->status(); }
+
+ private:
+  Excerpt excerpt_;
+  // For each selected tensor, the selected one that carries its bytes.
+  std::vector<uint32_t> carriers_;
+  std::shared_ptr<ChunkSource> source_;
+  size_t next_chunk_ = 0;
+  Signal::Subscription subscription_;
+};
+
+}  // namespace gradwire::server

@@ -1,0 +1,40 @@
+#include "server/runtime/executor.h"
+
+namespace gradwire::server {
+
+ThreadPool::ThreadPool(size_t threads) : size_(threads) {
+  while (threads_.size() < threads) threads_.emplace_back([this] { Work(); });
+}
+
+void ThreadPool::Post(absl::AnyInvocable<void()> job) {
+  {
+    absl::MutexLock lock(mutex_);
+    jobs_.push_back(std::move(job));
+  }
+  posted_.Signal();
+}
+
+void ThreadPool::Finish() {
+  {
+    absl::MutexLock lock(mutex_);
+    finishing_ = true;
+  }
+  posted_.SignalAll();
+  threads_.clear();
+}
+
+void ThreadPool::Work() {
+  while (true) {
+    absl::AnyInvocable<void()> job;
+    {
+      absl::MutexLock lock(mutex_);
+      while (jobs_.empty() && !finishing_) posted_.Wait(&mutex_);
+      if (jobs_.empty()) return;
+      job = std::move(jobs_.front());
+      jobs_.pop_front();
+    }
+    job();
+  }
+}
+
+}  // namespace gradwire::server

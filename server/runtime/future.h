@@ -1,0 +1,88 @@
+// One value, handed from whoever makes it to one caller who may have left by then.
+#pragma once
+
+#include <coroutine>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/synchronization/mutex.h"
+#include "server/runtime/executor.h"
+
+namespace gradwire::server {
+
+template <typename T>
+struct FutureState {
+  absl::Mutex mutex;
+  std::optional<T> value ABSL_GUARDED_BY(mutex);
+  absl::AnyInvocable<void()> on_ready ABSL_GUARDED_BY(mutex);
+};
+
+template <typename T>
+class Promise {
+ public:
+  Promise() = default;
+  explicit Promise(std::weak_ptr<FutureState<T>> state) : state_(std::move(state)) {}
+
+  // The caller has dropped its Future, or has been answered.
+  bool abandoned() const { return state_.expired(); }
+
+  // Only the first call counts.
+  void Set(T value) {
+    const std::shared_ptr<FutureState<T>> state = std::exchange(state_, {}).lock();
+    if (!state) return;
+    absl::AnyInvocable<void()> on_ready;
+    {
+      absl::MutexLock lock(state->mutex);
+      state->value.emplace(std::move(value));
+      on_ready = std::move(state->on_ready);
+    }
+    if (on_ready) on_ready();
+  }
+
+ private:
+  std::weak_ptr<FutureState<T>> state_;
+};
+
+template <typename T>
+class Future {
+ public:
+  Promise<T> promise() const { return Promise<T>(state_); }
+
+  std::optional<T> Take() {
+    absl::MutexLock lock(state_->mutex);
+    return std::exchange(state_->value, std::nullopt);
+  }
+
+  // False, and `on_ready` is dropped, when the value is there already. `on_ready` may run under
+  // the setter's locks, so it should only schedule work.
+  bool NotifyWhenReady(absl::AnyInvocable<void()> on_ready) {
+    absl::MutexLock lock(state_->mutex);
+    if (state_->value) return false;
+    state_->on_ready = std::move(on_ready);
+    return true;
+  }
+
+ private:
+  std::shared_ptr<FutureState<T>> state_ = std::make_shared<FutureState<T>>();
+};
+
+// `co_await Await(future, executor)` gives the value. If it had to wait, it goes on there.
+template <typename T>
+class Await {
+ public:
+  Await(Future<T> future, Executor& executor) : future_(std::move(future)), executor_(executor) {}
+
+  bool await_ready() const { return false; }
+  bool await_suspend(std::coroutine_handle<> handle) {
+    return future_.NotifyWhenReady([&executor = executor_, handle] { executor.Post(handle); });
+  }
+  T await_resume() { return future_.Take().value(); }
+
+ private:
+  Future<T> future_;
+  Executor& executor_;
+};
+
+}  // namespace gradwire::server

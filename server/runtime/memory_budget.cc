@@ -1,0 +1,206 @@
+#include "server/runtime/memory_budget.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "common/base/text.h"
+#include "gradwire/error.h"
+
+namespace gradwire::server {
+
+// What a reservation and its buffers still hold. Guarded by the budget's mutex.
+struct Reservation::Ledger {
+  MemoryBudget& budget;
+  std::shared_ptr<Account> account;
+  uint64_t bytes;
+};
+
+Reservation::Reservation(Reservation&& other) noexcept { *this = std::move(other); }
+
+Reservation& Reservation::operator=(Reservation&& other) noexcept {
+  if (left_ > 0) ledger_->budget.Release(*ledger_, left_);
+  ledger_ = std::move(other.ledger_);
+  left_ = std::exchange(other.left_, 0);
+  return *this;
+}
+
+Reservation::~Reservation() {
+  if (left_ > 0) ledger_->budget.Release(*ledger_, left_);
+}
+
+Buffer Reservation::Allocate(uint64_t size) {
+  if (size > left_) throw std::bad_alloc();
+  Buffer memory = ledger_->budget.pool().Allocate(size);
+  std::byte* data = memory.get();
+  left_ -= size;
+  return {data, [memory = std::move(memory), ledger = ledger_, size](std::byte* /*data*/) mutable {
+            // Back in the pool first, where whoever gets the bytes next will find it.
+            memory.reset();
+            ledger->budget.Release(*ledger, size);
+          }};
+}
+
+Reservation Reservation::Split(uint64_t size) {
+  size = std::min(size, left_);
+  left_ -= size;
+  return ledger_->budget.Split(*ledger_, size);
+}
+
+void Reservation::MoveTo(std::shared_ptr<Account> account) {
+  ledger_->budget.Move(*ledger_, std::move(account));
+}
+
+Account::~Account() {
+  if (floor_ > 0) SetFloor(0, 0, "").IgnoreError();
+}
+
+absl::Status Account::SetFloor(uint64_t held, uint64_t headroom, std::string_view what) {
+  return budget_.SetFloor(*this, held, headroom, what);
+}
+
+Future<absl::StatusOr<Reservation>> Account::Reserve(uint64_t bytes, Claimant claimant,
+                                                     std::string what) {
+  Future<absl::StatusOr<Reservation>> future;
+  budget_.Queue({shared_from_this(), bytes, claimant, std::move(what), future.promise()});
+  return future;
+}
+
+std::optional<Reservation> Account::TryReserve(uint64_t bytes) {
+  return budget_.TryReserve(*this, bytes);
+}
+
+MemoryBudget::MemoryBudget(uint64_t limit) : limit_(limit), pool_(limit), general_(NewAccount()) {}
+
+MemoryBudget::~MemoryBudget() {
+  // Outside the lock, which their accounts take as they go.
+  std::list<Claim> abandoned;
+  absl::MutexLock lock(mutex_);
+  abandoned.swap(claims_);
+}
+
+uint64_t MemoryBudget::charged() const {
+  absl::MutexLock lock(mutex_);
+  return charged_;
+}
+
+Claimant MemoryBudget::waiting() const {
+  absl::MutexLock lock(mutex_);
+  Claimant strongest = Claimant::kNobody;
+  for (const Claim& claim : claims_) {
+    if (!claim.promise.abandoned()) strongest = std::max(strongest, claim.claimant);
+  }
+  return strongest;
+}
+
+void MemoryBudget::Admit() {
+  // Answered outside the lock, because an answer that nobody takes is released at once.
+  std::vector<std::pair<Claim, absl::StatusOr<Reservation>>> answers;
+  {
+    absl::MutexLock lock(mutex_);
+    for (auto claim = claims_.begin(); claim != claims_.end();) {
+      Account& account = *claim->account;
+      const uint64_t taken = floors_ - account.headroom_;
+      if (claim->promise.abandoned() || taken + claim->bytes > limit_) {
+        absl::Status refusal = Refusal(claim->bytes, taken, claim->what);
+        answers.emplace_back(std::move(*claim), std::move(refusal));
+      } else if (Fits(account, claim->bytes, claim != claims_.begin())) {
+        Reservation reservation = Grant(account, claim->bytes);
+        answers.emplace_back(std::move(*claim), std::move(reservation));
+      } else {
+        ++claim;
+        continue;
+      }
+      claim = claims_.erase(claim);
+    }
+  }
+  for (auto& [claim, answer] : answers) claim.promise.Set(std::move(answer));
+}
+
+absl::Status MemoryBudget::SetFloor(Account& account, uint64_t held, uint64_t headroom,
+                                    std::string_view what) {
+  {
+    absl::MutexLock lock(mutex_);
+    const uint64_t floor = held + headroom;
+    const uint64_t others = charged_ - std::max(account.reserved_, account.floor_);
+    if (others + std::max(account.reserved_, floor) > limit_) return Refusal(floor, others, what);
+    Adjust(account, account.reserved_, floor);
+    account.headroom_ = headroom;
+  }
+  Admit();
+  return absl::OkStatus();
+}
+
+void MemoryBudget::Queue(Claim claim) {
+  {
+    absl::MutexLock lock(mutex_);
+    claims_.push_back(std::move(claim));
+  }
+  Admit();
+  if (waiting() != Claimant::kNobody) shortage_.Raise();
+}
+
+std::optional<Reservation> MemoryBudget::TryReserve(Account& account, uint64_t bytes) {
+  absl::MutexLock lock(mutex_);
+  if (!Fits(account, bytes, !claims_.empty())) return std::nullopt;
+  return Grant(account, bytes);
+}
+
+void MemoryBudget::Release(Reservation::Ledger& ledger, uint64_t bytes) {
+  {
+    absl::MutexLock lock(mutex_);
+    ledger.bytes -= bytes;
+    Adjust(*ledger.account, ledger.account->reserved_ - bytes, ledger.account->floor_);
+    if (claims_.empty()) return;
+  }
+  Admit();
+}
+
+Reservation MemoryBudget::Split(Reservation::Ledger& ledger, uint64_t bytes) {
+  absl::MutexLock lock(mutex_);
+  ledger.bytes -= bytes;
+  Adjust(*ledger.account, ledger.account->reserved_ - bytes, ledger.account->floor_);
+  return Grant(*ledger.account, bytes);
+}
+
+void MemoryBudget::Move(Reservation::Ledger& ledger, std::shared_ptr<Account> account) {
+  absl::MutexLock lock(mutex_);
+  Adjust(*ledger.account, ledger.account->reserved_ - ledger.bytes, ledger.account->floor_);
+  Adjust(*account, account->reserved_ + ledger.bytes, account->floor_);
+  ledger.account.swap(account);
+}
+
+void MemoryBudget::Adjust(Account& account, uint64_t reserved, uint64_t floor) {
+  charged_ += std::max(reserved, floor) - std::max(account.reserved_, account.floor_);
+  floors_ += floor - account.floor_;
+  account.reserved_ = reserved;
+  account.floor_ = floor;
+}
+
+bool MemoryBudget::Fits(const Account& account, uint64_t bytes, bool others_wait) const {
+  const uint64_t charge = std::max(account.reserved_, account.floor_);
+  const uint64_t added = std::max(account.reserved_ + bytes, account.floor_) - charge;
+  return added == 0 || (!others_wait && charged_ + added <= limit_);
+}
+
+Reservation MemoryBudget::Grant(Account& account, uint64_t bytes) {
+  Adjust(account, account.reserved_ + bytes, account.floor_);
+  Reservation reservation;
+  reservation.ledger_ =
+      std::make_shared<Reservation::Ledger>(*this, account.shared_from_this(), bytes);
+  reservation.left_ = bytes;
+  return reservation;
+}
+
+absl::Status MemoryBudget::Refusal(uint64_t bytes, uint64_t taken, std::string_view what) const {
+  const std::string need = absl::StrCat(what, " needs ", FormatBytes(bytes));
+  if (bytes > limit_) {
+    return Error(Reason::kTooLarge, need, ", more than the server's whole --memory-limit of ",
+                 FormatBytes(limit_), ": raise it, or send less");
+  }
+  return Error(Reason::kMemoryFull, need, ", and ", FormatBytes(taken),
+               " of the server's --memory-limit of ", FormatBytes(limit_),
+               " is taken: delete a model, keep fewer versions, or raise the limit");
+}
+
+}  // namespace gradwire::server

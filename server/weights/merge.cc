@@ -1,0 +1,35 @@
+#include "server/weights/merge.h"
+
+#include "absl/container/flat_hash_map.h"
+#include "common/base/status_macros.h"
+
+namespace gradwire::server {
+
+absl::StatusOr<Bundle> Merge(const Bundle& base, const Bundle& part) {
+  auto layout = std::make_shared<Layout>();
+  std::vector<Buffer> tensors;
+  // Whichever name of a tie comes first in the merged order holds its bytes.
+  absl::flat_hash_map<const Layout::Entry*, std::string> holders;
+  const auto add = [&](const std::string& name, const Bundle& from, uint32_t index) {
+    const uint32_t owner = (*from.layout)[index].owner;
+    const auto [holder, first] = holders.try_emplace(&(*from.layout)[owner], name);
+    TensorSpec spec = (*from.layout)[owner].spec;
+    spec.name = name;
+    spec.alias_of = first ? "" : holder->second;
+    tensors.push_back(first ? from.tensors[owner] : nullptr);
+    return layout->Add(std::move(spec));
+  };
+  for (const Layout::Entry& entry : *base.layout) {
+    std::optional<uint32_t> sent = part.layout->Find(entry.spec.name);
+    if (!sent && entry.is_alias()) sent = part.layout->Find(entry.spec.alias_of);
+    GW_RETURN_IF_ERROR(sent ? add(entry.spec.name, part, *sent)
+                            : add(entry.spec.name, base, entry.owner));
+  }
+  for (const Layout::Entry& entry : *part.layout) {
+    if (base.layout->Find(entry.spec.name)) continue;
+    GW_RETURN_IF_ERROR(add(entry.spec.name, part, entry.owner));
+  }
+  return Bundle{std::move(layout), std::move(tensors)};
+}
+
+}  // namespace gradwire::server

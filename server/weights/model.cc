@@ -1,0 +1,223 @@
+#include "server/weights/model.h"
+
+#include <atomic>
+
+#include "common/base/limits.h"
+#include "common/base/names.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "gradwire/error.h"
+#include "server/weights/merge.h"
+
+namespace gradwire::server {
+namespace {
+
+// A client retries within minutes, and a model is rarely pushed many times a second.
+constexpr size_t kRememberedPushes = 1024;
+// Larger metadata is left out of a repeated push's answer, to keep that window small.
+constexpr size_t kRememberedMetadataBytes = kKiB;
+
+size_t SizeOf(const Metadata& metadata) {
+  size_t bytes = 0;
+  for (const auto& [key, value] : metadata) bytes += key.size() + value.size();
+  return bytes;
+}
+
+uint64_t NextRank() {
+  static std::atomic<uint64_t> rank = 0;
+  return ++rank;
+}
+
+}  // namespace
+
+absl::Status CheckMetadata(const Metadata& metadata) {
+  if (metadata.size() <= kMaxMetadataEntries && SizeOf(metadata) <= kMaxMetadataBytes) {
+    return absl::OkStatus();
+  }
+  return Error(Reason::kLimitExceeded, "the metadata has ", metadata.size(), " entries and ",
+               FormatBytes(SizeOf(metadata)), ", and the limits are ", kMaxMetadataEntries, " and ",
+               FormatBytes(kMaxMetadataBytes), ": send larger things as uint8 tensors");
+}
+
+absl::Status ModelNotFound(std::string_view name) {
+  return Error(Reason::kModelNotFound, "there is no model ", Quoted(name),
+               ": create it with Weights.Push first");
+}
+
+Model::Model(std::string name, Executor& executor, MemoryBudget& memory)
+    : name_(std::move(name)),
+      account_(memory.NewAccount()),
+      turns_(executor),
+      pushes_(kRememberedPushes) {}
+
+SnapshotPtr Model::current() const {
+  absl::MutexLock lock(mutex_);
+  return kept_.empty() ? nullptr : kept_.back();
+}
+
+Model::Kept Model::kept() const {
+  absl::MutexLock lock(mutex_);
+  return kept_;
+}
+
+SnapshotPtr Model::FindKept(const Version& version) const {
+  absl::MutexLock lock(mutex_);
+  const auto found =
+      std::ranges::find_if(kept_, [&](const auto& kept) { return kept->Is(version); });
+  return found == kept_.end() ? nullptr : *found;
+}
+
+std::optional<PushResult> Model::ForegoneAnswer(const PushOrder& order) const {
+  absl::MutexLock lock(mutex_);
+  if (const ModelInfo* first = pushes_.Find(order.request_id)) return PushResult{true, *first};
+  if (!order.expected || kept_.empty() || kept_.back()->Is(*order.expected)) return std::nullopt;
+  return PushResult{false, kept_.back()->info};
+}
+
+std::optional<uint64_t> Model::OldestRetired() {
+  absl::MutexLock lock(mutex_);
+  std::erase_if(retired_, [](const Retired& retired) { return retired.bundle.expired(); });
+  if (retired_.empty()) return std::nullopt;
+  return retired_.front().rank;
+}
+
+void Model::CutOffOldestRetired() {
+  std::shared_ptr<SharedBundle> bundle;
+  {
+    absl::MutexLock lock(mutex_);
+    if (retired_.empty()) return;
+    bundle = retired_.front().bundle.lock();
+    retired_.pop_front();
+  }
+  if (!bundle) return;
+  bundle->Withdraw(Error(Reason::kReaderTooSlow, "this version of ", Quoted(name_),
+                         " is no longer kept and its memory was needed: pull again, push with a "
+                         "higher keep_versions, or raise the server's --memory-limit"));
+}
+
+void Model::DropEncodings() {
+  if (const SnapshotPtr snapshot = current()) snapshot->bundle->DropEncodings();
+}
+
+absl::StatusOr<PushResult> Model::Push(const PushOrder& order, Bundle bundle,
+                                       Reservation reservation, size_t max_tensors) {
+  if (std::optional<PushResult> answer = ForegoneAnswer(order)) return *std::move(answer);
+  const SnapshotPtr base = current();
+  if (!base && order.expected && order.expected->number != 0) return ModelNotFound(name_);
+
+  const std::shared_ptr<const Layout> pushed = bundle.layout;
+  Snapshot next{
+      .info = base ? base->info
+                   : ModelInfo{.name = name_, .version = {0, RandomId()}, .id = RandomId()},
+      .own_bytes = pushed->plain_bytes()};
+  if (base && order.partial) {
+    GW_ASSIGN_OR_RETURN(bundle, Merge(base->bundle->contents(), bundle));
+  } else {
+    next.info.metadata.clear();
+  }
+  for (const auto& [key, value] : order.metadata) next.info.metadata[key] = value;
+  GW_RETURN_IF_ERROR(CheckMetadata(next.info.metadata));
+  if (bundle.layout->size() > max_tensors) {
+    return Error(Reason::kLimitExceeded, "the model would have ", bundle.layout->size(),
+                 " tensors: raise the server's --max-tensors, which is ", max_tensors);
+  }
+  // Uploads in flight were checked against a layout, and stay valid while it is the same object.
+  if (base && *bundle.layout == base->layout()) bundle.layout = base->bundle->contents().layout;
+  next.all = SelectAll(*bundle.layout);
+  next.bundle = std::make_shared<SharedBundle>(std::move(bundle));
+  next.bundle->Advance(next.bundle->end());
+  next.pushed_at = next.info.version.number + 1;
+
+  const size_t keep = order.keep_versions > 0 ? order.keep_versions : keep_;
+  const SnapshotPtr snapshot = Draft(std::move(next), keep);
+  reservation.MoveTo(account_);
+  const auto publish = [&](uint64_t round_bytes) {
+    Kept kept = KeptAfter(snapshot);
+    GW_RETURN_IF_ERROR(SetFloor(kept, keep, round_bytes));
+    Install(std::move(kept), order.request_id);
+    return absl::OkStatus();
+  };
+  const std::shared_ptr<Observer> observer = observer_.lock();
+  GW_RETURN_IF_ERROR(observer ? observer->OnPush(snapshot, *pushed, publish) : publish(0));
+  return PushResult{true, snapshot->info};
+}
+
+absl::Status Model::ReserveForRounds(uint64_t round_bytes) {
+  return SetFloor(kept(), keep_, round_bytes);
+}
+
+SnapshotPtr Model::DraftStep(std::vector<Buffer> tensors, uint64_t own_bytes) const {
+  Snapshot next = *current();
+  next.bundle =
+      std::make_shared<SharedBundle>(Bundle{next.bundle->contents().layout, std::move(tensors)});
+  next.own_bytes = own_bytes;
+  ++next.info.steps;
+  return Draft(std::move(next), keep_);
+}
+
+void Model::PublishStep(const SnapshotPtr& next) {
+  Kept kept = KeptAfter(next);
+  // The version's memory is reserved already; a floor that cannot rise only promises less later.
+  SetFloor(kept, keep_, round_bytes_).IgnoreError();
+  Install(std::move(kept), "");
+}
+
+void Model::Delete() {
+  deleted_ = true;
+  if (const std::shared_ptr<Observer> observer = observer_.lock()) observer->OnDelete();
+  SetFloor({}, 0, 0).IgnoreError();
+  Install({}, "");
+}
+
+SnapshotPtr Model::Draft(Snapshot next, size_t keep) const {
+  ModelInfo& info = next.info;
+  info.kept_versions.push_back(++info.version.number);
+  const size_t dropped = info.kept_versions.size() - std::min(keep, info.kept_versions.size());
+  info.kept_versions.erase(info.kept_versions.begin(),
+                           info.kept_versions.begin() + static_cast<ptrdiff_t>(dropped));
+  info.tensor_count = next.layout().size();
+  info.size_bytes = next.layout().plain_bytes();
+  return std::make_shared<const Snapshot>(std::move(next));
+}
+
+Model::Kept Model::KeptAfter(const SnapshotPtr& next) const {
+  Kept after = kept();
+  after.push_back(next);
+  while (after.size() > next->info.kept_versions.size()) after.pop_front();
+  return after;
+}
+
+absl::Status Model::SetFloor(const Kept& kept, size_t keep, uint64_t round_bytes) {
+  uint64_t held = 0;
+  for (const SnapshotPtr& snapshot : kept) {
+    held += snapshot->layout().footprint() +
+            (snapshot == kept.front() ? snapshot->info.size_bytes : snapshot->own_bytes);
+  }
+  // Rounds fill the places that are still free, and the newest is built before the oldest goes.
+  const uint64_t headroom = round_bytes * (keep + 1 - kept.size());
+  GW_RETURN_IF_ERROR(account_->SetFloor(held, headroom, absl::StrCat("model ", Quoted(name_))));
+  keep_ = keep;
+  round_bytes_ = round_bytes;
+  return absl::OkStatus();
+}
+
+void Model::Install(Kept kept, const std::string& request_id) {
+  DropEncodings();
+  {
+    absl::MutexLock lock(mutex_);
+    kept_.swap(kept);
+    std::erase_if(retired_, [](const Retired& retired) { return retired.bundle.expired(); });
+    for (const SnapshotPtr& old : kept) {
+      if (!kept_.empty() && old == kept_.front()) break;
+      retired_.push_back({NextRank(), old->bundle});
+    }
+    if (!request_id.empty()) {
+      ModelInfo answer = kept_.back()->info;
+      if (SizeOf(answer.metadata) > kRememberedMetadataBytes) answer.metadata.clear();
+      pushes_.Add(request_id, std::move(answer));
+    }
+  }
+  changed_.Raise();
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,143 @@
+#include "server/weights/model_store.h"
+
+#include "common/base/limits.h"
+#include "common/base/names.h"
+#include "common/base/status_macros.h"
+#include "gradwire/error.h"
+
+namespace gradwire::server {
+
+ModelStore::ModelStore(Executor& executor, MemoryBudget& memory, Limits limits)
+    : executor_(executor), memory_(memory), limits_(limits) {}
+
+absl::StatusOr<ModelStore::Found> ModelStore::Find(std::string_view name) const {
+  GW_RETURN_IF_ERROR(CheckName("model", name));
+  absl::MutexLock lock(mutex_);
+  const auto found = models_.find(name);
+  SnapshotPtr snapshot = found == models_.end() ? nullptr : found->second->current();
+  if (!snapshot) return ModelNotFound(name);
+  return Found{found->second, std::move(snapshot)};
+}
+
+absl::StatusOr<std::shared_ptr<Model>> ModelStore::FindModel(std::string_view name) const {
+  GW_ASSIGN_OR_RETURN(Found found, Find(name));
+  return std::move(found.model);
+}
+
+std::vector<ModelStore::Found> ModelStore::List(std::string_view after) const {
+  std::vector<Found> list;
+  absl::MutexLock lock(mutex_);
+  for (auto entry = models_.upper_bound(after); entry != models_.end(); ++entry) {
+    if (SnapshotPtr snapshot = entry->second->current()) {
+      list.push_back({entry->second, std::move(snapshot)});
+    }
+  }
+  return list;
+}
+
+absl::StatusOr<std::optional<PushResult>> ModelStore::Screen(const PushOrder& order) const {
+  GW_RETURN_IF_ERROR(CheckName("model", order.model));
+  GW_RETURN_IF_ERROR(CheckLabel("the request id", order.request_id));
+  GW_RETURN_IF_ERROR(CheckMetadata(order.metadata));
+  if (order.keep_versions > kMaxKeptVersions) {
+    return Error(Reason::kLimitExceeded, "keep_versions is ", order.keep_versions, ": use at most ",
+                 kMaxKeptVersions);
+  }
+  if (const absl::StatusOr<Found> found = Find(order.model); found.ok()) {
+    return found->model->ForegoneAnswer(order);
+  }
+  if (order.expected && order.expected->number != 0) return ModelNotFound(order.model);
+  absl::MutexLock lock(mutex_);
+  GW_RETURN_IF_ERROR(CheckRoomFor(order.model));
+  return std::nullopt;
+}
+
+Future<absl::StatusOr<PushResult>> ModelStore::Push(PushOrder order, Bundle bundle,
+                                                    Reservation reservation) {
+  Future<absl::StatusOr<PushResult>> future;
+  PushInTurn(std::move(order), std::move(bundle), std::move(reservation), future.promise());
+  return future;
+}
+
+Future<absl::Status> ModelStore::Delete(std::string_view name) {
+  Future<absl::Status> future;
+  if (absl::StatusOr<Found> found = Find(name); found.ok()) {
+    DeleteInTurn(found->model, future.promise());
+  } else {
+    future.promise().Set(found.status());
+  }
+  return future;
+}
+
+void ModelStore::MakeRoom(Claimant claimant) {
+  std::vector<std::shared_ptr<Model>> models;
+  {
+    absl::MutexLock lock(mutex_);
+    models = deleted_;
+    for (const auto& [name, model] : models_) models.push_back(model);
+  }
+  std::map<uint64_t, Model*> by_age;
+  for (const std::shared_ptr<Model>& model : models) {
+    model->DropEncodings();
+    if (const std::optional<uint64_t> rank = model->OldestRetired()) by_age[*rank] = model.get();
+  }
+  if (claimant == Claimant::kWriter && memory_.waiting() == claimant && !by_age.empty()) {
+    by_age.begin()->second->CutOffOldestRetired();
+  }
+}
+
+Detached ModelStore::PushInTurn(PushOrder order, Bundle bundle, Reservation reservation,
+                                Promise<absl::StatusOr<PushResult>> promise) {
+  // Merging a model of many tensors is too much work for one of gRPC's threads.
+  co_await ResumeOn(executor_);
+  std::shared_ptr<Model> model;
+  Turns::Turn turn;
+  while (!model || model->deleted()) {
+    turn.reset();
+    absl::StatusOr<std::shared_ptr<Model>> found = FindOrAdd(order.model);
+    if (!found.ok()) co_return promise.Set(found.status());
+    model = *std::move(found);
+    turn = co_await model->turns().Take();
+  }
+  const bool is_new = model->current() == nullptr;
+  absl::StatusOr<PushResult> result =
+      model->Push(order, std::move(bundle), std::move(reservation), limits_.tensors);
+  if (is_new && result.ok()) created_.Raise();
+  if (is_new && !result.ok()) Remove(model);
+  promise.Set(std::move(result));
+}
+
+Detached ModelStore::DeleteInTurn(std::shared_ptr<Model> model, Promise<absl::Status> promise) {
+  co_await ResumeOn(executor_);
+  const Turns::Turn turn = co_await model->turns().Take();
+  if (model->deleted()) co_return promise.Set(ModelNotFound(model->name()));
+  Remove(model);
+  promise.Set(absl::OkStatus());
+}
+
+absl::Status ModelStore::CheckRoomFor(std::string_view name) const {
+  if (models_.size() < limits_.models || models_.contains(name)) return absl::OkStatus();
+  return Error(Reason::kLimitExceeded, "the server holds ", models_.size(),
+               " models: delete one, or raise its --max-models");
+}
+
+absl::StatusOr<std::shared_ptr<Model>> ModelStore::FindOrAdd(const std::string& name) {
+  absl::MutexLock lock(mutex_);
+  GW_RETURN_IF_ERROR(CheckRoomFor(name));
+  std::shared_ptr<Model>& model = models_[name];
+  if (!model) model = std::make_shared<Model>(name, executor_, memory_);
+  return model;
+}
+
+void ModelStore::Remove(const std::shared_ptr<Model>& model) {
+  {
+    absl::MutexLock lock(mutex_);
+    models_.erase(model->name());
+  }
+  model->Delete();
+  absl::MutexLock lock(mutex_);
+  deleted_.push_back(model);
+  std::erase_if(deleted_, [](const auto& deleted) { return !deleted->OldestRetired(); });
+}
+
+}  // namespace gradwire::server
