@@ -1,0 +1,8 @@
+add_subdirectory(cpp)
+add_subdirectory(process)
+add_subdirectory(bench)
+add_subdirectory(cli)
+if(GRADWIRE_TORCH_CLIENT)
+  add_subdirectory(torch)
+  add_subdirectory(examples/digits)
+endif()

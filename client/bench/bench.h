@@ -1,0 +1,49 @@
+// `gradwire bench`. docs/benchmarks.md says what each scenario measures.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "gradwire/tensor.h"
+#include "nlohmann/json.hpp"
+
+namespace gradwire::bench {
+
+// Untimed exchanges at the start.
+inline constexpr uint32_t kWarmUp = 2;
+
+struct Options {
+  // "train", "failover" or "pull".
+  std::string scenario = "train";
+  std::string model = "resnet50";
+  uint32_t workers = 4;
+  uint32_t steps = 10;
+  std::string compression = "none";
+  // Empty: start one, with these two flags.
+  std::string server;
+  std::string device = "auto";
+  std::string memory_limit;
+
+  // The model's name on the server.
+  std::string name;
+
+  uint32_t rounds() const { return kWarmUp + steps; }
+  // In "failover", the last worker is killed while this round, counted from 0, waits for it.
+  uint32_t fatal_round() const { return kWarmUp + steps / 2; }
+
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Options, scenario, model, workers, steps, compression, server,
+                                 name)
+};
+
+// Starts the processes, and returns the figures.
+absl::StatusOr<nlohmann::ordered_json> Run(Options options);
+std::string FormatReport(const nlohmann::ordered_json& report);
+
+// One of the processes that Run starts, as `gradwire bench-worker`.
+absl::Status RunWorker();
+
+// Seconds on a clock that all processes of this machine share.
+double Now();
+
+}  // namespace gradwire::bench

@@ -1,0 +1,98 @@
+// A worker and its parent take turns, a JSON line each:
+//
+//   <- its options and rank    -> ready
+//   <- go                      -> when each exchange began and ended
+//   <- check                   -> the checksum of its weights
+#include <iostream>
+
+#include "client/bench/bench.h"
+#include "client/bench/workload.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "gradwire/client.h"
+
+namespace gradwire::bench {
+namespace {
+
+using nlohmann::json;
+
+absl::StatusOr<json> Hear() {
+  std::string line;
+  if (!std::getline(std::cin, line)) return absl::AbortedError("gradwire bench has gone");
+  return json::parse(line);
+}
+
+absl::Status TellAndWait(const json& message) {
+  std::cout << message << '\n' << std::flush;
+  return Hear().status();
+}
+
+// Runs `exchange` for every round, and reports.
+absl::Status Time(const Options& options, uint32_t rank, const Client& client,
+                  const std::function<absl::Status()>& exchange) {
+  GW_RETURN_IF_ERROR(TellAndWait("ready"));
+  json report;
+  for (uint32_t round = 0; round < options.rounds(); ++round) {
+    if (options.scenario == "failover" && rank == options.workers - 1 &&
+        round == options.fatal_round()) {
+      return TellAndWait("waiting to be killed");
+    }
+    if (rank == 0 && round == options.rounds() / 2) {
+      GW_ASSIGN_OR_RETURN(const ServerStatus status, client.GetStatus());
+      report["peak_at_half"] = status.host_memory.peak_resident_bytes;
+    }
+    const double began = Now();
+    GW_RETURN_IF_ERROR(exchange());
+    report["exchanges"].push_back({began, Now()});
+  }
+  return TellAndWait(report);
+}
+
+absl::Status Train(const Options& options, uint32_t rank, const Client& client,
+                   const Tensors& weights, Encoding compression) {
+  const Tensors gradient(SpecsOf(options.model), rank + 1);
+  const std::vector<TensorView> gradients = gradient.sources();
+  const ParameterGroup sgd{.all_remaining = true,
+                           .algorithm = Sgd{.momentum = kMomentum},
+                           .learning_rate = kLearningRate};
+  const RoundPolicy policy{.size = options.scenario == "failover" ? 0 : options.workers};
+  GW_ASSIGN_OR_RETURN(Optimizer optimizer, client.NewOptimizer(options.name, weights.targets(),
+                                                               {.training = {{sgd}, policy},
+                                                                .compression = compression}));
+  return Time(options, rank, client, [&]() -> absl::Status {
+    GW_ASSIGN_OR_RETURN(const StepResult result, optimizer.Step(gradients));
+    return result.applied() ? absl::OkStatus()
+                            : absl::DataLossError("a step was lost: " + result.reason);
+  });
+}
+
+}  // namespace
+
+double Now() { return Seconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+absl::Status RunWorker() {
+  GW_ASSIGN_OR_RETURN(const json order, Hear());
+  const auto options = order.at("options").get<Options>();
+  const auto rank = order.at("rank").get<uint32_t>();
+  const Encoding compression = EncodingsByName().at(options.compression);
+  GW_ASSIGN_OR_RETURN(const Client client,
+                      Connect(options.server, {.worker = absl::StrCat("worker-", rank)}));
+  // Not the model's values: those must come from the server.
+  const Tensors weights(SpecsOf(options.model), options.workers + 1);
+  std::vector<uint32_t> rounds;
+  if (options.scenario == "pull") {
+    GW_RETURN_IF_ERROR(Time(options, rank, client, [&] {
+      return client.PullInto(options.name, weights.targets(), {.compression = compression})
+          .status();
+    }));
+  } else {
+    GW_RETURN_IF_ERROR(Train(options, rank, client, weights, compression));
+    rounds.assign(options.scenario == "failover" ? options.fatal_round() : options.rounds(),
+                  options.workers);
+    rounds.resize(options.rounds(), options.workers - 1);
+  }
+  if (rank == 0) GW_RETURN_IF_ERROR(weights.CheckTrained(rounds, compression));
+  return TellAndWait(weights.Checksum());
+}
+
+}  // namespace gradwire::bench

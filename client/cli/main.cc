@@ -1,0 +1,113 @@
+#include <functional>
+#include <iostream>
+
+#include "CLI/CLI.hpp"
+#include "client/bench/bench.h"
+#include "client/cli/commands.h"
+#include "common/base/limits.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+
+namespace gradwire::cli {
+namespace {
+
+// Someone is watching, and would rather hear of a wrong address than wait.
+constexpr Seconds kConnectTimeout{3};
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", GRADWIRE_RELEASE);
+    app_.require_subcommand(1);
+    AddStatus();
+    AddHistory();
+    AddBench();
+  }
+
+  int Run(int argc, char** argv) {
+    CLI11_PARSE(app_, argc, argv);
+    if (!status_.ok()) std::cerr << "gradwire: " << status_.message() << '\n';
+    return status_.ok() ? 0 : 1;
+  }
+
+ private:
+  // A command that works on a running server.
+  CLI::App* Add(const std::string& name, const std::string& help,
+                std::function<absl::Status(const Client&)> run) {
+    CLI::App* command = app_.add_subcommand(name, help);
+    command->add_option("--server", server_, "The server's address")
+        ->type_name("HOST:PORT")
+        ->envname("GRADWIRE_SERVER")
+        ->capture_default_str();
+    return command->callback([this, run = std::move(run)] {
+      const absl::StatusOr<Client> client = Connect(server_, {.connect_timeout = kConnectTimeout});
+      status_ = client.ok() ? run(*client) : client.status();
+    });
+  }
+
+  void AddStatus() {
+    Add("status", "Show the models, their members and open rounds, and the server's memory",
+        [this](const Client& client) { return PrintStatus(client, json_); })
+        ->add_flag("--json", json_, "Print one JSON object");
+  }
+
+  void AddHistory() {
+    CLI::App* command = Add("history", "Show a model's rounds", [this](const Client& client) {
+      return PrintHistory(client, history_);
+    });
+    command->add_option("MODEL", history_.model, "The model's name")->required();
+    command->add_option("--after-round", history_.after_round,
+                        "Leave out the rounds up to this one");
+    command->add_flag("-f,--follow", history_.follow, "Stay, and print each round as it closes");
+    command->add_flag("--json", history_.json,
+                      "Print a JSON list; with --follow, an object a line");
+    command->add_flag("--csv", history_.csv, "Print CSV")->excludes("--json");
+  }
+
+  void AddBench() {
+    CLI::App* command = app_.add_subcommand(
+        "bench", "Time exchanges of random gradients between processes, and check the weights");
+    command->option_defaults()->always_capture_default();
+    using Names = std::vector<std::string>;
+    const auto choice = [&](const char* flag, std::string& value, const char* help,
+                            const auto& choices) {
+      command->add_option(flag, value, help)->transform(CLI::IsMember(choices, CLI::ignore_case));
+    };
+    choice("--model", bench_.model, "0.27 MB, 102 MB or 498 MB", Names{"mlp", "resnet50", "gpt2"});
+    command->add_option("--workers", bench_.workers, "Worker processes")
+        ->check(CLI::Range(size_t{1}, kMaxWorkers));
+    command->add_option("--steps", bench_.steps, "Timed exchanges")->check(CLI::Range(1, 1000000));
+    choice("--compression", bench_.compression, "Both ways", EncodingsByName());
+    choice("--scenario", bench_.scenario,
+           "Synchronous rounds; elastic rounds with a worker killed half-way; or pulls alone",
+           Names{"train", "failover", "pull"});
+    command->add_option("--server", bench_.server, "Use this server instead of starting one")
+        ->type_name("HOST:PORT");
+    command->add_option("--device", bench_.device, "For the server that it starts")
+        ->excludes("--server");
+    command->add_option("--memory-limit", bench_.memory_limit, "For the server that it starts")
+        ->type_name("SIZE")
+        ->excludes("--server");
+    command->add_flag("--json", json_, "Print one JSON object");
+    command->callback([this] {
+      const absl::StatusOr<nlohmann::ordered_json> report = bench::Run(bench_);
+      status_ = report.status();
+      if (report.ok()) std::cout << (json_ ? report->dump() + "\n" : bench::FormatReport(*report));
+    });
+    app_.add_subcommand("bench-worker")->group("")->callback([this] {
+      status_ = bench::RunWorker();
+    });
+  }
+
+  CLI::App app_{"Inspects and benchmarks a Gradwire server.", "gradwire"};
+  absl::Status status_;
+  std::string server_ = "127.0.0.1:50051";
+  bool json_ = false;
+  HistoryOptions history_;
+  bench::Options bench_;
+};
+
+}  // namespace
+}  // namespace gradwire::cli
+
+int main(int argc, char** argv) { return gradwire::cli::CommandLine().Run(argc, argv); }

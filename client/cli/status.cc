@@ -1,0 +1,115 @@
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "client/cli/commands.h"
+#include "client/cli/table.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "nlohmann/json.hpp"
+
+namespace gradwire::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json ToJson(const std::optional<OpenRound>& round) {
+  if (!round) return nullptr;
+  return {{"tag", round->tag},
+          {"age", round->age.count()},
+          {"size", round->size},
+          {"arrived", round->arrived},
+          {"awaited", round->awaited}};
+}
+
+Json ToJson(const ServerStatus& status) {
+  const HostMemory& host = status.host_memory;
+  Json json = {{"release", status.release},
+               {"device", status.device},
+               {"threads", status.threads},
+               {"open_streams", status.open_streams},
+               {"host_memory",
+                {{"limit_bytes", host.limit_bytes},
+                 {"reserved_bytes", host.reserved_bytes},
+                 {"resident_bytes", host.resident_bytes},
+                 {"peak_resident_bytes", host.peak_resident_bytes}}},
+               {"gpu_memory", nullptr},
+               {"models", Json::array()},
+               {"groups", Json::array()}};
+  if (status.gpu_memory) {
+    json["gpu_memory"] = {{"allocated_bytes", status.gpu_memory->allocated_bytes},
+                          {"reserved_bytes", status.gpu_memory->reserved_bytes}};
+  }
+  for (const auto& [model, configured, members, open_round] : status.models) {
+    json["models"].push_back(
+        {{"name", model.name},
+         {"id", model.id},
+         {"version", {{"number", model.version.number}, {"epoch", model.version.epoch}}},
+         {"kept_versions", model.kept_versions},
+         {"steps", model.steps},
+         {"tensor_count", model.tensor_count},
+         {"size_bytes", model.size_bytes},
+         {"metadata", model.metadata},
+         {"configured", configured},
+         {"members", members},
+         {"open_round", ToJson(open_round)}});
+  }
+  for (const GroupStatus& group : status.groups) {
+    json["groups"].push_back({{"name", group.name},
+                              {"members", group.members},
+                              {"closed_rounds", group.closed_rounds},
+                              {"open_rounds", group.open_rounds},
+                              {"oldest_open_round", ToJson(group.oldest_open_round)}});
+  }
+  return json;
+}
+
+std::string Describe(const std::optional<OpenRound>& round) {
+  if (!round) return "-";
+  std::string text = round->tag.empty() ? "" : Quoted(round->tag) + ": ";
+  absl::StrAppend(&text, round->arrived.size(),
+                  round->size > 0 ? absl::StrCat(" of ", round->size) : "");
+  absl::StrAppendFormat(&text, " in after %.1f s", round->age.count());
+  if (!round->awaited.empty()) absl::StrAppend(&text, ", waits for ", FormatNames(round->awaited));
+  return text;
+}
+
+std::string Describe(const ServerStatus& status) {
+  const HostMemory& host = status.host_memory;
+  std::string text = absl::StrFormat(
+      "Gradwire %s on %s, %d threads, %d calls open\n"
+      "host memory: %s reserved of %s; %s resident, %s at the peak\n",
+      status.release, status.device, status.threads, status.open_streams,
+      FormatBytes(host.reserved_bytes), FormatBytes(host.limit_bytes),
+      FormatBytes(host.resident_bytes), FormatBytes(host.peak_resident_bytes));
+  if (status.gpu_memory) {
+    absl::StrAppend(&text, "GPU memory: ", FormatBytes(status.gpu_memory->allocated_bytes),
+                    " in tensors, ", FormatBytes(status.gpu_memory->reserved_bytes), " reserved\n");
+  }
+  std::vector<Row> models = {
+      {"MODEL", "VERSION", "STEPS", "TENSORS", "SIZE", "MEMBERS", "OPEN ROUND"}};
+  for (const auto& [model, configured, members, open_round] : status.models) {
+    models.push_back({model.name, absl::StrCat(model.version.number),
+                      configured ? absl::StrCat(model.steps) : "-",
+                      absl::StrCat(model.tensor_count), FormatBytes(model.size_bytes),
+                      FormatNames(members), Describe(open_round)});
+  }
+  absl::StrAppend(&text, "\n", status.models.empty() ? "No models yet.\n" : Table().Format(models));
+  std::vector<Row> groups = {{"GROUP", "CLOSED", "OPEN", "MEMBERS", "OLDEST OPEN ROUND"}};
+  for (const GroupStatus& group : status.groups) {
+    groups.push_back({group.name, absl::StrCat(group.closed_rounds),
+                      absl::StrCat(group.open_rounds), FormatNames(group.members),
+                      Describe(group.oldest_open_round)});
+  }
+  if (!status.groups.empty()) absl::StrAppend(&text, "\n", Table().Format(groups));
+  return text;
+}
+
+}  // namespace
+
+absl::Status PrintStatus(const Client& client, bool json) {
+  GW_ASSIGN_OR_RETURN(const ServerStatus status, client.GetStatus());
+  std::cout << (json ? ToJson(status).dump(2) + "\n" : Describe(status));
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire::cli

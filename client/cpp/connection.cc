@@ -1,0 +1,164 @@
+#include "client/cpp/connection.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "absl/random/random.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "common/base/allocator.h"
+#include "common/base/names.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/wire/errors.h"
+#include "common/wire/transport.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/security/credentials.h"
+
+namespace gradwire::internal {
+namespace {
+
+constexpr Seconds kFirstPause{0.05};
+// gRPC's own back-off grows to two minutes, which would outlast a restarted server.
+constexpr Seconds kLongestPause{1};
+constexpr std::chrono::seconds kKeepSpareFor{30};
+
+std::string DefaultWorkerName() {
+  std::array<char, 65> host{};
+  gethostname(host.data(), host.size() - 1);
+  std::string name = absl::StrCat(host.data(), "-", getpid(), "-", RandomId().substr(0, 6));
+  std::ranges::replace_if(name, [](char c) { return !absl::ascii_isalnum(c) && c != '-'; }, '_');
+  return name;
+}
+
+grpc::ChannelArguments ArgumentsFor(const ClientOptions& options) {
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : wire::TransportArguments(options.keepalive)) {
+    arguments.SetInt(name, value);
+  }
+  // Its own connection, even beside another client of this process.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // A proxy meant for the web would otherwise get the tensors, even those for this machine.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS,
+                   static_cast<int>(kLongestPause.count() * 1e3));
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  return arguments;
+}
+
+bool IsWorthRetrying(const absl::Status& status) {
+  if (const std::optional<Reason> reason = ReasonOf(status)) {
+    return reason == Reason::kShuttingDown || reason == Reason::kReaderTooSlow ||
+           reason == Reason::kIdle;
+  }
+  // The server cancels a call when a stuck write keeps it from sending one of those.
+  return absl::IsUnavailable(status) || absl::IsCancelled(status);
+}
+
+}  // namespace
+
+void Scope::Cancel() {
+  absl::MutexLock lock(mutex_);
+  cancelled_ = true;
+  for (grpc::ClientContext* context : contexts_) context->TryCancel();
+}
+
+bool Scope::cancelled() const {
+  absl::MutexLock lock(mutex_);
+  return cancelled_;
+}
+
+void Scope::Sleep(Seconds time) const {
+  absl::MutexLock lock(mutex_);
+  mutex_.AwaitWithTimeout(absl::Condition(&cancelled_), absl::Seconds(time.count()));
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view address,
+                                                             ClientOptions options) {
+  address = absl::StripAsciiWhitespace(address);
+  if (!absl::StrContains(address, ':') || address.starts_with("http:") ||
+      address.starts_with("https:")) {
+    return Error(Reason::kInvalidRequest, "the server's address, ", Quoted(address),
+                 ", is not HOST:PORT, such as 127.0.0.1:50051");
+  }
+  if (options.worker.empty()) options.worker = DefaultWorkerName();
+  GW_RETURN_IF_ERROR(CheckName("worker", options.worker));
+  if (options.keep_freed_memory) KeepFreedMemory();
+  const std::shared_ptr<grpc::Channel> channel = grpc::CreateCustomChannel(
+      std::string(address), grpc::InsecureChannelCredentials(), ArgumentsFor(options));
+  const absl::Time deadline = absl::Now() + absl::Seconds(options.connect_timeout.count());
+  if (!channel->WaitForConnected(absl::ToChronoTime(deadline))) {
+    return absl::UnavailableError(absl::StrCat(
+        "no server answered at ", Printable(address), " within ", options.connect_timeout.count(),
+        " s: start gradwire-server there, or check the address and its --listen"));
+  }
+  return std::make_shared<Connection>(std::string(address), std::move(options), channel);
+}
+
+Connection::Connection(std::string address, ClientOptions options,
+                       const std::shared_ptr<grpc::Channel>& channel)
+    : address_(std::move(address)),
+      options_(std::move(options)),
+      request_prefix_(RandomId()),
+      weights_(channel),
+      reduce_(channel),
+      admin_(channel) {}
+
+const BufferPool& Connection::pool() const {
+  pool_.DropSpareSince(std::chrono::steady_clock::now() - kKeepSpareFor);
+  return pool_;
+}
+
+std::string Connection::NewRequestId() { return absl::StrCat(request_prefix_, "-", ++requests_); }
+
+Context::Context(Connection& connection, Scope* inner) : scopes_{&connection.scope()} {
+  if (inner != nullptr) scopes_.push_back(inner);
+  for (Scope* scope : scopes_) {
+    absl::MutexLock lock(scope->mutex_);
+    scope->contexts_.insert(&context_);
+    if (scope->cancelled_) context_.TryCancel();
+  }
+}
+
+Context::~Context() {
+  for (Scope* scope : scopes_) {
+    absl::MutexLock lock(scope->mutex_);
+    scope->contexts_.erase(&context_);
+  }
+}
+
+absl::Status Context::Translate(const grpc::Status& status) const {
+  return wire::FromGrpc(status, context_);
+}
+
+absl::Status Retries::AfterFailure(const absl::Status& status, Time started) {
+  if (!IsWorthRetrying(status)) return status;
+  if (connection_.scope().cancelled() || (inner_ != nullptr && inner_->cancelled())) {
+    return absl::CancelledError("the client was closed");
+  }
+  const Time now = Clock::now();
+  const Seconds timeout = connection_.options().retry_timeout;
+  // An attempt that long had reached the server, and failed for a new cause.
+  if (!failing_since_ || (now - started > timeout && !ReasonOf(status))) {
+    failing_since_ = now;
+    pause_ = kFirstPause;
+  }
+  if (now - *failing_since_ >= timeout) {
+    if (ReasonOf(status)) return status;
+    return absl::UnavailableError(
+        absl::StrCat("lost the server at ", connection_.address(), ", and it was not back within ",
+                     timeout.count(), " s: check that it is running (", status.message(), ")"));
+  }
+  // Jitter, so that workers who lost the server together do not return together.
+  absl::BitGen random;
+  (inner_ != nullptr ? *inner_ : connection_.scope())
+      .Sleep(pause_ * absl::Uniform(random, 0.5, 1.0));
+  pause_ = std::min(2 * pause_, kLongestPause);
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire::internal

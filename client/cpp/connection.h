@@ -1,0 +1,137 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/synchronization/mutex.h"
+#include "common/tensor/buffer_pool.h"
+#include "gradwire/client.h"
+#include "gradwire/v1/admin.grpc.pb.h"
+#include "gradwire/v1/reduce.grpc.pb.h"
+#include "gradwire/v1/weights.grpc.pb.h"
+
+namespace gradwire::internal {
+
+// Calls that can be ended together, from any thread.
+class Scope {
+ public:
+  void Cancel();
+  bool cancelled() const;
+  // Ends early when cancelled.
+  void Sleep(Seconds time) const;
+
+ private:
+  friend class Context;
+
+  mutable absl::Mutex mutex_;
+  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::flat_hash_set<grpc::ClientContext*> contexts_ ABSL_GUARDED_BY(mutex_);
+};
+
+// The channel and what all its calls share. Thread-safe.
+class Connection {
+ public:
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(std::string_view address,
+                                                          ClientOptions options);
+  Connection(std::string address, ClientOptions options,
+             const std::shared_ptr<grpc::Channel>& channel);
+
+  const std::string& address() const { return address_; }
+  const ClientOptions& options() const { return options_; }
+  v1::Weights::Stub& weights() { return weights_; }
+  v1::Reduce::Stub& reduce() { return reduce_; }
+  v1::Admin::Stub& admin() { return admin_; }
+  Scope& scope() { return scope_; }
+  const BufferPool& pool() const;
+
+  std::string NewRequestId();
+
+ private:
+  const std::string address_;
+  const ClientOptions options_;
+  const std::string request_prefix_;
+  std::atomic<uint64_t> requests_ = 0;
+  v1::Weights::Stub weights_;
+  v1::Reduce::Stub reduce_;
+  v1::Admin::Stub admin_;
+  BufferPool pool_;
+  Scope scope_;
+};
+
+// One attempt at a call. It is cancelled with its connection, with `inner`, and when destroyed.
+class Context {
+ public:
+  explicit Context(Connection& connection, Scope* inner = nullptr);
+  ~Context();
+
+  grpc::ClientContext* get() { return &context_; }
+  absl::Status Translate(const grpc::Status& status) const;
+
+  // Ends a streaming call early, and returns `why`.
+  template <typename Stream>
+  absl::Status Abandon(Stream& stream, absl::Status why) {
+    context_.TryCancel();
+    stream.Finish();
+    return why;
+  }
+
+ private:
+  grpc::ClientContext context_;
+  std::vector<Scope*> scopes_;
+};
+
+// Decides whether a failed attempt is made again, and waits before it is.
+class Retries {
+ public:
+  explicit Retries(Connection& connection, Scope* inner = nullptr)
+      : connection_(connection), inner_(inner) {}
+
+  // For a call that stays open: each outage gets the whole retry timeout.
+  void NoteProgress() { failing_since_.reset(); }
+
+  template <typename Attempt>
+  auto Run(const Attempt& attempt) {
+    while (true) {
+      const Time started = Clock::now();
+      auto result = attempt();
+      if (result.ok()) return result;
+      absl::Status final = AfterFailure(StatusOf(result), started);
+      if (!final.ok()) return decltype(result)(std::move(final));
+    }
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  using Time = Clock::time_point;
+
+  static const absl::Status& StatusOf(const absl::Status& status) { return status; }
+  template <typename T>
+  static const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+    return result.status();
+  }
+
+  // OK to try again.
+  absl::Status AfterFailure(const absl::Status& status, Time started);
+
+  Connection& connection_;
+  Scope* inner_;
+  std::optional<Time> failing_since_;
+  Seconds pause_{};
+};
+
+// Reads a call's messages until it ends or `on_message` returns false.
+template <typename Response, typename OnMessage>
+absl::Status ReadAll(Context& context, std::unique_ptr<grpc::ClientReader<Response>> stream,
+                     const OnMessage& on_message) {
+  for (Response response; stream->Read(&response);) {
+    const absl::StatusOr<bool> more = on_message(response);
+    if (!more.ok() || !*more) return context.Abandon(*stream, more.status());
+  }
+  return context.Translate(stream->Finish());
+}
+
+}  // namespace gradwire::internal

@@ -1,0 +1,152 @@
+// The Gradwire client. docs/cpp.md is its guide.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "gradwire/error.h"
+#include "gradwire/membership.h"
+#include "gradwire/model.h"
+#include "gradwire/optimizer.h"
+#include "gradwire/server_status.h"
+#include "gradwire/tensor.h"
+#include "gradwire/training.h"
+
+namespace gradwire {
+
+struct ClientOptions {
+  // Rounds are summed in the order of their workers' names, so fixed names give repeatable bits.
+  // Empty: the host's name, the process id and a random part.
+  std::string worker;
+  // How long Connect waits for the server.
+  Seconds connect_timeout{30};
+  // How long a call goes on retrying once the server is out of reach.
+  Seconds retry_timeout{60};
+  // The server is pinged this often, and has as long to answer.
+  Seconds keepalive{10};
+  // Has glibc keep some freed memory, for the whole process. Large transfers are slower without.
+  bool keep_freed_memory = true;
+};
+
+struct PushOptions {
+  // Publish only if this is the current version. Number 0: only if the model does not exist.
+  std::optional<Version> expected;
+  Metadata metadata;
+  // Add or replace what is sent, and keep the rest.
+  bool partial = false;
+  // 0 leaves it as it is; a new model keeps 1.
+  uint32_t keep_versions = 0;
+  Encoding compression = Encoding::kNone;
+};
+
+struct PullOptions {
+  // Unset: the newest.
+  std::optional<Version> version;
+  // The version that the caller holds: nothing comes back while it is still the newest.
+  std::optional<Version> have;
+  // How long to wait for the model to exist, or to differ from `have`.
+  Seconds wait{};
+  // Empty: all.
+  std::vector<std::string> names;
+  Encoding compression = Encoding::kNone;
+};
+
+struct AllReduceOptions {
+  RoundPolicy round;
+  // Empty: the group's next round. Otherwise callers meet only those with the same tag.
+  std::string tag;
+  double weight = 1;
+  Metrics metrics;
+  // Both ways, unless `reply_compression` is set.
+  Encoding compression = Encoding::kNone;
+  std::optional<Encoding> reply_compression;
+};
+
+struct Snapshot {
+  ModelInfo model;
+  std::vector<Tensor> tensors;
+};
+
+struct Reduced : AllReduceResult {
+  std::vector<Tensor> tensors;
+};
+
+// Null if there is none of that name.
+const Tensor* Find(std::span<const Tensor> tensors, std::string_view name);
+
+// One worker's connection to a server. Copies share it, and any thread may call it.
+//
+// Calls block. When the connection is lost they reconnect and send again, which never counts
+// anything twice. Tensors are borrowed only until the call returns.
+class Client {
+ public:
+  const std::string& worker() const;
+
+  absl::StatusOr<PushResult> Push(std::string_view model, std::span<const TensorView> tensors,
+                                  const PushOptions& options = {}) const;
+  // If `options.expected` does not hold, `tensors` get the newest version, which the result names.
+  absl::StatusOr<PushResult> PushOrLoad(std::string_view model,
+                                        std::span<const MutableTensorView> tensors,
+                                        const PushOptions& options) const;
+
+  // Nothing when `options.have` is still the newest.
+  absl::StatusOr<std::optional<Snapshot>> Pull(std::string_view model,
+                                               const PullOptions& options = {}) const;
+  // Names, types and shapes are checked before any tensor is changed.
+  absl::StatusOr<std::optional<ModelInfo>> PullInto(std::string_view model,
+                                                    std::span<const MutableTensorView> tensors,
+                                                    const PullOptions& options = {}) const;
+
+  // Calls `on_version` with the current version and then newer ones, until it returns false.
+  absl::Status Watch(std::string_view model,
+                     const std::function<bool(const ModelInfo&)>& on_version) const;
+  absl::StatusOr<std::vector<ModelInfo>> ListModels() const;
+  absl::Status DeleteModel(std::string_view model) const;
+
+  // Joins the model, creates it from `weights` or loads it into them, and configures it.
+  // `weights` must stay in place for as long as the optimizer lives.
+  absl::StatusOr<Optimizer> NewOptimizer(std::string_view model,
+                                         std::vector<MutableTensorView> weights,
+                                         const OptimizerOptions& options) const;
+  absl::StatusOr<ConfigureResult> Configure(std::string_view model, const Training& training,
+                                            bool replace = false) const;
+
+  absl::StatusOr<Reduced> AllReduce(std::string_view group, std::span<const TensorView> tensors,
+                                    const AllReduceOptions& options) const;
+
+  absl::StatusOr<Membership> JoinModel(std::string_view model) const;
+  absl::StatusOr<Membership> JoinGroup(std::string_view group) const;
+
+  absl::StatusOr<std::vector<RoundRecord>> History(std::string_view model,
+                                                   uint64_t after_round = 0) const;
+  // Calls `on_round` with the rounds so far and then each as it closes, until it returns false.
+  absl::Status FollowHistory(std::string_view model,
+                             const std::function<bool(const RoundRecord&)>& on_round,
+                             uint64_t after_round = 0) const;
+
+  absl::StatusOr<ServerStatus> GetStatus() const;
+
+  // Ends every call on this connection, blocked or yet to come, with CANCELLED.
+  void Close() const;
+
+ private:
+  friend absl::StatusOr<Client> Connect(std::string_view address, const ClientOptions& options);
+
+  explicit Client(std::shared_ptr<internal::Connection> connection)
+      : connection_(std::move(connection)) {}
+
+  std::shared_ptr<internal::Connection> connection_;
+};
+
+// `address` is HOST:PORT.
+absl::StatusOr<Client> Connect(std::string_view address, const ClientOptions& options = {});
+
+}  // namespace gradwire

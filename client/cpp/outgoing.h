@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/synchronization/notification.h"
+#include "common/tensor/bundle_writer.h"
+#include "gradwire/v1/tensor.pb.h"
+
+namespace gradwire::internal {
+
+// Adds a caller's tensor to `layout`, and checks that it has the bytes its spec calls for.
+absl::Status AddChecked(const TensorSpec& spec, size_t bytes, Encoding compression, Layout& layout);
+
+// A caller's tensors on their way up, sent from where they lie.
+//
+// gRPC may still point into them after a write, so the destructor waits until it lets go: finish
+// or cancel the call first.
+class Outgoing {
+ public:
+  explicit Outgoing(Encoding compression) : compression_(compression) {}
+  ~Outgoing();
+
+  absl::Status Add(const TensorView& tensor);
+  absl::Status Add(std::span<const TensorView> tensors);
+
+  // Writes the whole bundle, the first chunk with the header that `request` holds. A stream that
+  // breaks is no error here: its own status says why.
+  template <typename Stream, typename Request>
+  absl::Status WriteTo(Stream& stream, Request request, const BufferPool& pool) const {
+    return ForEachChunk(pool, *request.mutable_chunk(), [&] {
+      const bool open = stream.Write(request);
+      request.clear_header();
+      return open;
+    });
+  }
+
+ private:
+  absl::Status ForEachChunk(const BufferPool& pool, v1::TensorChunk& chunk,
+                            absl::FunctionRef<bool()> write) const;
+
+  const Encoding compression_;
+  Layout layout_;
+  std::vector<const std::byte*> bytes_;
+  absl::Notification returned_;
+  std::shared_ptr<void> loan_{nullptr, [this](void*) { returned_.Notify(); }};
+};
+
+}  // namespace gradwire::internal

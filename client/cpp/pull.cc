@@ -1,0 +1,41 @@
+#include "client/cpp/pull.h"
+
+#include "common/base/status_macros.h"
+#include "common/wire/errors.h"
+#include "common/wire/messages.h"
+
+namespace gradwire::internal {
+
+absl::StatusOr<std::optional<Snapshot>> Pull(Connection& connection, std::string_view model,
+                                             const PullOptions& options, const Targets* targets,
+                                             std::string_view model_id) {
+  v1::PullRequest request;
+  request.set_model(model);
+  if (options.version) *request.mutable_version() = wire::ToProto(*options.version);
+  if (options.have) *request.mutable_have() = wire::ToProto(*options.have);
+  request.mutable_names()->Add(options.names.begin(), options.names.end());
+  request.set_encoding(static_cast<v1::Encoding>(options.compression));
+  const auto started = std::chrono::steady_clock::now();
+
+  return Retries(connection).Run([&]() -> absl::StatusOr<std::optional<Snapshot>> {
+    const Seconds left = options.wait - (std::chrono::steady_clock::now() - started);
+    *request.mutable_wait() = wire::ToProto(std::max(left, Seconds::zero()));
+    Incoming incoming = targets != nullptr ? Incoming(*targets, options.names.empty())
+                                           : Incoming(connection.pool());
+    Snapshot snapshot;
+    const auto on_message = [&](const v1::PullResponse& response) -> absl::StatusOr<bool> {
+      if (response.has_model()) snapshot.model = wire::FromProto(response.model());
+      if (!model_id.empty() && snapshot.model.id != model_id) return wire::ModelReplaced(model);
+      if (response.has_chunk()) GW_RETURN_IF_ERROR(incoming.Add(response.chunk()));
+      return true;
+    };
+    Context context(connection);
+    GW_RETURN_IF_ERROR(
+        ReadAll(context, connection.weights().Pull(context.get(), request), on_message));
+    if (!incoming.complete()) return std::nullopt;
+    snapshot.tensors = incoming.TakeTensors();
+    return snapshot;
+  });
+}
+
+}  // namespace gradwire::internal

@@ -1,0 +1,1 @@
+gradwire_library(process SOURCES process.cc PUBLIC gradwire_base)

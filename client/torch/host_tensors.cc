@@ -1,0 +1,104 @@
+#include "client/torch/host_tensors.h"
+
+#include <ATen/ops/from_blob.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <tuple>
+
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+
+namespace gradwire {
+namespace {
+
+// In the order of DataType.
+constexpr std::array kScalarTypes = {
+    at::kFloat, at::kDouble,        at::kHalf,        at::kBFloat16,    at::kChar,   at::kShort,
+    at::kInt,   at::kLong,          at::kByte,        at::kUInt16,      at::kUInt32, at::kUInt64,
+    at::kBool,  at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kComplexFloat};
+static_assert(kScalarTypes.size() == internal::kDataTypes.size());
+
+absl::StatusOr<TensorSpec> SpecOf(const NamedTensor& named) {
+  const at::Tensor& tensor = named.tensor;
+  if (!tensor.defined() || tensor.is_meta()) {
+    return Error(Reason::kInvalidTensor, "tensor ", Quoted(named.name), " has no values");
+  }
+  if (tensor.layout() != at::kStrided) {
+    return Error(Reason::kInvalidTensor, "tensor ", Quoted(named.name),
+                 " is sparse: call to_dense(), or make its embedding with sparse(false)");
+  }
+  const auto* type = std::ranges::find(kScalarTypes, tensor.scalar_type());
+  if (type == kScalarTypes.end()) {
+    return Error(Reason::kInvalidTensor, "tensor ", Quoted(named.name), " is ",
+                 c10::toString(tensor.scalar_type()),
+                 ", which Gradwire does not carry: convert it");
+  }
+  return TensorSpec{.name = named.name,
+                    .dtype = static_cast<DataType>(type - kScalarTypes.begin() + 1),
+                    .shape = Shape(tensor.sizes().begin(), tensor.sizes().end()),
+                    .is_buffer = named.is_buffer};
+}
+
+}  // namespace
+
+at::Tensor ToTorch(const Tensor& tensor) {
+  return at::from_blob(
+      tensor.bytes.data(), std::vector<int64_t>(tensor.spec.shape.begin(), tensor.spec.shape.end()),
+      [owner = tensor.owner](void*) {},
+      kScalarTypes.at(static_cast<size_t>(tensor.spec.dtype) - 1));
+}
+
+namespace internal {
+
+absl::StatusOr<HostTensors> HostTensors::Of(const NamedTensors& tensors, bool find_ties) {
+  HostTensors host;
+  std::map<std::tuple<const void*, DataType, Shape, std::vector<int64_t>, bool, bool>, size_t>
+      firsts;
+  for (const NamedTensor& named : tensors) {
+    GW_ASSIGN_OR_RETURN(TensorSpec spec, SpecOf(named));
+    const at::Tensor original = named.tensor.detach();
+    const auto [first, is_first] =
+        firsts.try_emplace({original.data_ptr(), spec.dtype, spec.shape, original.strides().vec(),
+                            original.is_conj(), original.is_neg()},
+                           host.views_.size());
+    if (find_ties && !is_first && original.numel() > 0) {
+      spec.alias_of = host.views_[first->second].spec.name;
+      host.pairs_.push_back({named.tensor, original, original});
+      host.views_.push_back({std::move(spec), {}});
+      continue;
+    }
+    const at::Tensor values = original.resolve_conj().resolve_neg().contiguous().to(at::kCPU);
+    host.pairs_.push_back({named.tensor, original, values});
+    host.views_.push_back(
+        {std::move(spec), {static_cast<std::byte*>(values.data_ptr()), values.nbytes()}});
+  }
+  return host;
+}
+
+void HostTensors::ReadBuffers() const {
+  for (size_t i = 0; i < pairs_.size(); ++i) {
+    const Pair& pair = pairs_[i];
+    if (views_[i].spec.is_buffer && !pair.host.is_same(pair.original))
+      pair.host.copy_(pair.original);
+  }
+}
+
+void HostTensors::WriteBack() const {
+  for (const Pair& pair : pairs_) {
+    if (!pair.host.is_same(pair.original)) pair.original.copy_(pair.host);
+  }
+}
+
+absl::Status HostTensors::CheckInPlace() const {
+  for (size_t i = 0; i < pairs_.size(); ++i) {
+    if (pairs_[i].tensor.data_ptr() == pairs_[i].original.data_ptr()) continue;
+    return Error(Reason::kTensorMismatch, "tensor ", Quoted(views_[i].spec.name),
+                 " has moved since the optimizer was made: call Module::to before that");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace internal
+}  // namespace gradwire
