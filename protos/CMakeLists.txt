@@ -21,6 +21,17 @@ add_custom_command(
   DEPENDS ${inputs}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 
+set(health ${CMAKE_CURRENT_BINARY_DIR}/grpc/health/v1/health.pb.cc)
+add_custom_command(
+  OUTPUT ${health}
+  COMMAND protobuf::protoc -I. --cpp_out=${CMAKE_CURRENT_BINARY_DIR} grpc/health/v1/health.proto
+  DEPENDS grpc/health/v1/health.proto
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+# An object, not an archive: nothing refers to it, and it must still be linked.
+add_library(gradwire_health_descriptor OBJECT ${health})
+target_include_directories(gradwire_health_descriptor PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(gradwire_health_descriptor PUBLIC protobuf::libprotobuf)
+
 add_library(gradwire_protos STATIC ${sources})
 set_target_properties(gradwire_protos PROPERTIES EXPORT_NAME protos)
 target_include_directories(gradwire_protos SYSTEM PUBLIC

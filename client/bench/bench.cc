@@ -140,6 +140,12 @@ absl::StatusOr<nlohmann::ordered_json> Run(Options options) {
   return Measure(options, client);
 }
 
+json ShapesOf(std::string_view model) {
+  json shapes;
+  for (const TensorSpec& spec : SpecsOf(model)) shapes.push_back(spec.shape);
+  return shapes;
+}
+
 std::string FormatReport(const nlohmann::ordered_json& report) {
   const auto text = [&](const char* key) { return report[key].get<std::string>(); };
   const auto number = [&](const char* key) { return report[key].get<double>(); };

@@ -39,6 +39,7 @@ struct Options {
 // Starts the processes, and returns the figures.
 absl::StatusOr<nlohmann::ordered_json> Run(Options options);
 std::string FormatReport(const nlohmann::ordered_json& report);
+nlohmann::json ShapesOf(std::string_view model);
 
 // One of the processes that Run starts, as `gradwire bench-worker`.
 absl::Status RunWorker();

@@ -69,11 +69,12 @@ class CommandLine {
         "bench", "Time exchanges of random gradients between processes, and check the weights");
     command->option_defaults()->always_capture_default();
     using Names = std::vector<std::string>;
+    const Names models = {"mlp", "resnet50", "gpt2"};
     const auto choice = [&](const char* flag, std::string& value, const char* help,
                             const auto& choices) {
       command->add_option(flag, value, help)->transform(CLI::IsMember(choices, CLI::ignore_case));
     };
-    choice("--model", bench_.model, "0.27 MB, 102 MB or 498 MB", Names{"mlp", "resnet50", "gpt2"});
+    choice("--model", bench_.model, "0.27 MB, 102 MB or 498 MB", models);
     command->add_option("--workers", bench_.workers, "Worker processes")
         ->check(CLI::Range(size_t{1}, kMaxWorkers));
     command->add_option("--steps", bench_.steps, "Timed exchanges")->check(CLI::Range(1, 1000000));
@@ -94,6 +95,10 @@ class CommandLine {
       status_ = report.status();
       if (report.ok()) std::cout << (json_ ? report->dump() + "\n" : bench::FormatReport(*report));
     });
+    // For the peers in tests/bench, so that they move the very same tensors.
+    CLI::App* shapes = app_.add_subcommand("bench-shapes")->group("");
+    shapes->add_option("MODEL", bench_.model)->check(CLI::IsMember(models));
+    shapes->callback([this] { std::cout << bench::ShapesOf(bench_.model) << '\n'; });
     app_.add_subcommand("bench-worker")->group("")->callback([this] {
       status_ = bench::RunWorker();
     });

@@ -95,13 +95,13 @@ absl::StatusOr<std::vector<std::string>> Process::ReadLines(std::span<Process> p
 
 std::filesystem::path OwnExecutable() { return std::filesystem::read_symlink("/proc/self/exe"); }
 
-absl::StatusOr<LocalServer> LocalServer::Start(const std::vector<std::string>& flags) {
+absl::StatusOr<LocalServer> LocalServer::Start(const std::vector<std::string>& flags, const std::string& listen) {
   const std::filesystem::path program = OwnExecutable().parent_path() / "gradwire-server";
   if (!std::filesystem::exists(program)) {
     return absl::NotFoundError(absl::StrCat("there is no ", program.string(),
                                             ": build it, or name a running server with --server"));
   }
-  std::vector<std::string> command = {program, "--listen=127.0.0.1:0", "--log-level=warn"};
+  std::vector<std::string> command = {program, "--listen=" + listen, "--log-level=warn"};
   command.insert(command.end(), flags.begin(), flags.end());
   GW_ASSIGN_OR_RETURN(Process process, Process::Start(command));
   GW_ASSIGN_OR_RETURN(const std::vector<std::string> lines, Process::ReadLines({&process, 1}));

@@ -15,4 +15,10 @@ void KeepFreedMemory() {
 #endif
 }
 
+void LimitHeaps([[maybe_unused]] int heaps) {
+#ifdef __GLIBC__
+  mallopt(M_ARENA_MAX, heaps);
+#endif
+}
+
 }  // namespace gradwire

@@ -29,6 +29,7 @@ HWY_EXPORT(DecodeBf16);
 HWY_EXPORT(PeakBits16);
 HWY_EXPORT(PeakBits32);
 HWY_EXPORT(PeakBits64);
+HWY_EXPORT(CopyPastCache);
 HWY_EXPORT(TargetName);
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -131,6 +132,14 @@ double PeakMagnitude(Format format, const std::byte* wire, size_t count) {
           std::bit_cast<float>(uint32_t{HWY_DYNAMIC_DISPATCH(PeakBits16)(wire, count)} << 16));
     default:
       return 0;
+  }
+}
+
+void Copy(const std::byte* from, size_t size, std::byte* to, Store store) {
+  if (store == Store::kPastCache) {
+    HWY_DYNAMIC_DISPATCH(CopyPastCache)(from, size, to);
+  } else {
+    std::memcpy(to, from, size);
   }
 }
 

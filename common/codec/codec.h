@@ -20,6 +20,14 @@ namespace gradwire {
 // The largest magnitude among a float tensor's elements: infinity if any is not finite.
 double PeakMagnitude(Format format, const std::byte* wire, size_t count);
 
+// A bundle too large to stay in the cache is written past it. That saves reading each line before
+// it is overwritten, and leaves the cache to the sockets' buffers.
+enum class Store : uint8_t { kCached, kPastCache };
+constexpr Store StoreFor(uint64_t bundle_bytes) {
+  return bundle_bytes > (uint64_t{8} << 20) ? Store::kPastCache : Store::kCached;
+}
+void Copy(const std::byte* from, size_t size, std::byte* to, Store store);
+
 // The instruction set in use, such as "AVX2".
 std::string_view SimdTarget();
 

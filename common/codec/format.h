@@ -13,6 +13,8 @@ inline constexpr uint64_t kBlockElements = 1024;
 inline constexpr uint64_t kScaleBytes = sizeof(float);
 inline constexpr uint64_t kBlockBytes = kScaleBytes + 2 * kBlockElements;
 
+inline constexpr float kLargestHalf = 65504;
+
 // How one tensor's elements are laid out as bytes.
 struct Format {
   DataType dtype = DataType::kFloat32;

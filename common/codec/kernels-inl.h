@@ -13,6 +13,7 @@
 #include <limits>
 
 #include "common/codec/format.h"
+#include "hwy/cache_control.h"
 #include "hwy/highway.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -21,7 +22,6 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 inline constexpr int32_t kMagnitudeMask = 0x7FFFFFFF;
 inline constexpr int32_t kInfinityBits = 0x7F800000;
-inline constexpr float kLargestHalf = 65504;
 
 // Calls `step(first, lanes)` for each vector. In the loop `lanes` is a constant, so the partial
 // loads and stores below compile to plain ones.
@@ -143,6 +143,15 @@ inline bool BlockStaysFinite(const std::byte* halves, size_t count, float scale)
   return true;
 }
 
+template <class D, class Halves>
+HWY_INLINE hn::Vec<D> Widen(D floats, Halves halves) {
+  const auto values = hn::PromoteTo(floats, halves);
+  if constexpr (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) return values;
+  // With no instruction for it, Highway takes infinity and NaN for numbers above the largest.
+  const auto special = hn::Gt(hn::Abs(values), hn::Set(floats, kLargestHalf));
+  return hn::Or(values, hn::IfThenElseZero(special, hn::Inf(floats)));
+}
+
 inline bool DecodeFp16(const std::byte* wire, size_t count, std::byte* plain) {
   const hn::ScalableTag<float> floats;
   const hn::Rebind<hwy::float16_t, decltype(floats)> halves;
@@ -153,7 +162,7 @@ inline bool DecodeFp16(const std::byte* wire, size_t count, std::byte* plain) {
     const bool safe = std::isfinite(scale * kLargestHalf);
     if (!safe && !BlockStaysFinite(wire + kScaleBytes, length, scale)) return false;
     ForEachVector(floats, length, [&](size_t first, size_t lanes) HWY_ATTR {
-      const auto values = hn::PromoteTo(floats, Read(halves, wire + kScaleBytes, first, lanes));
+      const auto values = Widen(floats, Read(halves, wire + kScaleBytes, first, lanes));
       Write(hn::Mul(values, hn::Set(floats, scale)), floats, plain, done + first, lanes);
     });
   }
@@ -185,6 +194,18 @@ inline void DecodeBf16(const std::byte* wire, size_t count, std::byte* plain) {
     const auto widened = hn::PromoteTo(words, Read(halves, wire, first, lanes));
     Write(hn::ShiftLeft<16>(widened), words, plain, first, lanes);
   });
+}
+
+inline void CopyPastCache(const std::byte* from, size_t size, std::byte* to) {
+  constexpr size_t kLine = 64;
+  const hn::CappedTag<uint8_t, kLine> bytes;
+  size_t done = std::min(size, -reinterpret_cast<uintptr_t>(to) % kLine);
+  std::memcpy(to, from, done);
+  for (const size_t end = size - (size - done) % kLine; done < end; done += hn::Lanes(bytes)) {
+    hn::Stream(Read(bytes, from, done, hn::Lanes(bytes)), bytes, reinterpret_cast<uint8_t*>(to) + done);
+  }
+  std::memcpy(to + done, from + done, size - done);
+  hwy::FlushStream();
 }
 
 inline const char* TargetName() { return hwy::TargetName(HWY_TARGET); }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "common/base/limits.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/codec/codec.h"
@@ -74,10 +75,26 @@ void BundleReader::SkipFinishedTensors() {
 
 absl::Status DecodeRun(const Layout& layout, const Run& run, std::byte* tensor) {
   const Layout::Entry& entry = layout[run.tensor];
-  std::byte* place = tensor + run.first_element * SizeOf(entry.spec.dtype);
-  if (Decode(entry.format(), run.wire, run.elements, place)) return absl::OkStatus();
-  return Error(Reason::kNotEncodable, "tensor ", Quoted(entry.spec.name),
-               " has an FP16 block whose scale takes it beyond float32's range: check the scale");
+  const Format format = entry.format();
+  const size_t size = SizeOf(format.dtype);
+  std::byte* place = tensor + run.first_element * size;
+  const Store store = StoreFor(layout.plain_bytes());
+  if (entry.encoding == Encoding::kNone) {
+    Copy(run.wire, format.Bytes(run.elements), place, store);
+    return absl::OkStatus();
+  }
+  // Small enough for the first-level cache.
+  alignas(64) std::array<std::byte, 16 * kKiB> decoded;
+  const uint64_t batch = decoded.size() / size;
+  for (uint64_t done = 0; done < run.elements; done += batch) {
+    const uint64_t count = std::min(batch, run.elements - done);
+    if (!Decode(format, run.wire + format.Bytes(done), count, decoded.data())) {
+      return Error(Reason::kNotEncodable, "tensor ", Quoted(entry.spec.name),
+                   " has an FP16 block whose scale takes it beyond float32's range: check the scale");
+    }
+    Copy(decoded.data(), count * size, place + done * size, store);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace gradwire

@@ -1,5 +1,6 @@
 #include "server/aggregator/torch_pass.h"
 
+#include <ATen/ScalarOps.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/mul.h>
 
@@ -73,7 +74,8 @@ void Sum(Lane& lane, const Reduction& reduction, const Piece& piece, at::Tensor 
                                         piece.count, sum.scalar_type());
     const double weight = std::ldexp(term.weight, -exponent);
     if (&term == &reduction.terms.front()) {
-      at::mul_out(sum, values, weight);
+      // The form that takes a plain number goes through a temporary.
+      at::mul_out(sum, values, at::native::wrapped_scalar_tensor(weight));
     } else {
       sum.add_(values, weight);
     }

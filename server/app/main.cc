@@ -17,6 +17,7 @@ std::atomic<bool> stop_asked = false;
 
 int Run(const Options& options) {
   KeepFreedMemory();
+  LimitHeaps(static_cast<int>(options.threads + 1) / 2);
   spdlog::set_default_logger(spdlog::stderr_color_mt("gradwire"));
   spdlog::set_pattern("%Y-%m-%dT%H:%M:%S.%e%z %^%l%$ %v");
   spdlog::set_level(spdlog::level::from_str(options.log_level));

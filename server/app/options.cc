@@ -12,24 +12,37 @@ namespace gradwire::server {
 namespace {
 
 // The rest is for LibTorch's code, gRPC's buffers and the system.
-constexpr double kDefaultMemoryShare = 0.75;
+constexpr uint64_t kDefaultMemoryQuarters = 3;
 
-CLI::AsNumberWithUnit SizeWithUnit() {
-  std::map<std::string, double> units = {{"b", 1}};
+// Rewrites "1.5 GiB" as its bytes. CLI11's own sizes take no fractions.
+std::string ParseSize(std::string& text) {
+  std::map<std::string, double> units = {{"", 1}, {"b", 1}};
   double decimal = 1;
   double binary = 1;
   for (const std::string prefix : {"k", "m", "g", "t"}) {
     units[prefix] = units[prefix + "b"] = decimal *= 1000;
     units[prefix + "i"] = units[prefix + "ib"] = binary *= 1024;
   }
-  return CLI::AsNumberWithUnit(units);
+  char* unit = nullptr;
+  const double number = std::strtod(text.c_str(), &unit);
+  const double bytes = number * units[absl::AsciiStrToLower(absl::StripAsciiWhitespace(unit))];
+  if (bytes >= kMiB && bytes <= kMaxBundleBytes) {
+    text = std::to_string(static_cast<uint64_t>(bytes));
+    return "";
+  }
+  return "give a size from 1MiB to 1024TiB with its unit, such as 8GiB";
+}
+
+// CLI11's own range lets NaN through.
+std::string CheckSeconds(const std::string& text) {
+  const double seconds = std::strtod(text.c_str(), nullptr);
+  return seconds >= 0.05 && seconds <= 1e6 ? "" : "give a number of seconds from 0.05 to 1000000";
 }
 
 }  // namespace
 
 std::variant<Options, int> ParseOptions(int argc, char** argv) {
-  Options options{.threads = UsableProcessors()};
-  double memory_limit = kDefaultMemoryShare * static_cast<double>(UsableMemory());
+  Options options{.memory_limit = UsableMemory() / 4 * kDefaultMemoryQuarters, .threads = UsableProcessors()};
   double idle_timeout = options.idle_timeout.count();
   double keepalive = options.keepalive.count();
 
@@ -43,24 +56,16 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
         ->capture_default_str();
   };
   const auto count = CLI::Range(1, 1000000000).description("");
-  const auto seconds = CLI::Range(0.05, 1e6).description("");
+  const auto seconds = CLI::Validator(CheckSeconds, "");
 
   add("listen", options.listen, "Where to listen; port 0 picks a free one")->type_name("HOST:PORT");
   add("device", options.device, "auto, cpu, cuda or cuda:N")->type_name("DEVICE");
-  add("memory-limit", memory_limit,
+  add("memory-limit", options.memory_limit,
       "Host memory for tensors, such as 8GiB or 1.5G; by default 3/4 of the container's or the "
       "machine's")
       ->type_name("SIZE")
       ->default_str("")
-      ->transform(SizeWithUnit().description(""))
-      ->check(
-          [](const std::string& bytes) {
-            const double value = std::strtod(bytes.c_str(), nullptr);
-            return value >= kMiB && value <= kMaxBundleBytes
-                       ? ""
-                       : "give a size from 1MiB to 1024TiB with its unit, such as 8GiB";
-          },
-          "");
+      ->transform(CLI::Validator(ParseSize, ""));
   add("threads", options.threads, "Threads for arithmetic; by default the CPU quota")
       ->check(CLI::Range(1, 1024).description(""));
   add("max-models", options.max_models, "Most models")->check(count);
@@ -80,7 +85,6 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error);
   }
-  options.memory_limit = static_cast<uint64_t>(memory_limit);
   options.idle_timeout = Seconds(idle_timeout);
   options.keepalive = Seconds(keepalive);
   return options;

@@ -1,9 +1,11 @@
 #include "server/reduce/group.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/codec/codec.h"
 #include "gradwire/error.h"
 #include "server/reduce/settings.h"
 #include "server/reduce/sweep.h"
@@ -22,6 +24,17 @@ constexpr size_t kMaxOpenTags = 4096;
 uint64_t ResultBytes(const Layout::Entry& entry) {
   const uint64_t folded = FoldedBytes(entry);
   return entry.plain_bytes() + (folded == entry.plain_bytes() ? 0 : folded);
+}
+
+// Empty if every sum fits its type.
+std::string DescribeOverflow(const Bundle& sums) {
+  for (size_t i = 0; i < sums.tensors.size(); ++i) {
+    const Layout::Entry& entry = (*sums.layout)[i];
+    if (!entry.spec.is_buffer && std::isinf(PeakMagnitude(entry.format(), sums.tensors[i].get(), entry.own_elements()))) {
+      return absl::StrCat("the sum of tensor ", Quoted(entry.spec.name), " is too large for ", NameOf(entry.spec.dtype));
+    }
+  }
+  return "";
 }
 
 std::string FormatRole(const TensorSpec& spec) {
@@ -245,22 +258,26 @@ Task<absl::Status> Group::CloseRound(const std::string& tag, Open& open) {
       Guarded([&] { pass = environment_.aggregator.Combine(std::move(work.reductions)); }));
 
   const auto result = std::make_shared<SharedBundle>(Bundle{open.table, std::move(open.results)});
-  const Answer answer{.round = record, .tensors = Excerpt{result, SelectAll(*open.table)}};
+  Answer answer{.round = record, .tensors = Excerpt{result, SelectAll(*open.table)}};
   const auto answer_all = [&] {
     round.ForEachCaller([&](Caller& caller) {
       caller.promise.Set(Answer{caller.fate, record, nullptr, answer.tensors});
     });
   };
-  const bool skipped = record->total_weight == 0;
-  if (!skipped) answer_all();
+  std::string skipped = record->total_weight == 0 ? "the round's total weight is 0" : "";
+  // A mean always fits. A sum that may not is held back until it has been looked at.
+  const bool may_overflow = round.policy().sum && round.MayPass(kLargestHalf);
+  if (skipped.empty() && !may_overflow) answer_all();
   const absl::Status status =
       co_await ApplyInto(environment_.executor, *pass, 1, work.places, *result);
   if (!status.ok()) {
     result->Withdraw(status);
     co_return status;
   }
+  if (may_overflow) skipped = DescribeOverflow(result->contents());
+  if (!skipped.empty()) answer.tensors->selection = std::make_shared<Selection>();
   round.DropTensors();
-  round.Count(++closed_rounds_, skipped ? "the round's total weight is 0" : "", counted_);
+  round.Count(++closed_rounds_, skipped, counted_);
   closed_tags_.Add(tag, closed_rounds_);
   kept_.push_back({!tag.empty(), now.steady, answer});
   TrimKept();

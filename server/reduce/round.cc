@@ -1,7 +1,6 @@
 #include "server/reduce/round.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
 
 #include "common/base/limits.h"
@@ -205,7 +204,7 @@ Round::Work Round::Gather() const {
   return work;
 }
 
-bool Round::MayOverflow() const {
+bool Round::MayPass(double largest) const {
   double bound = 0;
   for (const Seat& seat : seats_) {
     const Contribution& contribution = seat.contribution;
@@ -214,7 +213,7 @@ bool Round::MayOverflow() const {
                         : std::max(bound, contribution.peak);
   }
   // Half, to leave room for rounding on the way.
-  return bound > std::numeric_limits<float>::max() / 2;
+  return bound > largest / 2;
 }
 
 void Round::DropTensors() {

@@ -73,8 +73,8 @@ class Round {
   // Puts the seats in name order, which is the order of the sums. No seat is added afterwards.
   std::shared_ptr<RoundRecord> Close(uint64_t number, Moment now);
   Work Gather() const;
-  // False when the weighted sum of the contributions certainly fits a float32.
-  bool MayOverflow() const;
+  // False when the weighted sum of the contributions is certainly below `largest`.
+  bool MayPass(double largest) const;
   void DropTensors();
   // `skipped`, if not empty, is why the round changed nothing.
   void Count(uint64_t number, const std::string& skipped, Recent<Counted>& counted);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
@@ -120,7 +121,7 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   }));
 
   double scale = 1;
-  if (plan.training.clip_norm > 0 || round.MayOverflow()) {
+  if (plan.training.clip_norm > 0 || round.MayPass(std::numeric_limits<float>::max())) {
     GW_CO_RETURN_IF_ERROR(
         co_await Sweep(executor, pass->slice_count(), [&](size_t slice) { pass->Measure(slice); }));
     if (!std::isfinite(pass->GradientNorm())) {

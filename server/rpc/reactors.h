@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/wire/errors.h"
+#include "gradwire/error.h"
 #include "grpcpp/support/server_callback.h"
 #include "server/rpc/call.h"
 
@@ -28,17 +29,25 @@ class Reading : public Base {
 
   Request& request() { return request_; }
 
-  // False when the caller sends no more, or sent something that is not a Request.
+  // False when the caller sends no more.
   Task<absl::StatusOr<bool>> Read(Patience patience = Patience::kIdleTimeout) {
     request_.Clear();
+    // gRPC reports a malformed message as it does the stream's end, but parsing wipes this mark.
+    request_.mutable_unknown_fields()->AddVarint(kMark, 0);
     this->read_.pending = true;
     this->StartRead(&request_);
     GW_CO_ASSIGN_OR_RETURN(const bool ok, co_await this->Complete(this->read_, patience, nullptr));
     if (ok) GW_CO_RETURN_IF_ERROR(wire::RefuseUnknownFields(request_));
-    co_return ok;
+    const auto& unknown = request_.unknown_fields();
+    if (ok || (!unknown.empty() && unknown.field(0).number() == kMark)) co_return ok;
+    co_return Error(Reason::kInvalidRequest, "a message is not a well-formed ", request_.GetTypeName(),
+                    ": generate the stubs from Gradwire's protos, and keep text to UTF-8");
   }
 
  private:
+  // Protobuf keeps this field number for itself.
+  static constexpr int kMark = 19000;
+
   void OnReadDone(bool ok) final { this->OnOperationDone(this->read_, ok); }
 
   Request request_;

@@ -20,8 +20,7 @@ Task<absl::StatusOr<bool>> ReadHeader(CallType& call, bool first) {
   GW_CO_ASSIGN_OR_RETURN(const bool more,
                          co_await call.Read(first ? Patience::kIdleTimeout : Patience::kUnlimited));
   if (more ? call.request().has_header() : !first) co_return more;
-  co_return Error(Reason::kInvalidRequest, "an exchange must start with a well-formed ",
-                  call.request().GetTypeName(), " that has a header");
+  co_return Error(Reason::kInvalidRequest, "an exchange must start with a message that has a header");
 }
 
 // A bundle on its way in, from the chunk that came with the header to the last.
@@ -44,8 +43,7 @@ class Upload {
     GW_CO_ASSIGN_OR_RETURN(const bool more, co_await call.Read());
     if (!more) {
       co_return Error(Reason::kIncompleteUpload,
-                      "the stream ended, or a message was malformed, before a chunk with `last` "
-                      "set: nothing was counted");
+                      "the stream ended before a chunk with `last` set: nothing was counted");
     }
     if (call.request().has_header()) {
       co_return Error(Reason::kInvalidRequest,

@@ -1,0 +1,87 @@
+"""Measures the figures in docs/benchmarks.md: ./dev run python tests/bench/compare.py [ROW...]
+
+The two sides of a ratio run in turn, so that both see the same machine.
+"""
+
+import argparse
+import json
+import shlex
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+MIB = 2**20
+
+
+def report(command, flags):
+    output = subprocess.check_output([*command, *flags.split()], text=True)
+    return json.loads(next(line for line in reversed(output.splitlines()) if line.startswith("{")))
+
+
+def bench(flags):
+    return report(["gradwire", "bench", "--json"], flags)
+
+
+def against(ours, theirs, scale=1.0):
+    return ours["ms"] / theirs["ms"] * scale, f"{ours['ms']:.4g} ms against {theirs['ms']:.4g} ms"
+
+
+def added(result, since="idle", unit=None):
+    size = result["server_peak_bytes"] - result[f"server_{since}_bytes"]
+    late = result["server_peak_bytes"] - result["server_peak_at_half_bytes"]
+    details = f"{size / MIB:.0f} MiB, {late / MIB:.0f} MiB of it in the second half"
+    return size / (unit or result["model_bytes"]), details
+
+
+def per_byte(large, small):
+    return against(large, small, small["model_bytes"] / large["model_bytes"])
+
+
+def failover(result):
+    return result["failover_ms"] / 1e3, f"a round takes {result['ms']:.4g} ms"
+
+
+def rows(peer):
+    """Each row's target, which is an upper bound, and how to measure it."""
+    mlp = "--model mlp --steps 1000"
+    many = "--model mlp --steps 40 --workers"
+    return {
+        "fp32-vs-wire": (1.6, lambda: against(bench(""), peer("wire"))),
+        "fp16-vs-gloo": (0.85, lambda: against(bench("--compression fp16"), peer("gloo"))),
+        "mlp-vs-torch-rpc": (0.35, lambda: against(bench(mlp), peer(f"torch-rpc {mlp}"))),
+        "gpt2-per-byte": (1.2, lambda: per_byte(bench("--model gpt2 --steps 5"), bench(""))),
+        "memory-in-models": (8, lambda: added(bench("--steps 200"))),
+        "failover-seconds": (1, lambda: failover(bench("--scenario failover"))),
+        "256-vs-16-workers": (1.5, lambda: against(bench(f"{many} 256"), bench(f"{many} 16"), 1 / 16)),
+        "32-workers-in-1GiB": (
+            1.25,
+            lambda: added(bench("--workers 32 --steps 3 --memory-limit 1GiB"), unit=2**30),
+        ),
+        "16-readers-in-models": (1, lambda: added(bench("--scenario pull --workers 16"), "loaded")),
+        "pull-vs-half-wire": (
+            1.5,
+            lambda: against(bench("--scenario pull --workers 1 --steps 30"), peer("wire --workers 1 --steps 30"), 2),
+        ),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(rows(None)))
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--peers", default=Path(__file__).with_name("peers.py"), help="another peers script")
+    options = parser.parse_args()
+    table = rows(lambda flags: report([sys.executable, options.peers], flags))
+    if unknown := set(options.rows) - set(table):
+        parser.error(f"no such row: {shlex.join(unknown)}; choose from {', '.join(table)}")
+    for name in options.rows or table:
+        target, measure = table[name]
+        runs = sorted(measure() for _ in range(options.runs))
+        value, details = statistics.median_low(runs)
+        verdict = "met" if value <= target else "MISSED"
+        print(f"{name}: {value:.2f} ({runs[0][0]:.2f} to {runs[-1][0]:.2f}), target {target} {verdict}; {details}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""Times one training exchange in the systems that Gradwire is compared with.
+
+As in `gradwire bench`: each worker hands in a float32 gradient, the mean is taken, SGD with
+momentum is applied, and each worker ends with the new weights in its own tensors.
+"""
+
+import argparse
+import json
+import math
+import multiprocessing
+import os
+import socket
+import statistics
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+from torch.distributed import rpc
+
+WARM_UP = 2
+CHUNK = 2 << 20
+HOST = "127.0.0.1"
+# Peers keep freed memory too. Without this they spend much of their time on page faults.
+TUNING = {
+    "MALLOC_TRIM_THRESHOLD_": str(4 * 10**9),
+    "MALLOC_MMAP_THRESHOLD_": str(10**9),
+    "MALLOC_TOP_PAD_": str(64 << 20),
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TP_SOCKET_IFNAME": "lo",
+}
+
+
+def median_ms(job, exchange):
+    marks = [time.perf_counter()]
+    for _ in range(WARM_UP + job.steps):
+        exchange()
+        marks.append(time.perf_counter())
+    return 1e3 * statistics.median(b - a for a, b in zip(marks[WARM_UP:], marks[WARM_UP + 1 :], strict=False))
+
+
+class Replica:
+    """Weights, and their gradients as views of one flat tensor."""
+
+    def __init__(self, job):
+        self.weights = [torch.randn(shape) for shape in job.shapes]
+        self.flat = torch.randn(job.elements)
+        for weight, part in zip(self.weights, self.flat.split([w.numel() for w in self.weights]), strict=True):
+            weight.grad = part.view_as(weight)
+        self.optimizer = torch.optim.SGD(self.weights, lr=0.01, momentum=0.9, fused=True)
+
+
+def receive(connection, memory):
+    while memory:
+        count = connection.recv_into(memory, flags=socket.MSG_WAITALL)
+        assert count, "the other end has gone"
+        memory = memory[count:]
+
+
+def wire(job, rank):
+    """The same bytes up and then down over plain TCP, with no framing and no arithmetic."""
+    size = 4 * job.elements
+    payload = os.urandom(size)
+    if rank < job.workers:
+        weights = memoryview(bytearray(size))
+        job.listening.wait()
+        with socket.create_connection((HOST, job.port)) as link:
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return median_ms(job, lambda: (link.sendall(payload), receive(link, weights)))
+    everyone = threading.Barrier(job.workers)
+
+    def serve(link):
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sink = memoryview(bytearray(CHUNK))
+        for _ in range(WARM_UP + job.steps):
+            for left in range(size, 0, -CHUNK):
+                receive(link, sink[:left])
+            everyone.wait()
+            link.sendall(payload)
+
+    with socket.create_server((HOST, job.port)) as listener, ThreadPoolExecutor(job.workers) as pool:
+        job.listening.set()
+        list(pool.map(serve, (listener.accept()[0] for _ in range(job.workers))))
+    return None
+
+
+def gloo(job, rank):
+    """As DistributedDataParallel: a ring all-reduce of 25 MiB buckets, and a step on each worker."""
+    if rank == job.workers:
+        return None
+    dist.init_process_group("gloo", f"tcp://{HOST}:{job.port}", rank=rank, world_size=job.workers)
+    replica = Replica(job)
+    buckets = replica.flat.split(25 * 2**20 // 4)
+
+    def exchange():
+        for work in [dist.all_reduce(b.div_(job.workers), async_op=True) for b in buckets]:
+            work.wait()
+        replica.optimizer.step()
+
+    result = median_ms(job, exchange)
+    dist.destroy_process_group()
+    return result
+
+
+class RpcServer:
+    instance = None
+
+    def __init__(self, job):
+        self.replica, self.workers = Replica(job), job.workers
+        self.lock, self.waiting = threading.Lock(), []
+
+    def add(self, gradients):
+        with self.lock:
+            for weight, gradient in zip(self.replica.weights, gradients, strict=True):
+                weight.grad.add_(gradient, alpha=1 / self.workers)
+            self.waiting.append(answer := torch.futures.Future())
+            if len(self.waiting) == self.workers:
+                self.replica.optimizer.step()
+                self.replica.flat.zero_()
+                while self.waiting:
+                    self.waiting.pop().set_result(self.replica.weights)
+        return answer
+
+
+@rpc.functions.async_execution
+def contribute(gradients):
+    return RpcServer.instance.add(gradients)
+
+
+def torch_rpc(job, rank):
+    """PyTorch's batch-update parameter server, on TensorPipe's fastest TCP channel."""
+    if rank == job.workers:
+        RpcServer.instance = RpcServer(job)
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method=f"tcp://{HOST}:{job.port}", _transports=["uv"], _channels=["basic"]
+    )
+    rpc.init_rpc(f"rank{rank}", rank=rank, world_size=job.workers + 1, rpc_backend_options=options)
+    result = None
+    if rank < job.workers:
+        weights, gradients = ([torch.randn(shape) for shape in job.shapes] for _ in range(2))
+
+        def exchange():
+            for ours, new in zip(weights, rpc.rpc_sync(job.workers, contribute, (gradients,)), strict=True):
+                ours.copy_(new)
+
+        result = median_ms(job, exchange)
+    rpc.shutdown()
+    return result
+
+
+PEERS = {"wire": wire, "gloo": gloo, "torch-rpc": torch_rpc}
+
+
+def take_part(job, rank):
+    torch.set_num_threads(1)
+    milliseconds = PEERS[job.peer](job, rank)
+    if rank == 0:
+        print(json.dumps({"ms": milliseconds}), flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("--model", default="resnet50")
+    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=10)
+    job = parser.parse_args()
+    job.shapes = json.loads(subprocess.check_output(["gradwire", "bench-shapes", job.model]))
+    job.elements = sum(map(math.prod, job.shapes))
+    with socket.create_server((HOST, 0)) as probe:
+        job.port = probe.getsockname()[1]
+    os.environ.update(TUNING)
+    context = multiprocessing.get_context("spawn")
+    job.listening = context.Event()
+    # The last rank is the server.
+    processes = [context.Process(target=take_part, args=(job, r)) for r in range(job.workers + 1)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from support.server import Server
+from support.stubs import Stubs
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def start():
+    """Starts a server with the given flags, and returns stubs for it, with it as `.server`."""
+    started = []
+
+    def start_server(*flags, **options):
+        server = Server(*flags, **options)
+        stubs = Stubs(server.address)
+        stubs.server = server
+        started.append(stubs)
+        return stubs
+
+    yield start_server
+    for stubs in started:
+        stubs.server.stop()
+        stubs.channel.close()
+
+
+@pytest.fixture(scope="session")
+def _shared_server():
+    server = Server()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def api(_shared_server):
+    """Stubs for a server with default flags and no models."""
+    stubs = Stubs(_shared_server.address)
+    yield stubs
+    for part in stubs.status():
+        if part.HasField("model"):
+            stubs.delete(part.model.model.name)
+    stubs.channel.close()

@@ -1,0 +1,116 @@
+#include "common/codec/codec.h"
+
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <random>
+#include <vector>
+
+#include "hwy/targets.h"
+
+namespace gradwire {
+namespace {
+
+constexpr float kLargest = std::numeric_limits<float>::max();
+constexpr float kInfinite = std::numeric_limits<float>::infinity();
+
+// One byte off any alignment, as the pieces of a chunk may be.
+std::vector<std::byte> Encoded(Encoding encoding, const std::vector<float>& values) {
+  const Format format{DataType::kFloat32, encoding};
+  std::vector<std::byte> wire(format.Bytes(values.size()) + 1);
+  EXPECT_TRUE(
+      Encode(format, std::as_bytes(std::span(values)).data(), values.size(), wire.data() + 1));
+  return wire;
+}
+
+std::vector<float> RoundTrip(Encoding encoding, const std::vector<float>& values) {
+  std::vector<float> decoded(values.size());
+  EXPECT_TRUE(Decode({DataType::kFloat32, encoding}, Encoded(encoding, values).data() + 1,
+                     values.size(), std::as_writable_bytes(std::span(decoded)).data()));
+  return decoded;
+}
+
+std::vector<float> AnyBits(std::mt19937& random, size_t count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = std::bit_cast<float>(static_cast<uint32_t>(random()));
+  return values;
+}
+
+// Runs once for each instruction set that this processor has.
+class CodecTest : public testing::TestWithParam<int64_t> {
+  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+};
+
+TEST_P(CodecTest, KeepsHalfPrecisionAtEveryScale) {
+  std::mt19937 random(1);
+  std::uniform_real_distribution<float> mantissa(-2, 2);
+  for (int exponent = -100; exponent <= 126; ++exponent) {
+    std::vector<float> values(random() % 2100);
+    for (float& value : values) value = std::ldexp(mantissa(random), exponent);
+    const std::vector<float> fp16 = RoundTrip(Encoding::kFp16, values);
+    const std::vector<float> bf16 = RoundTrip(Encoding::kBf16, values);
+    for (size_t i = 0; i < values.size(); ++i) {
+      ASSERT_NEAR(fp16[i], values[i],
+                  std::abs(values[i]) * 0x1p-11 + std::ldexp(1.0, exponent - 37));
+      ASSERT_NEAR(bf16[i], values[i], std::abs(values[i]) * 0x1p-8);
+    }
+  }
+}
+
+TEST_P(CodecTest, FiniteValuesStayFiniteAndOthersStayAsTheyAre) {
+  std::mt19937 random(2);
+  std::vector<float> values = AnyBits(random, 50000);
+  values.insert(values.end(), {kLargest, -kLargest, kInfinite, -kInfinite, NAN, 0, 0x1p-149F});
+  for (const Encoding encoding : {Encoding::kFp16, Encoding::kBf16}) {
+    const std::vector<float> decoded = RoundTrip(encoding, values);
+    for (size_t i = 0; i < values.size(); ++i) {
+      ASSERT_EQ(std::isnan(decoded[i]), std::isnan(values[i])) << values[i];
+      ASSERT_EQ(std::isinf(decoded[i]), std::isinf(values[i])) << values[i];
+    }
+  }
+}
+
+TEST_P(CodecTest, GivesTheSameBitsAsTheBestInstructionSet) {
+  std::mt19937 random(3);
+  std::vector<float> values = AnyBits(random, 3000);
+  std::normal_distribution<float> normal;
+  for (int i = 0; i < 50001; ++i) values.push_back(std::ldexp(normal(random), -(i % 44)));
+  for (const Encoding encoding : {Encoding::kFp16, Encoding::kBf16}) {
+    hwy::SetSupportedTargetsForTest(GetParam());
+    const std::vector<std::byte> ours = Encoded(encoding, values);
+    hwy::SetSupportedTargetsForTest(0);
+    EXPECT_TRUE(ours == Encoded(encoding, values));
+  }
+}
+
+TEST_P(CodecTest, FindsAFaultInAnyPlace) {
+  for (const Encoding encoding : {Encoding::kNone, Encoding::kFp16, Encoding::kBf16}) {
+    for (const size_t place : {0, 15, 16, 1023, 1024, 1090}) {
+      std::vector<float> values(1091, 0.5);
+      for (const auto& [value, peak] :
+           {std::pair{-3.0F, 3.0F}, {NAN, kInfinite}, {-kInfinite, kInfinite}}) {
+        values[place] = value;
+        EXPECT_EQ(PeakMagnitude({DataType::kFloat32, encoding},
+                                Encoded(encoding, values).data() + 1, values.size()),
+                  peak);
+      }
+    }
+  }
+}
+
+TEST_P(CodecTest, RefusesAScaleThatWouldOverflow) {
+  std::vector<std::byte> wire = Encoded(Encoding::kFp16, {1});
+  std::memcpy(wire.data() + 1, &kLargest, sizeof kLargest);
+  std::array<std::byte, sizeof(float)> plain{};
+  EXPECT_FALSE(Decode({DataType::kFloat32, Encoding::kFp16}, wire.data() + 1, 1, plain.data()));
+}
+
+INSTANTIATE_TEST_SUITE_P(Simd, CodecTest, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
+                         [](const auto& target) { return hwy::TargetName(target.param); });
+
+}  // namespace
+}  // namespace gradwire
