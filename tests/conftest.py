@@ -1,6 +1,5 @@
 import pytest
 import torch
-
 from support.server import Server
 from support.stubs import Stubs
 

@@ -95,7 +95,8 @@ absl::StatusOr<std::vector<std::string>> Process::ReadLines(std::span<Process> p
 
 std::filesystem::path OwnExecutable() { return std::filesystem::read_symlink("/proc/self/exe"); }
 
-absl::StatusOr<LocalServer> LocalServer::Start(const std::vector<std::string>& flags, const std::string& listen) {
+absl::StatusOr<LocalServer> LocalServer::Start(const std::vector<std::string>& flags,
+                                               const std::string& listen) {
   const std::filesystem::path program = OwnExecutable().parent_path() / "gradwire-server";
   if (!std::filesystem::exists(program)) {
     return absl::NotFoundError(absl::StrCat("there is no ", program.string(),

@@ -41,7 +41,8 @@ std::filesystem::path OwnExecutable();
 
 // The gradwire-server beside this program, by default on a free port of this machine.
 struct LocalServer {
-  static absl::StatusOr<LocalServer> Start(const std::vector<std::string>& flags = {}, const std::string& listen = "127.0.0.1:0");
+  static absl::StatusOr<LocalServer> Start(const std::vector<std::string>& flags = {},
+                                           const std::string& listen = "127.0.0.1:0");
 
   Process process;
   std::string address;

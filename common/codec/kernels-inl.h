@@ -124,6 +124,8 @@ inline void EncodeFp16(const std::byte* plain, size_t count, std::byte* wire) {
       continue;
     }
     ForEachVector(floats, length, [&](size_t first, size_t lanes) HWY_ATTR {
+      // This pass is from the cache, so the memory bus is free to bring the next block.
+      hwy::Prefetch(block + (kBlockElements + first) * sizeof(float));
       const auto scaled = hn::Mul(Read(floats, block, first, lanes), hn::Set(floats, inverse));
       Write(hn::DemoteTo(halves, scaled), halves, wire + kScaleBytes, first, lanes);
     });
@@ -162,6 +164,7 @@ inline bool DecodeFp16(const std::byte* wire, size_t count, std::byte* plain) {
     const bool safe = std::isfinite(scale * kLargestHalf);
     if (!safe && !BlockStaysFinite(wire + kScaleBytes, length, scale)) return false;
     ForEachVector(floats, length, [&](size_t first, size_t lanes) HWY_ATTR {
+      hwy::Prefetch(wire + kBlockBytes + 2 * first);
       const auto values = Widen(floats, Read(halves, wire + kScaleBytes, first, lanes));
       Write(hn::Mul(values, hn::Set(floats, scale)), floats, plain, done + first, lanes);
     });
@@ -202,7 +205,8 @@ inline void CopyPastCache(const std::byte* from, size_t size, std::byte* to) {
   size_t done = std::min(size, -reinterpret_cast<uintptr_t>(to) % kLine);
   std::memcpy(to, from, done);
   for (const size_t end = size - (size - done) % kLine; done < end; done += hn::Lanes(bytes)) {
-    hn::Stream(Read(bytes, from, done, hn::Lanes(bytes)), bytes, reinterpret_cast<uint8_t*>(to) + done);
+    hn::Stream(Read(bytes, from, done, hn::Lanes(bytes)), bytes,
+               reinterpret_cast<uint8_t*>(to) + done);
   }
   std::memcpy(to + done, from + done, size - done);
   hwy::FlushStream();

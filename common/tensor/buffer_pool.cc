@@ -16,13 +16,21 @@ namespace {
 // Below this, malloc reuses memory well enough.
 constexpr size_t kSmallestPooled = 64 * kKiB;
 
+// Blocks start this far into a page. The kernel copies what is sent to just past the start of a
+// page of its own, behind the message's header, and AMD processors copy 15 times slower when the
+// target is 1 to 31 bytes ahead of the source within a page.
+constexpr size_t kPageOffset = 17 * 64;
+
 std::byte* Map(size_t size) {
+  size += kPageOffset;
   void* block = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (block == MAP_FAILED) throw std::bad_alloc();
   // Only advice: huge pages save most of the faults and TLB misses where the kernel grants them.
   if (size >= 2 * kMiB) madvise(block, size, MADV_HUGEPAGE);
-  return static_cast<std::byte*>(block);
+  return static_cast<std::byte*>(block) + kPageOffset;
 }
+
+void Unmap(std::byte* block, size_t size) { munmap(block - kPageOffset, size + kPageOffset); }
 
 }  // namespace
 
@@ -88,7 +96,7 @@ class BufferPool::Blocks {
   void DropOldest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     // Equal keys stay in the order they were added, so the oldest is the first of its size.
     const size_t size = by_age_.front().size;
-    munmap(Remove(by_size_.lower_bound(size)), size);
+    Unmap(Remove(by_size_.lower_bound(size)), size);
   }
 
   const uint64_t ceiling_;

@@ -1,7 +1,6 @@
 #include "common/wire/transport.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "common/base/limits.h"
 #include "grpc/impl/channel_arg_names.h"

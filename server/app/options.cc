@@ -42,7 +42,8 @@ std::string CheckSeconds(const std::string& text) {
 }  // namespace
 
 std::variant<Options, int> ParseOptions(int argc, char** argv) {
-  Options options{.memory_limit = UsableMemory() / 4 * kDefaultMemoryQuarters, .threads = UsableProcessors()};
+  Options options{.memory_limit = UsableMemory() / 4 * kDefaultMemoryQuarters,
+                  .threads = UsableProcessors()};
   double idle_timeout = options.idle_timeout.count();
   double keepalive = options.keepalive.count();
 

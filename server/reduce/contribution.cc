@@ -95,7 +95,8 @@ void Contribution::Stage(const Run& run) {
   const Format format = entry.format();
   Buffer& tensor = sent.tensors[run.tensor];
   if (!tensor) tensor = reservation.Allocate(entry.wire_bytes());
-  Copy(run.wire, format.Bytes(run.elements), tensor.get() + format.Bytes(run.first_element), StoreFor(sent.layout->wire_bytes()));
+  Copy(run.wire, format.Bytes(run.elements), tensor.get() + format.Bytes(run.first_element),
+       StoreFor(sent.layout->wire_bytes()));
   if (entry.spec.is_buffer) return;
 
   const double magnitude = PeakMagnitude(format, run.wire, run.elements);

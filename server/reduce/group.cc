@@ -30,8 +30,10 @@ uint64_t ResultBytes(const Layout::Entry& entry) {
 std::string DescribeOverflow(const Bundle& sums) {
   for (size_t i = 0; i < sums.tensors.size(); ++i) {
     const Layout::Entry& entry = (*sums.layout)[i];
-    if (!entry.spec.is_buffer && std::isinf(PeakMagnitude(entry.format(), sums.tensors[i].get(), entry.own_elements()))) {
-      return absl::StrCat("the sum of tensor ", Quoted(entry.spec.name), " is too large for ", NameOf(entry.spec.dtype));
+    if (!entry.spec.is_buffer &&
+        std::isinf(PeakMagnitude(entry.format(), sums.tensors[i].get(), entry.own_elements()))) {
+      return absl::StrCat("the sum of tensor ", Quoted(entry.spec.name), " is too large for ",
+                          NameOf(entry.spec.dtype));
     }
   }
   return "";

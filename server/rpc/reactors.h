@@ -40,7 +40,8 @@ class Reading : public Base {
     if (ok) GW_CO_RETURN_IF_ERROR(wire::RefuseUnknownFields(request_));
     const auto& unknown = request_.unknown_fields();
     if (ok || (!unknown.empty() && unknown.field(0).number() == kMark)) co_return ok;
-    co_return Error(Reason::kInvalidRequest, "a message is not a well-formed ", request_.GetTypeName(),
+    co_return Error(Reason::kInvalidRequest, "a message is not a well-formed ",
+                    request_.GetTypeName(),
                     ": generate the stubs from Gradwire's protos, and keep text to UTF-8");
   }
 

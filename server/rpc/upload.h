@@ -20,7 +20,8 @@ Task<absl::StatusOr<bool>> ReadHeader(CallType& call, bool first) {
   GW_CO_ASSIGN_OR_RETURN(const bool more,
                          co_await call.Read(first ? Patience::kIdleTimeout : Patience::kUnlimited));
   if (more ? call.request().has_header() : !first) co_return more;
-  co_return Error(Reason::kInvalidRequest, "an exchange must start with a message that has a header");
+  co_return Error(Reason::kInvalidRequest,
+                  "an exchange must start with a message that has a header");
 }
 
 // A bundle on its way in, from the chunk that came with the header to the last.

@@ -53,7 +53,10 @@ def rows(peer):
         "gpt2-per-byte": (1.2, lambda: per_byte(bench("--model gpt2 --steps 5"), bench(""))),
         "memory-in-models": (8, lambda: added(bench("--steps 200"))),
         "failover-seconds": (1, lambda: failover(bench("--scenario failover"))),
-        "256-vs-16-workers": (1.5, lambda: against(bench(f"{many} 256"), bench(f"{many} 16"), 1 / 16)),
+        "256-vs-16-workers": (
+            1.5,
+            lambda: against(bench(f"{many} 256"), bench(f"{many} 16"), 1 / 16),
+        ),
         "32-workers-in-1GiB": (
             1.25,
             lambda: added(bench("--workers 32 --steps 3 --memory-limit 1GiB"), unit=2**30),
@@ -61,7 +64,11 @@ def rows(peer):
         "16-readers-in-models": (1, lambda: added(bench("--scenario pull --workers 16"), "loaded")),
         "pull-vs-half-wire": (
             1.5,
-            lambda: against(bench("--scenario pull --workers 1 --steps 30"), peer("wire --workers 1 --steps 30"), 2),
+            lambda: against(
+                bench("--scenario pull --workers 1 --steps 30"),
+                peer("wire --workers 1 --steps 30"),
+                2,
+            ),
         ),
     }
 
@@ -70,7 +77,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(rows(None)))
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--peers", default=Path(__file__).with_name("peers.py"), help="another peers script")
+    parser.add_argument(
+        "--peers", default=Path(__file__).with_name("peers.py"), help="another peers script"
+    )
     options = parser.parse_args()
     table = rows(lambda flags: report([sys.executable, options.peers], flags))
     if unknown := set(options.rows) - set(table):
@@ -80,7 +89,10 @@ def main():
         runs = sorted(measure() for _ in range(options.runs))
         value, details = statistics.median_low(runs)
         verdict = "met" if value <= target else "MISSED"
-        print(f"{name}: {value:.2f} ({runs[0][0]:.2f} to {runs[-1][0]:.2f}), target {target} {verdict}; {details}", flush=True)
+        print(
+            f"{name}: {value:.2f} ({runs[0][0]:.2f} to {runs[-1][0]:.2f}), target {target} {verdict}; {details}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -38,7 +38,9 @@ def median_ms(job, exchange):
     for _ in range(WARM_UP + job.steps):
         exchange()
         marks.append(time.perf_counter())
-    return 1e3 * statistics.median(b - a for a, b in zip(marks[WARM_UP:], marks[WARM_UP + 1 :], strict=False))
+    return 1e3 * statistics.median(
+        b - a for a, b in zip(marks[WARM_UP:], marks[WARM_UP + 1 :], strict=False)
+    )
 
 
 class Replica:
@@ -47,7 +49,9 @@ class Replica:
     def __init__(self, job):
         self.weights = [torch.randn(shape) for shape in job.shapes]
         self.flat = torch.randn(job.elements)
-        for weight, part in zip(self.weights, self.flat.split([w.numel() for w in self.weights]), strict=True):
+        for weight, part in zip(
+            self.weights, self.flat.split([w.numel() for w in self.weights]), strict=True
+        ):
             weight.grad = part.view_as(weight)
         self.optimizer = torch.optim.SGD(self.weights, lr=0.01, momentum=0.9, fused=True)
 
@@ -80,7 +84,10 @@ def wire(job, rank):
             everyone.wait()
             link.sendall(payload)
 
-    with socket.create_server((HOST, job.port)) as listener, ThreadPoolExecutor(job.workers) as pool:
+    with (
+        socket.create_server((HOST, job.port)) as listener,
+        ThreadPoolExecutor(job.workers) as pool,
+    ):
         job.listening.set()
         list(pool.map(serve, (listener.accept()[0] for _ in range(job.workers))))
     return None
@@ -142,7 +149,9 @@ def torch_rpc(job, rank):
         weights, gradients = ([torch.randn(shape) for shape in job.shapes] for _ in range(2))
 
         def exchange():
-            for ours, new in zip(weights, rpc.rpc_sync(job.workers, contribute, (gradients,)), strict=True):
+            for ours, new in zip(
+                weights, rpc.rpc_sync(job.workers, contribute, (gradients,)), strict=True
+            ):
                 ours.copy_(new)
 
         result = median_ms(job, exchange)

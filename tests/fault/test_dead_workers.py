@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from support.server import eventually
 from support.stubs import background, seconds
 

@@ -3,7 +3,6 @@ import uuid
 
 import pytest
 import torch
-
 from support.bundles import FP16, Buffer
 from support.server import eventually
 from support.stubs import background, refused, seconds, together

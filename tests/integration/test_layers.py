@@ -3,7 +3,6 @@
 import re
 
 import pytest
-
 from support.server import ROOT
 
 COMMON = ["gradwire/", "common/base/", "common/codec/", "common/tensor/"]

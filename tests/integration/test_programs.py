@@ -9,7 +9,6 @@ import socket
 import subprocess
 
 import pytest
-
 from support.server import BIN, run
 
 ZERO = {"w": [0.0]}

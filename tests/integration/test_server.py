@@ -9,7 +9,6 @@ import grpc
 import pytest
 import torch
 from gradwire.v1 import reduce_pb2, weights_pb2
-
 from support.bundles import chunks
 from support.server import eventually, run
 from support.stubs import Stream, Stubs, background, refused, reply_of, requests

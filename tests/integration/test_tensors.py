@@ -7,7 +7,6 @@ import pytest
 import torch
 from gradwire.v1 import tensor_pb2 as pb
 from gradwire.v1 import weights_pb2
-
 from support.bundles import BF16, CHUNK, DTYPES, FP16, Alias, Buffer, chunks, pack, same_bits, spec
 from support.server import eventually
 from support.stubs import refused, sgd
