@@ -89,10 +89,8 @@ def main():
         runs = sorted(measure() for _ in range(options.runs))
         value, details = statistics.median_low(runs)
         verdict = "met" if value <= target else "MISSED"
-        print(
-            f"{name}: {value:.2f} ({runs[0][0]:.2f} to {runs[-1][0]:.2f}), target {target} {verdict}; {details}",
-            flush=True,
-        )
+        spread = f"{runs[0][0]:.2f} to {runs[-1][0]:.2f}"
+        print(f"{name}: {value:.2f} ({spread}), target {target} {verdict}; {details}", flush=True)
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ def wire(job, rank):
 
 
 def gloo(job, rank):
-    """As DistributedDataParallel: a ring all-reduce of 25 MiB buckets, and a step on each worker."""
+    """As DistributedDataParallel: a ring all-reduce of 25 MiB buckets, then a step on each."""
     if rank == job.workers:
         return None
     dist.init_process_group("gloo", f"tcp://{HOST}:{job.port}", rank=rank, world_size=job.workers)

@@ -1,6 +1,7 @@
 """What goes in comes out, and what is malformed is refused with nothing changed."""
 
 import random
+import re
 import zlib
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from gradwire.v1 import tensor_pb2 as pb
 from gradwire.v1 import weights_pb2
 from support.bundles import BF16, CHUNK, DTYPES, FP16, Alias, Buffer, chunks, pack, same_bits, spec
-from support.server import eventually
+from support.server import ROOT, eventually
 from support.stubs import refused, sgd
 
 ODD_SHAPES = {"first": (5,), "scalar": (), "one": (1,), "none": (0,), "flat": (3, 0), "end": (2, 3)}
@@ -208,7 +209,15 @@ def test_a_malformed_bundle_changes_nothing(api, case, call):
 def test_a_terabyte_is_refused_before_any_of_it_is_sent(api):
     with refused("RESOURCE_EXHAUSTED", "TOO_LARGE", "1.0 TiB", "--memory-limit"):
         api.push_chunks([chunk(spec("w", 2**38), size=4, last=False)])
-    assert api.status()[1:] == [part for part in api.status() if part.HasField("group")]
+    assert not any(part.HasField("model") for part in api.status())
+
+
+def test_the_protocol_pages_example_is_what_the_server_sends(api):
+    api.push({"w": [1.0, -2.0]})
+    page = (ROOT / "docs/protocol.md").read_text()
+    for name, encoding in [("none", 0), ("BF16", BF16), ("FP16", FP16)]:
+        shown = re.search(rf"^{name}((?: {{1,3}}[0-9a-f]{{2}})+)", page, re.M)[1]
+        assert next(api.start_pull(encoding=encoding)).chunk.data == bytes.fromhex(shown)
 
 
 def test_compression_never_makes_a_value_infinite(api):

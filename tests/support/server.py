@@ -49,7 +49,7 @@ class Server:
         self.process.wait()
 
     def stop(self):
-        """Every test ends here, so each one checks that the server survived it and exits cleanly."""
+        """Every test ends here, so each checks that the server survived it and exits cleanly."""
         if self.killed:
             return
         self.process.terminate()
