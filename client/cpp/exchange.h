@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include "client/cpp/connection.h"
 #include "client/cpp/incoming.h"
@@ -35,7 +34,10 @@ class Exchanges {
   // The last response, which has the result.
   absl::StatusOr<Response> Run(const Request& header, const Outgoing& outgoing,
                                Incoming& incoming) {
-    if (!stream_) stream_ = (connection_.reduce().*method_)(context_.emplace(connection_).get());
+    if (!stream_) {
+      context_ = std::make_unique<Context>(connection_);
+      stream_ = (connection_.reduce().*method_)(context_->get());
+    }
     absl::Status status = outgoing.WriteTo(*stream_, header, connection_.pool());
     for (Response response; status.ok() && stream_->Read(&response);) {
       if (response.has_chunk()) status = incoming.Add(response.chunk());
@@ -61,7 +63,7 @@ class Exchanges {
 
   Connection& connection_;
   const Method method_;
-  std::optional<Context> context_;
+  std::unique_ptr<Context> context_;
   std::unique_ptr<Stream> stream_;
 };
 

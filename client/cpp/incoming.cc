@@ -24,10 +24,10 @@ absl::Status Incoming::Add(const v1::TensorChunk& chunk) {
   if (!reader_) {
     GW_RETURN_IF_ERROR(wire::AddSpecs(chunk, layout_));
     if (!wire::EndsSpecs(chunk)) return absl::OkStatus();
-    if (targets_ != nullptr) {
-      GW_RETURN_IF_ERROR(MatchToTargets());
+    if (pool_) {
+      Allocate(*pool_);
     } else {
-      Allocate();
+      GW_RETURN_IF_ERROR(MatchToTargets());
     }
     reader_.emplace(layout_, [this](const Run& run) {
       return DecodeRun(layout_, run, places_[run.tensor].data());
@@ -45,10 +45,10 @@ absl::Status Incoming::Add(const v1::TensorChunk& chunk) {
   return absl::OkStatus();
 }
 
-void Incoming::Allocate() {
+void Incoming::Allocate(const BufferPool& pool) {
   for (const Layout::Entry& entry : layout_) {
     const Buffer memory =
-        entry.is_alias() ? tensors_[entry.owner].owner : pool_->Allocate(entry.plain_bytes());
+        entry.is_alias() ? tensors_[entry.owner].owner : pool.Allocate(entry.plain_bytes());
     places_.emplace_back(memory.get(), layout_[entry.owner].plain_bytes());
     tensors_.push_back({entry.spec, places_.back(), memory});
   }

@@ -33,7 +33,7 @@ class Incoming {
   std::vector<Tensor> TakeTensors() { return std::move(tensors_); }
 
  private:
-  void Allocate();
+  void Allocate(const BufferPool& pool);
   absl::Status MatchToTargets();
 
   std::optional<BufferPool> pool_;

@@ -79,8 +79,8 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
       NewContributor(*state.connection, options.weight, options.metrics);
   *header.mutable_base() = wire::ToProto(state.held.version);
   header.set_reply(static_cast<v1::Reply>(state.options.reply));
-  header.set_reply_encoding(static_cast<v1::Encoding>(
-      state.options.reply_compression.value_or(state.options.compression)));
+  header.set_reply_encoding(
+      static_cast<v1::Encoding>(state.options.reply_encoding.value_or(state.options.compression)));
   *header.mutable_groups() = wire::ToProto(options.groups);
 
   return internal::Retries(*state.connection).Run([&]() -> absl::StatusOr<StepResult> {

@@ -59,7 +59,7 @@ absl::StatusOr<Reduced> Client::AllReduce(std::string_view group,
   *header.mutable_contributor() = NewContributor(*connection_, options.weight, options.metrics);
   *header.mutable_round() = wire::ToProto(options.round);
   header.set_reply_encoding(
-      static_cast<v1::Encoding>(options.reply_compression.value_or(options.compression)));
+      static_cast<v1::Encoding>(options.reply_encoding.value_or(options.compression)));
   header.set_tag(options.tag);
 
   internal::Exchanges<v1::AllReduceRequest, v1::AllReduceResponse> call(

@@ -1,6 +1,8 @@
 #include "common/base/text.h"
 
 #include <array>
+#include <bit>
+#include <cmath>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -25,10 +27,9 @@ std::string Quoted(std::string_view text) {
 std::string FormatBytes(uint64_t bytes) {
   if (bytes < 1024) return absl::StrCat(bytes, " B");
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  double value = static_cast<double>(bytes) / 1024;
-  size_t unit = 0;
-  for (; value >= 1024; value /= 1024) ++unit;
-  return absl::StrFormat("%.1f %s", value, kUnits.at(unit));
+  const int power = (static_cast<int>(std::bit_width(bytes)) - 1) / 10;
+  return absl::StrFormat("%.1f %s", std::ldexp(static_cast<double>(bytes), -10 * power),
+                         kUnits.at(power - 1));
 }
 
 std::string FormatType(const TensorSpec& spec) {

@@ -13,7 +13,7 @@ constexpr size_t kMaxBytes = 4 * kMiB;
 // In memory, which is more than on the wire.
 size_t SizeOf(const RoundRecord& record) {
   size_t bytes = sizeof record;
-  for (const std::string& worker : record.workers) bytes += sizeof worker + worker.size();
+  for (const std::string& worker : record.workers) bytes += sizeof(std::string) + worker.size();
   for (const auto& [name, value] : record.metrics) bytes += 80 + name.size();
   return bytes;
 }

@@ -153,7 +153,7 @@ void Trainer::SelectChanging(const Snapshot& snapshot, bool since_push) {
     if (earlier || plan_->Changes(tensor)) changing->push_back(tensor);
   }
   // The same object where it is the same list, so that pulls and steps share one encoding.
-  changing_ = *changing == *snapshot.all ? snapshot.all : std::move(changing);
+  changing_ = *changing == *snapshot.all ? snapshot.all : changing;
 }
 
 absl::Status Trainer::OnPush(const SnapshotPtr& next, const Layout& pushed, Publish publish) {

@@ -78,6 +78,7 @@ class Await {
   bool await_suspend(std::coroutine_handle<> handle) {
     return future_.NotifyWhenReady([&executor = executor_, handle] { executor.Post(handle); });
   }
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only a value resumes it.
   T await_resume() { return future_.Take().value(); }
 
  private:

@@ -21,7 +21,8 @@ class Recent {
   }
 
   void Add(const std::string& key, Value value) {
-    if (key.empty() || !values_.emplace(key, std::move(value)).second) return;
+    if (key.empty() || values_.contains(key)) return;
+    values_[key] = std::move(value);
     order_.push_back(key);
     if (order_.size() > capacity_) {
       values_.erase(order_.front());

@@ -63,7 +63,7 @@ class Relay {
     if (from.revents == 0) return true;
     std::array<char, 65536> buffer;
     const ssize_t size = read(from.fd, buffer.data(), buffer.size());
-    if (size > 0 && (allowances_.at(direction) -= size) < 0) {
+    if (size > 0 && allowances_.at(direction).fetch_sub(size) < size) {
       allowances_.at(direction) = INT64_MAX;
       ++cuts_;
       return false;

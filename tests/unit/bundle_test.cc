@@ -13,6 +13,7 @@ using Values = std::vector<std::vector<float>>;
 std::vector<OutgoingTensor> Borrow(const Layout& layout, const Values& values,
                                    const std::shared_ptr<void>& loan) {
   std::vector<OutgoingTensor> tensors;
+  tensors.reserve(layout.size());
   for (size_t i = 0; i < layout.size(); ++i) {
     tensors.push_back({layout[i].spec.name,
                        layout[i].format(),

@@ -109,6 +109,21 @@ TEST_P(CodecTest, RefusesAScaleThatWouldOverflow) {
   EXPECT_FALSE(Decode({DataType::kFloat32, Encoding::kFp16}, wire.data() + 1, 1, plain.data()));
 }
 
+TEST_P(CodecTest, CopiesPastTheCacheAtAnyAlignmentAndLength) {
+  std::mt19937 random(4);
+  const std::vector<float> values = AnyBits(random, 128);
+  const std::span from = std::as_bytes(std::span(values));
+  for (int trial = 0; trial < 500; ++trial) {
+    const std::span part = from.subspan(random() % 64, random() % 400);
+    const size_t offset = random() % 64;
+    std::vector<std::byte> to(from.size());
+    std::vector<std::byte> expected = to;
+    Copy(part.data(), part.size(), to.data() + offset, Store::kPastCache);
+    std::ranges::copy(part, expected.data() + offset);
+    ASSERT_EQ(to, expected);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Simd, CodecTest, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
                          [](const auto& target) { return hwy::TargetName(target.param); });
 

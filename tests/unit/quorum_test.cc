@@ -43,7 +43,8 @@ class Story {
                      Seconds(6)};
     for (size_t i = random_() % 6; i > 0; --i) Join(AnyWorker());
     model_.founders = model_.members;
-    round_.emplace(model_.policy, std::make_shared<Layout>(), roster_.members(), now_);
+    round_ =
+        std::make_unique<Round>(model_.policy, std::make_shared<Layout>(), roster_.members(), now_);
     Contribute(AnyWorker());
   }
 
@@ -99,7 +100,7 @@ class Story {
   SimpleRound model_;
   Roster roster_;
   Time now_;
-  std::optional<Round> round_;
+  std::unique_ptr<Round> round_;
   std::vector<AnswerFuture> calls_;
 };
 

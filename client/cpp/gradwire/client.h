@@ -65,9 +65,9 @@ struct AllReduceOptions {
   std::string tag;
   double weight = 1;
   Metrics metrics;
-  // Both ways, unless `reply_compression` is set.
+  // Both ways, unless `reply_encoding` is set.
   Encoding compression = Encoding::kNone;
-  std::optional<Encoding> reply_compression;
+  std::optional<Encoding> reply_encoding;
 };
 
 struct Snapshot {

@@ -19,9 +19,9 @@ struct OptimizerOptions {
   // False: settings that the server has already stay, and must agree in all but the groups'
   // numbers, such as learning rates. True: these take their place.
   bool replace = false;
-  // Both ways, unless `reply_compression` is set.
+  // Both ways, unless `reply_encoding` is set.
   Encoding compression = Encoding::kNone;
-  std::optional<Encoding> reply_compression;
+  std::optional<Encoding> reply_encoding;
   Reply reply = Reply::kWait;
   // Used if this worker is the one that creates the model.
   Metadata metadata;
