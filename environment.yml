@@ -22,11 +22,19 @@ dependencies:
   - grpcio=1.80
   - protobuf=6.33.5
   - numpy=2
+  - tqdm=4
+  - gymnasium=1
+  - matplotlib-base=3
   - pytest=9
+  - uv=0.12
+  - go-nocgo=1.26
+  - nodejs>=22
   - grpcurl=1.9
   - clang-tools=22.1
   - clangxx=22.1
   - buf=1.66
   - ruff=0.16
   - mypy=1.20
+  - types-protobuf
+  - types-tqdm
   - shellcheck=0.11

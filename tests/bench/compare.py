@@ -23,6 +23,10 @@ def bench(flags):
     return report(["gradwire", "bench", "--json"], flags)
 
 
+def python(flags):
+    return report([sys.executable, Path(__file__).with_name("python_workers.py")], flags)
+
+
 def against(ours, theirs, scale=1.0):
     return ours["ms"] / theirs["ms"] * scale, f"{ours['ms']:.4g} ms against {theirs['ms']:.4g} ms"
 
@@ -40,6 +44,11 @@ def per_byte(large, small):
 
 def failover(result):
     return result["failover_ms"] / 1e3, f"a round takes {result['ms']:.4g} ms"
+
+
+def extra(result):
+    size = result["worker_extra_bytes"]
+    return size / result["model_bytes"], f"{size / MIB:.0f} MiB"
 
 
 def rows(peer):
@@ -70,6 +79,10 @@ def rows(peer):
                 2,
             ),
         ),
+        "python-fp32": (1.5, lambda: against(python(""), peer("torch-rpc"))),
+        "python-fp16": (1.0, lambda: against(python("--compression fp16"), peer("torch-rpc"))),
+        "python-mlp": (0.8, lambda: against(python(mlp), peer(f"torch-rpc {mlp}"))),
+        "python-memory-in-models": (1, lambda: extra(python("--compression fp16"))),
     }
 
 

@@ -5,6 +5,7 @@ import sys
 import threading
 
 import grpc
+
 from gradwire.v1 import reduce_pb2 as pb
 from gradwire.v1 import reduce_pb2_grpc
 

@@ -6,9 +6,10 @@ import math
 
 import pytest
 import torch
-from gradwire.v1 import reduce_pb2 as pb
 from support.bundles import BF16, FP16, Buffer, raw
 from support.stubs import background, refused, sgd
+
+from gradwire.v1 import reduce_pb2 as pb
 
 
 def adam(**fields):

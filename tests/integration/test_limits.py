@@ -3,10 +3,11 @@
 import grpc
 import pytest
 import torch
-from gradwire.v1 import weights_pb2
 from support.bundles import chunks
 from support.server import eventually
 from support.stubs import Stream, Stubs, background, refused, requests, sgd
+
+from gradwire.v1 import weights_pb2
 
 MIB = 2**20
 EXHAUSTED = "RESOURCE_EXHAUSTED"

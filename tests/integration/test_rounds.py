@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from gradwire.v1 import reduce_pb2 as pb
 from support.bundles import Buffer, chunks
 from support.server import eventually
 from support.stubs import Stream, background, refused, reply_of, seconds, sgd
+
+from gradwire.v1 import reduce_pb2 as pb
 
 ONE = {"w": [1.0]}
 ZERO = {"w": [0.0]}

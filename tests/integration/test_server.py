@@ -8,10 +8,11 @@ import time
 import grpc
 import pytest
 import torch
-from gradwire.v1 import reduce_pb2, weights_pb2
 from support.bundles import chunks
 from support.server import eventually, run
 from support.stubs import Stream, Stubs, background, refused, reply_of, requests
+
+from gradwire.v1 import reduce_pb2, weights_pb2
 
 # Field 99, holding the number 1.
 UNKNOWN_FIELD = b"\x98\x06\x01"

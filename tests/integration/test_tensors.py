@@ -6,11 +6,12 @@ import zlib
 
 import pytest
 import torch
-from gradwire.v1 import tensor_pb2 as pb
-from gradwire.v1 import weights_pb2
 from support.bundles import BF16, CHUNK, DTYPES, FP16, Alias, Buffer, chunks, pack, same_bits, spec
 from support.server import ROOT, eventually
 from support.stubs import refused, sgd
+
+from gradwire.v1 import tensor_pb2 as pb
+from gradwire.v1 import weights_pb2
 
 ODD_SHAPES = {"first": (5,), "scalar": (), "one": (1,), "none": (0,), "flat": (3, 0), "end": (2, 3)}
 

@@ -3,10 +3,11 @@ import itertools
 import grpc
 import pytest
 import torch
-from gradwire.v1 import weights_pb2 as pb
 from support.bundles import Alias, chunks
 from support.server import eventually
 from support.stubs import Stream, Stubs, background, refused, requests, seconds, together
+
+from gradwire.v1 import weights_pb2 as pb
 
 
 def values(pulled):

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+
 from gradwire.v1 import tensor_pb2 as pb
 
 CHUNK = 2 << 20

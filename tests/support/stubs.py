@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
+
 from gradwire.v1 import admin_pb2, admin_pb2_grpc, reduce_pb2_grpc, weights_pb2_grpc
 from gradwire.v1 import reduce_pb2 as reduce
 from gradwire.v1 import weights_pb2 as weights
-
 from support.bundles import chunks, unpack
 from support.server import eventually
 

@@ -1,0 +1,52 @@
+"""Starts the examples' processes on this machine. Gradwire itself never starts workers."""
+
+import contextlib
+import multiprocessing.connection
+import os
+import subprocess
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.process import BaseProcess
+
+import torch
+
+import gradwire
+
+# Like "spawn", it is safe after gRPC has started. Unlike it, it imports PyTorch only once.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch._dynamo", "gradwire"])
+
+
+@contextlib.contextmanager
+def server() -> Iterator[gradwire.Client]:
+    """A client of $GRADWIRE_SERVER, or else of a new server, which workers then find there."""
+    with contextlib.ExitStack() as stack:
+        if "GRADWIRE_SERVER" not in os.environ:
+            command = ["gradwire-server", "--listen=127.0.0.1:0", "--log-level=warn"]
+            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            stack.callback(process.terminate)
+            assert process.stdout
+            os.environ["GRADWIRE_SERVER"] = process.stdout.readline().split()[-1].decode()
+        yield stack.enter_context(gradwire.connect())
+
+
+def start(work: Callable[..., None], rank: int, *arguments: object) -> BaseProcess:
+    process = PROCESSES.Process(target=_run, args=(work, rank, *arguments), daemon=True)
+    process.start()
+    return process
+
+
+def finish(processes: Iterable[BaseProcess]) -> None:
+    running = {process.sentinel: process for process in processes}
+    while running:
+        for sentinel in multiprocessing.connection.wait(running):
+            assert isinstance(sentinel, int)
+            process = running.pop(sentinel)
+            process.join()
+            if process.exitcode:
+                raise SystemExit("a worker failed: see its message above")
+
+
+def _run(work: Callable[..., None], rank: int, *arguments: object) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    work(rank, *arguments)

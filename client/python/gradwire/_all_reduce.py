@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+import contextlib
+
+from gradwire import _messages
+from gradwire._connection import Connection
+from gradwire._exchange import Exchanges
+from gradwire._placement import Destination, Into, NewTensors
+from gradwire._progress import Progress, meters_for
+from gradwire._tensors import Slot, Tensors, choose_framework, framework_of, new_slot, slots_of
+from gradwire._transport import Spec
+from gradwire.results import Reduced
+from gradwire.v1 import reduce_pb2
+
+
+def all_reduce(
+    connection: Connection,
+    header: reduce_pb2.AllReduceHeader,
+    tensors: Tensors,
+    into: Tensors | None,
+    encoding: int,
+    progress: Progress,
+) -> Reduced:
+    # What shares memory on one worker need not on another, so only a module's ties are sent.
+    slots = slots_of(tensors, ties=not hasattr(tensors, "keys"))
+    destination: Destination
+    if into is None:
+        destination = _like(slots)
+    else:
+        targets = slots_of(into, writable=True, ties=not hasattr(into, "keys"))
+        destination = Into(targets, fill_all=False)
+    request = reduce_pb2.AllReduceRequest(header=header)
+    sent = slots if header.contributor.weight else []
+    call = Exchanges(connection, "Reduce/AllReduce", reduce_pb2.AllReduceResponse)
+    with contextlib.closing(call), meters_for(progress, header.group) as meters:
+        response = connection.retry(
+            lambda: call.attempt(request, sent, encoding, destination, meters)
+        )
+    reduced = Reduced(destination.tensors or {})
+    vars(reduced).update(_messages.fields_of(response.result))
+    return reduced
+
+
+def _like(slots: list[Slot]) -> NewTensors:
+    """Each result is of the kind that was sent, and on its device."""
+    by_name = {slot.spec.name: slot for slot in slots}
+
+    def allocate(spec: Spec) -> Slot:
+        if not slots:
+            return new_slot(spec, choose_framework(None))
+        model = by_name.get(spec.name, slots[0])
+        return new_slot(spec, framework_of(model), getattr(model.value, "device", "cpu"))
+
+    return NewTensors(allocate)

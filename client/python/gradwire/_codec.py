@@ -1,0 +1,115 @@
+"""The wire encodings, which give the same bits as the C++ kernels."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradwire._transport import Spec
+from gradwire.errors import InvalidArgumentError
+from gradwire.v1 import tensor_pb2
+
+Array = NDArray[Any]
+
+_BLOCK = 1024
+# Elements at a time: few enough that each pass finds them in the cache.
+_BATCH = 128 * _BLOCK
+_WIDE: dict[int, Any] = {
+    tensor_pb2.DATA_TYPE_FLOAT32: np.float32,
+    tensor_pb2.DATA_TYPE_FLOAT64: np.float64,
+}
+_TOP_EXPONENT = 254
+_LARGEST_BF16 = np.uint32(0x7F7F0000).view(np.float32)
+
+
+def encoding_for(spec: Spec, asked: int) -> int:
+    return asked if spec.dtype in _WIDE and not spec.is_buffer else 0
+
+
+def encoded_size(encoding: int, count: int) -> int:
+    scales = math.ceil(count / _BLOCK) if encoding == tensor_pb2.ENCODING_FP16 else 0
+    return 2 * count + 4 * scales
+
+
+def encode(spec: Spec, encoding: int, plain: memoryview) -> Iterator[memoryview]:
+    for rows in _batches(np.frombuffer(plain, _WIDE[spec.dtype])):
+        with np.errstate(all="ignore"):
+            floats = rows.astype(np.float32, copy=False)
+            if floats is not rows and (np.isinf(floats) & np.isfinite(rows)).any():
+                raise InvalidArgumentError(
+                    f"tensor {spec.name!r} holds a value beyond float32's range, which compression "
+                    "would make infinite: send it with no compression",
+                    "NOT_ENCODABLE",
+                )
+            wire = _to_fp16(floats) if encoding == tensor_pb2.ENCODING_FP16 else _to_bf16(floats)
+        yield wire.reshape(-1).view(np.uint8).data
+
+
+def decode(spec: Spec, encoding: int, take: Callable[[int], memoryview], plain: memoryview) -> None:
+    """`take` gives the next so many bytes of the wire."""
+    for rows in _batches(np.frombuffer(plain, _WIDE[spec.dtype])):
+        encoded = take(encoded_size(encoding, rows.size))
+        wire = np.frombuffer(encoded, np.uint16).reshape(len(rows), -1)
+        floats = rows if rows.dtype == np.float32 else np.empty(rows.shape, np.float32)
+        with np.errstate(all="ignore"):
+            if encoding == tensor_pb2.ENCODING_FP16:
+                _convert(wire[:, 2:].copy().view(np.float16), floats)
+                floats *= wire[:, :2].view(np.float32)
+            else:
+                np.left_shift(wire, 16, out=floats.view(np.uint32), dtype=np.uint32)
+            if floats is not rows:
+                rows[:] = floats
+
+
+def _batches(values: Array) -> Iterator[Array]:
+    """The values with a block in each row. A short last block comes alone."""
+    whole = len(values) - len(values) % _BLOCK
+    for first in range(0, whole, _BATCH):
+        yield values[first : min(first + _BATCH, whole)].reshape(-1, _BLOCK)
+    if whole < len(values):
+        yield values[None, whole:]
+
+
+def _to_fp16(rows: Array) -> Array:
+    scaled = np.abs(rows)
+    # Without their signs, floats order as integers do, with infinity and then NaN on top.
+    exponents = scaled.view(np.int32).max(axis=1, keepdims=True) >> 23
+    extreme = exponents.max() >= _TOP_EXPONENT
+    if extreme:
+        finite = np.isfinite(rows)
+        exponents = np.where(finite, scaled, 0).view(np.int32).max(axis=1, keepdims=True) >> 23
+    scales = (np.maximum(exponents - 14, 1) << 23).view(np.float32)
+    np.multiply(rows, 1 / scales, out=scaled)
+    if extreme:
+        # In the top binade, 2^15 times the scale would be infinite.
+        np.clip(scaled, -32752, 32752, out=scaled, where=finite & (exponents == _TOP_EXPONENT))
+    wire = np.empty((len(rows), 2 + rows.shape[1]), np.float16)
+    wire[:, :2] = scales.view(np.float16)
+    _convert(scaled, wire[:, 2:])
+    return wire
+
+
+def _to_bf16(rows: Array) -> Array:
+    if not (rows.max() <= _LARGEST_BF16 and rows.min() >= -_LARGEST_BF16):
+        rows = np.where(np.isinf(rows), rows, rows.clip(-_LARGEST_BF16, _LARGEST_BF16))
+        rows[np.isnan(rows)] = np.nan
+    bits = rows.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += bits
+    rounded += 0x7FFF
+    rounded >>= 16
+    return rounded.astype(np.uint16)
+
+
+def _convert(source: Array, target: Array) -> None:
+    """NumPy converts halves one at a time, so a process that has PyTorch uses its SIMD kernels."""
+    if source.size > _BLOCK and (torch := sys.modules.get("torch")):
+        torch.from_numpy(target).copy_(torch.from_numpy(source))
+    else:
+        target[...] = source

@@ -1,0 +1,217 @@
+"""The channel to one server, and what all its calls share: ids, errors and retries."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from gradwire import _process, errors
+from gradwire._framing import CHUNK_BYTES
+from gradwire._grpc_transport import GrpcTransport
+from gradwire._transport import Response, Stream, Transport
+from gradwire.v1 import weights_pb2
+
+T = TypeVar("T")
+
+_FIRST_PAUSE = 0.05
+# gRPC's own back-off grows to two minutes, which would outlast a restarted server.
+_LONGEST_PAUSE = 1.0
+_RETRIED_REASONS = {"SHUTTING_DOWN", "READER_TOO_SLOW", "IDLE"}
+# By reason, or else by status code.
+_ERRORS: dict[str, type[errors.Error]] = {
+    "ROUND_TIMED_OUT": errors.TimedOutError,
+    "READER_TOO_SLOW": errors.LimitError,
+    "INVALID_ARGUMENT": errors.InvalidArgumentError,
+    "OUT_OF_RANGE": errors.InvalidArgumentError,
+    "NOT_FOUND": errors.NotFoundError,
+    "FAILED_PRECONDITION": errors.ConflictError,
+    "ALREADY_EXISTS": errors.ConflictError,
+    "ABORTED": errors.ConflictError,
+    "DEADLINE_EXCEEDED": errors.TimedOutError,
+    "RESOURCE_EXHAUSTED": errors.LimitError,
+    "UNIMPLEMENTED": errors.UnsupportedError,
+    "UNAVAILABLE": errors.UnavailableError,
+    # The server cancels a call when a stuck write keeps it from sending a status.
+    "CANCELLED": errors.UnavailableError,
+}
+
+
+class Connection:
+    """Thread-safe."""
+
+    def __init__(self, address: str, worker: str, retry_timeout: float, keepalive: float) -> None:
+        self.address = address
+        self.worker = worker
+        self.retry_timeout = retry_timeout
+        self.closed = threading.Event()
+        self._channel = _process.open_channel(address, _channel_options(keepalive))
+        self._transport: Transport = GrpcTransport(self._channel, _translate)
+        self._request_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count(1))
+        self.close = weakref.finalize(self, _close, self._channel, self.closed)
+
+    def await_server(self, timeout: float) -> None:
+        probe = weights_pb2.ListModelsRequest(page_size=1).SerializeToString()
+        call = self._channel.unary_unary("/gradwire.v1.Weights/ListModels")
+        try:
+            call(probe, timeout=timeout, wait_for_ready=True)
+        except grpc.RpcError as failure:
+            error = _translate(failure)
+            if isinstance(error, errors.UnsupportedError | errors.TimedOutError):
+                raise errors.UnavailableError(
+                    f"no Gradwire server answered at {self.address} within {timeout:g} s: start "
+                    "gradwire-server there, or check the address and its --listen"
+                ) from None
+            if not is_worth_retrying(error):
+                raise error from None
+
+    def request_id(self, given: str | None) -> str:
+        return next(self._request_ids) if given is None else given
+
+    def check_open(self) -> None:
+        _process.check_not_forked()
+        if self.closed.is_set():
+            raise errors.ClosedError("the client is closed: call gradwire.connect again") from None
+
+    def open(self, method: str, request: Message | None = None) -> Stream:
+        self.check_open()
+        try:
+            return self._transport.open(method, request)
+        except ValueError:
+            self.check_open()
+            raise
+
+    def call(self, method: str, request: Message | None = None) -> contextlib.closing[Stream]:
+        return contextlib.closing(self.open(method, request))
+
+    def retry(self, attempt: Callable[[], T]) -> T:
+        retries = Retries(self)
+        while True:
+            with retries.attempt():
+                return attempt()
+
+    def ask(self, method: str, request: Message, kind: type[Response]) -> Response:
+        """For a call with one response."""
+
+        def attempt() -> Response:
+            with self.call(method, request) as stream:
+                return expect(stream.receive(kind, None))
+
+        return self.retry(attempt)
+
+    def delete(self, method: str, request: Message, kind: type[Message]) -> None:
+        attempts = itertools.count()
+
+        def attempt() -> None:
+            # An earlier attempt may have deleted it, and lost only the answer.
+            gone = [errors.NotFoundError] if next(attempts) else []
+            with contextlib.suppress(*gone), self.call(method, request) as stream:
+                expect(stream.receive(kind, None))
+
+        self.retry(attempt)
+
+    def follow(self, method: str, request: Message, kind: type[Response]) -> Iterator[Response]:
+        """A call's responses. After an outage it starts again, from `request` as it then is."""
+        retries = Retries(self)
+        while True:
+            with retries.attempt(), self.call(method, request) as stream:
+                while (response := stream.receive(kind, None)) is not None:
+                    retries.note_progress()
+                    yield response
+                return
+
+
+class Retries:
+    """Decides whether a failed attempt is made again, and waits before it is."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._failing_since: float | None = None
+        self._pause = _FIRST_PAUSE
+
+    def note_progress(self) -> None:
+        self._failing_since = None
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Swallows an error that is worth another attempt."""
+        started = time.monotonic()
+        try:
+            self._connection.check_open()
+            yield
+        except errors.Error as error:
+            if not is_worth_retrying(error):
+                raise
+            self._connection.check_open()
+            self._wait_after(error, started)
+
+    def _wait_after(self, error: errors.Error, started: float) -> None:
+        now, timeout = time.monotonic(), self._connection.retry_timeout
+        # An attempt that long had reached the server, and failed for a new cause.
+        if self._failing_since is None or (now - started > timeout and not error.reason):
+            self._failing_since, self._pause = now, _FIRST_PAUSE
+        if now - self._failing_since >= timeout:
+            if error.reason:
+                raise error
+            raise errors.UnavailableError(
+                f"lost the server at {self._connection.address}, and it was not back within "
+                f"{timeout:g} s: check that it is running ({error})"
+            ) from None
+        # Jitter, so that workers who lost the server together do not return together. It leaves
+        # the program's own random numbers alone.
+        self._connection.closed.wait(self._pause * random.SystemRandom().uniform(0.5, 1))
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+
+def is_worth_retrying(error: errors.Error) -> bool:
+    if error.reason:
+        return error.reason in _RETRIED_REASONS
+    return isinstance(error, errors.UnavailableError)
+
+
+def expect(response: T | None) -> T:
+    if response is None:
+        raise errors.UnavailableError("the server ended the call early")
+    return response
+
+
+def _translate(failure: Any) -> errors.Error:
+    reason = dict(failure.trailing_metadata() or ()).get("gradwire-reason")
+    kind = _ERRORS.get(reason or "") or _ERRORS.get(failure.code().name, errors.Error)
+    return kind(failure.details(), reason)
+
+
+def _close(channel: grpc.Channel, closed: threading.Event) -> None:
+    if not _process.is_forked():
+        closed.set()
+        channel.close()
+
+
+def _channel_options(keepalive: float) -> dict[str, int]:
+    """Those of the C++ client, which gives the reasons."""
+    keepalive_ms = round(min(max(keepalive * 1e3, 1), 1e9))
+    return {
+        "grpc.http2.bdp_probe": 0,
+        "grpc.http2.lookahead_bytes": CHUNK_BYTES + (64 << 10),
+        "grpc.http2.max_frame_size": 4 << 20,
+        "grpc.keepalive_time_ms": keepalive_ms,
+        "grpc.keepalive_timeout_ms": keepalive_ms,
+        "grpc.http2.ping_timeout_ms": keepalive_ms,
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.max_pings_without_data": 0,
+        "grpc.use_local_subchannel_pool": 1,
+        "grpc.enable_http_proxy": 0,
+        "grpc.enable_retries": 0,
+        "grpc.initial_reconnect_backoff_ms": 100,
+        "grpc.max_reconnect_backoff_ms": round(_LONGEST_PAUSE * 1e3),
+        "grpc.dns_min_time_between_resolutions_ms": 1000,
+    }

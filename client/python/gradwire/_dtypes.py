@@ -1,0 +1,53 @@
+"""The protocol's element types, under the names that NumPy and PyTorch share."""
+
+import math
+
+from gradwire._transport import Spec
+from gradwire.errors import InvalidArgumentError, UnsupportedError
+from gradwire.v1 import tensor_pb2
+
+_SIZES = {
+    1: "int8 uint8 bool float8_e4m3fn float8_e5m2",
+    2: "float16 bfloat16 int16 uint16",
+    4: "float32 int32 uint32",
+    8: "float64 int64 uint64 complex64",
+}
+_TYPES = {
+    tensor_pb2.DataType.Value(f"DATA_TYPE_{name.upper()}"): (name, size)
+    for size, names in _SIZES.items()
+    for name in names.split()
+}
+_NUMBERS = {name: number for number, (name, _) in _TYPES.items()}
+
+
+def number_of(type_name: str, tensor: str) -> int:
+    if type_name in _NUMBERS:
+        return _NUMBERS[type_name]
+    raise InvalidArgumentError(
+        f"tensor {tensor!r} has the type {type_name}: convert it to one of {', '.join(_NUMBERS)}",
+        "INVALID_TENSOR",
+    )
+
+
+def name_of(spec: Spec) -> str:
+    if spec.dtype in _TYPES:
+        return _TYPES[spec.dtype][0]
+    raise UnsupportedError(
+        f"tensor {spec.name!r} has a type that this client lacks: upgrade it", "UNKNOWN_FIELD"
+    )
+
+
+def is_float(spec: Spec) -> bool:
+    return spec.dtype <= tensor_pb2.DATA_TYPE_BFLOAT16
+
+
+def is_reducible(spec: Spec) -> bool:
+    return spec.dtype <= tensor_pb2.DATA_TYPE_BOOL
+
+
+def size_in_bytes(spec: Spec) -> int:
+    return math.prod(spec.shape) * _TYPES[spec.dtype][1]
+
+
+def describe(spec: Spec) -> str:
+    return f"{name_of(spec)} {spec.shape}"

@@ -1,0 +1,200 @@
+"""The transport on grpcio. Tensors go a chunk at a time, so a transfer needs little memory."""
+
+from __future__ import annotations
+
+import math
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from gradwire import _codec, _framing
+from gradwire._dtypes import size_in_bytes
+from gradwire._transport import Meter, Placement, Response, Source, Spec, Target
+from gradwire.errors import Error, UnavailableError
+
+
+class GrpcTransport:
+    def __init__(self, channel: grpc.Channel, translate: Callable[[Any], Error]) -> None:
+        self._channel = channel
+        self._translate = translate
+
+    def open(self, method: str, request: Message | None = None) -> _Stream:
+        path = f"/gradwire.v1.{method}"
+        outbox = _Outbox()
+        # With no serializers, messages are plain bytes.
+        if request is None:
+            outbox.call = self._channel.stream_stream(path)(outbox.messages())
+        else:
+            outbox.call = self._channel.unary_stream(path)(request.SerializeToString())
+        return _Stream(outbox, self._translate)
+
+
+class _Outbox:
+    """What is yet to be sent. gRPC takes it on a thread of its own."""
+
+    def __init__(self) -> None:
+        self.call: Any = None
+        self.batches: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
+        self.failure: Exception | None = None
+
+    def messages(self) -> Iterator[bytes]:
+        try:
+            for batch in iter(self.batches.get, None):
+                yield from batch
+        except Exception as failure:
+            # gRPC would log it, and give the caller a bare UNKNOWN.
+            self.failure = failure
+            self.call.cancel()
+
+
+class _Stream:
+    def __init__(self, outbox: _Outbox, translate: Callable[[Any], Error]) -> None:
+        self._outbox = outbox
+        self._translate = translate
+
+    def send(
+        self,
+        request: Message,
+        tensors: Sequence[Source] | None = None,
+        encoding: int = 0,
+        meter: Meter | None = None,
+    ) -> None:
+        self._outbox.batches.put(_messages(request, tensors, encoding, meter))
+
+    def receive(
+        self, kind: type[Response], place: Placement[Response] | None, meter: Meter | None = None
+    ) -> Response | None:
+        if (message := self._next()) is None:
+            return None
+        if place is None:
+            return kind.FromString(message)
+        response = kind()
+        inbox = _Inbox(response, message, self._next)
+        if inbox.has_bundle:
+            specs, encodings = inbox.read_specs()
+            inbox.fill(specs, encodings, place(response, specs), meter)
+        return response
+
+    def close(self) -> None:
+        self._outbox.call.cancel()
+        self._outbox.batches.put(None)
+
+    def _next(self) -> bytes | None:
+        try:
+            message: bytes | None = next(self._outbox.call, None)
+            return message
+        except grpc.RpcError as error:
+            raise self._outbox.failure or self._translate(error) from None
+
+
+def _chunk_field(message: Message) -> int:
+    return int(message.DESCRIPTOR.fields_by_name["chunk"].number)
+
+
+def _wire_size(spec: Spec, encoding: int) -> int:
+    if spec.alias_of:
+        return 0
+    return _codec.encoded_size(encoding, math.prod(spec.shape)) if encoding else size_in_bytes(spec)
+
+
+def _messages(
+    request: Message, tensors: Sequence[Source] | None, asked: int, meter: Meter | None
+) -> Iterator[bytes]:
+    header = request.SerializeToString()
+    if tensors is None:
+        yield header
+        return
+    specs = tuple(tensor.spec for tensor in tensors)
+    encodings = tuple(_codec.encoding_for(spec, asked) for spec in specs)
+
+    def pieces() -> Iterator[memoryview]:
+        for tensor, spec, encoding in zip(tensors, specs, encodings, strict=True):
+            if spec.alias_of or 0 in spec.shape:
+                continue
+            if encoding:
+                yield from _codec.encode(spec, encoding, tensor.read())
+            else:
+                yield tensor.read()
+
+    spec_lists = _framing.pack_specs(specs, encodings)
+    done, total = 0, sum(map(_wire_size, specs, encodings)) if meter else 0
+    for message, size in _framing.frames(header, _chunk_field(request), spec_lists, pieces()):
+        if meter:
+            meter(done := done + size, total)
+        yield message
+
+
+class _Inbox:
+    """One bundle on its way in. The other fields of its messages are merged into `response`."""
+
+    def __init__(
+        self, response: Message, first: bytes, next_message: Callable[[], bytes | None]
+    ) -> None:
+        self._response = response
+        self._next_message = next_message
+        self._report: Callable[[], None] = lambda: None
+        self._received = 0
+        self._specs, self._data, self._last = b"", memoryview(b""), False
+        self.has_bundle = self._accept(first)
+
+    def read_specs(self) -> tuple[tuple[Spec, ...], tuple[int, ...]]:
+        lists = [self._specs]
+        while not self._data and not self._last:
+            self._advance()
+            lists.append(self._specs)
+        return _framing.unpack_specs(b"".join(lists))
+
+    def fill(
+        self,
+        specs: tuple[Spec, ...],
+        encodings: tuple[int, ...],
+        targets: Sequence[Target | None],
+        meter: Meter | None,
+    ) -> None:
+        if meter:
+            total = sum(map(_wire_size, specs, encodings))
+            self._report = lambda: meter(self._received, total)
+            self._report()
+        for spec, encoding, target in zip(specs, encodings, targets, strict=True):
+            if target is None or 0 in spec.shape:
+                continue
+            memory = target.open()
+            if encoding:
+                _codec.decode(spec, encoding, self._take, memory)
+            else:
+                self._copy_to(memory)
+            target.commit(memory)
+        while not self._last:
+            self._advance()
+
+    def _take(self, size: int) -> memoryview:
+        if size > len(self._data):
+            self._copy_to(joined := memoryview(bytearray(size)))
+            return joined
+        taken, self._data = self._data[:size], self._data[size:]
+        return taken
+
+    def _copy_to(self, memory: memoryview) -> None:
+        while (size := len(self._data)) < len(memory):
+            memory[:size] = self._data
+            memory = memory[size:]
+            self._advance()
+        memory[:] = self._take(len(memory))
+
+    def _advance(self) -> None:
+        # Freed first, so that the next message gets the same memory, which is in the cache.
+        self._data = memoryview(b"")
+        if self._last or not (message := self._next_message()) or not self._accept(message):
+            raise UnavailableError("the server ended the call in the middle of a bundle")
+        self._report()
+
+    def _accept(self, message: bytes) -> bool:
+        fields, chunk = _framing.split(message, _chunk_field(self._response))
+        self._response.MergeFromString(fields)
+        if chunk:
+            self._specs, self._data, self._last = chunk
+            self._received += len(chunk.data)
+        return chunk is not None

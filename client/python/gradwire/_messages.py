@@ -1,0 +1,155 @@
+"""Callers' arguments into messages, and messages into results."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import reprlib
+from collections.abc import Callable, Mapping
+from datetime import timezone
+from typing import Any, Literal, TypeVar
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
+
+from gradwire import results
+from gradwire.errors import InvalidArgumentError
+from gradwire.v1 import reduce_pb2, tensor_pb2
+
+M = TypeVar("M", bound=Message)
+T = TypeVar("T")
+Compression = Literal["none", "fp16", "bf16"] | None
+Reply = Literal["wait", "latest", "none"]
+
+_CENTURY = 100 * 365 * 86400
+_ENCODINGS = {
+    "none": tensor_pb2.ENCODING_UNSPECIFIED,
+    "fp16": tensor_pb2.ENCODING_FP16,
+    "bf16": tensor_pb2.ENCODING_BF16,
+}
+_REPLIES = {
+    "wait": reduce_pb2.REPLY_UNSPECIFIED,
+    "latest": reduce_pb2.REPLY_LATEST,
+    "none": reduce_pb2.REPLY_NONE,
+}
+
+
+def invalid(message: str) -> InvalidArgumentError:
+    return InvalidArgumentError(message, "INVALID_REQUEST")
+
+
+def build(kind: type[M], /, **fields: Any) -> M:
+    """As `kind(**fields)`, but a bad value is named, which protobuf's own errors do not do."""
+    try:
+        return kind(**fields)
+    except (TypeError, ValueError) as error:
+        if len(fields) > 1:
+            for name, value in fields.items():
+                build(kind, **{name: value})
+        name, value = next(iter(fields.items()))
+        need = "keys and values must be strings" if name == "metadata" else error
+        raise invalid(f"{name} cannot be {reprlib.repr(value)}: {need}") from None
+
+
+def choose(keyword: str, value: object, choices: Mapping[str, T]) -> T:
+    if (key := str(value).lower()) in choices:
+        return choices[key]
+    raise invalid(f"{keyword} cannot be {value!r}: use {', '.join(map(repr, choices))}")
+
+
+def encoding(compression: Compression, otherwise: Compression = None) -> int:
+    return choose("compression", otherwise if compression is None else compression, _ENCODINGS)
+
+
+def reply(name: Reply) -> int:
+    return choose("reply", name, _REPLIES)
+
+
+def number(keyword: str, value: Any) -> float:
+    """Takes a tensor of one element too, such as a loss."""
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise invalid(f"{keyword} must be one number, not {reprlib.repr(value)}") from None
+
+
+def seconds(keyword: str, value: float) -> float:
+    if math.isnan(value := number(keyword, value)) or value < 0:
+        raise invalid(f"{keyword} cannot be {value}: give seconds, or math.inf for no limit")
+    return min(value, _CENTURY)
+
+
+def duration(keyword: str, value: float | None) -> Duration | None:
+    if value is None:
+        return None
+    whole, nanos = divmod(round(seconds(keyword, value) * 1e9), 10**9)
+    return Duration(seconds=whole, nanos=nanos)
+
+
+def version(value: results.Version | int | None) -> tensor_pb2.Version | None:
+    if isinstance(value, results.Version):
+        return build(tensor_pb2.Version, number=value.number, epoch=value.epoch)
+    if value is None or isinstance(value, int):
+        return None if value is None else build(tensor_pb2.Version, number=value)
+    raise invalid(f"a version cannot be a {type(value).__name__}: pass a result's `.version`")
+
+
+def round_policy(
+    workers: int | None, min_workers: int | None, timeout: float | None, sum: bool
+) -> reduce_pb2.RoundPolicy:
+    for keyword, value in ("workers", workers), ("min_workers", min_workers):
+        if value is not None and not (hasattr(value, "__index__") and value > 0):
+            raise invalid(f"{keyword} cannot be {value!r}: give a count from 1, or None")
+    timeout_message = duration("timeout", timeout)
+    return build(
+        reduce_pb2.RoundPolicy, size=workers, min_size=min_workers, timeout=timeout_message, sum=sum
+    )
+
+
+def contributor(
+    worker: str, request_id: str, weight: float, metrics: Mapping[str, Any] | None
+) -> reduce_pb2.Contributor:
+    return build(
+        reduce_pb2.Contributor,
+        worker=worker,
+        request_id=request_id,
+        weight=number("weight", weight),
+        metrics={name: number(f"the metric {name!r}", v) for name, v in (metrics or {}).items()},
+    )
+
+
+def fields_of(message: Message) -> dict[str, Any]:
+    return {name: read(message) for name, read in _readers(message.DESCRIPTOR)}
+
+
+def result_of(message: Message) -> Any:
+    """The message as the class of the same name in `results`."""
+    return getattr(results, message.DESCRIPTOR.name)(**fields_of(message))
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "Duration": lambda value: value.ToNanoseconds() / 1e9,
+    "Timestamp": lambda value: value.ToDatetime(timezone.utc),
+    "Outcome": lambda value: results.Outcome[reduce_pb2.Outcome.Name(value).split("_", 1)[1]],
+}
+
+
+@functools.cache
+def _readers(descriptor: Any) -> list[tuple[str, Callable[[Any], Any]]]:
+    return [(field.name, _reader(field)) for field in descriptor.fields]
+
+
+def _reader(field: Any) -> Callable[[Any], Any]:
+    get = operator.attrgetter(field.name)
+    kind = field.message_type or field.enum_type
+    convert: Callable[[Any], Any]
+    if field.is_repeated:
+        convert = dict if field.message_type else list
+    elif kind:
+        convert = _CONVERSIONS.get(kind.name, result_of)
+    else:
+        convert = lambda value: value  # noqa: E731
+    if field.has_presence:
+        return lambda message: convert(get(message)) if message.HasField(field.name) else None
+    return lambda message: convert(get(message))

@@ -1,0 +1,111 @@
+"""Decides where a bundle that is coming in goes."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from gradwire._dtypes import describe
+from gradwire._tensors import Slot
+from gradwire._transport import Spec, Target
+from gradwire.errors import InvalidArgumentError
+
+
+class Destination:
+    """After a bundle, `specs` and `tensors` have what came. Both are None before."""
+
+    specs: tuple[Spec, ...] | None = None
+    tensors: dict[str, Any] | None = None
+
+    def place(self, _response: object, specs: tuple[Spec, ...]) -> Sequence[Target | None]:
+        self.tensors = {}
+        targets = self._place(specs, self.tensors)
+        self.specs = specs
+        return targets
+
+    def _place(self, specs: tuple[Spec, ...], tensors: dict[str, Any]) -> Sequence[Target | None]:
+        raise NotImplementedError
+
+
+class NewTensors(Destination):
+    """The names of a tie share one object."""
+
+    def __init__(self, allocate: Callable[[Spec], Slot]) -> None:
+        self._allocate = allocate
+
+    def _place(self, specs: tuple[Spec, ...], tensors: dict[str, Any]) -> Sequence[Target | None]:
+        slots = [None if spec.alias_of else self._allocate(spec) for spec in specs]
+        for spec, slot in zip(specs, slots, strict=True):
+            tensors[spec.name] = slot.value if slot else tensors[spec.alias_of]
+        return slots
+
+
+class Into(Destination):
+    """Refuses a bundle with a tensor that has no slot or, with `fill_all`, the reverse."""
+
+    def __init__(self, slots: Iterable[Slot], fill_all: bool) -> None:
+        self._slots = {slot.spec.name: slot for slot in slots}
+        self._fill_all = fill_all
+
+    def _place(self, specs: tuple[Spec, ...], tensors: dict[str, Any]) -> Sequence[Target | None]:
+        # Each of our tensors that holds bytes, and the server's that fills it.
+        sources: dict[str, str] = {}
+        targets: dict[str, Target] = {}
+        for spec in specs:
+            slot = self._match(spec)
+            ours, theirs = _owner(slot.spec), _owner(spec)
+            tensors[spec.name] = slot.value
+            if ours not in sources:
+                sources[ours] = theirs
+                targets[theirs] = _Both(targets[theirs], slot) if spec.alias_of else slot
+            elif sources[ours] != theirs:
+                raise _mismatch(
+                    f"tensors {spec.name!r} and {sources[ours]!r} are tied here but not on the "
+                    "server: load them untied, or push this model"
+                )
+        for name, slot in self._slots.items():
+            if self._fill_all and _owner(slot.spec) not in sources:
+                nearest = _nearest(name, tensors)
+                raise _mismatch(f"this model has {name!r} and the server's does not{nearest}")
+        return [targets.get(spec.name) for spec in specs]
+
+    def _match(self, spec: Spec) -> Slot:
+        if (slot := self._slots.get(spec.name)) is None:
+            nearest = _nearest(spec.name, self._slots)
+            raise _mismatch(f"the server's model has {spec.name!r} and this one does not{nearest}")
+        if (slot.spec.dtype, slot.spec.shape) != (spec.dtype, spec.shape):
+            raise _mismatch(
+                f"tensor {spec.name!r} is {describe(spec)} on the server and {describe(slot.spec)} "
+                "here: build the same model, or use another name"
+            )
+        return slot
+
+
+class _Both:
+    """For tensors that are tied on the server and not here."""
+
+    def __init__(self, first: Target, second: Target) -> None:
+        self._first, self._second = first, second
+
+    def open(self) -> memoryview:
+        return self._first.open()
+
+    def commit(self, memory: memoryview) -> None:
+        self._first.commit(memory)
+        copy = self._second.open()
+        copy[:] = memory
+        self._second.commit(copy)
+
+
+def _owner(spec: Spec) -> str:
+    return spec.alias_of or spec.name
+
+
+def _nearest(name: str, names: Iterable[str]) -> str:
+    found = difflib.get_close_matches(name, list(names), n=1, cutoff=0.3)
+    return f"; the nearest name is {found[0]!r}" if found else ""
+
+
+def _mismatch(message: str) -> InvalidArgumentError:
+    return InvalidArgumentError(message, "TENSOR_MISMATCH")

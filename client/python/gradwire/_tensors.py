@@ -1,0 +1,135 @@
+"""Callers' tensors, arrays and bytes, as a transport's sources and targets."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+
+from gradwire import _dtypes, _messages
+from gradwire._transport import Source, Spec, Target
+from gradwire.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    import torch
+
+Tensors: TypeAlias = "torch.nn.Module | Mapping[str, Any]"
+Framework = Literal["torch", "numpy"]
+
+
+class Slot(Source, Target, Protocol):
+    spec: Spec
+    value: Any
+
+    def identity(self) -> Hashable:
+        """Equal for two views of the same elements, which are tied."""
+
+
+class ArraySlot:
+    def __init__(self, name: str, value: Any) -> None:
+        self.value = value
+        type_number = _dtypes.number_of(value.dtype.name, name)
+        self.spec = Spec(name, type_number, value.shape)
+
+    def identity(self) -> Hashable:
+        return self.value.ctypes.data, self.value.strides, self.value.shape, self.value.dtype
+
+    def read(self) -> memoryview:
+        plain = np.ascontiguousarray(self.value, self.value.dtype.newbyteorder("="))
+        return plain.reshape(-1).view(np.uint8).data
+
+    def open(self) -> memoryview:
+        return self.read()
+
+    def commit(self, memory: memoryview) -> None:
+        if not (self.value.flags.c_contiguous and self.value.dtype.isnative):
+            plain = np.frombuffer(memory, self.value.dtype.newbyteorder("="))
+            self.value[...] = plain.reshape(self.spec.shape)
+
+
+def slots_of(tensors: Tensors, *, writable: bool = False, ties: bool = True) -> list[Slot]:
+    """In the order given. With `ties`, a second name for the same elements is an alias."""
+    loaded = sys.modules.get("torch")
+    if loaded:
+        from gradwire import _torch_tensors
+
+    slots: list[Slot]
+    if isinstance(tensors, Mapping):
+        slots = [
+            _torch_tensors.TorchSlot(_checked(name), value)
+            if loaded and isinstance(value, loaded.Tensor)
+            else ArraySlot(_checked(name), _array(name, value, writable))
+            for name, value in tensors.items()
+        ]
+    elif loaded and isinstance(tensors, loaded.nn.Module):
+        slots = list(_torch_tensors.state_of(tensors))
+    else:
+        raise _messages.invalid(
+            f"expected a module, or a dict from names to tensors, not a {type(tensors).__name__}: "
+            'name a single tensor as in {"x": tensor}'
+        )
+    owners: dict[Hashable, str] = {}
+    for slot in slots:
+        if ties and 0 not in slot.spec.shape:
+            owner = owners.setdefault(slot.identity(), slot.spec.name)
+            if owner != slot.spec.name:
+                slot.spec = slot.spec._replace(alias_of=owner)
+    return slots
+
+
+def choose_framework(framework: Framework | None) -> Framework:
+    has_torch = "torch" in sys.modules or importlib.util.find_spec("torch") is not None
+    if framework is None:
+        return "torch" if has_torch else "numpy"
+    if framework not in ("torch", "numpy"):
+        raise _messages.invalid(f"framework cannot be {framework!r}: use 'torch' or 'numpy'")
+    if framework == "torch" and not has_torch:
+        raise _messages.invalid("PyTorch is not installed: install it, or use framework='numpy'")
+    return framework
+
+
+def framework_of(slot: Slot) -> Framework:
+    return "numpy" if isinstance(slot, ArraySlot) else "torch"
+
+
+def new_slot(spec: Spec, framework: Framework, device: Any = "cpu") -> Slot:
+    if framework == "torch":
+        from gradwire import _torch_tensors
+
+        return _torch_tensors.new_slot(spec, device)
+    try:
+        dtype = np.dtype(_dtypes.name_of(spec))
+    except TypeError:
+        raise InvalidArgumentError(
+            f"tensor {spec.name!r} is {_dtypes.name_of(spec)}, which NumPy lacks: "
+            "use framework='torch', or import ml_dtypes first",
+            "INVALID_TENSOR",
+        ) from None
+    return ArraySlot(spec.name, np.empty(spec.shape, dtype))
+
+
+def _checked(name: Any) -> str:
+    if isinstance(name, str) and (name.isascii() or name.encode(errors="ignore").decode() == name):
+        return name
+    raise InvalidArgumentError(f"a tensor's name must be text, not {name!r}", "INVALID_TENSOR")
+
+
+def _array(name: str, value: Any, writable: bool) -> Any:
+    if isinstance(value, bytes | bytearray):
+        value = np.frombuffer(value, np.uint8)
+    if writable and not (isinstance(value, np.ndarray) and value.flags.writeable):
+        problem = "cannot be written to: give a tensor or a writable array"
+    else:
+        try:
+            if (array := np.asarray(value)).dtype.kind not in "OSU":
+                return array
+        except (TypeError, ValueError, RuntimeError):
+            pass
+        problem = (
+            f"is a {type(value).__name__} that makes no array of numbers: flatten a nested dict, "
+            "stack a list, and encode text as bytes"
+        )
+    raise InvalidArgumentError(f"{name!r} {problem}", "INVALID_TENSOR")

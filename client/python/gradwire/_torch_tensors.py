@@ -1,0 +1,91 @@
+"""Tensors and modules as slots. Contiguous CPU tensors are read and filled where they lie."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+
+from gradwire import _dtypes
+from gradwire._transport import Spec
+from gradwire.errors import InvalidArgumentError
+
+_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+
+
+class TorchSlot:
+    def __init__(self, name: str, value: torch.Tensor, is_buffer: bool = False) -> None:
+        _check_dense(name, value)
+        self.value = value
+        type_number = _dtypes.number_of(str(value.dtype).removeprefix("torch."), name)
+        self.spec = Spec(name, type_number, tuple(value.shape), "", is_buffer)
+
+    def identity(self) -> Hashable:
+        value = self.value
+        flags = value.dtype, value.device, value.is_conj(), value.is_neg()
+        return value.data_ptr(), self.spec.shape, value.stride(), flags
+
+    def read(self) -> memoryview:
+        if self._is_plain():
+            return _memory_of(self.value)
+        return _memory_of(self._new_plain().copy_(self.value.detach()))
+
+    def open(self) -> memoryview:
+        return _memory_of(self.value if self._is_plain() else self._new_plain())
+
+    def commit(self, memory: memoryview) -> None:
+        if self._is_plain():
+            # So that autograd refuses a graph that was built on the old values.
+            torch.autograd.graph.increment_version(self.value)
+            return
+        with torch.inference_mode(self.value.is_inference()):
+            plain = torch.frombuffer(memory, dtype=self.value.dtype)
+            self.value.detach().copy_(plain.view(self.spec.shape))
+
+    def _is_plain(self) -> bool:
+        value = self.value
+        return value.is_cpu and value.is_contiguous() and not (value.is_conj() or value.is_neg())
+
+    def _new_plain(self) -> torch.Tensor:
+        return torch.empty(self.spec.shape, dtype=self.value.dtype, device="cpu")
+
+
+def new_slot(spec: Spec, device: Any) -> TorchSlot:
+    dtype = getattr(torch, _dtypes.name_of(spec))
+    return TorchSlot(spec.name, torch.empty(spec.shape, dtype=dtype, device=device))
+
+
+def state_of(module: torch.nn.Module) -> Iterator[TorchSlot]:
+    """The entries of `state_dict()`, named as they would be without torch.compile or DDP."""
+    while isinstance(inner := getattr(module, "_orig_mod", module), _PARALLEL):
+        module = inner.module
+    for name, value in module.state_dict(keep_vars=True).items():
+        if isinstance(value, torch.Tensor):
+            is_buffer = not isinstance(value, torch.nn.Parameter)
+            yield TorchSlot(name.replace("_orig_mod.", ""), value, is_buffer)
+        elif not name.endswith("_extra_state"):
+            raise InvalidArgumentError(
+                f"the module's {name!r} is a {type(value).__name__}: pass a dict of its tensors",
+                "INVALID_TENSOR",
+            )
+
+
+def _memory_of(tensor: torch.Tensor) -> memoryview:
+    # Not `numpy()`, which lacks some types and stops the tensor from ever being resized.
+    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.keep_alive = tensor.untyped_storage()
+    return memoryview(memory).cast("B")
+
+
+def _check_dense(name: str, tensor: torch.Tensor) -> None:
+    if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+        problem = "has no shape yet: run the lazy module on one batch first"
+    elif tensor.layout != torch.strided or tensor.is_nested:
+        problem = "is sparse or nested: call to_dense(), or build the embedding with sparse=False"
+    elif tensor.numel() and not tensor.data_ptr():
+        problem = "has no values here: call to_empty() on a meta tensor, full_tensor() on a DTensor"
+    else:
+        return
+    raise InvalidArgumentError(f"tensor {name!r} {problem}", "INVALID_TENSOR")

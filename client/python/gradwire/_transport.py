@@ -1,0 +1,73 @@
+"""All that the rest of the client knows of how tensors' bytes move.
+
+`_grpc_transport` implements it in Python. A native transport needs only to do the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+from google.protobuf.message import Message
+
+Response = TypeVar("Response", bound=Message)
+# Told the bytes moved so far and in all, for each bundle.
+Meter = Callable[[int, int], None]
+
+
+class Spec(NamedTuple):
+    name: str
+    dtype: int
+    shape: tuple[int, ...]
+    alias_of: str = ""
+    is_buffer: bool = False
+
+
+class Source(Protocol):
+    @property
+    def spec(self) -> Spec: ...
+
+    def read(self) -> memoryview:
+        """The row-major bytes, on the host. Not called for an alias or an empty tensor."""
+
+
+class Target(Protocol):
+    def open(self) -> memoryview:
+        """Host memory for the row-major bytes."""
+
+    def commit(self, memory: memoryview) -> None:
+        """Called with that memory, once it is filled."""
+
+
+# Given a response's fields so far and its bundle's specs, says where each tensor goes: nowhere for
+# an alias. It is called before any byte is written.
+Placement = Callable[[Response, tuple[Spec, ...]], Sequence[Target | None]]
+
+
+class Stream(Protocol):
+    """One call. Its errors are `gradwire.Error`s, and a signal handler can interrupt it."""
+
+    def send(
+        self,
+        request: Message,
+        tensors: Sequence[Source] | None = None,
+        encoding: int = 0,
+        meter: Meter | None = None,
+    ) -> None:
+        """Starts to send `request`, with the tensors as its bundle. `receive` reports a failure."""
+
+    def receive(
+        self, kind: type[Response], place: Placement[Response] | None, meter: Meter | None = None
+    ) -> Response | None:
+        """The next response that has no chunk, or all those of the next bundle, merged.
+
+        None when the call has ended well.
+        """
+
+    def close(self) -> None:
+        """Cancels the call, unless it has ended."""
+
+
+class Transport(Protocol):
+    def open(self, method: str, request: Message | None = None) -> Stream:
+        """`method` is as "Weights/Pull". A `request` is the only one that the call will carry."""

@@ -1,0 +1,162 @@
+"""What calls return. The protos explain each field. Times are seconds."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Version:
+    """Names one state of a model, for good."""
+
+    number: int
+    epoch: str = ""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    version: Version
+    metadata: dict[str, str]
+    tensor_count: int
+    size_bytes: int
+    kept_versions: list[int]
+    steps: int
+    id: str
+
+
+class _AboutModel:
+    model: ModelInfo
+
+    @property
+    def version(self) -> Version:
+        return self.model.version
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self.model.metadata
+
+
+@dataclass(frozen=True)
+class PushResult(_AboutModel):
+    """When `expected` did not hold, `accepted` is false and `model` is the version that won."""
+
+    accepted: bool
+    model: ModelInfo
+
+
+@dataclass(frozen=True)
+class Snapshot(_AboutModel):
+    model: ModelInfo
+    tensors: dict[str, Any]
+
+
+class Outcome(str, enum.Enum):
+    """What became of a contribution. Each equals its name in lower case."""
+
+    APPLIED = "applied"
+    ACCEPTED = "accepted"
+    STALE = "stale"
+    NOT_FINITE = "not_finite"
+    FINISHED = "finished"
+    LATE = "late"
+    SKIPPED = "skipped"
+
+    __str__ = str.__str__
+
+
+@dataclass(frozen=True)
+class RoundRecord:
+    number: int
+    closed_at: datetime
+    duration: float
+    workers: list[str]
+    total_weight: float
+    metrics: dict[str, float]
+    gradient_norm: float | None
+    summed_on_arrival: bool
+
+
+class _AboutRound:
+    outcome: Outcome
+    round: RoundRecord | None
+
+    @property
+    def applied(self) -> bool:
+        return self.outcome is Outcome.APPLIED
+
+    @property
+    def workers(self) -> list[str]:
+        """Those who were in the round, in name order."""
+        return self.round.workers if self.round else []
+
+
+@dataclass(frozen=True)
+class StepResult(_AboutModel, _AboutRound):
+    """`reason` says why a contribution was not counted."""
+
+    outcome: Outcome
+    reason: str
+    model: ModelInfo
+    round: RoundRecord | None
+
+
+class Reduced(dict[str, Any], _AboutRound):
+    """An all-reduce's tensors by name: none if its outcome is "skipped"."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    limit_bytes: int
+    reserved_bytes: int
+    resident_bytes: int
+    peak_resident_bytes: int
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    allocated_bytes: int
+    reserved_bytes: int
+
+
+@dataclass(frozen=True)
+class OpenRound:
+    tag: str
+    age: float
+    size: int
+    arrived: list[str]
+    awaited: list[str]
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    model: ModelInfo
+    configured: bool
+    members: list[str]
+    open_round: OpenRound | None
+
+
+@dataclass(frozen=True)
+class GroupStatus:
+    name: str
+    members: list[str]
+    closed_rounds: int
+    open_rounds: int
+    oldest_open_round: OpenRound | None
+
+
+@dataclass(frozen=True)
+class ServerStatus:
+    release: str
+    device: str
+    threads: int
+    host_memory: HostMemory
+    gpu_memory: GpuMemory | None
+    open_streams: int
+    models: list[ModelStatus]
+    groups: list[GroupStatus]

@@ -1,0 +1,1 @@
+"""The stubs that protoc generates from Gradwire's protos. `./dev format` writes them anew."""

@@ -1,0 +1,318 @@
+import datetime
+
+from google.protobuf import duration_pb2 as _duration_pb2
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from gradwire.v1 import tensor_pb2 as _tensor_pb2
+from gradwire.v1 import weights_pb2 as _weights_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Reply(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REPLY_UNSPECIFIED: _ClassVar[Reply]
+    REPLY_LATEST: _ClassVar[Reply]
+    REPLY_NONE: _ClassVar[Reply]
+
+class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OUTCOME_UNSPECIFIED: _ClassVar[Outcome]
+    OUTCOME_APPLIED: _ClassVar[Outcome]
+    OUTCOME_ACCEPTED: _ClassVar[Outcome]
+    OUTCOME_STALE: _ClassVar[Outcome]
+    OUTCOME_NOT_FINITE: _ClassVar[Outcome]
+    OUTCOME_FINISHED: _ClassVar[Outcome]
+    OUTCOME_LATE: _ClassVar[Outcome]
+    OUTCOME_SKIPPED: _ClassVar[Outcome]
+REPLY_UNSPECIFIED: Reply
+REPLY_LATEST: Reply
+REPLY_NONE: Reply
+OUTCOME_UNSPECIFIED: Outcome
+OUTCOME_APPLIED: Outcome
+OUTCOME_ACCEPTED: Outcome
+OUTCOME_STALE: Outcome
+OUTCOME_NOT_FINITE: Outcome
+OUTCOME_FINISHED: Outcome
+OUTCOME_LATE: Outcome
+OUTCOME_SKIPPED: Outcome
+
+class Sgd(_message.Message):
+    __slots__ = ("momentum", "dampening", "nesterov")
+    MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    DAMPENING_FIELD_NUMBER: _ClassVar[int]
+    NESTEROV_FIELD_NUMBER: _ClassVar[int]
+    momentum: float
+    dampening: float
+    nesterov: bool
+    def __init__(self, momentum: _Optional[float] = ..., dampening: _Optional[float] = ..., nesterov: _Optional[bool] = ...) -> None: ...
+
+class Adam(_message.Message):
+    __slots__ = ("beta1", "beta2", "eps", "amsgrad")
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    AMSGRAD_FIELD_NUMBER: _ClassVar[int]
+    beta1: float
+    beta2: float
+    eps: float
+    amsgrad: bool
+    def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., eps: _Optional[float] = ..., amsgrad: _Optional[bool] = ...) -> None: ...
+
+class RmsProp(_message.Message):
+    __slots__ = ("alpha", "eps", "momentum", "centered")
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    CENTERED_FIELD_NUMBER: _ClassVar[int]
+    alpha: float
+    eps: float
+    momentum: float
+    centered: bool
+    def __init__(self, alpha: _Optional[float] = ..., eps: _Optional[float] = ..., momentum: _Optional[float] = ..., centered: _Optional[bool] = ...) -> None: ...
+
+class Adagrad(_message.Message):
+    __slots__ = ("lr_decay", "initial_accumulator_value", "eps")
+    LR_DECAY_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    lr_decay: float
+    initial_accumulator_value: float
+    eps: float
+    def __init__(self, lr_decay: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ..., eps: _Optional[float] = ...) -> None: ...
+
+class ParameterGroup(_message.Message):
+    __slots__ = ("names", "learning_rate", "weight_decay", "maximize", "sgd", "adam", "adamw", "rmsprop", "adagrad", "all_remaining")
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    SGD_FIELD_NUMBER: _ClassVar[int]
+    ADAM_FIELD_NUMBER: _ClassVar[int]
+    ADAMW_FIELD_NUMBER: _ClassVar[int]
+    RMSPROP_FIELD_NUMBER: _ClassVar[int]
+    ADAGRAD_FIELD_NUMBER: _ClassVar[int]
+    ALL_REMAINING_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    learning_rate: float
+    weight_decay: float
+    maximize: bool
+    sgd: Sgd
+    adam: Adam
+    adamw: Adam
+    rmsprop: RmsProp
+    adagrad: Adagrad
+    all_remaining: bool
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., learning_rate: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: _Optional[bool] = ..., sgd: _Optional[_Union[Sgd, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[Adam, _Mapping]] = ..., rmsprop: _Optional[_Union[RmsProp, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., all_remaining: _Optional[bool] = ...) -> None: ...
+
+class RoundPolicy(_message.Message):
+    __slots__ = ("size", "min_size", "timeout", "sum")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    MIN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    min_size: int
+    timeout: _duration_pb2.Duration
+    sum: bool
+    def __init__(self, size: _Optional[int] = ..., min_size: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., sum: _Optional[bool] = ...) -> None: ...
+
+class Training(_message.Message):
+    __slots__ = ("groups", "round", "max_staleness", "clip_norm", "max_steps")
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    MAX_STALENESS_FIELD_NUMBER: _ClassVar[int]
+    CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
+    MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
+    groups: _containers.RepeatedCompositeFieldContainer[ParameterGroup]
+    round: RoundPolicy
+    max_staleness: int
+    clip_norm: float
+    max_steps: int
+    def __init__(self, groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., round: _Optional[_Union[RoundPolicy, _Mapping]] = ..., max_staleness: _Optional[int] = ..., clip_norm: _Optional[float] = ..., max_steps: _Optional[int] = ...) -> None: ...
+
+class ConfigureRequest(_message.Message):
+    __slots__ = ("model", "training", "replace")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    training: Training
+    replace: bool
+    def __init__(self, model: _Optional[str] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., replace: _Optional[bool] = ...) -> None: ...
+
+class ConfigureResponse(_message.Message):
+    __slots__ = ("model", "training")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
+    model: _weights_pb2.ModelInfo
+    training: Training
+    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., training: _Optional[_Union[Training, _Mapping]] = ...) -> None: ...
+
+class Contributor(_message.Message):
+    __slots__ = ("worker", "request_id", "weight", "metrics")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    request_id: str
+    weight: float
+    metrics: _containers.ScalarMap[str, float]
+    def __init__(self, worker: _Optional[str] = ..., request_id: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class StepHeader(_message.Message):
+    __slots__ = ("model", "contributor", "base", "reply", "reply_encoding", "groups", "model_id")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    CONTRIBUTOR_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    REPLY_ENCODING_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_ID_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    contributor: Contributor
+    base: _tensor_pb2.Version
+    reply: Reply
+    reply_encoding: _tensor_pb2.Encoding
+    groups: _containers.RepeatedCompositeFieldContainer[ParameterGroup]
+    model_id: str
+    def __init__(self, model: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., base: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., reply: _Optional[_Union[Reply, str]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., model_id: _Optional[str] = ...) -> None: ...
+
+class StepRequest(_message.Message):
+    __slots__ = ("header", "chunk")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    header: StepHeader
+    chunk: _tensor_pb2.TensorChunk
+    def __init__(self, header: _Optional[_Union[StepHeader, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
+
+class RoundRecord(_message.Message):
+    __slots__ = ("number", "closed_at", "duration", "workers", "total_weight", "metrics", "gradient_norm", "summed_on_arrival")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_AT_FIELD_NUMBER: _ClassVar[int]
+    DURATION_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_NORM_FIELD_NUMBER: _ClassVar[int]
+    SUMMED_ON_ARRIVAL_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    closed_at: _timestamp_pb2.Timestamp
+    duration: _duration_pb2.Duration
+    workers: _containers.RepeatedScalarFieldContainer[str]
+    total_weight: float
+    metrics: _containers.ScalarMap[str, float]
+    gradient_norm: float
+    summed_on_arrival: bool
+    def __init__(self, number: _Optional[int] = ..., closed_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., workers: _Optional[_Iterable[str]] = ..., total_weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., gradient_norm: _Optional[float] = ..., summed_on_arrival: _Optional[bool] = ...) -> None: ...
+
+class StepResult(_message.Message):
+    __slots__ = ("outcome", "reason", "model", "round")
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    outcome: Outcome
+    reason: str
+    model: _weights_pb2.ModelInfo
+    round: RoundRecord
+    def __init__(self, outcome: _Optional[_Union[Outcome, str]] = ..., reason: _Optional[str] = ..., model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., round: _Optional[_Union[RoundRecord, _Mapping]] = ...) -> None: ...
+
+class StepResponse(_message.Message):
+    __slots__ = ("result", "chunk")
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    result: StepResult
+    chunk: _tensor_pb2.TensorChunk
+    def __init__(self, result: _Optional[_Union[StepResult, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
+
+class AllReduceHeader(_message.Message):
+    __slots__ = ("group", "contributor", "round", "reply_encoding", "tag")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    CONTRIBUTOR_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    REPLY_ENCODING_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    group: str
+    contributor: Contributor
+    round: RoundPolicy
+    reply_encoding: _tensor_pb2.Encoding
+    tag: str
+    def __init__(self, group: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., round: _Optional[_Union[RoundPolicy, _Mapping]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., tag: _Optional[str] = ...) -> None: ...
+
+class AllReduceRequest(_message.Message):
+    __slots__ = ("header", "chunk")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    header: AllReduceHeader
+    chunk: _tensor_pb2.TensorChunk
+    def __init__(self, header: _Optional[_Union[AllReduceHeader, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
+
+class AllReduceResult(_message.Message):
+    __slots__ = ("outcome", "reason", "round")
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    outcome: Outcome
+    reason: str
+    round: RoundRecord
+    def __init__(self, outcome: _Optional[_Union[Outcome, str]] = ..., reason: _Optional[str] = ..., round: _Optional[_Union[RoundRecord, _Mapping]] = ...) -> None: ...
+
+class AllReduceResponse(_message.Message):
+    __slots__ = ("result", "chunk")
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    result: AllReduceResult
+    chunk: _tensor_pb2.TensorChunk
+    def __init__(self, result: _Optional[_Union[AllReduceResult, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
+
+class JoinRequest(_message.Message):
+    __slots__ = ("model", "group", "worker")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    group: str
+    worker: str
+    def __init__(self, model: _Optional[str] = ..., group: _Optional[str] = ..., worker: _Optional[str] = ...) -> None: ...
+
+class JoinResponse(_message.Message):
+    __slots__ = ("members",)
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    members: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, members: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class HistoryRequest(_message.Message):
+    __slots__ = ("model", "after_round", "follow")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    AFTER_ROUND_FIELD_NUMBER: _ClassVar[int]
+    FOLLOW_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    after_round: int
+    follow: bool
+    def __init__(self, model: _Optional[str] = ..., after_round: _Optional[int] = ..., follow: _Optional[bool] = ...) -> None: ...
+
+class HistoryResponse(_message.Message):
+    __slots__ = ("rounds",)
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    rounds: _containers.RepeatedCompositeFieldContainer[RoundRecord]
+    def __init__(self, rounds: _Optional[_Iterable[_Union[RoundRecord, _Mapping]]] = ...) -> None: ...

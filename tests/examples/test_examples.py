@@ -1,0 +1,61 @@
+"""Each example, at a small size, must learn."""
+
+import os
+import re
+import subprocess
+import sys
+
+from support.server import BIN, ROOT
+
+
+def run(example, *flags):
+    result = subprocess.run(
+        [sys.executable, ROOT / f"client/examples/python/{example}.py", *map(str, flags)],
+        env={**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+    return result.stdout
+
+
+def numbers(pattern, output):
+    return [float(found) for found in re.findall(pattern + r" ([\d.]+)", output)]
+
+
+def test_data_parallel_outlives_a_killed_worker_and_takes_a_new_one():
+    output = run("data_parallel", "--steps", 600)
+    assert "killing worker-3" in output
+    assert ": worker-0, worker-1, worker-2, worker-4" in output
+    assert numbers("accuracy:", output)[0] > 0.95
+
+
+def test_a3c_learns_and_stops_after_its_updates():
+    output = run("a3c", "--updates", 500)
+    assert output.splitlines()[-1].startswith("update 500:")
+    # Random play earns 22, and the order of the updates differs from run to run.
+    assert max(numbers("reward", output)) > 80
+
+
+def test_policy_gradient_learns_and_plots(tmp_path):
+    output = run("policy_gradient", "--updates", 50, "--plot", tmp_path / "reward.png")
+    assert numbers("reward", output)[0] < 50 < 100 < numbers("and", output)[0]
+    assert (tmp_path / "reward.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_diloco_learns_more_than_the_letters_frequencies():
+    # Those alone give about 3.2 nats a byte.
+    assert numbers("held-out loss:", run("diloco", "--rounds", 8))[0] < 2.6
+
+
+def test_the_guides_script_trains_with_four_workers(api):
+    script = re.search(
+        r"```python\n(.*?)```", (ROOT / "docs/from-one-process.md").read_text(), re.S
+    )
+    environment = {**os.environ, "GRADWIRE_SERVER": api.address, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", script[1]]
+    workers = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) for _ in range(4)]
+    for worker in workers:
+        assert numbers("loss", worker.communicate(timeout=120)[0].decode())[0] < 1e-3
+    assert [len(record.workers) for record in api.history("line")] == [4] * 200

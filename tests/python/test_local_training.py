@@ -1,0 +1,64 @@
+import pytest
+import torch
+from support.training import batches, each, loss_of, network
+from torch import nn, optim
+
+
+def test_diloco_steps_nesterov_on_the_mean_drift(pair):
+    def work(client, end):
+        model = nn.ParameterList([torch.ones(1), nn.Parameter(torch.ones(1), requires_grad=False)])
+        nesterov = optim.SGD(model.parameters(), lr=0.7, momentum=0.9, nesterov=True)
+        with client.local_steps("m", model, nesterov, workers=2) as outer:
+            model[0].data.fill_(end)
+            outer.sync()
+            first = model[0].item()
+            outer.sync()
+        return first, model[0].item(), model[1].item()
+
+    for found in each(work, pair, [0.8, 0.6]):
+        assert found == pytest.approx((0.601, 0.601 - 0.7 * 0.81 * 0.3, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_federated_averaging_is_the_weighted_mean(pair, dtype):
+    def work(client, value, examples):
+        model = nn.BatchNorm1d(1).to(dtype)
+        outer = client.local_steps("m", model, optim.SGD(model.parameters(), lr=1), workers=2)
+        model.weight.data.fill_(value)
+        model.running_mean.fill_(value)
+        outer.sync(weight=examples)
+        return model.weight.item(), model.running_mean.item()
+
+    assert each(work, pair, [1, 5], [3, 1]) == [(2, 2)] * 2
+
+
+def test_a_pull_moves_the_point_that_drift_is_measured_from(client):
+    model = nn.ParameterList([torch.zeros(1)])
+    outer = client.local_steps("m", model, optim.SGD(model.parameters(), lr=1), workers=1)
+    client.push("m", {"0": torch.tensor([7.0])})
+    assert outer.pull()
+    model[0].data += 1
+    assert outer.sync().applied
+    assert model[0].item() == 8
+
+
+def test_optimizer_state_is_averaged_and_reaches_a_newcomer(connect, group):
+    models = [network() for _ in range(3)]
+    adams = [optim.Adam(model.parameters()) for model in models]
+    for model, adam, steps in zip(models, adams, [1, 4, 0], strict=True):
+        for batch, _ in batches(steps):
+            loss_of(model, batch).backward()
+            adam.step()
+    expected = sum(adam.state_dict()["state"][2]["exp_avg"] for adam in adams[:2]) / 2
+    groups = [adam.param_groups[0] for adam in adams]
+    each(
+        lambda c, adam: c.average_optimizer_state(group, adam, workers=3),
+        [connect() for _ in adams],
+        adams,
+    )
+    for model, adam, before in zip(models, adams, groups, strict=True):
+        torch.testing.assert_close(adam.state[model[2].weight]["exp_avg"], expected)
+        assert adam.param_groups[0] is before
+        loss_of(model, torch.ones(1, 5)).backward()
+        adam.step()
+        assert adam.state[model[2].weight]["step"] == 5

@@ -1,0 +1,46 @@
+"""A TCP relay on loopback that can drop its connections after so many bytes."""
+
+import contextlib
+import math
+import socket
+import threading
+
+UP, DOWN = 0, 1
+
+
+class Relay:
+    def __init__(self, address):
+        host, port = address.rsplit(":", 1)
+        self._server = (host, int(port))
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._allowance = [math.inf, math.inf]
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.cuts = 0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut_after(self, direction, size):
+        self._allowance[direction] = size
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                ends = self._listener.accept()[0], socket.create_connection(self._server)
+                for direction in (UP, DOWN):
+                    threading.Thread(target=self._pass, args=(direction, ends), daemon=True).start()
+
+    def _pass(self, direction, ends):
+        with contextlib.suppress(OSError):
+            while data := ends[direction].recv(65536):
+                self._allowance[direction] -= len(data)
+                if self._allowance[direction] < 0:
+                    self._allowance[direction] = math.inf
+                    self.cuts += 1
+                    break
+                ends[1 - direction].sendall(data)
+        for end in ends:
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)

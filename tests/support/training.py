@@ -1,0 +1,32 @@
+"""Workers on threads, each with its own client and its own copy of a model."""
+
+import copy
+
+import torch
+from torch import nn
+
+from support.stubs import together
+
+
+def network():
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 2))
+
+
+def batches(steps, sizes=(3, 5)):
+    return [[torch.randn(size, 5) for size in sizes] for _ in range(steps)]
+
+
+def loss_of(model, batch):
+    return (model(batch) - 1).square().mean()
+
+
+def each(work, *lists):
+    return together(*(lambda row=row: work(*row) for row in zip(*lists, strict=True)))
+
+
+def copies(model, count=2):
+    return [copy.deepcopy(model) for _ in range(count)]
+
+
+def assert_same(model, expected, **tolerance):
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), **tolerance)
