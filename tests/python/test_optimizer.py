@@ -255,7 +255,7 @@ class Custom(optim.SGD):
         (lambda m: Custom(m.parameters()), "not Custom"),
         (lambda m: optim.SGD(m.parameters(), differentiable=True), "no option 'differentiable'"),
         (lambda m: optim.SGD(network().parameters()), "not the model's"),
-        (lambda m: optim.SGD(m.parameters(), lr=float("nan")), "learning_rate is nan"),
+        (lambda m: optim.SGD(m.parameters(), lr=1e39), "learning_rate is 1e.39"),
         (lambda m: m, "in that order"),
     ],
 )

@@ -1,14 +1,11 @@
 from __future__ import annotations
 
-import contextlib
-
 from gradwire import _messages
 from gradwire._connection import Connection
-from gradwire._exchange import Exchanges
 from gradwire._placement import Destination, Into, NewTensors
 from gradwire._progress import Progress, meters_for
 from gradwire._tensors import Slot, Tensors, choose_framework, framework_of, new_slot, slots_of
-from gradwire._transport import Spec
+from gradwire._transport import Spec, Upload
 from gradwire.results import Reduced
 from gradwire.v1 import reduce_pb2
 
@@ -31,10 +28,11 @@ def all_reduce(
         destination = Into(targets, fill_all=False)
     request = reduce_pb2.AllReduceRequest(header=header)
     sent = slots if header.contributor.weight else []
-    call = Exchanges(connection, "Reduce/AllReduce", reduce_pb2.AllReduceResponse)
-    with contextlib.closing(call), meters_for(progress, header.group) as meters:
+    kind = reduce_pb2.AllReduceResponse
+    with meters_for(progress, "up", "down") as (up, down):
+        upload = Upload(request, sent, encoding, up)
         response = connection.retry(
-            lambda: call.attempt(request, sent, encoding, destination, meters)
+            lambda: connection.exchange("Reduce/AllReduce", upload, kind, destination.place, down)
         )
     reduced = Reduced(destination.tensors or {})
     vars(reduced).update(_messages.fields_of(response.result))

@@ -58,8 +58,7 @@ def decode(spec: Spec, encoding: int, take: Callable[[int], memoryview], plain: 
         floats = rows if rows.dtype == np.float32 else np.empty(rows.shape, np.float32)
         with np.errstate(all="ignore"):
             if encoding == tensor_pb2.ENCODING_FP16:
-                _convert(wire[:, 2:].copy().view(np.float16), floats)
-                floats *= wire[:, :2].view(np.float32)
+                _from_fp16(wire.copy(), floats)
             else:
                 np.left_shift(wire, 16, out=floats.view(np.uint32), dtype=np.uint32)
             if floats is not rows:
@@ -84,7 +83,7 @@ def _to_fp16(rows: Array) -> Array:
         finite = np.isfinite(rows)
         exponents = np.where(finite, scaled, 0).view(np.int32).max(axis=1, keepdims=True) >> 23
     scales = (np.maximum(exponents - 14, 1) << 23).view(np.float32)
-    np.multiply(rows, 1 / scales, out=scaled)
+    _multiply(rows, 1 / scales, scaled)
     if extreme:
         # In the top binade, 2^15 times the scale would be infinite.
         np.clip(scaled, -32752, 32752, out=scaled, where=finite & (exponents == _TOP_EXPONENT))
@@ -92,6 +91,11 @@ def _to_fp16(rows: Array) -> Array:
     wire[:, :2] = scales.view(np.float16)
     _convert(scaled, wire[:, 2:])
     return wire
+
+
+def _from_fp16(wire: Array, rows: Array) -> None:
+    _convert(wire[:, 2:].view(np.float16), rows)
+    _multiply(rows, wire[:, :2].view(np.float32), rows)
 
 
 def _to_bf16(rows: Array) -> Array:
@@ -107,9 +111,20 @@ def _to_bf16(rows: Array) -> Array:
     return rounded.astype(np.uint16)
 
 
-def _convert(source: Array, target: Array) -> None:
-    """NumPy converts halves one at a time, so a process that has PyTorch uses its SIMD kernels."""
-    if source.size > _BLOCK and (torch := sys.modules.get("torch")):
-        torch.from_numpy(target).copy_(torch.from_numpy(source))
+def _torch_for(rows: Array) -> Any:
+    """PyTorch, if the process has it: it converts halves 20 times faster than NumPy."""
+    return sys.modules.get("torch") if len(rows) > 1 and rows.flags.writeable else None
+
+
+def _convert(rows: Array, output: Array) -> None:
+    if torch := _torch_for(rows):
+        torch.from_numpy(output).copy_(torch.from_numpy(rows))
     else:
-        target[...] = source
+        output[...] = rows
+
+
+def _multiply(rows: Array, factors: Array, output: Array) -> None:
+    if torch := _torch_for(rows):
+        torch.mul(torch.from_numpy(rows), torch.from_numpy(factors), out=torch.from_numpy(output))
+    else:
+        np.multiply(rows, factors, out=output)

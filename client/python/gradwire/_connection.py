@@ -18,7 +18,7 @@ from google.protobuf.message import Message
 from gradwire import _process, errors
 from gradwire._framing import CHUNK_BYTES
 from gradwire._grpc_transport import GrpcTransport
-from gradwire._transport import Response, Stream, Transport
+from gradwire._transport import Meter, Placement, Response, Stream, Transport, Upload
 from gradwire.v1 import weights_pb2
 
 T = TypeVar("T")
@@ -82,31 +82,37 @@ class Connection:
         if self.closed.is_set():
             raise errors.ClosedError("the client is closed: call gradwire.connect again") from None
 
-    def open(self, method: str, request: Message | None = None) -> Stream:
+    def open(self, method: str, upload: Upload | None = None) -> Stream:
+        """A call that sends `upload` and no more, or one that stays open."""
         self.check_open()
         try:
-            return self._transport.open(method, request)
+            return self._transport.call(method, upload) if upload else self._transport.open(method)
         except ValueError:
             self.check_open()
             raise
 
-    def call(self, method: str, request: Message | None = None) -> contextlib.closing[Stream]:
-        return contextlib.closing(self.open(method, request))
+    def exchange(
+        self,
+        method: str,
+        upload: Upload,
+        kind: type[Response],
+        place: Placement[Response] | None = None,
+        meter: Meter | None = None,
+    ) -> Response:
+        """One attempt at a call with one response, or one bundle of them."""
+        with contextlib.closing(self.open(method, upload)) as stream:
+            return expect(stream.receive(kind, place, meter))
 
     def retry(self, attempt: Callable[[], T]) -> T:
         retries = Retries(self)
         while True:
-            with retries.attempt():
+            try:
                 return attempt()
+            except errors.Error as error:
+                retries.wait_or_raise(error)
 
     def ask(self, method: str, request: Message, kind: type[Response]) -> Response:
-        """For a call with one response."""
-
-        def attempt() -> Response:
-            with self.call(method, request) as stream:
-                return expect(stream.receive(kind, None))
-
-        return self.retry(attempt)
+        return self.retry(lambda: self.exchange(method, Upload(request), kind))
 
     def delete(self, method: str, request: Message, kind: type[Message]) -> None:
         attempts = itertools.count()
@@ -114,8 +120,8 @@ class Connection:
         def attempt() -> None:
             # An earlier attempt may have deleted it, and lost only the answer.
             gone = [errors.NotFoundError] if next(attempts) else []
-            with contextlib.suppress(*gone), self.call(method, request) as stream:
-                expect(stream.receive(kind, None))
+            with contextlib.suppress(*gone):
+                self.exchange(method, Upload(request), kind)
 
         self.retry(attempt)
 
@@ -123,11 +129,14 @@ class Connection:
         """A call's responses. After an outage it starts again, from `request` as it then is."""
         retries = Retries(self)
         while True:
-            with retries.attempt(), self.call(method, request) as stream:
-                while (response := stream.receive(kind, None)) is not None:
-                    retries.note_progress()
-                    yield response
+            try:
+                with contextlib.closing(self.open(method, Upload(request))) as stream:
+                    while (response := stream.receive(kind, None)) is not None:
+                        retries.note_progress()
+                        yield response
                 return
+            except errors.Error as error:
+                retries.wait_or_raise(error)
 
 
 class Retries:
@@ -137,27 +146,18 @@ class Retries:
         self._connection = connection
         self._failing_since: float | None = None
         self._pause = _FIRST_PAUSE
+        self._started = time.monotonic()
 
     def note_progress(self) -> None:
         self._failing_since = None
 
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Swallows an error that is worth another attempt."""
-        started = time.monotonic()
-        try:
-            self._connection.check_open()
-            yield
-        except errors.Error as error:
-            if not is_worth_retrying(error):
-                raise
-            self._connection.check_open()
-            self._wait_after(error, started)
-
-    def _wait_after(self, error: errors.Error, started: float) -> None:
+    def wait_or_raise(self, error: errors.Error) -> None:
+        if not is_worth_retrying(error):
+            raise error
+        self._connection.check_open()
         now, timeout = time.monotonic(), self._connection.retry_timeout
         # An attempt that long had reached the server, and failed for a new cause.
-        if self._failing_since is None or (now - started > timeout and not error.reason):
+        if self._failing_since is None or (now - self._started > timeout and not error.reason):
             self._failing_since, self._pause = now, _FIRST_PAUSE
         if now - self._failing_since >= timeout:
             if error.reason:
@@ -170,6 +170,7 @@ class Retries:
         # the program's own random numbers alone.
         self._connection.closed.wait(self._pause * random.SystemRandom().uniform(0.5, 1))
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        self._started = time.monotonic()
 
 
 def is_worth_retrying(error: errors.Error) -> bool:
@@ -197,9 +198,11 @@ def _close(channel: grpc.Channel, closed: threading.Event) -> None:
 
 
 def _channel_options(keepalive: float) -> dict[str, int]:
-    """Those of the C++ client, which gives the reasons."""
+    """But for the first, those of the C++ client, which gives the reasons."""
     keepalive_ms = round(min(max(keepalive * 1e3, 1), 1e9))
     return {
+        # Responses are read on the caller's thread, with no hand-over.
+        "SingleThreadedUnaryStream": 1,
         "grpc.http2.bdp_probe": 0,
         "grpc.http2.lookahead_bytes": CHUNK_BYTES + (64 << 10),
         "grpc.http2.max_frame_size": 4 << 20,

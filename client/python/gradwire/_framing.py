@@ -24,6 +24,13 @@ _REMEMBERED_LISTS = 16
 Piece = bytes | memoryview
 
 
+class Frame(NamedTuple):
+    message: bytes
+    # Of its chunk's data.
+    size: int
+    last: bool
+
+
 class Chunk(NamedTuple):
     specs: bytes
     data: memoryview
@@ -56,10 +63,10 @@ def unpack_specs(packed: bytes) -> tuple[tuple[Spec, ...], tuple[int, ...]]:
 
 def frames(
     header: bytes, chunk_field: int, spec_lists: list[bytes], pieces: Iterable[Piece]
-) -> Iterator[tuple[bytes, int]]:
-    """A bundle's messages, the first with `header`, and how many bytes of data each has."""
+) -> Iterator[Frame]:
+    """A bundle's messages, the first with `header`."""
     for specs in spec_lists[:-1]:
-        yield _frame(header, chunk_field, specs, [], 0, last=False), 0
+        yield _frame(header, chunk_field, specs, [], 0, last=False)
         header = b""
     specs, size = spec_lists[-1], 0
     data: list[Piece] = []
@@ -67,11 +74,11 @@ def frames(
         while size + len(piece) > CHUNK_BYTES:
             data.append(piece[: CHUNK_BYTES - size])
             piece = piece[CHUNK_BYTES - size :]
-            yield _frame(header, chunk_field, specs, data, CHUNK_BYTES, last=False), CHUNK_BYTES
+            yield _frame(header, chunk_field, specs, data, CHUNK_BYTES, last=False)
             header, specs, data, size = b"", b"", [], 0
         data.append(piece)
         size += len(piece)
-    yield _frame(header, chunk_field, specs, data, size, last=True), size
+    yield _frame(header, chunk_field, specs, data, size, last=True)
 
 
 def split(message: bytes, chunk_field: int) -> tuple[bytes, Chunk | None]:
@@ -97,10 +104,10 @@ def _chunk(view: memoryview, message: bytes, first: int, stop: int) -> Chunk:
 
 def _frame(
     header: bytes, chunk_field: int, specs: bytes, data: list[Piece], size: int, last: bool
-) -> bytes:
+) -> Frame:
     opening = b"".join((specs, bytes((_LAST << 3, last, _DATA << 3 | _BYTES)), _varint(size)))
     tag = bytes((chunk_field << 3 | _BYTES,))
-    return b"".join((header, tag, _varint(len(opening) + size), opening, *data))
+    return Frame(b"".join((header, tag, _varint(len(opening) + size), opening, *data)), size, last)
 
 
 def _fields(message: bytes, at: int, stop: int) -> Iterator[tuple[int, int, int, int]]:

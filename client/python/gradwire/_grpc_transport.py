@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import operator
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,59 +13,66 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from gradwire import _codec, _framing
+from gradwire import _codec, _framing, _process
 from gradwire._dtypes import size_in_bytes
-from gradwire._transport import Meter, Placement, Response, Source, Spec, Target
+from gradwire._transport import Meter, Placement, Response, Spec, Target, Upload
 from gradwire.errors import Error, UnavailableError
+
+_PREFIX = "/gradwire.v1."
 
 
 class GrpcTransport:
     def __init__(self, channel: grpc.Channel, translate: Callable[[Any], Error]) -> None:
-        self._channel = channel
         self._translate = translate
-
-    def open(self, method: str, request: Message | None = None) -> _Stream:
-        path = f"/gradwire.v1.{method}"
-        outbox = _Outbox()
         # With no serializers, messages are plain bytes.
-        if request is None:
-            outbox.call = self._channel.stream_stream(path)(outbox.messages())
-        else:
-            outbox.call = self._channel.unary_stream(path)(request.SerializeToString())
-        return _Stream(outbox, self._translate)
+        self._send_one = functools.cache(channel.unary_stream)
+        self._send_many = functools.cache(channel.stream_stream)
+
+    def call(self, method: str, upload: Upload) -> _Stream:
+        frames = _frames(upload)
+        first = next(frames)
+        # The wire is the same either way, but a stream of requests costs gRPC two more threads.
+        if first.last:
+            return _Stream(self._send_one(_PREFIX + method)(first.message), self._translate)
+        return self.open(method, itertools.chain([first], frames), None)
+
+    def open(self, method: str, *queued: Iterator[_framing.Frame] | None) -> _Stream:
+        outbox = _Outbox()
+        for frames in queued:
+            outbox.put(frames)
+        return _Stream(
+            self._send_many(_PREFIX + method)(outbox.messages()), self._translate, outbox
+        )
 
 
 class _Outbox:
     """What is yet to be sent. gRPC takes it on a thread of its own."""
 
     def __init__(self) -> None:
-        self.call: Any = None
-        self.batches: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
+        self._uploads: queue.SimpleQueue[Iterator[_framing.Frame] | None] = queue.SimpleQueue()
+        self.put = self._uploads.put
         self.failure: Exception | None = None
 
     def messages(self) -> Iterator[bytes]:
         try:
-            for batch in iter(self.batches.get, None):
-                yield from batch
+            for frames in iter(self._uploads.get, None):
+                yield from map(operator.attrgetter("message"), frames)
         except Exception as failure:
-            # gRPC would log it, and give the caller a bare UNKNOWN.
+            # gRPC would log it, and give the caller a bare UNKNOWN. The server refuses a bundle
+            # that is cut short, which ends the call.
             self.failure = failure
-            self.call.cancel()
 
 
 class _Stream:
-    def __init__(self, outbox: _Outbox, translate: Callable[[Any], Error]) -> None:
-        self._outbox = outbox
-        self._translate = translate
-
-    def send(
-        self,
-        request: Message,
-        tensors: Sequence[Source] | None = None,
-        encoding: int = 0,
-        meter: Meter | None = None,
+    def __init__(
+        self, call: Any, translate: Callable[[Any], Error], outbox: _Outbox | None = None
     ) -> None:
-        self._outbox.batches.put(_messages(request, tensors, encoding, meter))
+        self._call = _process.keep_from_children(call)
+        self._translate = translate
+        self._outbox = outbox or _Outbox()
+
+    def send(self, upload: Upload) -> None:
+        self._outbox.put(_frames(upload))
 
     def receive(
         self, kind: type[Response], place: Placement[Response] | None, meter: Meter | None = None
@@ -74,17 +84,19 @@ class _Stream:
         response = kind()
         inbox = _Inbox(response, message, self._next)
         if inbox.has_bundle:
+            getattr(response, "chunk").last = True  # noqa: B009
             specs, encodings = inbox.read_specs()
             inbox.fill(specs, encodings, place(response, specs), meter)
         return response
 
     def close(self) -> None:
-        self._outbox.call.cancel()
-        self._outbox.batches.put(None)
+        if not _process.is_forked():
+            self._call.cancel()
+            self._outbox.put(None)
 
     def _next(self) -> bytes | None:
         try:
-            message: bytes | None = next(self._outbox.call, None)
+            message: bytes | None = next(self._call, None)
             return message
         except grpc.RpcError as error:
             raise self._outbox.failure or self._translate(error) from None
@@ -100,12 +112,11 @@ def _wire_size(spec: Spec, encoding: int) -> int:
     return _codec.encoded_size(encoding, math.prod(spec.shape)) if encoding else size_in_bytes(spec)
 
 
-def _messages(
-    request: Message, tensors: Sequence[Source] | None, asked: int, meter: Meter | None
-) -> Iterator[bytes]:
+def _frames(upload: Upload) -> Iterator[_framing.Frame]:
+    request, tensors, asked, meter = upload
     header = request.SerializeToString()
     if tensors is None:
-        yield header
+        yield _framing.Frame(header, 0, last=True)
         return
     specs = tuple(tensor.spec for tensor in tensors)
     encodings = tuple(_codec.encoding_for(spec, asked) for spec in specs)
@@ -121,10 +132,10 @@ def _messages(
 
     spec_lists = _framing.pack_specs(specs, encodings)
     done, total = 0, sum(map(_wire_size, specs, encodings)) if meter else 0
-    for message, size in _framing.frames(header, _chunk_field(request), spec_lists, pieces()):
+    for frame in _framing.frames(header, _chunk_field(request), spec_lists, pieces()):
         if meter:
-            meter(done := done + size, total)
-        yield message
+            meter(done := done + frame.size, total)
+        yield frame
 
 
 class _Inbox:

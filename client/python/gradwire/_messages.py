@@ -7,7 +7,7 @@ import math
 import operator
 import reprlib
 from collections.abc import Callable, Mapping
-from datetime import timezone
+from datetime import datetime, timezone
 from typing import Any, Literal, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
@@ -120,7 +120,13 @@ def contributor(
 
 
 def fields_of(message: Message) -> dict[str, Any]:
-    return {name: read(message) for name, read in _readers(message.DESCRIPTOR)}
+    fields: dict[str, Any] = {}
+    for name, optional, convert in _conversions(message.DESCRIPTOR):
+        if optional and not message.HasField(name):
+            fields[name] = None
+        else:
+            fields[name] = convert(getattr(message, name)) if convert else getattr(message, name)
+    return fields
 
 
 def result_of(message: Message) -> Any:
@@ -128,28 +134,22 @@ def result_of(message: Message) -> Any:
     return getattr(results, message.DESCRIPTOR.name)(**fields_of(message))
 
 
+_OUTCOMES = {reduce_pb2.Outcome.Value(f"OUTCOME_{each.name}"): each for each in results.Outcome}
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
-    "Duration": lambda value: value.ToNanoseconds() / 1e9,
-    "Timestamp": lambda value: value.ToDatetime(timezone.utc),
-    "Outcome": lambda value: results.Outcome[reduce_pb2.Outcome.Name(value).split("_", 1)[1]],
+    "Duration": lambda time: time.seconds + time.nanos / 1e9,
+    "Timestamp": lambda time: datetime.fromtimestamp(time.seconds + time.nanos / 1e9, timezone.utc),
+    "Outcome": _OUTCOMES.__getitem__,
 }
 
 
 @functools.cache
-def _readers(descriptor: Any) -> list[tuple[str, Callable[[Any], Any]]]:
-    return [(field.name, _reader(field)) for field in descriptor.fields]
+def _conversions(descriptor: Any) -> list[tuple[str, bool, Callable[[Any], Any] | None]]:
+    """Each field's name, whether it may be absent, and how its value is converted."""
 
+    def conversion(field: Any) -> Callable[[Any], Any] | None:
+        if field.is_repeated:
+            return dict if field.message_type else operator.itemgetter(slice(None))
+        kind = field.message_type or field.enum_type
+        return _CONVERSIONS.get(kind.name, result_of) if kind else None
 
-def _reader(field: Any) -> Callable[[Any], Any]:
-    get = operator.attrgetter(field.name)
-    kind = field.message_type or field.enum_type
-    convert: Callable[[Any], Any]
-    if field.is_repeated:
-        convert = dict if field.message_type else list
-    elif kind:
-        convert = _CONVERSIONS.get(kind.name, result_of)
-    else:
-        convert = lambda value: value  # noqa: E731
-    if field.has_presence:
-        return lambda message: convert(get(message)) if message.HasField(field.name) else None
-    return lambda message: convert(get(message))
+    return [(field.name, field.has_presence, conversion(field)) for field in descriptor.fields]

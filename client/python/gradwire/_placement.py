@@ -17,12 +17,15 @@ class Destination:
 
     specs: tuple[Spec, ...] | None = None
     tensors: dict[str, Any] | None = None
+    _targets: Sequence[Target | None] = ()
 
     def place(self, _response: object, specs: tuple[Spec, ...]) -> Sequence[Target | None]:
-        self.tensors = {}
-        targets = self._place(specs, self.tensors)
-        self.specs = specs
-        return targets
+        # Training gets the very same list at every step.
+        if specs is not self.specs:
+            tensors: dict[str, Any] = {}
+            self._targets = self._place(specs, tensors)
+            self.specs, self.tensors = specs, tensors
+        return self._targets
 
     def _place(self, specs: tuple[Spec, ...], tensors: dict[str, Any]) -> Sequence[Target | None]:
         raise NotImplementedError

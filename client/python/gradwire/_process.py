@@ -5,13 +5,17 @@ import functools
 import os
 import platform
 import weakref
+from typing import TypeVar
 
 import grpc
 
 from gradwire.errors import ForkError
 
+T = TypeVar("T")
+
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-_channels: weakref.WeakSet[grpc.Channel] = weakref.WeakSet()
+_handles: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+_held_over_fork: list[object] = []
 _grpc_process: int | None = None
 
 
@@ -31,19 +35,27 @@ def open_channel(address: str, options: dict[str, int]) -> grpc.Channel:
     global _grpc_process
     check_not_forked()
     _grpc_process = os.getpid()
-    channel = grpc.insecure_channel(address, list(options.items()))
-    _channels.add(channel)
-    return channel
+    # gRPC's own fork handlers cannot run while a call is open, and log that at every fork.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    return keep_from_children(grpc.insecure_channel(address, list(options.items())))
 
 
-def _leak_channels() -> None:
-    """A child that freed its copy of a channel would shut down the parent's socket."""
-    for channel in _channels:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
+def keep_from_children(handle: T) -> T:
+    """A forked child never frees this channel or call, which would end it for the parent too."""
+    _handles[id(handle)] = handle
+    return handle
+
+
+def _hold_handles() -> None:
+    _held_over_fork.extend(reference() for reference in _handles.valuerefs())
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leak_channels)
+    os.register_at_fork(
+        before=_hold_handles,
+        after_in_parent=_held_over_fork.clear,
+        after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(_held_over_fork[:])),
+    )
 
 
 @functools.cache

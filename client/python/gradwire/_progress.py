@@ -2,31 +2,43 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from gradwire._transport import Meter
 
 # True: a bar on standard error. Or a function of the bytes moved so far and in all.
 Progress = bool | Meter
+# For the way up, and the way down.
+Meters = tuple[Meter | None, Meter | None]
+
+
+def meters_for(
+    progress: Progress, up: str = "", down: str = ""
+) -> contextlib.AbstractContextManager[Meters]:
+    """Each direction that has a label gets a bar."""
+    if progress and not callable(progress):
+        return _bars(up, down)
+    meter = progress if callable(progress) else None
+    return contextlib.nullcontext((meter, meter))
 
 
 @contextlib.contextmanager
-def meter_for(progress: Progress, label: str) -> Iterator[Meter | None]:
-    if callable(progress) or not progress:
-        yield progress if callable(progress) else None
-        return
+def _bars(*labels: str) -> Iterator[Meters]:
     from tqdm.auto import tqdm
 
-    with tqdm(desc=label, unit="B", unit_scale=True) as bar:
-
-        def show(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        yield show
-
-
-@contextlib.contextmanager
-def meters_for(progress: Progress, name: str) -> Iterator[tuple[Meter | None, Meter | None]]:
-    """For an exchange: the way up, and the way down."""
-    with meter_for(progress, f"{name} up") as up, meter_for(progress, f"{name} down") as down:
+    with contextlib.ExitStack() as stack:
+        up, down = (
+            _meter_of(stack.enter_context(tqdm(desc=label, unit="B", unit_scale=True)))
+            if label
+            else None
+            for label in labels
+        )
         yield up, down
+
+
+def _meter_of(bar: Any) -> Meter:
+    def show(done: int, total: int) -> None:
+        bar.total = total
+        bar.update(done - bar.n)
+
+    return show

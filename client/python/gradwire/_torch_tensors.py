@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from gradwire import _dtypes
-from gradwire._transport import Spec
+from gradwire._tensors import Slot
+from gradwire._transport import Source, Spec
 from gradwire.errors import InvalidArgumentError
 
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
@@ -21,6 +22,7 @@ class TorchSlot:
         self.value = value
         type_number = _dtypes.number_of(str(value.dtype).removeprefix("torch."), name)
         self.spec = Spec(name, type_number, tuple(value.shape), "", is_buffer)
+        self._in_place = _memory_of(value) if _is_plain(value) and value.numel() else None
 
     def identity(self) -> Hashable:
         value = self.value
@@ -28,15 +30,13 @@ class TorchSlot:
         return value.data_ptr(), self.spec.shape, value.stride(), flags
 
     def read(self) -> memoryview:
-        if self._is_plain():
-            return _memory_of(self.value)
-        return _memory_of(self._new_plain().copy_(self.value.detach()))
+        return self._in_place or _memory_of(self._new_plain().copy_(self.value.detach()))
 
     def open(self) -> memoryview:
-        return _memory_of(self.value if self._is_plain() else self._new_plain())
+        return self._in_place or _memory_of(self._new_plain())
 
     def commit(self, memory: memoryview) -> None:
-        if self._is_plain():
+        if self._in_place:
             # So that autograd refuses a graph that was built on the old values.
             torch.autograd.graph.increment_version(self.value)
             return
@@ -44,12 +44,45 @@ class TorchSlot:
             plain = torch.frombuffer(memory, dtype=self.value.dtype)
             self.value.detach().copy_(plain.view(self.spec.shape))
 
-    def _is_plain(self) -> bool:
-        value = self.value
-        return value.is_cpu and value.is_contiguous() and not (value.is_conj() or value.is_neg())
-
     def _new_plain(self) -> torch.Tensor:
         return torch.empty(self.spec.shape, dtype=self.value.dtype, device="cpu")
+
+
+class Gradient:
+    """A parameter's gradient, for one step. Its spec is the parameter's."""
+
+    def __init__(self, spec: Spec, value: torch.Tensor) -> None:
+        self.spec, self._value = spec, value
+
+    def read(self) -> memoryview:
+        value = self._value
+        return _memory_of(value) if _is_plain(value) else TorchSlot(self.spec.name, value).read()
+
+
+def gradient_of(parameter: Slot) -> Source | None:
+    value = parameter.value
+    if (gradient := value.grad) is None:
+        return None
+    if (
+        gradient.dtype is value.dtype
+        and gradient.shape == value.shape
+        and gradient.layout is torch.strided
+    ):
+        return Gradient(parameter.spec, gradient)
+    return TorchSlot(parameter.spec.name, gradient)
+
+
+def fingerprint(module: torch.nn.Module) -> list[object]:
+    """Changes when a tensor of the module is added, replaced or moved. Quicker than `state_of`."""
+    marks: list[object] = []
+    for each in module.modules():
+        for tensors in each._parameters, each._buffers:
+            for name, tensor in tensors.items():
+                if tensor is not None and tensor.layout is torch.strided:
+                    marks.append(
+                        (name, id(tensor), tensor.data_ptr(), tensor.shape, tensor.stride())
+                    )
+    return marks
 
 
 def new_slot(spec: Spec, device: Any) -> TorchSlot:
@@ -70,6 +103,10 @@ def state_of(module: torch.nn.Module) -> Iterator[TorchSlot]:
                 f"the module's {name!r} is a {type(value).__name__}: pass a dict of its tensors",
                 "INVALID_TENSOR",
             )
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _memory_of(tensor: torch.Tensor) -> memoryview:

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import torch
 
 from gradwire import _dtypes, _messages, _settings, _weights
-from gradwire._connection import Connection
-from gradwire._exchange import Exchanges
+from gradwire._connection import Connection, expect
 from gradwire._options import TrainingOptions
 from gradwire._placement import Into
 from gradwire._progress import Progress, meters_for
 from gradwire._tensors import Slot, slots_of
-from gradwire._transport import Source
+from gradwire._torch_tensors import fingerprint
+from gradwire._transport import Meter, Source, Stream, Upload
 from gradwire.errors import ConflictError, NotFoundError
 from gradwire.membership import Membership
 from gradwire.results import ModelInfo, StepResult, Version
@@ -49,10 +49,11 @@ class Trainee:
         )
         self._reply = _messages.reply(options.get("reply", "wait"))
         slots = slots_of(module)
+        self._fingerprint: list[object] | None = None
         training = self._training(slots)
-        self._call = Exchanges(connection, "Reduce/Step", reduce_pb2.StepResponse)
         # Before the pull, so that an elastic round cannot leave this worker behind from the start.
         self._membership = Membership(connection, model=name, group=None)
+        self._call = _StepCall(connection)
         self._leave = weakref.finalize(self, _leave, self._membership, self._call)
         try:
             self._held = self._push_or_load(name, slots)
@@ -105,7 +106,10 @@ class Trainee:
         connection = self._connection
         connection.check_open()
         self._membership.check()
-        slots = slots_of(self._module)
+        if (marks := fingerprint(self._module)) != self._fingerprint:
+            self._slots = slots_of(self._module)
+            self._weights, self._fingerprint = Into(self._slots, fill_all=False), marks
+        slots = self._slots
         if _settings.count_parameters(self._optimizer) != self._configured_parameters:
             self._configure(self._training(slots), replace=True)
         who = _messages.contributor(
@@ -121,14 +125,11 @@ class Trainee:
             reply_encoding=self._reply_encoding,
             groups=_settings.current_settings(self._optimizer),
         )
-        request = reduce_pb2.StepRequest(header=header)
         sent = self._contribution(slots, gradient_of) if who.weight else []
-        weights = Into(slots, fill_all=False)
         try:
-            with meters_for(progress, self._held.name) as meters:
-                response = connection.retry(
-                    lambda: self._call.attempt(request, sent, self._encoding, weights, meters)
-                )
+            with meters_for(progress, "gradients", "weights") as (up, down):
+                upload = Upload(reduce_pb2.StepRequest(header=header), sent, self._encoding, up)
+                response = connection.retry(lambda: self._call.attempt(upload, self._weights, down))
         except NotFoundError as error:
             raise NotFoundError(
                 f"the server no longer has model {self._held.name!r}: it restarted, or the model "
@@ -136,7 +137,7 @@ class Trainee:
                 error.reason,
             ) from None
         result = StepResult(**_messages.fields_of(response.result))
-        if weights.specs is not None:
+        if response.HasField("chunk"):
             self._held = result.model
         return result
 
@@ -211,14 +212,36 @@ class Trainee:
         self._configured_parameters = _settings.count_parameters(self._optimizer)
 
 
+class _StepCall:
+    """One call carries step after step, and is opened anew after one fails."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._stream: Stream | None = None
+
+    def attempt(self, upload: Upload, into: Into, meter: Meter | None) -> reduce_pb2.StepResponse:
+        try:
+            stream = self._stream = self._stream or self._connection.open("Reduce/Step")
+            stream.send(upload)
+            return expect(stream.receive(reduce_pb2.StepResponse, into.place, meter))
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream:
+            stream.close()
+
+
+def _leave(membership: Membership, call: _StepCall) -> None:
+    membership.close()
+    call.close()
+
+
 def _limits(training: reduce_pb2.Training) -> dict[str, float | None]:
     return {
         "clip_norm": training.clip_norm or None,
         "max_steps": training.max_steps or None,
         "max_staleness": training.max_staleness if training.HasField("max_staleness") else None,
     }
-
-
-def _leave(membership: Membership, call: Exchanges[Any]) -> None:
-    membership.close()
-    call.close()

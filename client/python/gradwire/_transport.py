@@ -39,6 +39,15 @@ class Target(Protocol):
         """Called with that memory, once it is filled."""
 
 
+class Upload(NamedTuple):
+    """A request, and the bundle that goes with it, if any."""
+
+    request: Message
+    tensors: Sequence[Source] | None = None
+    encoding: int = 0
+    meter: Meter | None = None
+
+
 # Given a response's fields so far and its bundle's specs, says where each tensor goes: nowhere for
 # an alias. It is called before any byte is written.
 Placement = Callable[[Response, tuple[Spec, ...]], Sequence[Target | None]]
@@ -47,21 +56,15 @@ Placement = Callable[[Response, tuple[Spec, ...]], Sequence[Target | None]]
 class Stream(Protocol):
     """One call. Its errors are `gradwire.Error`s, and a signal handler can interrupt it."""
 
-    def send(
-        self,
-        request: Message,
-        tensors: Sequence[Source] | None = None,
-        encoding: int = 0,
-        meter: Meter | None = None,
-    ) -> None:
-        """Starts to send `request`, with the tensors as its bundle. `receive` reports a failure."""
+    def send(self, upload: Upload) -> None:
+        """Only starts to send it: `receive` reports a failure."""
 
     def receive(
         self, kind: type[Response], place: Placement[Response] | None, meter: Meter | None = None
     ) -> Response | None:
         """The next response that has no chunk, or all those of the next bundle, merged.
 
-        None when the call has ended well.
+        A bundle's `chunk` has only `last` set. None when the call has ended well.
         """
 
     def close(self) -> None:
@@ -69,5 +72,10 @@ class Stream(Protocol):
 
 
 class Transport(Protocol):
-    def open(self, method: str, request: Message | None = None) -> Stream:
-        """`method` is as "Weights/Pull". A `request` is the only one that the call will carry."""
+    """`method` is such as "Weights/Push"."""
+
+    def call(self, method: str, upload: Upload) -> Stream:
+        """Starts a call that sends this and nothing more."""
+
+    def open(self, method: str) -> Stream:
+        """Starts a call that stays open for whatever `send` gives it."""

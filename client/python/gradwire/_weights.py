@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradwire import _messages
-from gradwire._connection import Connection, expect
+from gradwire._connection import Connection
 from gradwire._placement import Destination
-from gradwire._progress import Progress, meter_for
-from gradwire._transport import Source, Spec, Target
+from gradwire._progress import Progress, meters_for
+from gradwire._transport import Source, Spec, Target, Upload
 from gradwire.errors import ConflictError
 from gradwire.results import ModelInfo, PushResult
 from gradwire.v1 import weights_pb2
@@ -26,14 +26,12 @@ def push(
 ) -> PushResult:
     request_id = connection.request_id(request_id)
     header = _messages.build(weights_pb2.PushHeader, request_id=request_id, **fields)
-
-    def attempt() -> weights_pb2.PushResponse:
-        with connection.call("Weights/Push") as stream:
-            stream.send(weights_pb2.PushRequest(header=header), tensors, encoding, meter)
-            return expect(stream.receive(weights_pb2.PushResponse, None))
-
-    with meter_for(progress, f"push {header.model}") as meter:
-        return PushResult(**_messages.fields_of(connection.retry(attempt)))
+    with meters_for(progress, up=f"push {header.model}") as (meter, _):
+        upload = Upload(weights_pb2.PushRequest(header=header), tensors, encoding, meter)
+        response = connection.retry(
+            lambda: connection.exchange("Weights/Push", upload, weights_pb2.PushResponse)
+        )
+    return PushResult(**_messages.fields_of(response))
 
 
 def pull(
@@ -57,10 +55,10 @@ def pull(
 
     def attempt() -> weights_pb2.PullResponse:
         request.wait.FromNanoseconds(round(max(deadline - time.monotonic(), 0) * 1e9))
-        with connection.call("Weights/Pull", request) as stream:
-            return expect(stream.receive(weights_pb2.PullResponse, place, meter))
+        kind = weights_pb2.PullResponse
+        return connection.exchange("Weights/Pull", Upload(request), kind, place, meter)
 
-    with meter_for(progress, f"pull {request.model}") as meter:
+    with meters_for(progress, down=f"pull {request.model}") as (_, meter):
         info: ModelInfo = _messages.result_of(connection.retry(attempt).model)
     return info
 

@@ -4,7 +4,7 @@ import threading
 
 from gradwire import _messages, _process
 from gradwire._connection import Connection, expect, is_worth_retrying
-from gradwire._transport import Stream
+from gradwire._transport import Stream, Upload
 from gradwire.errors import ClosedError, Error
 from gradwire.v1 import reduce_pb2
 
@@ -66,7 +66,7 @@ class Membership:
     def _join(self) -> None:
         with self._lock:
             self.check()
-            self._stream = self._connection.open("Reduce/Join", self._request)
+            self._stream = self._connection.open("Reduce/Join", Upload(self._request))
         self._listen()
 
     def _listen(self) -> None:

@@ -12,8 +12,7 @@ from gradwire._connection import Connection
 from gradwire._messages import Reply
 from gradwire._options import TrainingOptions
 from gradwire._progress import Progress
-from gradwire._tensors import Slot
-from gradwire._torch_tensors import TorchSlot
+from gradwire._torch_tensors import gradient_of
 from gradwire._training import Trainee
 from gradwire.errors import UnsupportedError
 from gradwire.results import Outcome, StepResult
@@ -67,7 +66,7 @@ class Optimizer(Trainee, torch.optim.Optimizer):
         # A scheduler warns unless it sees this on the optimizer that it was given.
         self._optimizer._opt_called = True  # type: ignore[attr-defined]
         result = self._exchange(
-            _gradient_of, 0 if overflowed else weight, metrics, reply, request_id, progress
+            gradient_of, 0 if overflowed else weight, metrics, reply, request_id, progress
         )
         if overflowed and result.outcome in (Outcome.APPLIED, Outcome.ACCEPTED, Outcome.SKIPPED):
             reason = "GradScaler found a gradient that is not finite"
@@ -94,8 +93,3 @@ class Optimizer(Trainee, torch.optim.Optimizer):
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     parameter.grad.mul_(1 / scale)
-
-
-def _gradient_of(parameter: Slot) -> TorchSlot | None:
-    gradient = parameter.value.grad
-    return None if gradient is None else TorchSlot(parameter.spec.name, gradient)
