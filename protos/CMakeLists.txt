@@ -1,4 +1,4 @@
-set(GRADWIRE_PROTOS tensor weights reduce admin)
+set(GRADWIRE_PROTOS tensor weights reduce data admin)
 list(TRANSFORM GRADWIRE_PROTOS PREPEND gradwire/v1/)
 set(GRADWIRE_PROTOS ${GRADWIRE_PROTOS} PARENT_SCOPE)
 

@@ -1,6 +1,7 @@
 add_subdirectory(runtime)
 add_subdirectory(weights)
 add_subdirectory(reduce)
+add_subdirectory(data)
 add_subdirectory(aggregator)
 add_subdirectory(rpc)
 add_subdirectory(app)

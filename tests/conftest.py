@@ -3,6 +3,9 @@ import torch
 from support.server import Server
 from support.stubs import Stubs
 
+from gradwire.v1.data_pb2 import DeleteTableRequest
+from gradwire.v1.data_pb2_grpc import DataStub
+
 torch.set_num_threads(1)
 
 
@@ -44,4 +47,6 @@ def api(_shared_server):
     for part in stubs.status():
         if part.HasField("model"):
             stubs.delete(part.model.model.name)
+        if part.HasField("table"):
+            DataStub(stubs.channel).DeleteTable(DeleteTableRequest(table=part.table.name))
     stubs.channel.close()

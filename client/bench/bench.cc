@@ -52,13 +52,6 @@ absl::StatusOr<double> KillLast(const Options& options, const Client& client,
   return absl::DeadlineExceededError("the other workers never reached the round");
 }
 
-// Between two values it interpolates, so that 0.5 gives the usual median.
-double Quantile(const std::vector<double>& sorted, double fraction) {
-  const double place = fraction * static_cast<double>(sorted.size() - 1);
-  return std::lerp(sorted[static_cast<size_t>(place)],
-                   sorted[static_cast<size_t>(std::ceil(place))], place - std::floor(place));
-}
-
 absl::Status CheckWeights(std::vector<Process>& workers) {
   TellAll(workers, "check");
   GW_ASSIGN_OR_RETURN(const std::vector<std::string> checksums, Process::ReadLines(workers));
@@ -123,6 +116,12 @@ absl::StatusOr<nlohmann::ordered_json> Measure(const Options& options, const Cli
 
 }  // namespace
 
+double Quantile(const std::vector<double>& sorted, double fraction) {
+  const double place = fraction * static_cast<double>(sorted.size() - 1);
+  return std::lerp(sorted[static_cast<size_t>(place)],
+                   sorted[static_cast<size_t>(std::ceil(place))], place - std::floor(place));
+}
+
 absl::StatusOr<nlohmann::ordered_json> Run(Options options) {
   if (options.scenario == "failover" && options.workers < 2) {
     return absl::InvalidArgumentError("failover kills a worker, so it needs --workers 2 or more");
@@ -137,7 +136,7 @@ absl::StatusOr<nlohmann::ordered_json> Run(Options options) {
   options.name = "bench-" + RandomId();
   GW_ASSIGN_OR_RETURN(const Client client, Connect(options.server, {.connect_timeout = Seconds(3),
                                                                     .retry_timeout = Seconds(3)}));
-  return Measure(options, client);
+  return options.is_of_table() ? MeasureTable(options, client) : Measure(options, client);
 }
 
 json ShapesOf(std::string_view model) {
@@ -147,6 +146,7 @@ json ShapesOf(std::string_view model) {
 }
 
 std::string FormatReport(const nlohmann::ordered_json& report) {
+  if (!report.contains("model")) return FormatTableReport(report);
   const auto text = [&](const char* key) { return report[key].get<std::string>(); };
   const auto number = [&](const char* key) { return report[key].get<double>(); };
   const auto bytes = [&](const char* key) { return FormatBytes(report[key].get<uint64_t>()); };

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "gradwire/tensor.h"
+#include "gradwire/client.h"
 #include "nlohmann/json.hpp"
 
 namespace gradwire::bench {
@@ -14,20 +14,24 @@ namespace gradwire::bench {
 inline constexpr uint32_t kWarmUp = 2;
 
 struct Options {
-  // "train", "failover" or "pull".
+  // "train", "failover", "pull", "queue" or "replay".
   std::string scenario = "train";
   std::string model = "resnet50";
   uint32_t workers = 4;
   uint32_t steps = 10;
   std::string compression = "none";
+  uint64_t item_bytes = 4 << 20;
+  uint64_t rows = 1000000;
+  uint64_t row_bytes = 400;
   // Empty: start one, with these two flags.
   std::string server;
   std::string device = "auto";
   std::string memory_limit;
 
-  // The model's name on the server.
+  // The model's or table's name on the server.
   std::string name;
 
+  bool is_of_table() const { return scenario == "queue" || scenario == "replay"; }
   uint32_t rounds() const { return kWarmUp + steps; }
   // In "failover", the last worker is killed while this round, counted from 0, waits for it.
   uint32_t fatal_round() const { return kWarmUp + steps / 2; }
@@ -40,6 +44,12 @@ struct Options {
 absl::StatusOr<nlohmann::ordered_json> Run(Options options);
 std::string FormatReport(const nlohmann::ordered_json& report);
 nlohmann::json ShapesOf(std::string_view model);
+
+absl::StatusOr<nlohmann::ordered_json> MeasureTable(const Options& options, const Client& client);
+std::string FormatTableReport(const nlohmann::ordered_json& report);
+
+// Between two values it interpolates, so that 0.5 gives the usual median.
+double Quantile(const std::vector<double>& sorted, double fraction);
 
 // One of the processes that Run starts, as `gradwire bench-worker`.
 absl::Status RunWorker();

@@ -46,7 +46,7 @@ class CommandLine {
   }
 
   void AddStatus() {
-    Add("status", "Show the models, their members and open rounds, and the server's memory",
+    Add("status", "Show the models, groups and tables, and the server's memory",
         [this](const Client& client) { return PrintStatus(client, json_); })
         ->add_flag("--json", json_, "Print one JSON object");
   }
@@ -66,7 +66,7 @@ class CommandLine {
 
   void AddBench() {
     CLI::App* command = app_.add_subcommand(
-        "bench", "Time exchanges of random gradients between processes, and check the weights");
+        "bench", "Time training, pulls, queues or replays on random data, and check the results");
     command->option_defaults()->always_capture_default();
     using Names = std::vector<std::string>;
     const Names models = {"mlp", "resnet50", "gpt2"};
@@ -80,8 +80,16 @@ class CommandLine {
     command->add_option("--steps", bench_.steps, "Timed exchanges")->check(CLI::Range(1, 1000000));
     choice("--compression", bench_.compression, "Both ways", EncodingsByName());
     choice("--scenario", bench_.scenario,
-           "Synchronous rounds; elastic rounds with a worker killed half-way; or pulls alone",
-           Names{"train", "failover", "pull"});
+           "Synchronous rounds; elastic rounds with a worker killed half-way; pulls alone; "
+           "items through a queue; or a prioritized replay",
+           Names{"train", "failover", "pull", "queue", "replay"});
+    const auto size = [&](const char* flag, uint64_t& value, const char* help, uint64_t least,
+                          uint64_t most) {
+      command->add_option(flag, value, help)->check(CLI::Range(least, most).description(""));
+    };
+    size("--item-bytes", bench_.item_bytes, "Of a queue's items", 1, 1 << 30);
+    size("--rows", bench_.rows, "In the replay", 1, 1000000000);
+    size("--row-bytes", bench_.row_bytes, "Of the replay's rows", 8, 1 << 22);
     command->add_option("--server", bench_.server, "Use this server instead of starting one")
         ->type_name("HOST:PORT");
     command->add_option("--device", bench_.device, "For the server that it starts")

@@ -21,6 +21,19 @@ Json ToJson(const std::optional<OpenRound>& round) {
           {"awaited", round->awaited}};
 }
 
+Json ToJson(const TableInfo& table) {
+  Json settings = {{"capacity", table.settings.capacity}, {"max_bytes", table.settings.max_bytes}};
+  if (const auto* replay = std::get_if<ReplaySettings>(&table.settings.kind)) {
+    settings["replay"] = {{"alpha", replay->alpha}};
+  } else {
+    settings["queue"] = {{"drop_oldest", std::get<QueueSettings>(table.settings.kind).drop_oldest}};
+  }
+  return {{"name", table.name},       {"settings", settings},
+          {"size", table.size},       {"size_bytes", table.size_bytes},
+          {"added", table.added},     {"removed", table.removed},
+          {"dropped", table.dropped}, {"lent", table.lent}};
+}
+
 Json ToJson(const ServerStatus& status) {
   const HostMemory& host = status.host_memory;
   Json json = {{"release", status.release},
@@ -31,10 +44,13 @@ Json ToJson(const ServerStatus& status) {
                 {{"limit_bytes", host.limit_bytes},
                  {"reserved_bytes", host.reserved_bytes},
                  {"resident_bytes", host.resident_bytes},
-                 {"peak_resident_bytes", host.peak_resident_bytes}}},
+                 {"peak_resident_bytes", host.peak_resident_bytes},
+                 {"table_limit_bytes", host.table_limit_bytes},
+                 {"table_bytes", host.table_bytes}}},
                {"gpu_memory", nullptr},
                {"models", Json::array()},
-               {"groups", Json::array()}};
+               {"groups", Json::array()},
+               {"tables", Json::array()}};
   if (status.gpu_memory) {
     json["gpu_memory"] = {{"allocated_bytes", status.gpu_memory->allocated_bytes},
                           {"reserved_bytes", status.gpu_memory->reserved_bytes}};
@@ -60,6 +76,7 @@ Json ToJson(const ServerStatus& status) {
                               {"open_rounds", group.open_rounds},
                               {"oldest_open_round", ToJson(group.oldest_open_round)}});
   }
+  for (const TableInfo& table : status.tables) json["tables"].push_back(ToJson(table));
   return json;
 }
 
@@ -71,6 +88,21 @@ std::string Describe(const std::optional<OpenRound>& round) {
   absl::StrAppendFormat(&text, " in after %.1f s", round->age.count());
   if (!round->awaited.empty()) absl::StrAppend(&text, ", waits for ", FormatNames(round->awaited));
   return text;
+}
+
+std::string DescribeTables(const ServerStatus& status) {
+  std::vector<Row> rows = {
+      {"TABLE", "KIND", "SIZE", "CAPACITY", "BYTES", "LENT", "ADDED", "REMOVED", "DROPPED"}};
+  for (const TableInfo& table : status.tables) {
+    const bool is_queue = std::holds_alternative<QueueSettings>(table.settings.kind);
+    rows.push_back({table.name, is_queue ? "queue" : "replay", absl::StrCat(table.size),
+                    absl::StrCat(table.settings.capacity), FormatBytes(table.size_bytes),
+                    is_queue ? absl::StrCat(table.lent) : "-", absl::StrCat(table.added),
+                    absl::StrCat(table.removed), absl::StrCat(table.dropped)});
+  }
+  return absl::StrCat(Table().Format(rows), "tables hold ",
+                      FormatBytes(status.host_memory.table_bytes), " of their ",
+                      FormatBytes(status.host_memory.table_limit_bytes), "\n");
 }
 
 std::string Describe(const ServerStatus& status) {
@@ -101,6 +133,7 @@ std::string Describe(const ServerStatus& status) {
                       Describe(group.oldest_open_round)});
   }
   if (!status.groups.empty()) absl::StrAppend(&text, "\n", Table().Format(groups));
+  if (!status.tables.empty()) absl::StrAppend(&text, "\n", DescribeTables(status));
   return text;
 }
 

@@ -1,4 +1,4 @@
-// The client as a whole. Its calls to Weights and Reduce are in files of their own.
+// The client as a whole. Its calls to each service are in files of their own.
 #include "gradwire/client.h"
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 #include "client/cpp/connection.h"
 #include "common/base/status_macros.h"
 #include "common/wire/messages.h"
+#include "common/wire/table_messages.h"
 
 namespace gradwire {
 
@@ -29,6 +30,7 @@ absl::StatusOr<ServerStatus> Client::GetStatus() const {
       if (part.has_server()) status = wire::FromProto(part.server());
       if (part.has_model()) status.models.push_back(wire::FromProto(part.model()));
       if (part.has_group()) status.groups.push_back(wire::FromProto(part.group()));
+      if (part.has_table()) status.tables.push_back(wire::FromProto(part.table()));
       return true;
     };
     internal::Context context(*connection_);

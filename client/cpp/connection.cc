@@ -13,6 +13,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/wire/errors.h"
+#include "common/wire/messages.h"
 #include "common/wire/transport.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/security/credentials.h"
@@ -106,6 +107,7 @@ Connection::Connection(std::string address, ClientOptions options,
       request_prefix_(RandomId()),
       weights_(channel),
       reduce_(channel),
+      data_(channel),
       admin_(channel) {}
 
 const BufferPool& Connection::pool() const {
@@ -133,6 +135,11 @@ Context::~Context() {
 
 absl::Status Context::Translate(const grpc::Status& status) const {
   return wire::FromGrpc(status, context_);
+}
+
+google::protobuf::Duration Countdown::Left() const {
+  return wire::ToProto(
+      std::max<Seconds>(wait_ - (std::chrono::steady_clock::now() - started_), {}));
 }
 
 absl::Status Retries::AfterFailure(const absl::Status& status, Time started) {

@@ -11,6 +11,7 @@
 #include "common/tensor/buffer_pool.h"
 #include "gradwire/client.h"
 #include "gradwire/v1/admin.grpc.pb.h"
+#include "gradwire/v1/data.grpc.pb.h"
 #include "gradwire/v1/reduce.grpc.pb.h"
 #include "gradwire/v1/weights.grpc.pb.h"
 
@@ -44,6 +45,7 @@ class Connection {
   const ClientOptions& options() const { return options_; }
   v1::Weights::Stub& weights() { return weights_; }
   v1::Reduce::Stub& reduce() { return reduce_; }
+  v1::Data::Stub& data() { return data_; }
   v1::Admin::Stub& admin() { return admin_; }
   Scope& scope() { return scope_; }
   const BufferPool& pool() const;
@@ -57,6 +59,7 @@ class Connection {
   std::atomic<uint64_t> requests_ = 0;
   v1::Weights::Stub weights_;
   v1::Reduce::Stub reduce_;
+  v1::Data::Stub data_;
   v1::Admin::Stub admin_;
   BufferPool pool_;
   Scope scope_;
@@ -122,6 +125,48 @@ class Retries {
   std::optional<Time> failing_since_;
   Seconds pause_{};
 };
+
+// What is left of a wait, for an attempt that is made later than the first.
+class Countdown {
+ public:
+  explicit Countdown(Seconds wait) : wait_(wait) {}
+  google::protobuf::Duration Left() const;
+
+ private:
+  const Seconds wait_;
+  const std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
+};
+
+// A unary call, with retries.
+template <typename Stub, typename Request, typename Response>
+absl::StatusOr<Response> Ask(Connection& connection, Stub& stub,
+                             grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                          Response*),
+                             const Request& request) {
+  return Retries(connection).Run([&]() -> absl::StatusOr<Response> {
+    Context context(connection);
+    Response response;
+    const absl::Status status =
+        context.Translate((stub.*method)(context.get(), request, &response));
+    if (!status.ok()) return status;
+    return response;
+  });
+}
+
+template <typename Stub, typename Request, typename Response>
+absl::Status Delete(Connection& connection, Stub& stub,
+                    grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+                    const Request& request) {
+  int attempts = 0;
+  const absl::Status status = Retries(connection).Run([&] {
+    ++attempts;
+    Context context(connection);
+    Response response;
+    return context.Translate((stub.*method)(context.get(), request, &response));
+  });
+  // An earlier attempt may have deleted it, and lost only the answer.
+  return attempts > 1 && absl::IsNotFound(status) ? absl::OkStatus() : status;
+}
 
 // Reads a call's messages until it ends or `on_message` returns false.
 template <typename Response, typename OnMessage>

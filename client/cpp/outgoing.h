@@ -34,6 +34,7 @@ class Outgoing {
     return ForEachChunk(pool, *request.mutable_chunk(), [&] {
       const bool open = stream.Write(request);
       request.clear_header();
+      if constexpr (requires { request.clear_priorities(); }) request.clear_priorities();
       return open;
     });
   }

@@ -15,11 +15,10 @@ absl::StatusOr<std::optional<Snapshot>> Pull(Connection& connection, std::string
   if (options.have) *request.mutable_have() = wire::ToProto(*options.have);
   request.mutable_names()->Add(options.names.begin(), options.names.end());
   request.set_encoding(static_cast<v1::Encoding>(options.compression));
-  const auto started = std::chrono::steady_clock::now();
+  const Countdown wait(options.wait);
 
   return Retries(connection).Run([&]() -> absl::StatusOr<std::optional<Snapshot>> {
-    const Seconds left = options.wait - (std::chrono::steady_clock::now() - started);
-    *request.mutable_wait() = wire::ToProto(std::max(left, Seconds::zero()));
+    *request.mutable_wait() = wait.Left();
     Incoming incoming = targets != nullptr ? Incoming(*targets, options.names.empty())
                                            : Incoming(connection.pool());
     Snapshot snapshot;

@@ -39,11 +39,9 @@ absl::StatusOr<ConfigureResult> Client::Configure(std::string_view model, const 
   request.set_model(model);
   *request.mutable_training() = wire::ToProto(training);
   request.set_replace(replace);
-  v1::ConfigureResponse response;
-  GW_RETURN_IF_ERROR(Retries(*connection_).Run([&] {
-    Context context(*connection_);
-    return context.Translate(connection_->reduce().Configure(context.get(), request, &response));
-  }));
+  GW_ASSIGN_OR_RETURN(
+      const v1::ConfigureResponse response,
+      Ask(*connection_, connection_->reduce(), &v1::Reduce::Stub::Configure, request));
   GW_ASSIGN_OR_RETURN(Training in_force, wire::FromProto(response.training()));
   return ConfigureResult{wire::FromProto(response.model()), std::move(in_force)};
 }

@@ -85,11 +85,9 @@ absl::StatusOr<std::vector<ModelInfo>> Client::ListModels() const {
   std::vector<ModelInfo> models;
   v1::ListModelsRequest request;
   do {
-    v1::ListModelsResponse page;
-    GW_RETURN_IF_ERROR(Retries(*connection_).Run([&] {
-      Context context(*connection_);
-      return context.Translate(connection_->weights().ListModels(context.get(), request, &page));
-    }));
+    GW_ASSIGN_OR_RETURN(
+        const v1::ListModelsResponse page,
+        Ask(*connection_, connection_->weights(), &v1::Weights::Stub::ListModels, request));
     for (const v1::ModelInfo& info : page.models()) models.push_back(wire::FromProto(info));
     request.set_page_token(page.next_page_token());
   } while (!request.page_token().empty());
@@ -99,15 +97,7 @@ absl::StatusOr<std::vector<ModelInfo>> Client::ListModels() const {
 absl::Status Client::DeleteModel(std::string_view model) const {
   v1::DeleteModelRequest request;
   request.set_model(model);
-  int attempts = 0;
-  const absl::Status status = Retries(*connection_).Run([&] {
-    ++attempts;
-    Context context(*connection_);
-    v1::DeleteModelResponse response;
-    return context.Translate(connection_->weights().DeleteModel(context.get(), request, &response));
-  });
-  // An earlier attempt may have deleted it, and lost only the answer.
-  return attempts > 1 && absl::IsNotFound(status) ? absl::OkStatus() : status;
+  return Delete(*connection_, connection_->weights(), &v1::Weights::Stub::DeleteModel, request);
 }
 
 }  // namespace gradwire

@@ -42,6 +42,10 @@ constexpr auto kEntries = std::to_array<Entry>({
     {Reason::kDeviceFull, "DEVICE_FULL", Code::kResourceExhausted},
     {Reason::kTooManyStreams, "TOO_MANY_STREAMS", Code::kResourceExhausted},
     {Reason::kShuttingDown, "SHUTTING_DOWN", Code::kUnavailable},
+    {Reason::kTableNotFound, "TABLE_NOT_FOUND", Code::kNotFound},
+    {Reason::kTableFull, "TABLE_FULL", Code::kResourceExhausted},
+    {Reason::kTooFewRows, "TOO_FEW_ROWS", Code::kFailedPrecondition},
+    {Reason::kLeaseExpired, "LEASE_EXPIRED", Code::kAborted},
     {Reason::kInternal, "INTERNAL", Code::kInternal},
 });
 

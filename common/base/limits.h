@@ -31,4 +31,9 @@ inline constexpr size_t kMaxParameterGroups = 4096;
 inline constexpr size_t kMaxWorkers = 4096;
 inline constexpr size_t kMaxMetrics = 64;
 
+// Of one Put or Sample.
+inline constexpr size_t kMaxRows = size_t{1} << 20;
+// Of ids, weights or priorities in one message, where they may lie beside specs and a chunk.
+inline constexpr size_t kNumbersPerMessage = 16384;
+
 }  // namespace gradwire

@@ -27,6 +27,21 @@ absl::Status CheckLabel(std::string_view kind, std::string_view label) {
                " bytes: shorten it to ", kMaxNameBytes);
 }
 
+size_t SizeOf(const Metadata& metadata) {
+  size_t bytes = 0;
+  for (const auto& [key, value] : metadata) bytes += key.size() + value.size();
+  return bytes;
+}
+
+absl::Status CheckMetadata(const Metadata& metadata) {
+  if (metadata.size() <= kMaxMetadataEntries && SizeOf(metadata) <= kMaxMetadataBytes) {
+    return absl::OkStatus();
+  }
+  return Error(Reason::kLimitExceeded, "the metadata has ", metadata.size(), " entries and ",
+               FormatBytes(SizeOf(metadata)), ", and the limits are ", kMaxMetadataEntries, " and ",
+               FormatBytes(kMaxMetadataBytes), ": send larger things as uint8 tensors");
+}
+
 std::string RandomId() {
   absl::BitGen random;
   return absl::StrCat(absl::Hex(absl::Uniform<uint64_t>(random), absl::kZeroPad16));

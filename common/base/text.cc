@@ -50,6 +50,15 @@ const std::map<std::string, Encoding>& EncodingsByName() {
   return kEncodings;
 }
 
+std::string FormatSettings(const TableSettings& settings) {
+  const auto* replay = std::get_if<ReplaySettings>(&settings.kind);
+  std::string text =
+      absl::StrCat(replay != nullptr ? "a replay" : "a queue", " (capacity ", settings.capacity);
+  if (settings.max_bytes > 0) absl::StrAppend(&text, ", max_bytes ", settings.max_bytes);
+  if (replay != nullptr) return absl::StrCat(text, ", alpha ", replay->alpha, ")");
+  return text + (std::get<QueueSettings>(settings.kind).drop_oldest ? ", drop_oldest)" : ")");
+}
+
 std::string_view NameOf(const Algorithm& algorithm) {
   constexpr std::array kNames = {"SGD", "Adam", "AdamW", "RMSprop", "Adagrad"};
   static_assert(kNames.size() == std::variant_size_v<Algorithm>);

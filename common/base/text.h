@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "gradwire/table.h"
 #include "gradwire/tensor.h"
 #include "gradwire/training.h"
 
@@ -32,6 +33,9 @@ std::string FormatNames(std::span<const std::string> names);
 
 // "none", "fp16" and "bf16", as flags spell them.
 const std::map<std::string, Encoding>& EncodingsByName();
+
+// "a queue (capacity 8, drop_oldest)"
+std::string FormatSettings(const TableSettings& settings);
 
 // "AdamW"
 std::string_view NameOf(const Algorithm& algorithm);

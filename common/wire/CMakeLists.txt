@@ -1,2 +1,3 @@
-gradwire_library(wire SOURCES chunks.cc errors.cc messages.cc training_messages.cc transport.cc
+gradwire_library(wire SOURCES chunks.cc errors.cc messages.cc table_messages.cc training_messages.cc
+    transport.cc
   PUBLIC gradwire_tensor gradwire_protos)

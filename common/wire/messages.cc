@@ -88,6 +88,8 @@ v1::ServerStatus ToProto(const ServerStatus& status) {
   host.set_reserved_bytes(status.host_memory.reserved_bytes);
   host.set_resident_bytes(status.host_memory.resident_bytes);
   host.set_peak_resident_bytes(status.host_memory.peak_resident_bytes);
+  host.set_table_limit_bytes(status.host_memory.table_limit_bytes);
+  host.set_table_bytes(status.host_memory.table_bytes);
   if (status.gpu_memory) {
     message.mutable_gpu_memory()->set_allocated_bytes(status.gpu_memory->allocated_bytes);
     message.mutable_gpu_memory()->set_reserved_bytes(status.gpu_memory->reserved_bytes);
@@ -98,12 +100,13 @@ v1::ServerStatus ToProto(const ServerStatus& status) {
 
 ServerStatus FromProto(const v1::ServerStatus& message) {
   const v1::HostMemory& host = message.host_memory();
-  ServerStatus status{.release = message.release(),
-                      .device = message.device(),
-                      .threads = message.threads(),
-                      .host_memory = {host.limit_bytes(), host.reserved_bytes(),
-                                      host.resident_bytes(), host.peak_resident_bytes()},
-                      .open_streams = message.open_streams()};
+  ServerStatus status{
+      .release = message.release(),
+      .device = message.device(),
+      .threads = message.threads(),
+      .host_memory = {host.limit_bytes(), host.reserved_bytes(), host.resident_bytes(),
+                      host.peak_resident_bytes(), host.table_limit_bytes(), host.table_bytes()},
+      .open_streams = message.open_streams()};
   if (message.has_gpu_memory()) {
     status.gpu_memory = {message.gpu_memory().allocated_bytes(),
                          message.gpu_memory().reserved_bytes()};

@@ -22,7 +22,7 @@ std::optional<Version> VersionIf(bool present, const v1::Version& message);
 v1::ModelInfo ToProto(const ModelInfo& info);
 ModelInfo FromProto(const v1::ModelInfo& message);
 
-// The server's own figures, without its models and groups.
+// The server's own figures, without its models, groups and tables.
 v1::ServerStatus ToProto(const ServerStatus& status);
 ServerStatus FromProto(const v1::ServerStatus& message);
 

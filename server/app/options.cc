@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/limits.h"
+#include "common/base/text.h"
 #include "server/app/machine.h"
 
 namespace gradwire::server {
@@ -67,10 +68,16 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
       ->type_name("SIZE")
       ->default_str("")
       ->transform(CLI::Validator(ParseSize, ""));
+  add("table-memory", options.table_memory,
+      "The part of the memory limit that queues and replays may fill; by default half")
+      ->type_name("SIZE")
+      ->default_str("")
+      ->transform(CLI::Validator(ParseSize, ""));
   add("threads", options.threads, "Threads for arithmetic; by default the CPU quota")
       ->check(CLI::Range(1, 1024).description(""));
   add("max-models", options.max_models, "Most models")->check(count);
   add("max-groups", options.max_groups, "Most all-reduce groups in use")->check(count);
+  add("max-tables", options.max_tables, "Most queues and replays")->check(count);
   add("max-streams", options.max_streams, "Most calls open at once")->check(count);
   add("max-tensors", options.max_tensors, "Most tensors in a model or a round")->check(count);
   add("idle-timeout", idle_timeout, "Cut off a transfer that makes no progress for this long")
@@ -83,9 +90,15 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
       ->transform(CLI::IsMember({"debug", "info", "warn", "error"}, CLI::ignore_case));
   try {
     app.parse(argc, argv);
+    if (options.table_memory >= options.memory_limit) {
+      throw CLI::ValidationError(
+          "--table-memory",
+          "it is a part of --memory-limit, so keep it below " + FormatBytes(options.memory_limit));
+    }
   } catch (const CLI::ParseError& error) {
     return app.exit(error);
   }
+  if (options.table_memory == 0) options.table_memory = options.memory_limit / 2;
   options.idle_timeout = Seconds(idle_timeout);
   options.keepalive = Seconds(keepalive);
   return options;

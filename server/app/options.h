@@ -14,9 +14,11 @@ struct Options {
   std::string listen = "127.0.0.1:50051";
   std::string device = "auto";
   uint64_t memory_limit = 0;
+  uint64_t table_memory = 0;
   size_t threads = 0;
   size_t max_models = 1024;
   size_t max_groups = 1024;
+  size_t max_tables = 1024;
   size_t max_streams = 10000;
   size_t max_tensors = 1000000;
   Seconds idle_timeout{60};

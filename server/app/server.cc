@@ -44,9 +44,15 @@ Server::Server(const Options& options)
       environment_{executor_, memory_, *aggregator_},
       models_(executor_, memory_, {options.max_models, options.max_tensors}),
       reducers_(environment_, {options.max_groups, options.max_tensors}),
+      tables_(memory_, {options.max_tables, options.table_memory}, Moment::Now),
       calls_({options.max_streams, options.idle_timeout}),
-      backend_{
-          calls_, memory_, models_, reducers_, options.max_tensors, [this] { return Describe(); }},
+      backend_{calls_,
+               memory_,
+               models_,
+               reducers_,
+               tables_,
+               options.max_tensors,
+               [this] { return Describe(); }},
       shortages_(memory_.shortage().Subscribe([this] { executor_.Post([this] { MakeRoom(); }); })) {
 }
 
@@ -80,6 +86,8 @@ ServerStatus Server::Describe() const {
                       .open_streams = static_cast<uint32_t>(calls_.size())};
   status.host_memory.limit_bytes = memory_.limit();
   status.host_memory.reserved_bytes = memory_.charged();
+  status.host_memory.table_limit_bytes = tables_.memory().limit();
+  status.host_memory.table_bytes = tables_.memory().used();
   return status;
 }
 

@@ -32,6 +32,7 @@ class Server {
   Environment environment_;
   ModelStore models_;
   Reducers reducers_;
+  TableStore tables_;
   Calls calls_;
   Backend backend_;
   Signal::Subscription shortages_;

@@ -1,4 +1,5 @@
 #include "common/wire/messages.h"
+#include "common/wire/table_messages.h"
 #include "gradwire/v1/admin.grpc.pb.h"
 #include "server/rpc/reactors.h"
 #include "server/rpc/services.h"
@@ -30,6 +31,11 @@ Task<absl::Status> ServeStatus(Backend& backend, WriteCall<v1::GetStatusResponse
   for (const std::shared_ptr<Group>& group : groups) {
     GW_CO_ASSIGN_OR_RETURN(const GroupStatus status, co_await call.Wait(group->Describe()));
     *call.response().mutable_group() = wire::ToProto(status);
+    GW_CO_RETURN_IF_ERROR(co_await call.Write());
+  }
+  const std::vector<TableInfo> tables = backend.tables.List();
+  for (const TableInfo& table : tables) {
+    *call.response().mutable_table() = wire::ToProto(table);
     GW_CO_RETURN_IF_ERROR(co_await call.Write());
   }
   co_return absl::OkStatus();

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "gradwire/server_status.h"
+#include "server/data/table_store.h"
 #include "server/reduce/reducers.h"
 #include "server/rpc/call.h"
 #include "server/runtime/memory_budget.h"
@@ -17,8 +18,9 @@ struct Backend {
   MemoryBudget& memory;
   ModelStore& models;
   Reducers& reducers;
+  TableStore& tables;
   size_t max_tensors;
-  // The server's own figures, without its models and groups.
+  // The server's own figures, without its models, groups and tables.
   std::function<ServerStatus()> describe;
 };
 

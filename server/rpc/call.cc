@@ -71,7 +71,7 @@ Waker Call::waker() {
 
 Task<absl::Status> Call::Sleep(Time deadline) {
   GW_CO_RETURN_IF_ERROR(Interruption());
-  co_await NextEvent{{}, this, deadline};
+  co_await NextEvent{{}, this, std::min(deadline, alarm_)};
   co_return absl::OkStatus();
 }
 
@@ -124,8 +124,9 @@ Detached Call::Run(std::shared_ptr<Call> /*self*/, Task<absl::Status> handler) {
   while (write_.pending) co_await NextEvent{{}, this, Time::max()};
 
   if (!status.ok()) {
-    const bool notable = absl::IsInternal(status) || absl::IsResourceExhausted(status) ||
-                         absl::IsDeadlineExceeded(status);
+    const bool notable =
+        absl::IsInternal(status) || absl::IsDeadlineExceeded(status) ||
+        (absl::IsResourceExhausted(status) && ReasonOf(status) != Reason::kTableFull);
     spdlog::log(notable ? spdlog::level::warn : spdlog::level::debug, "call from {}: {}",
                 context_.peer(), Printable(status.message()));
   }

@@ -31,6 +31,7 @@ class Calls {
   explicit Calls(Limits limits) : limits_(limits) {}
 
   size_t size() const;
+  Seconds idle_timeout() const { return limits_.idle_timeout; }
   // Wakes those whose time is up. Call it often.
   void Tick(Time now);
   // Ends every call, open or yet to come, with SHUTTING_DOWN.
@@ -68,6 +69,9 @@ class Call : public std::enable_shared_from_this<Call> {
   Waker waker();
   // Until a waker is called or `deadline` passes, or sooner. Fails once the call is over.
   Task<absl::Status> Sleep(Time deadline = Time::max());
+
+  // No sleep lasts beyond `time`, so that a wait's Check sees it come.
+  void SetAlarm(Time time) { alarm_ = time; }
 
   // The value of a future whose own type is a Status or a StatusOr.
   template <typename Result>
@@ -115,6 +119,7 @@ class Call : public std::enable_shared_from_this<Call> {
   grpc::CallbackServerContext& context_;
   // gRPC's share of the call, until it is done with it.
   std::shared_ptr<Call> self_;
+  Time alarm_ = Time::max();
   std::atomic<bool> cancelled_ = false;
   std::atomic<Time> deadline_ = Time::max();
   absl::Mutex mutex_;

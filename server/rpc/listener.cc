@@ -5,6 +5,7 @@
 #include "common/base/text.h"
 #include "common/wire/transport.h"
 #include "gradwire/v1/admin.grpc.pb.h"
+#include "gradwire/v1/data.grpc.pb.h"
 #include "gradwire/v1/reduce.grpc.pb.h"
 #include "gradwire/v1/weights.grpc.pb.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
@@ -47,7 +48,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
   // A worker that waits for its round pings and sends nothing, which gRPC would take for abuse.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
-  for (const auto make : {NewWeightsService, NewReduceService, NewAdminService}) {
+  for (const auto make : {NewWeightsService, NewReduceService, NewDataService, NewAdminService}) {
     builder.RegisterService(listener->services_.emplace_back(make(backend)).get());
   }
   listener->server_ = builder.BuildAndStart();
@@ -58,7 +59,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
                      "--listen; port 0 picks a free one"));
   }
   for (const char* service : {v1::Weights::service_full_name(), v1::Reduce::service_full_name(),
-                              v1::Admin::service_full_name()}) {
+                              v1::Data::service_full_name(), v1::Admin::service_full_name()}) {
     listener->server_->GetHealthCheckService()->SetServingStatus(service, true);
   }
   listener->address_ = absl::StrCat(address.substr(0, colon), ":", port);

@@ -30,13 +30,15 @@ class Reading : public Base {
   Request& request() { return request_; }
 
   // False when the caller sends no more.
-  Task<absl::StatusOr<bool>> Read(Patience patience = Patience::kIdleTimeout) {
+  Task<absl::StatusOr<bool>> Read(Patience patience = Patience::kIdleTimeout,
+                                  Call::Check check = nullptr) {
     request_.Clear();
     // gRPC reports a malformed message as it does the stream's end, but parsing wipes this mark.
     request_.mutable_unknown_fields()->AddVarint(kMark, 0);
     this->read_.pending = true;
     this->StartRead(&request_);
-    GW_CO_ASSIGN_OR_RETURN(const bool ok, co_await this->Complete(this->read_, patience, nullptr));
+    GW_CO_ASSIGN_OR_RETURN(const bool ok,
+                           co_await this->Complete(this->read_, patience, std::move(check)));
     if (ok) GW_CO_RETURN_IF_ERROR(wire::RefuseUnknownFields(request_));
     const auto& unknown = request_.unknown_fields();
     if (ok || (!unknown.empty() && unknown.field(0).number() == kMark)) co_return ok;

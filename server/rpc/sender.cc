@@ -4,9 +4,11 @@
 
 namespace gradwire::server {
 
-Sender::Sender(Call& call, Excerpt excerpt, v1::Encoding encoding, MemoryBudget& memory)
+Sender::Sender(Call& call, Excerpt excerpt, v1::Encoding encoding, MemoryBudget& memory,
+               Call::Check check)
     : call_(call),
       encoding_(static_cast<Encoding>(encoding)),
+      check_(std::move(check)),
       download_(std::move(excerpt), encoding_, memory, call.waker()) {}
 
 Task<absl::StatusOr<bool>> Sender::Fill(v1::TensorChunk& chunk) {

@@ -11,7 +11,9 @@ namespace gradwire::server {
 // A bundle on its way out.
 class Sender {
  public:
-  Sender(Call& call, Excerpt excerpt, v1::Encoding encoding, MemoryBudget& memory);
+  // It ends early when `check` fails or, with no `check`, when the bundle is withdrawn.
+  Sender(Call& call, Excerpt excerpt, v1::Encoding encoding, MemoryBudget& memory,
+         Call::Check check = nullptr);
 
   // Sends every chunk. `on_last` adds to the last message, which is built only when the whole
   // bundle is final.
@@ -20,8 +22,8 @@ class Sender {
     for (bool last = false; !last;) {
       GW_CO_ASSIGN_OR_RETURN(last, co_await Fill(*call.response().mutable_chunk()));
       if (last && on_last) on_last();
-      GW_CO_RETURN_IF_ERROR(
-          co_await call.Write(Patience::kIdleTimeout, [this] { return download_.status(); }));
+      GW_CO_RETURN_IF_ERROR(co_await call.Write(
+          Patience::kIdleTimeout, [this] { return check_ ? check_() : download_.status(); }));
     }
     co_return absl::OkStatus();
   }
@@ -32,6 +34,7 @@ class Sender {
 
   Call& call_;
   const Encoding encoding_;
+  const Call::Check check_;
   Download download_;
   size_t specs_sent_ = 0;
 };

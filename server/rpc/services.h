@@ -10,6 +10,7 @@ namespace gradwire::server {
 // `backend` must outlive each of them.
 std::unique_ptr<grpc::Service> NewWeightsService(Backend& backend);
 std::unique_ptr<grpc::Service> NewReduceService(Backend& backend);
+std::unique_ptr<grpc::Service> NewDataService(Backend& backend);
 std::unique_ptr<grpc::Service> NewAdminService(Backend& backend);
 
 }  // namespace gradwire::server

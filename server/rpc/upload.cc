@@ -6,6 +6,15 @@
 
 namespace gradwire::server {
 
+absl::StatusOr<std::shared_ptr<const Layout>> Decoded(std::shared_ptr<const Layout> sent) {
+  if (std::ranges::count(*sent, Encoding::kNone, &Layout::Entry::encoding) == std::ssize(*sent)) {
+    return sent;
+  }
+  auto decoded = std::make_shared<Layout>();
+  for (const Layout::Entry& entry : *sent) GW_RETURN_IF_ERROR(decoded->Add(entry.spec));
+  return decoded;
+}
+
 Task<absl::StatusOr<std::shared_ptr<const Layout>>> Upload::ReadSpecs(Account& account) {
   auto layout = std::make_shared<Layout>();
   Reservation charge;

@@ -24,15 +24,19 @@ Task<absl::StatusOr<bool>> ReadHeader(CallType& call, bool first) {
                   "an exchange must start with a message that has a header");
 }
 
+// Versions and items are stored decoded, however they travelled.
+absl::StatusOr<std::shared_ptr<const Layout>> Decoded(std::shared_ptr<const Layout> sent);
+
 // A bundle on its way in, from the chunk that came with the header to the last.
 class Upload {
  public:
+  // `on_message` looks at each message after the first.
   template <typename CallType>
-  Upload(CallType& call, size_t max_tensors)
+  Upload(CallType& call, size_t max_tensors, const Call::Check& on_message = nullptr)
       : call_(call),
         max_tensors_(max_tensors),
         chunk_(call.request().mutable_chunk()),
-        read_([&call] { return ReadChunk(call); }) {}
+        read_([&call, on_message] { return ReadChunk(call, on_message); }) {}
 
   // A list of specs too long for one message is charged to `account` while it comes in.
   Task<absl::StatusOr<std::shared_ptr<const Layout>>> ReadSpecs(Account& account);
@@ -40,7 +44,7 @@ class Upload {
 
  private:
   template <typename CallType>
-  static Task<absl::StatusOr<v1::TensorChunk*>> ReadChunk(CallType& call) {
+  static Task<absl::StatusOr<v1::TensorChunk*>> ReadChunk(CallType& call, Call::Check on_message) {
     GW_CO_ASSIGN_OR_RETURN(const bool more, co_await call.Read());
     if (!more) {
       co_return Error(Reason::kIncompleteUpload,
@@ -50,6 +54,7 @@ class Upload {
       co_return Error(Reason::kInvalidRequest,
                       "a second header came before a chunk with `last` set: send it only once");
     }
+    if (on_message) GW_CO_RETURN_IF_ERROR(on_message());
     co_return call.request().mutable_chunk();
   }
 

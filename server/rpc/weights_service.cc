@@ -20,16 +20,6 @@ PushOrder OrderOf(const v1::PushHeader& header) {
           .request_id = header.request_id()};
 }
 
-// A version is stored decoded, however it travelled.
-absl::StatusOr<std::shared_ptr<const Layout>> Decoded(std::shared_ptr<const Layout> sent) {
-  if (std::ranges::count(*sent, Encoding::kNone, &Layout::Entry::encoding) == std::ssize(*sent)) {
-    return sent;
-  }
-  auto decoded = std::make_shared<Layout>();
-  for (const Layout::Entry& entry : *sent) GW_RETURN_IF_ERROR(decoded->Add(entry.spec));
-  return decoded;
-}
-
 Task<absl::StatusOr<PushResult>> Publish(Backend& backend, ReadCall<v1::PushRequest>& call,
                                          PushOrder order) {
   Account& account = backend.memory.general();

@@ -17,27 +17,12 @@ constexpr size_t kRememberedPushes = 1024;
 // Larger metadata is left out of a repeated push's answer, to keep that window small.
 constexpr size_t kRememberedMetadataBytes = kKiB;
 
-size_t SizeOf(const Metadata& metadata) {
-  size_t bytes = 0;
-  for (const auto& [key, value] : metadata) bytes += key.size() + value.size();
-  return bytes;
-}
-
 uint64_t NextRank() {
   static std::atomic<uint64_t> rank = 0;
   return ++rank;
 }
 
 }  // namespace
-
-absl::Status CheckMetadata(const Metadata& metadata) {
-  if (metadata.size() <= kMaxMetadataEntries && SizeOf(metadata) <= kMaxMetadataBytes) {
-    return absl::OkStatus();
-  }
-  return Error(Reason::kLimitExceeded, "the metadata has ", metadata.size(), " entries and ",
-               FormatBytes(SizeOf(metadata)), ", and the limits are ", kMaxMetadataEntries, " and ",
-               FormatBytes(kMaxMetadataBytes), ": send larger things as uint8 tensors");
-}
 
 absl::Status ModelNotFound(std::string_view name) {
   return Error(Reason::kModelNotFound, "there is no model ", Quoted(name),

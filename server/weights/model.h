@@ -23,7 +23,6 @@ struct PushOrder {
   std::string request_id;
 };
 
-absl::Status CheckMetadata(const Metadata& metadata);
 absl::Status ModelNotFound(std::string_view name);
 
 // A named series of versions. Anyone may read it; whoever changes it holds its turn.

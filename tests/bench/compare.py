@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 MIB = 2**20
+PEERS = Path(__file__).with_name("peers.py")
 
 
 def report(command, flags):
@@ -51,9 +52,24 @@ def extra(result):
     return size / result["model_bytes"], f"{size / MIB:.0f} MiB"
 
 
-def rows(peer):
+def beside_reverb(reverb_python, row_bytes):
+    """Reverb's rate over Gradwire's, for the worse of putting and sampling."""
+    script, flags = Path(__file__).with_name("python_replay.py"), f"--row-bytes {row_bytes}"
+    ours = report([sys.executable, script, "gradwire"], flags)
+    theirs = report([reverb_python, script, "reverb"], flags)
+    details = "; ".join(f"{what} {ours[what]:.0f} against {theirs[what]:.0f}" for what in ours)
+    return max(theirs[what] / ours[what] for what in ("put", "sample")), f"rows a second: {details}"
+
+
+def overhead(result):
+    return result["overhead_bytes_per_row"], f"at {result['rows']} rows"
+
+
+def rows(peer, reverb_python):
     """Each row's target, which is an upper bound, and how to measure it."""
     mlp = "--model mlp --steps 1000"
+    replay = "--scenario replay --steps 3000 --rows"
+    item = f"wire --workers 1 --steps 500 --bytes {4 * MIB}"
     many = "--model mlp --steps 40 --workers"
     return {
         "fp32-vs-wire": (1.6, lambda: against(bench(""), peer("wire"))),
@@ -83,18 +99,32 @@ def rows(peer):
         "python-fp16": (1.0, lambda: against(python("--compression fp16"), peer("torch-rpc"))),
         "python-mlp": (0.8, lambda: against(python(mlp), peer(f"torch-rpc {mlp}"))),
         "python-memory-in-models": (1, lambda: extra(python("--compression fp16"))),
+        "queue-vs-wire": (
+            1.6,
+            lambda: against(
+                bench("--scenario queue --steps 500"), report([sys.executable, PEERS], item)
+            ),
+        ),
+        "10M-vs-1M-rows": (
+            1.5,
+            lambda: against(bench(f"{replay} 10000000"), bench(f"{replay} 1000000")),
+        ),
+        "bytes-a-row": (32, lambda: overhead(bench(f"{replay} 10000000"))),
+    } | {
+        f"reverb-{size}": (0.333, lambda size=size: beside_reverb(reverb_python, size))
+        for size in (400, 28000)
+        if reverb_python
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(rows(None)))
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(rows(None, True)))
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument(
-        "--peers", default=Path(__file__).with_name("peers.py"), help="another peers script"
-    )
+    parser.add_argument("--peers", default=PEERS, help="another peers script")
+    parser.add_argument("--reverb", metavar="PYTHON", help="one that has dm-reverb[tensorflow]")
     options = parser.parse_args()
-    table = rows(lambda flags: report([sys.executable, options.peers], flags))
+    table = rows(lambda flags: report([sys.executable, options.peers], flags), options.reverb)
     if unknown := set(options.rows) - set(table):
         parser.error(f"no such row: {shlex.join(unknown)}; choose from {', '.join(table)}")
     for name in options.rows or table:

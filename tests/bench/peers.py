@@ -175,8 +175,10 @@ def main():
     parser.add_argument("--model", default="resnet50")
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--bytes", type=int, help="one tensor of this size, in place of a model")
     job = parser.parse_args()
     job.shapes = json.loads(subprocess.check_output(["gradwire", "bench-shapes", job.model]))
+    job.shapes = [[job.bytes // 4]] if job.bytes else job.shapes
     job.elements = sum(map(math.prod, job.shapes))
     with socket.create_server((HOST, 0)) as probe:
         job.port = probe.getsockname()[1]

@@ -49,6 +49,20 @@ def test_diloco_learns_more_than_the_letters_frequencies():
     assert numbers("held-out loss:", run("diloco", "--rounds", 8))[0] < 2.6
 
 
+def test_a_learner_learns_from_its_actors_replay():
+    assert max(numbers("reward", run("replay_dqn", "--updates", 1500))) > 80
+
+
+def test_self_play_finds_the_winning_moves():
+    output = run("self_play", "--generations", 30)
+    assert numbers("from:", output) == [30 * 96]
+    assert numbers("move:", output)[0] > 0.7
+
+
+def test_a_pipelines_stages_fuse_into_a_trained_model():
+    assert numbers("accuracy:", run("pipeline", "--steps", 150))[0] > 0.92
+
+
 def test_the_guides_script_trains_with_four_workers(api):
     script = re.search(
         r"```python\n(.*?)```", (ROOT / "docs/from-one-process.md").read_text(), re.S

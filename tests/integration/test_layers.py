@@ -8,7 +8,7 @@ from support.server import ROOT
 COMMON = ["gradwire/", "common/base/", "common/codec/", "common/tensor/"]
 GRPC = ["grpc/", "grpcpp/", "google/protobuf/", "gradwire/v1/", "common/wire/"]
 TORCH = ["ATen/", "c10/", "torch/"]
-RULES = ["server/runtime/", "server/weights/", "server/reduce/"]
+RULES = ["server/runtime/", "server/weights/", "server/reduce/", "server/data/"]
 ALLOWED = {
     "common/api": ["gradwire/"],
     "common/base": COMMON[:1],
@@ -18,6 +18,7 @@ ALLOWED = {
     "server/runtime": COMMON,
     "server/weights": COMMON + RULES[:1],
     "server/reduce": COMMON + RULES[:2],
+    "server/data": COMMON + RULES[:1],
     "server/aggregator": ["gradwire/", "common/codec/", "server/reduce/", *TORCH],
     "server/rpc": COMMON + GRPC + RULES,
     "server/app": [*COMMON, *RULES, "server/rpc/", "server/aggregator/"],

@@ -96,6 +96,13 @@ def test_the_benchmark_starts_its_own_server():
     assert "97.5 MiB" in result.stdout
 
 
+@pytest.mark.parametrize("flags", ["queue --item-bytes 5000000", "replay --rows 1000"])
+def test_the_table_benchmarks_check_their_bytes_and_tidy_up(api, flags):
+    result = run("gradwire", "bench", "--server", api.address, "--scenario", *flags.split())
+    assert (result.returncode, "median" in result.stdout) == (0, True), result.stderr
+    assert api.memory().table_bytes == 0
+
+
 def test_the_demo_learns_and_equals_one_process():
     result = run("gradwire-demo", "--epochs=8")
     assert result.returncode == 0, result.stderr

@@ -16,6 +16,8 @@
 #include "gradwire/membership.h"
 #include "gradwire/model.h"
 #include "gradwire/optimizer.h"
+#include "gradwire/queue.h"
+#include "gradwire/replay.h"
 #include "gradwire/server_status.h"
 #include "gradwire/tensor.h"
 #include "gradwire/training.h"
@@ -131,6 +133,12 @@ class Client {
   absl::Status FollowHistory(std::string_view model,
                              const std::function<bool(const RoundRecord&)>& on_round,
                              uint64_t after_round = 0) const;
+
+  // Each creates the table unless it exists with these settings. With no capacity, it must exist.
+  absl::StatusOr<Queue> OpenQueue(std::string_view name, const QueueOptions& options = {}) const;
+  absl::StatusOr<Replay> OpenReplay(std::string_view name, const ReplayOptions& options = {}) const;
+  absl::StatusOr<std::vector<TableInfo>> ListTables() const;
+  absl::Status DeleteTable(std::string_view name) const;
 
   absl::StatusOr<ServerStatus> GetStatus() const;
 

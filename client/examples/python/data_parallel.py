@@ -1,20 +1,13 @@
 """Elastic data-parallel training on handwritten digits. One worker is killed, and another joins."""
 
 import argparse
-from pathlib import Path
 
 import launch
-import numpy as np
 import torch
+from digits import HELD_OUT, IMAGES, LABELS, accuracy
 from torch import nn
 
 import gradwire
-
-DIGITS = torch.from_numpy(
-    np.loadtxt(Path(__file__).parents[1] / "digits/digits.csv", delimiter=",")
-)
-IMAGES, LABELS = (DIGITS[:, :64] / 16).float().view(-1, 1, 8, 8), DIGITS[:, 64].long()
-HELD_OUT = torch.arange(len(LABELS)) % 5 == 0
 
 
 def network() -> nn.Module:
@@ -54,9 +47,8 @@ def main(steps: int) -> None:
             if record.number == steps:
                 break
         launch.finish(workers[:3] + workers[4:])
-        client.pull("digits", into=(model := network().eval()))
-    right = model(IMAGES[HELD_OUT]).argmax(1) == LABELS[HELD_OUT]
-    print(f"held-out accuracy: {right.float().mean():.3f}")
+        client.pull("digits", into=(model := network()))
+    print(f"held-out accuracy: {accuracy(model):.3f}")
 
 
 if __name__ == "__main__":

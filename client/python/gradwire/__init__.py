@@ -1,6 +1,8 @@
 """The client of the Gradwire parameter server. Start with `gradwire.connect`."""
 
-from gradwire.client import Client, connect
+from gradwire._connect import connect
+from gradwire.batches import Batches
+from gradwire.client import Client
 from gradwire.errors import (
     ClosedError,
     ConflictError,
@@ -14,7 +16,10 @@ from gradwire.errors import (
     UnsupportedError,
 )
 from gradwire.membership import Membership
+from gradwire.queue import Item, Loan, Queue
+from gradwire.replay import Replay
 from gradwire.results import (
+    Batch,
     ModelInfo,
     Outcome,
     PushResult,
@@ -23,32 +28,42 @@ from gradwire.results import (
     ServerStatus,
     Snapshot,
     StepResult,
+    TableInfo,
     Version,
 )
+from gradwire.writer import Writer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
+    "Batches",
     "Client",
     "ClosedError",
     "ConflictError",
     "Error",
     "ForkError",
     "InvalidArgumentError",
+    "Item",
     "LimitError",
+    "Loan",
     "Membership",
     "ModelInfo",
     "NotFoundError",
     "Outcome",
     "PushResult",
+    "Queue",
     "Reduced",
+    "Replay",
     "RoundRecord",
     "ServerStatus",
     "Snapshot",
     "StepResult",
+    "TableInfo",
     "TimedOutError",
     "UnavailableError",
     "UnsupportedError",
     "Version",
+    "Writer",
     "connect",
 ]

@@ -18,13 +18,12 @@ def all_reduce(
     encoding: int,
     progress: Progress,
 ) -> Reduced:
-    # What shares memory on one worker need not on another, so only a module's ties are sent.
-    slots = slots_of(tensors, ties=not hasattr(tensors, "keys"))
+    slots = slots_of(tensors, tie_dicts=False)
     destination: Destination
     if into is None:
         destination = _like(slots)
     else:
-        targets = slots_of(into, writable=True, ties=not hasattr(into, "keys"))
+        targets = slots_of(into, writable=True, tie_dicts=False)
         destination = Into(targets, fill_all=False)
     request = reduce_pb2.AllReduceRequest(header=header)
     sent = slots if header.contributor.weight else []

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import random
 import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from gradwire import _process, errors
+from gradwire import _messages, _process, errors
 from gradwire._framing import CHUNK_BYTES
 from gradwire._grpc_transport import GrpcTransport
 from gradwire._transport import Meter, Placement, Response, Stream, Transport, Upload
@@ -30,6 +31,7 @@ _RETRIED_REASONS = {"SHUTTING_DOWN", "READER_TOO_SLOW", "IDLE"}
 # By reason, or else by status code.
 _ERRORS: dict[str, type[errors.Error]] = {
     "ROUND_TIMED_OUT": errors.TimedOutError,
+    "LEASE_EXPIRED": errors.TimedOutError,
     "READER_TOO_SLOW": errors.LimitError,
     "INVALID_ARGUMENT": errors.InvalidArgumentError,
     "OUT_OF_RANGE": errors.InvalidArgumentError,
@@ -53,11 +55,23 @@ class Connection:
         self.address = address
         self.worker = worker
         self.retry_timeout = retry_timeout
+        self._keepalive = keepalive
+        self._branches: weakref.WeakSet[Connection] = weakref.WeakSet()
         self.closed = threading.Event()
         self._channel = _process.open_channel(address, _channel_options(keepalive))
         self._transport: Transport = GrpcTransport(self._channel, _translate)
         self._request_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count(1))
-        self.close = weakref.finalize(self, _close, self._channel, self.closed)
+        self.close = weakref.finalize(self, _close, self._channel, self.closed, self._branches)
+
+    def __reduce__(self) -> tuple[type[Connection], tuple[str, str, float, float]]:
+        """A copy, as in a spawned process, connects anew."""
+        return Connection, (self.address, self.worker, self.retry_timeout, self._keepalive)
+
+    def branch(self) -> Connection:
+        """Another connection, which is closed with this one or sooner."""
+        self._branches.add(branch := copy.copy(self))
+        self.check_open()
+        return branch
 
     def await_server(self, timeout: float) -> None:
         probe = weights_pb2.ListModelsRequest(page_size=1).SerializeToString()
@@ -125,6 +139,16 @@ class Connection:
 
         self.retry(attempt)
 
+    def list_all(self, method: str, request: Any, kind: type[Message], field: str) -> list[Any]:
+        """A list that comes in pages."""
+        found: list[Any] = []
+        while True:
+            page: Any = self.ask(method, request, kind)
+            found += map(_messages.result_of, getattr(page, field))
+            request.page_token = page.next_page_token
+            if not request.page_token:
+                return found
+
     def follow(self, method: str, request: Message, kind: type[Response]) -> Iterator[Response]:
         """A call's responses. After an outage it starts again, from `request` as it then is."""
         retries = Retries(self)
@@ -191,10 +215,12 @@ def _translate(failure: Any) -> errors.Error:
     return kind(failure.details(), reason)
 
 
-def _close(channel: grpc.Channel, closed: threading.Event) -> None:
+def _close(channel: grpc.Channel, closed: threading.Event, branches: Iterable[Connection]) -> None:
     if not _process.is_forked():
         closed.set()
         channel.close()
+        for branch in list(branches):
+            branch.close()
 
 
 def _channel_options(keepalive: float) -> dict[str, int]:

@@ -74,6 +74,9 @@ class _Stream:
     def send(self, upload: Upload) -> None:
         self._outbox.put(_frames(upload))
 
+    def end_sending(self) -> None:
+        self._outbox.put(None)
+
     def receive(
         self, kind: type[Response], place: Placement[Response] | None, meter: Meter | None = None
     ) -> Response | None:
@@ -113,7 +116,9 @@ def _wire_size(spec: Spec, encoding: int) -> int:
 
 
 def _frames(upload: Upload) -> Iterator[_framing.Frame]:
-    request, tensors, asked, meter = upload
+    request, tensors, asked, meter, preface = upload
+    for message in preface:
+        yield _framing.Frame(message.SerializeToString(), 0, last=False)
     header = request.SerializeToString()
     if tensors is None:
         yield _framing.Frame(header, 0, last=True)

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 import reprlib
+import time
 from collections.abc import Callable, Mapping
 from datetime import datetime, timezone
 from typing import Any, Literal, TypeVar
@@ -87,6 +88,21 @@ def duration(keyword: str, value: float | None) -> Duration | None:
     return Duration(seconds=whole, nanos=nanos)
 
 
+class Countdown:
+    """What is left of a wait, for an attempt that is made later than the first."""
+
+    def __init__(self, wait: float) -> None:
+        self._deadline = time.monotonic() + seconds("wait", wait)
+
+    def set(self, field: Duration) -> None:
+        field.FromNanoseconds(round(max(self._deadline - time.monotonic(), 0) * 1e9))
+
+
+def whole(count: float | None) -> float | None:
+    """People write a million as 1e6."""
+    return int(count) if isinstance(count, float) and count.is_integer() else count
+
+
 def version(value: results.Version | int | None) -> tensor_pb2.Version | None:
     if isinstance(value, results.Version):
         return build(tensor_pb2.Version, number=value.number, epoch=value.epoch)
@@ -136,8 +152,8 @@ def result_of(message: Message) -> Any:
 
 _OUTCOMES = {reduce_pb2.Outcome.Value(f"OUTCOME_{each.name}"): each for each in results.Outcome}
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
-    "Duration": lambda time: time.seconds + time.nanos / 1e9,
-    "Timestamp": lambda time: datetime.fromtimestamp(time.seconds + time.nanos / 1e9, timezone.utc),
+    "Duration": lambda span: span.seconds + span.nanos / 1e9,
+    "Timestamp": lambda when: datetime.fromtimestamp(when.seconds + when.nanos / 1e9, timezone.utc),
     "Outcome": _OUTCOMES.__getitem__,
 }
 

@@ -50,8 +50,11 @@ class ArraySlot:
             self.value[...] = plain.reshape(self.spec.shape)
 
 
-def slots_of(tensors: Tensors, *, writable: bool = False, ties: bool = True) -> list[Slot]:
-    """In the order given. With `ties`, a second name for the same elements is an alias."""
+def slots_of(tensors: Tensors, *, writable: bool = False, tie_dicts: bool = True) -> list[Slot]:
+    """In the order given. A second name for the same elements is an alias.
+
+    A dict that holds data, not weights, shares memory only by chance: see `tie_dicts`.
+    """
     loaded = sys.modules.get("torch")
     if loaded:
         from gradwire import _torch_tensors
@@ -72,8 +75,8 @@ def slots_of(tensors: Tensors, *, writable: bool = False, ties: bool = True) -> 
             'name a single tensor as in {"x": tensor}'
         )
     owners: dict[Hashable, str] = {}
-    for slot in slots:
-        if ties and 0 not in slot.spec.shape:
+    for slot in slots if tie_dicts or not isinstance(tensors, Mapping) else ():
+        if 0 not in slot.spec.shape:
             owner = owners.setdefault(slot.identity(), slot.spec.name)
             if owner != slot.spec.name:
                 slot.spec = slot.spec._replace(alias_of=owner)

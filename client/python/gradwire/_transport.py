@@ -46,6 +46,8 @@ class Upload(NamedTuple):
     tensors: Sequence[Source] | None = None
     encoding: int = 0
     meter: Meter | None = None
+    # Requests that go before it.
+    preface: Sequence[Message] = ()
 
 
 # Given a response's fields so far and its bundle's specs, says where each tensor goes: nowhere for
@@ -58,6 +60,8 @@ class Stream(Protocol):
 
     def send(self, upload: Upload) -> None:
         """Only starts to send it: `receive` reports a failure."""
+
+    def end_sending(self) -> None: ...
 
     def receive(
         self, kind: type[Response], place: Placement[Response] | None, meter: Meter | None = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,7 +43,7 @@ def pull(
 ) -> ModelInfo:
     """With a `model_id`, a model that has another is refused before anything is written."""
     request = _messages.build(weights_pb2.PullRequest, **fields)
-    deadline = time.monotonic() + _messages.seconds("wait", wait)
+    countdown = _messages.Countdown(wait)
 
     def place(
         response: weights_pb2.PullResponse, specs: tuple[Spec, ...]
@@ -54,7 +53,7 @@ def pull(
         return destination.place(response, specs)
 
     def attempt() -> weights_pb2.PullResponse:
-        request.wait.FromNanoseconds(round(max(deadline - time.monotonic(), 0) * 1e9))
+        countdown.set(request.wait)
         kind = weights_pb2.PullResponse
         return connection.exchange("Weights/Pull", Upload(request), kind, place, meter)
 

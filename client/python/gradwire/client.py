@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import os
-import re
-import secrets
-import socket
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from gradwire import _all_reduce, _messages, _process, _weights
+from gradwire import _all_reduce, _messages, _weights
 from gradwire._connection import Connection
 from gradwire._messages import Compression, build
 from gradwire._options import PullOptions, TrainingOptions
 from gradwire._placement import Destination, Into, NewTensors
 from gradwire._progress import Progress
 from gradwire._tensors import Framework, Tensors, choose_framework, new_slot, slots_of
-from gradwire.errors import InvalidArgumentError
 from gradwire.membership import Membership
+from gradwire.queue import Queue
+from gradwire.replay import Replay
 from gradwire.results import (
     ModelInfo,
     PushResult,
@@ -26,9 +23,10 @@ from gradwire.results import (
     RoundRecord,
     ServerStatus,
     Snapshot,
+    TableInfo,
     Version,
 )
-from gradwire.v1 import admin_pb2, reduce_pb2, weights_pb2
+from gradwire.v1 import admin_pb2, data_pb2, reduce_pb2, weights_pb2
 
 if TYPE_CHECKING:
     import torch
@@ -36,47 +34,6 @@ if TYPE_CHECKING:
 
     from gradwire.local_steps import LocalSteps
     from gradwire.optimizer import Optimizer
-
-
-def connect(
-    address: str | None = None,
-    *,
-    worker: str | None = None,
-    connect_timeout: float = 30,
-    retry_timeout: float = 60,
-    keepalive: float = 10,
-    keep_freed_memory: bool = True,
-) -> Client:
-    """Connects to the server at "HOST:PORT": by default $GRADWIRE_SERVER, or 127.0.0.1:50051.
-
-    worker: This worker's name. Rounds are summed in name order, so fixed names give repeatable
-        bits. By default the host's name, the process id and a random part.
-    connect_timeout: How long to wait for the server now.
-    retry_timeout: How long a call goes on retrying once the server is out of reach.
-    keepalive: The server is pinged this often, and has as long to answer.
-    keep_freed_memory: Has glibc keep some freed memory, for the whole process. Large transfers
-        are slower without.
-    """
-    if address is None:
-        address = os.environ.get("GRADWIRE_SERVER") or "127.0.0.1:50051"
-    if not isinstance(address, str) or not re.fullmatch(r"(?!https?:)\S+:\S+", address.strip()):
-        raise _messages.invalid(
-            f"the server's address, {address!r}, is not HOST:PORT, such as '127.0.0.1:50051'"
-        )
-    connection = Connection(
-        address.strip(),
-        _worker_name(worker),
-        _messages.seconds("retry_timeout", retry_timeout),
-        _messages.seconds("keepalive", keepalive),
-    )
-    if keep_freed_memory:
-        _process.keep_freed_memory()
-    try:
-        connection.await_server(_messages.seconds("connect_timeout", connect_timeout))
-    except BaseException:
-        connection.close()
-        raise
-    return Client(connection)
 
 
 class Client:
@@ -342,16 +299,8 @@ class Client:
                 yield _messages.result_of(news.model)
 
     def list_models(self) -> list[ModelInfo]:
-        models: list[ModelInfo] = []
-        request = weights_pb2.ListModelsRequest()
-        while True:
-            page = self._connection.ask(
-                "Weights/ListModels", request, weights_pb2.ListModelsResponse
-            )
-            models += map(_messages.result_of, page.models)
-            request.page_token = page.next_page_token
-            if not request.page_token:
-                return models
+        request, kind = weights_pb2.ListModelsRequest(), weights_pb2.ListModelsResponse
+        return self._connection.list_all("Weights/ListModels", request, kind, "models")
 
     def delete_model(self, name: str) -> None:
         request = build(weights_pb2.DeleteModelRequest, model=name)
@@ -381,6 +330,46 @@ class Client:
 
         return rounds() if follow else list(rounds())
 
+    def queue(
+        self,
+        name: str,
+        capacity: int | None = None,
+        *,
+        max_bytes: int | None = None,
+        drop_oldest: bool = False,
+    ) -> Queue:
+        """Creates a queue, unless it exists with these settings. With none, it must exist.
+
+        drop_oldest: When it is full, drop items instead of making producers wait.
+        """
+        queue = Queue(self._connection, name)
+        queue._open("queue", capacity, max_bytes, drop_oldest=drop_oldest)
+        return queue
+
+    def replay(
+        self,
+        name: str,
+        capacity: int | None = None,
+        *,
+        max_bytes: int | None = None,
+        alpha: float = 0,
+    ) -> Replay:
+        """Creates a replay, unless it exists with these settings. With none, it must exist.
+
+        alpha: A row is drawn in proportion to priority ** alpha. 0: uniformly.
+        """
+        replay = Replay(self._connection, name)
+        replay._open("replay", capacity, max_bytes, alpha=alpha)
+        return replay
+
+    def list_tables(self) -> list[TableInfo]:
+        request, kind = data_pb2.ListTablesRequest(), data_pb2.ListTablesResponse
+        return self._connection.list_all("Data/ListTables", request, kind, "tables")
+
+    def delete_table(self, name: str) -> None:
+        request = build(data_pb2.DeleteTableRequest, table=name)
+        self._connection.delete("Data/DeleteTable", request, data_pb2.DeleteTableResponse)
+
     def status(self) -> ServerStatus:
         """What `gradwire status` shows."""
         request = admin_pb2.GetStatusRequest()
@@ -389,7 +378,12 @@ class Client:
             "Admin/GetStatus", request, admin_pb2.GetStatusResponse
         ):
             if (kind := part.WhichOneof("part")) == "server":
-                fields = {**_messages.fields_of(part.server), "models": [], "groups": []}
+                fields = {
+                    **_messages.fields_of(part.server),
+                    "models": [],
+                    "groups": [],
+                    "tables": [],
+                }
             elif kind:
                 fields[f"{kind}s"].append(_messages.result_of(getattr(part, kind)))
         return ServerStatus(**fields)
@@ -408,16 +402,3 @@ class Client:
         raise _messages.invalid(
             "a client cannot be copied or pickled: call gradwire.connect in each process"
         )
-
-
-def _worker_name(given: object) -> str:
-    if given is None:
-        host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname()).strip("-")[:64]
-        return f"{host or 'worker'}-{os.getpid()}-{secrets.token_hex(3)}"
-    if re.fullmatch(r"\w[\w.:-]{0,127}", name := str(given), re.ASCII):
-        return name
-    raise InvalidArgumentError(
-        f"{given!r} is not a valid worker name: use 1 to 128 of A-Z a-z 0-9 _ . : - and start "
-        "with a letter, a digit or _",
-        "INVALID_NAME",
-    )

@@ -22,11 +22,11 @@ class ConflictError(Error):
 
 
 class TimedOutError(Error, TimeoutError):
-    """Too few workers came, or a transfer stalled."""
+    """Too few workers came, a transfer stalled, or a lease ended."""
 
 
 class LimitError(Error):
-    """The call would pass one of the server's limits."""
+    """The call would pass one of the server's limits, or a queue is full."""
 
 
 class UnsupportedError(Error, NotImplementedError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -111,11 +111,53 @@ class Reduced(dict[str, Any], _AboutRound):
 
 
 @dataclass(frozen=True)
+class QueueSettings:
+    drop_oldest: bool
+
+
+@dataclass(frozen=True)
+class ReplaySettings:
+    alpha: float
+
+
+@dataclass(frozen=True)
+class TableSettings:
+    capacity: int
+    max_bytes: int
+    queue: QueueSettings | None
+    replay: ReplaySettings | None
+
+
+@dataclass(frozen=True)
+class TableInfo:
+    """Always: added = size + removed + dropped. `lent` is a part of `size`."""
+
+    name: str
+    settings: TableSettings
+    size: int
+    size_bytes: int
+    added: int
+    removed: int
+    dropped: int
+    lent: int
+
+
+class Batch(NamedTuple):
+    """Rows stacked along the first dimension, their int64 ids, and their float32 weights."""
+
+    tensors: dict[str, Any]
+    ids: Any
+    weights: Any
+
+
+@dataclass(frozen=True)
 class HostMemory:
     limit_bytes: int
     reserved_bytes: int
     resident_bytes: int
     peak_resident_bytes: int
+    table_limit_bytes: int
+    table_bytes: int
 
 
 @dataclass(frozen=True)
@@ -160,3 +202,4 @@ class ServerStatus:
     open_streams: int
     models: list[ModelStatus]
     groups: list[GroupStatus]
+    tables: list[TableInfo]

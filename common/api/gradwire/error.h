@@ -37,6 +37,10 @@ enum class Reason : uint8_t {
   kDeviceFull,
   kTooManyStreams,
   kShuttingDown,
+  kTableNotFound,
+  kTableFull,
+  kTooFewRows,
+  kLeaseExpired,
   kInternal,
 };
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "gradwire/model.h"
+#include "gradwire/table.h"
 
 namespace gradwire {
 
@@ -15,6 +16,8 @@ struct HostMemory {
   uint64_t reserved_bytes = 0;
   uint64_t resident_bytes = 0;
   uint64_t peak_resident_bytes = 0;
+  uint64_t table_limit_bytes = 0;
+  uint64_t table_bytes = 0;
 };
 
 struct GpuMemory {
@@ -54,6 +57,7 @@ struct ServerStatus {
   uint32_t open_streams = 0;
   std::vector<ModelStatus> models;
   std::vector<GroupStatus> groups;
+  std::vector<TableInfo> tables;
 };
 
 }  // namespace gradwire

@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
+from gradwire.v1 import data_pb2 as gradwire_dot_v1_dot_data__pb2
 from gradwire.v1 import weights_pb2 as gradwire_dot_v1_dot_weights__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17gradwire/v1/admin.proto\x12\x0bgradwire.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19gradwire/v1/weights.proto\"n\n\nHostMemory\x12\x13\n\x0blimit_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x04\x12\x16\n\x0eresident_bytes\x18\x03 \x01(\x04\x12\x1b\n\x13peak_resident_bytes\x18\x04 \x01(\x04\"<\n\tGpuMemory\x12\x17\n\x0f\x61llocated_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x04\"\xb0\x01\n\x0cServerStatus\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12,\n\x0bhost_memory\x18\x04 \x01(\x0b\x32\x17.gradwire.v1.HostMemory\x12*\n\ngpu_memory\x18\x05 \x01(\x0b\x32\x16.gradwire.v1.GpuMemory\x12\x14\n\x0copen_streams\x18\x06 \x01(\r\"p\n\tOpenRound\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12&\n\x03\x61ge\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x0f\n\x07\x61rrived\x18\x04 \x03(\t\x12\x0f\n\x07\x61waited\x18\x05 \x03(\t\"\x85\x01\n\x0bModelStatus\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\x12\n\nconfigured\x18\x02 \x01(\x08\x12\x0f\n\x07members\x18\x03 \x03(\t\x12*\n\nopen_round\x18\x04 \x01(\x0b\x32\x16.gradwire.v1.OpenRound\"\x8b\x01\n\x0bGroupStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07members\x18\x02 \x03(\t\x12\x15\n\rclosed_rounds\x18\x03 \x01(\x04\x12\x13\n\x0bopen_rounds\x18\x04 \x01(\r\x12\x31\n\x11oldest_open_round\x18\x05 \x01(\x0b\x32\x16.gradwire.v1.OpenRound\"\x12\n\x10GetStatusRequest\"\x9e\x01\n\x11GetStatusResponse\x12+\n\x06server\x18\x01 \x01(\x0b\x32\x19.gradwire.v1.ServerStatusH\x00\x12)\n\x05model\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.ModelStatusH\x00\x12)\n\x05group\x18\x03 \x01(\x0b\x32\x18.gradwire.v1.GroupStatusH\x00\x42\x06\n\x04part2U\n\x05\x41\x64min\x12L\n\tGetStatus\x12\x1d.gradwire.v1.GetStatusRequest\x1a\x1e.gradwire.v1.GetStatusResponse0\x01\x42\x33\n\x0bgradwire.v1B\nAdminProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17gradwire/v1/admin.proto\x12\x0bgradwire.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x16gradwire/v1/data.proto\x1a\x19gradwire/v1/weights.proto\"\x9e\x01\n\nHostMemory\x12\x13\n\x0blimit_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x04\x12\x16\n\x0eresident_bytes\x18\x03 \x01(\x04\x12\x1b\n\x13peak_resident_bytes\x18\x04 \x01(\x04\x12\x19\n\x11table_limit_bytes\x18\x05 \x01(\x04\x12\x13\n\x0btable_bytes\x18\x06 \x01(\x04\"<\n\tGpuMemory\x12\x17\n\x0f\x61llocated_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x04\"\xb0\x01\n\x0cServerStatus\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12,\n\x0bhost_memory\x18\x04 \x01(\x0b\x32\x17.gradwire.v1.HostMemory\x12*\n\ngpu_memory\x18\x05 \x01(\x0b\x32\x16.gradwire.v1.GpuMemory\x12\x14\n\x0copen_streams\x18\x06 \x01(\r\"p\n\tOpenRound\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12&\n\x03\x61ge\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x0f\n\x07\x61rrived\x18\x04 \x03(\t\x12\x0f\n\x07\x61waited\x18\x05 \x03(\t\"\x85\x01\n\x0bModelStatus\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\x12\n\nconfigured\x18\x02 \x01(\x08\x12\x0f\n\x07members\x18\x03 \x03(\t\x12*\n\nopen_round\x18\x04 \x01(\x0b\x32\x16.gradwire.v1.OpenRound\"\x8b\x01\n\x0bGroupStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07members\x18\x02 \x03(\t\x12\x15\n\rclosed_rounds\x18\x03 \x01(\x04\x12\x13\n\x0bopen_rounds\x18\x04 \x01(\r\x12\x31\n\x11oldest_open_round\x18\x05 \x01(\x0b\x32\x16.gradwire.v1.OpenRound\"\x12\n\x10GetStatusRequest\"\xc7\x01\n\x11GetStatusResponse\x12+\n\x06server\x18\x01 \x01(\x0b\x32\x19.gradwire.v1.ServerStatusH\x00\x12)\n\x05model\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.ModelStatusH\x00\x12)\n\x05group\x18\x03 \x01(\x0b\x32\x18.gradwire.v1.GroupStatusH\x00\x12\'\n\x05table\x18\x04 \x01(\x0b\x32\x16.gradwire.v1.TableInfoH\x00\x42\x06\n\x04part2U\n\x05\x41\x64min\x12L\n\tGetStatus\x12\x1d.gradwire.v1.GetStatusRequest\x1a\x1e.gradwire.v1.GetStatusResponse0\x01\x42\x33\n\x0bgradwire.v1B\nAdminProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,22 +35,22 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gradwire.v1.admin_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\013gradwire.v1B\nAdminProtoP\001Z\026gradwire/v1;gradwirev1'
-  _globals['_HOSTMEMORY']._serialized_start=99
-  _globals['_HOSTMEMORY']._serialized_end=209
-  _globals['_GPUMEMORY']._serialized_start=211
-  _globals['_GPUMEMORY']._serialized_end=271
-  _globals['_SERVERSTATUS']._serialized_start=274
-  _globals['_SERVERSTATUS']._serialized_end=450
-  _globals['_OPENROUND']._serialized_start=452
-  _globals['_OPENROUND']._serialized_end=564
-  _globals['_MODELSTATUS']._serialized_start=567
-  _globals['_MODELSTATUS']._serialized_end=700
-  _globals['_GROUPSTATUS']._serialized_start=703
-  _globals['_GROUPSTATUS']._serialized_end=842
-  _globals['_GETSTATUSREQUEST']._serialized_start=844
-  _globals['_GETSTATUSREQUEST']._serialized_end=862
-  _globals['_GETSTATUSRESPONSE']._serialized_start=865
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1023
-  _globals['_ADMIN']._serialized_start=1025
-  _globals['_ADMIN']._serialized_end=1110
+  _globals['_HOSTMEMORY']._serialized_start=124
+  _globals['_HOSTMEMORY']._serialized_end=282
+  _globals['_GPUMEMORY']._serialized_start=284
+  _globals['_GPUMEMORY']._serialized_end=344
+  _globals['_SERVERSTATUS']._serialized_start=347
+  _globals['_SERVERSTATUS']._serialized_end=523
+  _globals['_OPENROUND']._serialized_start=525
+  _globals['_OPENROUND']._serialized_end=637
+  _globals['_MODELSTATUS']._serialized_start=640
+  _globals['_MODELSTATUS']._serialized_end=773
+  _globals['_GROUPSTATUS']._serialized_start=776
+  _globals['_GROUPSTATUS']._serialized_end=915
+  _globals['_GETSTATUSREQUEST']._serialized_start=917
+  _globals['_GETSTATUSREQUEST']._serialized_end=935
+  _globals['_GETSTATUSRESPONSE']._serialized_start=938
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1137
+  _globals['_ADMIN']._serialized_start=1139
+  _globals['_ADMIN']._serialized_end=1224
 # @@protoc_insertion_point(module_scope)

@@ -1,6 +1,7 @@
 import datetime
 
 from google.protobuf import duration_pb2 as _duration_pb2
+from gradwire.v1 import data_pb2 as _data_pb2
 from gradwire.v1 import weights_pb2 as _weights_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -11,16 +12,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class HostMemory(_message.Message):
-    __slots__ = ("limit_bytes", "reserved_bytes", "resident_bytes", "peak_resident_bytes")
+    __slots__ = ("limit_bytes", "reserved_bytes", "resident_bytes", "peak_resident_bytes", "table_limit_bytes", "table_bytes")
     LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     PEAK_RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TABLE_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TABLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     limit_bytes: int
     reserved_bytes: int
     resident_bytes: int
     peak_resident_bytes: int
-    def __init__(self, limit_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., peak_resident_bytes: _Optional[int] = ...) -> None: ...
+    table_limit_bytes: int
+    table_bytes: int
+    def __init__(self, limit_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., peak_resident_bytes: _Optional[int] = ..., table_limit_bytes: _Optional[int] = ..., table_bytes: _Optional[int] = ...) -> None: ...
 
 class GpuMemory(_message.Message):
     __slots__ = ("allocated_bytes", "reserved_bytes")
@@ -91,11 +96,13 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("server", "model", "group")
+    __slots__ = ("server", "model", "group", "table")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
     server: ServerStatus
     model: ModelStatus
     group: GroupStatus
-    def __init__(self, server: _Optional[_Union[ServerStatus, _Mapping]] = ..., model: _Optional[_Union[ModelStatus, _Mapping]] = ..., group: _Optional[_Union[GroupStatus, _Mapping]] = ...) -> None: ...
+    table: _data_pb2.TableInfo
+    def __init__(self, server: _Optional[_Union[ServerStatus, _Mapping]] = ..., model: _Optional[_Union[ModelStatus, _Mapping]] = ..., group: _Optional[_Union[GroupStatus, _Mapping]] = ..., table: _Optional[_Union[_data_pb2.TableInfo, _Mapping]] = ...) -> None: ...

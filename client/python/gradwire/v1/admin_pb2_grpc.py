@@ -27,7 +27,7 @@ class AdminServicer(object):
     """
 
     def GetStatus(self, request, context):
-        """Streams the server's own figures, then one message for each model and each group.
+        """Streams the server's own figures, then one message for each model, group and table.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,0 +1,119 @@
+#include "gradwire/queue.h"
+
+#include "client/cpp/incoming.h"
+#include "client/cpp/table_calls.h"
+#include "common/base/limits.h"
+#include "common/base/status_macros.h"
+#include "common/wire/messages.h"
+#include "common/wire/table_messages.h"
+
+namespace gradwire {
+
+struct Loan::State {
+  ~State() { Close().IgnoreError(); }
+
+  absl::Status ReadItems() {
+    std::optional<internal::Incoming> incoming;
+    for (v1::DrainResponse response; stream->Read(&response);) {
+      if (response.end()) return absl::OkStatus();
+      if (response.has_item()) {
+        owed.insert(items.emplace_back(Item{wire::FromProto(response.item())}).id);
+        incoming.emplace(connection->pool());
+      }
+      if (!incoming) continue;
+      if (absl::Status status = incoming->Add(response.chunk()); !status.ok()) {
+        context.get()->TryCancel();
+        return status;
+      }
+      if (incoming->complete()) items.back().tensors = incoming->TakeTensors();
+    }
+    GW_RETURN_IF_ERROR(Close());
+    return absl::UnavailableError("the server ended the call early");
+  }
+
+  absl::Status Close() {
+    if (!stream) return ending;
+    stream->WritesDone();
+    ending = context.Translate(stream->Finish());
+    stream.reset();
+    return ending;
+  }
+
+  std::shared_ptr<internal::Connection> connection;
+  internal::Context context{*connection};
+  std::unique_ptr<grpc::ClientReaderWriter<v1::DrainRequest, v1::DrainResponse>> stream =
+      connection->data().Drain(context.get());
+  std::vector<Item> items;
+  absl::flat_hash_set<uint64_t> owed;
+  absl::Status ending;
+};
+
+Loan::Loan(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Loan::Loan(Loan&&) noexcept = default;
+Loan& Loan::operator=(Loan&&) noexcept = default;
+Loan::~Loan() = default;
+
+const std::vector<Item>& Loan::items() const { return state_->items; }
+
+absl::Status Loan::Ack(std::span<const uint64_t> ids) {
+  State& state = *state_;
+  if (!state.stream && !state.owed.empty()) {
+    GW_RETURN_IF_ERROR(state.ending);
+    return Error(Reason::kInvalidRequest, "these items were given back: acknowledge before Close");
+  }
+  v1::DrainRequest request;
+  for (size_t i = 0; i < ids.size() && state.stream; ++i) {
+    state.owed.erase(ids[i]);
+    request.add_acknowledge(ids[i]);
+    if (i + 1 < ids.size() && (i + 1) % kNumbersPerMessage != 0) continue;
+    if (!state.stream->Write(request)) return Close();
+    request.Clear();
+  }
+  return state.owed.empty() ? Close() : absl::OkStatus();
+}
+
+absl::Status Loan::Ack() {
+  return Ack(std::vector<uint64_t>(state_->owed.begin(), state_->owed.end()));
+}
+
+absl::Status Loan::Close() { return state_->Close(); }
+
+absl::StatusOr<PutResult> Queue::Put(std::span<const TensorView> tensors,
+                                     const PutOptions& options) const {
+  v1::PutHeader header;
+  header.set_table(name_);
+  header.mutable_metadata()->insert(options.metadata.begin(), options.metadata.end());
+  if (options.produced_by) *header.mutable_produced_by() = wire::ToProto(*options.produced_by);
+  return internal::Put(*connection_, std::move(header), tensors, {}, options.compression,
+                       options.wait);
+}
+
+absl::StatusOr<Loan> Queue::Drain(const DrainOptions& options) const {
+  v1::DrainRequest request;
+  v1::DrainHeader& header = *request.mutable_header();
+  header.set_table(name_);
+  header.set_max_items(options.max_items);
+  header.set_min_items(options.min_items);
+  if (options.not_older_than)
+    *header.mutable_not_older_than() = wire::ToProto(*options.not_older_than);
+  if (options.lease) *header.mutable_lease() = wire::ToProto(*options.lease);
+  const internal::Countdown wait(options.wait);
+
+  return internal::Retries(*connection_).Run([&]() -> absl::StatusOr<Loan> {
+    *header.mutable_wait() = wait.Left();
+    std::unique_ptr<Loan::State> state(new Loan::State{connection_});
+    state->stream->Write(request);
+    GW_RETURN_IF_ERROR(state->ReadItems());
+    return Loan(std::move(state));
+  });
+}
+
+absl::StatusOr<bool> Queue::HasRoom(uint64_t size_bytes, Seconds wait) const {
+  GW_ASSIGN_OR_RETURN(const v1::GetTableResponse response,
+                      internal::GetTable(*connection_, name_, size_bytes, wait));
+  return response.has_room();
+}
+
+absl::StatusOr<TableInfo> Queue::Info() const { return internal::InfoOf(*connection_, name_); }
+
+}  // namespace gradwire

@@ -1,0 +1,113 @@
+#include "client/cpp/table_calls.h"
+
+#include "client/cpp/outgoing.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/wire/messages.h"
+#include "common/wire/table_messages.h"
+
+namespace gradwire {
+namespace internal {
+
+absl::StatusOr<v1::GetTableResponse> GetTable(Connection& connection, std::string_view name,
+                                              uint64_t size_bytes, Seconds wait) {
+  v1::GetTableRequest request;
+  request.set_table(name);
+  request.set_size_bytes(size_bytes);
+  *request.mutable_wait() = wire::ToProto(wait);
+  return Ask(connection, connection.data(), &v1::Data::Stub::GetTable, request);
+}
+
+absl::StatusOr<TableInfo> InfoOf(Connection& connection, std::string_view name) {
+  GW_ASSIGN_OR_RETURN(const v1::GetTableResponse response, GetTable(connection, name));
+  return wire::FromProto(response.table());
+}
+
+absl::StatusOr<PutResult> Put(Connection& connection, v1::PutHeader header,
+                              std::span<const TensorView> tensors,
+                              std::span<const double> priorities, Encoding compression,
+                              Seconds wait) {
+  Outgoing outgoing(compression);
+  GW_RETURN_IF_ERROR(outgoing.Add(tensors));
+  if (header.request_id().empty()) header.set_request_id(connection.NewRequestId());
+  const Countdown countdown(wait);
+
+  return Retries(connection).Run([&]() -> absl::StatusOr<PutResult> {
+    Context context(connection);
+    v1::PutResponse response;
+    const auto stream = connection.data().Put(context.get(), &response);
+    v1::PutRequest request;
+    *request.mutable_header() = header;
+    *request.mutable_header()->mutable_wait() = countdown.Left();
+    for (size_t first = 0; first < priorities.size(); first += kNumbersPerMessage) {
+      if (first > 0) {
+        stream->Write(request);
+        request.Clear();
+      }
+      const auto page =
+          priorities.subspan(first, std::min(kNumbersPerMessage, priorities.size() - first));
+      request.mutable_priorities()->Add(page.begin(), page.end());
+    }
+    const absl::Status sent = outgoing.WriteTo(*stream, std::move(request), connection.pool());
+    if (!sent.ok()) return context.Abandon(*stream, sent);
+    GW_RETURN_IF_ERROR(context.Translate(stream->Finish()));
+    return PutResult{response.first_id(), wire::FromProto(response.table())};
+  });
+}
+
+}  // namespace internal
+
+namespace {
+
+absl::Status OpenTable(internal::Connection& connection, std::string_view name,
+                       const TableSettings& settings) {
+  TableSettings unset{.kind = QueueSettings{}};
+  if (std::holds_alternative<ReplaySettings>(settings.kind)) unset.kind = ReplaySettings{};
+  if (settings != unset) {
+    v1::CreateTableRequest request;
+    request.set_table(name);
+    *request.mutable_settings() = wire::ToProto(settings);
+    return Ask(connection, connection.data(), &v1::Data::Stub::CreateTable, request).status();
+  }
+  GW_ASSIGN_OR_RETURN(const TableInfo info, internal::InfoOf(connection, name));
+  if (info.settings.kind.index() == settings.kind.index()) return absl::OkStatus();
+  return Error(Reason::kSettingsConflict, "table ", Quoted(name), " is ",
+               FormatSettings(info.settings), ": open it as that");
+}
+
+}  // namespace
+
+absl::StatusOr<Queue> Client::OpenQueue(std::string_view name, const QueueOptions& options) const {
+  GW_RETURN_IF_ERROR(
+      OpenTable(*connection_, name,
+                {options.capacity, options.max_bytes, QueueSettings{options.drop_oldest}}));
+  return Queue(connection_, std::string(name));
+}
+
+absl::StatusOr<Replay> Client::OpenReplay(std::string_view name,
+                                          const ReplayOptions& options) const {
+  GW_RETURN_IF_ERROR(OpenTable(
+      *connection_, name, {options.capacity, options.max_bytes, ReplaySettings{options.alpha}}));
+  return Replay(connection_, std::string(name));
+}
+
+absl::StatusOr<std::vector<TableInfo>> Client::ListTables() const {
+  std::vector<TableInfo> tables;
+  v1::ListTablesRequest request;
+  do {
+    GW_ASSIGN_OR_RETURN(
+        const v1::ListTablesResponse page,
+        Ask(*connection_, connection_->data(), &v1::Data::Stub::ListTables, request));
+    for (const v1::TableInfo& info : page.tables()) tables.push_back(wire::FromProto(info));
+    request.set_page_token(page.next_page_token());
+  } while (!request.page_token().empty());
+  return tables;
+}
+
+absl::Status Client::DeleteTable(std::string_view name) const {
+  v1::DeleteTableRequest request;
+  request.set_table(name);
+  return Delete(*connection_, connection_->data(), &v1::Data::Stub::DeleteTable, request);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,65 @@
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import socket
+
+from gradwire import _messages, _process
+from gradwire._connection import Connection
+from gradwire.client import Client
+from gradwire.errors import InvalidArgumentError
+
+
+def connect(
+    address: str | None = None,
+    *,
+    worker: str | None = None,
+    connect_timeout: float = 30,
+    retry_timeout: float = 60,
+    keepalive: float = 10,
+    keep_freed_memory: bool = True,
+) -> Client:
+    """Connects to the server at "HOST:PORT": by default $GRADWIRE_SERVER, or 127.0.0.1:50051.
+
+    worker: This worker's name. Rounds are summed in name order, so fixed names give repeatable
+        bits. By default the host's name, the process id and a random part.
+    connect_timeout: How long to wait for the server now.
+    retry_timeout: How long a call goes on retrying once the server is out of reach.
+    keepalive: The server is pinged this often, and has as long to answer.
+    keep_freed_memory: Has glibc keep some freed memory, for the whole process. Large transfers
+        are slower without.
+    """
+    if address is None:
+        address = os.environ.get("GRADWIRE_SERVER") or "127.0.0.1:50051"
+    if not isinstance(address, str) or not re.fullmatch(r"(?!https?:)\S+:\S+", address.strip()):
+        raise _messages.invalid(
+            f"the server's address, {address!r}, is not HOST:PORT, such as '127.0.0.1:50051'"
+        )
+    connection = Connection(
+        address.strip(),
+        _worker_name(worker),
+        _messages.seconds("retry_timeout", retry_timeout),
+        _messages.seconds("keepalive", keepalive),
+    )
+    if keep_freed_memory:
+        _process.keep_freed_memory()
+    try:
+        connection.await_server(_messages.seconds("connect_timeout", connect_timeout))
+    except BaseException:
+        connection.close()
+        raise
+    return Client(connection)
+
+
+def _worker_name(given: object) -> str:
+    if given is None:
+        host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname()).strip("-")[:64]
+        return f"{host or 'worker'}-{os.getpid()}-{secrets.token_hex(3)}"
+    if re.fullmatch(r"\w[\w.:-]{0,127}", name := str(given), re.ASCII):
+        return name
+    raise InvalidArgumentError(
+        f"{given!r} is not a valid worker name: use 1 to 128 of A-Z a-z 0-9 _ . : - and start "
+        "with a letter, a digit or _",
+        "INVALID_NAME",
+    )

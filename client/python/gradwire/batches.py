@@ -1,0 +1,62 @@
+from __future__ import annotations
+
+import itertools
+import queue
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from gradwire import _messages
+from gradwire.results import Batch
+
+if TYPE_CHECKING:
+    from gradwire.replay import Replay
+
+
+class Batches:
+    """An endless series of samples, each drawn while the ones before are in use.
+
+    Made by `Replay.batches`. `beta` may be changed at any time. A seed rises by 1 with each batch.
+    """
+
+    def __init__(self, replay: Replay, size: int, prefetch: int, options: dict[str, Any]) -> None:
+        if prefetch < 1:
+            raise _messages.invalid(f"prefetch cannot be {prefetch}: use 1 or more, or call sample")
+        self.beta: float = options.pop("beta", 0)
+        self._seed: int | None = options.pop("seed", None)
+        self._replay = replay
+        self._size, self._prefetch, self._options = size, prefetch, options
+
+    def __iter__(self) -> Iterator[Batch]:
+        # On its own connection, which can be closed under a sample that is waiting.
+        connection = self._replay._connection.branch()
+        ready: queue.SimpleQueue[Batch | Exception] = queue.SimpleQueue()
+        places = threading.Semaphore(self._prefetch)
+        replay = type(self._replay)(connection, self._replay.name)
+        threading.Thread(target=self._fetch, args=(replay, ready, places), daemon=True).start()
+        try:
+            while not isinstance(batch := ready.get(), Exception):
+                places.release()
+                yield batch
+            raise batch
+        finally:
+            connection.close()
+            places.release()
+
+    def _reader(self) -> tuple[int, int]:
+        """Which of how many processes this is."""
+        return 0, 1
+
+    def _fetch(
+        self,
+        replay: Replay,
+        ready: queue.SimpleQueue[Batch | Exception],
+        places: threading.Semaphore,
+    ) -> None:
+        try:
+            for number in itertools.count(*self._reader()):
+                places.acquire()
+                seed = None if self._seed is None else self._seed + number
+                ready.put(replay.sample(self._size, beta=self.beta, seed=seed, **self._options))
+        except Exception as error:
+            ready.put(error)

@@ -1,0 +1,164 @@
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gradwire import _messages
+from gradwire._connection import Connection, expect
+from gradwire._placement import NewTensors
+from gradwire._progress import Progress
+from gradwire._table import NUMBERS_PER_MESSAGE, Table
+from gradwire._tensors import Framework, Tensors, choose_framework, new_slot, slots_of
+from gradwire._transport import Stream, Upload
+from gradwire.errors import ClosedError, Error
+from gradwire.results import Version
+from gradwire.v1 import data_pb2
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    id: int
+    metadata: dict[str, str]
+    produced_by: Version | None
+    deliveries: int
+    """1 the first time it is lent."""
+    tensors: dict[str, Any]
+
+    def bytes(self, name: str) -> bytes:
+        """What was put as bytes, which arrives as a uint8 tensor."""
+        (slot,) = slots_of({name: self.tensors[name]})
+        return b"" if 0 in slot.spec.shape else slot.read().tobytes()
+
+
+class Loan(list[Item]):
+    """Items that a queue has lent, oldest first. One thread at a time.
+
+    A `with` block that ends without an exception acknowledges them all. Any that are not
+    acknowledged go back to the front of the queue.
+    """
+
+    def __init__(self, items: list[Item], stream: Stream, connection: Connection) -> None:
+        super().__init__(items)
+        # It would close, and end the loan, if the caller let go of the client.
+        self._connection = connection
+        self._stream = stream
+        self._owed = {item.id for item in items}
+        self._end = weakref.finalize(self, stream.close)
+
+    def ack(self, items: Item | Iterable[Item] | None = None) -> None:
+        """Removes these items from the queue, or all of them.
+
+        Only `close`, or acknowledging the last, confirms that it did.
+        """
+        items = [items] if isinstance(items, Item) else items
+        ids = list(self._owed) if items is None else [item.id for item in items]
+        if self._owed and not self._end.alive:
+            raise ClosedError("these items were given back: acknowledge them before `close`")
+        for first in range(0, len(ids), NUMBERS_PER_MESSAGE):
+            page = ids[first : first + NUMBERS_PER_MESSAGE]
+            self._stream.send(Upload(data_pb2.DrainRequest(acknowledge=page)))
+        self._owed.difference_update(ids)
+        if not self._owed:
+            self.close()
+
+    def close(self) -> None:
+        """Gives back the rest. If it raises, acknowledged items may come again too."""
+        if self._end.alive:
+            try:
+                self._stream.end_sending()
+                self._stream.receive(data_pb2.DrainResponse, None)
+            finally:
+                self._end()
+
+    def __enter__(self) -> Loan:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None and self._end.alive:
+            self.ack()
+        with contextlib.suppress(Error):
+            self.close()
+
+
+class Queue(Table):
+    """Hands items from producers to consumers, each at least once. Made by `Client.queue`."""
+
+    def put(
+        self,
+        tensors: Tensors,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        produced_by: Version | int | None = None,
+        wait: float = 0,
+        compression: _messages.Compression = None,
+        request_id: str | None = None,
+        progress: Progress = False,
+    ) -> int:
+        """Adds one item, and returns its id.
+
+        produced_by: The version of the weights that made it.
+        wait: Seconds to wait for room, before LimitError.
+        """
+        return self._put(
+            slots_of(tensors, tie_dicts=False),
+            compression=compression,
+            request_id=request_id,
+            progress=progress,
+            wait=wait,
+            metadata=metadata,
+            produced_by=_messages.version(produced_by),
+        )
+
+    def has_room(self, size_bytes: int = 0, *, wait: float = 0) -> bool:
+        """Whether a put of this size would go ahead at once, within `wait`. It reserves nothing."""
+        return self._get(size_bytes=size_bytes, wait=_messages.duration("wait", wait)).has_room
+
+    def drain(
+        self,
+        max_items: int | None = None,
+        *,
+        min_items: int = 1,
+        wait: float = 0,
+        not_older_than: Version | int | None = None,
+        lease: float | None = None,
+        framework: Framework | None = None,
+    ) -> Loan:
+        """Borrows the oldest items: all of them, unless `max_items` is set.
+
+        min_items: Wait up to `wait` seconds for this many, then take what there is, even none.
+        not_older_than: Drop the items that older weights produced.
+        lease: Seconds after which items go back, even if this process lives.
+        """
+        header = _messages.build(
+            data_pb2.DrainHeader,
+            table=self.name,
+            max_items=max_items,
+            min_items=min_items,
+            not_older_than=_messages.version(not_older_than),
+            lease=_messages.duration("lease", lease),
+        )
+        countdown, chosen = _messages.Countdown(wait), choose_framework(framework)
+
+        def attempt() -> Loan:
+            countdown.set(header.wait)
+            stream = self._connection.open("Data/Drain")
+            try:
+                stream.send(Upload(data_pb2.DrainRequest(header=header)))
+                items = list(iter(lambda: _receive(stream, chosen), None))
+                return Loan(items, stream, self._connection)
+            except BaseException:
+                stream.close()
+                raise
+
+        return self._connection.retry(attempt)
+
+
+def _receive(stream: Stream, framework: Framework) -> Item | None:
+    destination = NewTensors(lambda spec: new_slot(spec, framework))
+    response = expect(stream.receive(data_pb2.DrainResponse, destination.place))
+    if response.end:
+        return None
+    return Item(**_messages.fields_of(response.item), tensors=destination.tensors or {})

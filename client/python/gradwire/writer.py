@@ -1,0 +1,98 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradwire import _dtypes, _messages
+from gradwire._tensors import slots_of
+from gradwire._transport import Spec
+from gradwire.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from gradwire.replay import Replay
+
+
+class Writer:
+    """Made by `Replay.writer`. A `with` block flushes it at the end. One thread at a time."""
+
+    def __init__(self, replay: Replay, batch_size: int, compression: _messages.Compression) -> None:
+        _messages.encoding(compression)
+        self._replay = replay
+        self._batch_size = batch_size
+        self._compression = compression
+        # The first row's.
+        self._specs: dict[str, Spec] = {}
+        self._rows: list[dict[str, bytes]] = []
+        self._priorities: list[float] = []
+        self._failed_request: str | None = None
+
+    def add(self, row: Mapping[str, Any], priority: float | None = None) -> None:
+        """Copies one row, which has the columns of the first. If a put fails, the rows stay."""
+        if priority is not None:
+            priority = _messages.number("priority", priority)
+            if not 0 <= priority < math.inf:
+                raise _messages.invalid(f"the priority is {priority}: give a finite one, from 0")
+        copied = self._copy(row)
+        # A batch that failed is sent again as it was, so that it counts once. One put also has a
+        # priority for every row or for none.
+        if self._failed_request or bool(self._priorities) == (priority is None):
+            self.flush()
+        self._rows.append(copied)
+        self._priorities += [] if priority is None else [priority]
+        if len(self._rows) >= self._batch_size:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._rows:
+            return
+        self._failed_request = self._replay._connection.request_id(self._failed_request)
+        self._replay._put(
+            [_Column(spec, self._rows) for spec in self._specs.values()],
+            self._priorities,
+            compression=self._compression,
+            request_id=self._failed_request,
+        )
+        self._rows, self._priorities, self._failed_request = [], [], None
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        # After Ctrl-C or a failed put, another attempt would only keep the program from ending.
+        if failure is None or not (self._failed_request or failure is KeyboardInterrupt):
+            self.flush()
+
+    def _copy(self, row: Mapping[str, Any]) -> dict[str, bytes]:
+        slots = slots_of({k: self._widened(k, v) for k, v in row.items()}, tie_dicts=False)
+        specs = {slot.spec.name: slot.spec for slot in slots}
+        self._specs = self._specs or specs
+        if specs != self._specs:
+            name = next(k for k in specs | self._specs if specs.get(k) != self._specs.get(k))
+            now, first = (
+                _dtypes.describe(s[name]) if name in s else "missing" for s in (specs, self._specs)
+            )
+            raise InvalidArgumentError(
+                f"column {name!r} is {now} in this row and {first} in the first: give every row "
+                "the same columns, types and shapes",
+                "TENSOR_MISMATCH",
+            )
+        return {s.spec.name: b"" if 0 in s.spec.shape else s.read().tobytes() for s in slots}
+
+    def _widened(self, name: str, value: Any) -> Any:
+        """A plain number takes the type of a float column: rewards are now 0, now 0.5."""
+        spec = self._specs.get(name)
+        if spec and isinstance(value, int | float) and _dtypes.name_of(spec).startswith("float"):
+            return np.array(value, _dtypes.name_of(spec))
+        return value
+
+
+class _Column:
+    def __init__(self, row: Spec, rows: list[dict[str, bytes]]) -> None:
+        self.spec = row._replace(shape=(len(rows), *row.shape))
+        self._rows = rows
+
+    def read(self) -> memoryview:
+        return memoryview(b"".join([row[self.spec.name] for row in self._rows]))

@@ -1,0 +1,67 @@
+#include "common/wire/table_messages.h"
+
+#include "common/wire/messages.h"
+
+namespace gradwire::wire {
+
+v1::TableSettings ToProto(const TableSettings& settings) {
+  v1::TableSettings message;
+  message.set_capacity(settings.capacity);
+  message.set_max_bytes(settings.max_bytes);
+  if (const auto* replay = std::get_if<ReplaySettings>(&settings.kind)) {
+    message.mutable_replay()->set_alpha(replay->alpha);
+  } else {
+    message.mutable_queue()->set_drop_oldest(std::get<QueueSettings>(settings.kind).drop_oldest);
+  }
+  return message;
+}
+
+TableSettings FromProto(const v1::TableSettings& message) {
+  TableSettings settings{.capacity = message.capacity(),
+                         .max_bytes = message.max_bytes(),
+                         .kind = QueueSettings{message.queue().drop_oldest()}};
+  if (message.has_replay()) settings.kind = ReplaySettings{message.replay().alpha()};
+  return settings;
+}
+
+v1::TableInfo ToProto(const TableInfo& info) {
+  v1::TableInfo message;
+  message.set_name(info.name);
+  *message.mutable_settings() = ToProto(info.settings);
+  message.set_size(info.size);
+  message.set_size_bytes(info.size_bytes);
+  message.set_added(info.added);
+  message.set_removed(info.removed);
+  message.set_dropped(info.dropped);
+  message.set_lent(info.lent);
+  return message;
+}
+
+TableInfo FromProto(const v1::TableInfo& message) {
+  return {.name = message.name(),
+          .settings = FromProto(message.settings()),
+          .size = message.size(),
+          .size_bytes = message.size_bytes(),
+          .added = message.added(),
+          .removed = message.removed(),
+          .dropped = message.dropped(),
+          .lent = message.lent()};
+}
+
+v1::Item ToProto(const ItemInfo& item) {
+  v1::Item message;
+  message.set_id(item.id);
+  message.mutable_metadata()->insert(item.metadata.begin(), item.metadata.end());
+  if (item.produced_by) *message.mutable_produced_by() = ToProto(*item.produced_by);
+  message.set_deliveries(item.deliveries);
+  return message;
+}
+
+ItemInfo FromProto(const v1::Item& message) {
+  return {.id = message.id(),
+          .metadata = {message.metadata().begin(), message.metadata().end()},
+          .produced_by = VersionIf(message.has_produced_by(), message.produced_by()),
+          .deliveries = message.deliveries()};
+}
+
+}  // namespace gradwire::wire

@@ -1,0 +1,253 @@
+#include "server/data/queue.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "common/base/names.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "gradwire/error.h"
+
+namespace gradwire::server {
+namespace {
+
+// An item's own bookkeeping, and that of each entry of its metadata.
+constexpr uint64_t kBytesPerItem = 1024;
+constexpr uint64_t kBytesPerMetadataEntry = 128;
+
+constexpr uint64_t RoundUp(uint64_t size, uint64_t unit) { return (size + unit - 1) / unit * unit; }
+
+uint64_t Aligned(uint64_t size) { return RoundUp(size, sizeof(double)); }
+
+// Rounded up by at most a sixteenth, so that items of like sizes reuse each other's blocks.
+uint64_t BlockBytes(const Layout& layout) {
+  uint64_t size = 0;
+  for (const Layout::Entry& entry : layout) size += Aligned(entry.plain_bytes());
+  return RoundUp(size, std::max<uint64_t>(std::bit_floor(size) / 16, 1));
+}
+
+bool IsStale(const ItemInfo& item, const Version& oldest) {
+  if (!item.produced_by) return false;
+  const std::string& epoch = item.produced_by->epoch;
+  const bool other_epoch = !epoch.empty() && !oldest.epoch.empty() && epoch != oldest.epoch;
+  return other_epoch || item.produced_by->number < oldest.number;
+}
+
+}  // namespace
+
+Queue::Producer::~Producer() {
+  absl::MutexLock lock(queue_.mutex_);
+  if (place_in_line_) queue_.line_.erase(*place_in_line_);
+  if (admitted_) {
+    --queue_.arriving_;
+    queue_.arriving_bytes_ -= size_.tensors;
+    if (!queue_.drops_oldest()) queue_.charge_.Set(queue_.charge_.bytes() - size_.memory);
+  }
+  if (place_in_line_ || admitted_) queue_.changed().Raise();
+}
+
+absl::Status Queue::Producer::Admit() {
+  absl::MutexLock lock(queue_.mutex_);
+  std::list<Producer*>& line = queue_.line_;
+  absl::Status status = queue_.CheckRoom(size_);
+  if (status.ok() && !line.empty() && line.front() != this) {
+    status = Error(Reason::kTableFull, "queue ", Quoted(queue_.name()),
+                   " has other producers waiting for room: drain it, or wait longer");
+  }
+  if (status.ok() && !queue_.drops_oldest()) {
+    status = queue_.Refusal(queue_.charge_.Set(queue_.charge_.bytes() + size_.memory));
+  }
+  if (!status.ok()) {
+    if (!place_in_line_) place_in_line_ = line.insert(line.end(), this);
+    return status;
+  }
+  if (place_in_line_) {
+    line.erase(*place_in_line_);
+    place_in_line_.reset();
+    queue_.changed().Raise();
+  }
+  admitted_ = true;
+  ++queue_.arriving_;
+  queue_.arriving_bytes_ += size_.tensors;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<PutResult> Queue::Producer::Add(const std::string& request_id, const Item& item) {
+  absl::MutexLock lock(queue_.mutex_);
+  GW_RETURN_IF_ERROR(queue_.StatusLocked());
+  if (std::optional<PutResult> first = queue_.RepeatedLocked(request_id)) return *std::move(first);
+  if (queue_.drops_oldest()) GW_RETURN_IF_ERROR(queue_.DropToFit(size_));
+  Item& added = queue_.waiting_[queue_.next_id()] = item;
+  added.info.id = queue_.next_id();
+  admitted_ = false;
+  --queue_.arriving_;
+  queue_.arriving_bytes_ -= size_.tensors;
+  ++queue_.info_.size;
+  queue_.info_.size_bytes += size_.tensors;
+  return queue_.NoteAdded(request_id, 1);
+}
+
+Queue::Consumer::~Consumer() {
+  if (settled()) return;
+  absl::MutexLock lock(queue_.mutex_);
+  for (Item& item : items_) {
+    if (!item.bundle) continue;
+    --queue_.info_.lent;
+    queue_.lent_bytes_ -= item.size.tensors;
+    queue_.waiting_[item.info.id] = std::move(item);
+  }
+  if (!queue_.StatusLocked().ok()) queue_.Clear();
+  queue_.changed().Raise();
+}
+
+absl::StatusOr<bool> Queue::Consumer::Borrow(const Wish& wish) {
+  absl::MutexLock lock(queue_.mutex_);
+  GW_RETURN_IF_ERROR(queue_.StatusLocked());
+  Waiting& waiting = queue_.waiting_;
+  const uint64_t most = wish.max_items > 0 ? wish.max_items : UINT64_MAX;
+  // Not at every Put, but whenever stale items could be lent or could be keeping fresh ones out.
+  const bool full = !queue_.line_.empty() || !queue_.CheckRoom({}).ok();
+  if (wish.not_older_than && (waiting.size() >= wish.min_items || full)) {
+    queue_.DropStale(*wish.not_older_than, most);
+  }
+  if (waiting.size() < wish.min_items) return false;
+  items_.reserve(std::min<uint64_t>(most, waiting.size()));
+  for (auto next = waiting.begin(); next != waiting.end() && items_.size() < most;) {
+    Item& item = items_.emplace_back(std::move(next->second));
+    ++item.info.deliveries;
+    ++queue_.info_.lent;
+    queue_.lent_bytes_ += item.size.tensors;
+    next = waiting.erase(next);
+  }
+  if (!items_.empty()) queue_.changed().Raise();
+  return true;
+}
+
+absl::Status Queue::Consumer::Acknowledge(std::span<const uint64_t> ids) {
+  const auto find = [&](uint64_t id) {
+    return std::ranges::lower_bound(items_, id, {}, [](const Item& item) { return item.info.id; });
+  };
+  for (const uint64_t id : ids) {
+    if (const auto item = find(id); item != items_.end() && item->info.id == id) continue;
+    return Error(Reason::kInvalidRequest, "item ", id,
+                 " was not lent on this call: acknowledge items on the call that brought them");
+  }
+  absl::MutexLock lock(queue_.mutex_);
+  for (const uint64_t id : ids) {
+    Item& item = *find(id);
+    if (!item.bundle) continue;
+    item.bundle.reset();
+    ++acknowledged_;
+    --queue_.info_.lent;
+    queue_.lent_bytes_ -= item.size.tensors;
+    queue_.Forget(item, queue_.info_.removed);
+  }
+  queue_.changed().Raise();
+  return absl::OkStatus();
+}
+
+Queue::Size Queue::SizeOf(const Layout& layout, const Metadata& metadata) {
+  return {layout.plain_bytes(), BlockBytes(layout) + layout.footprint() + kBytesPerItem +
+                                    gradwire::SizeOf(metadata) +
+                                    metadata.size() * kBytesPerMetadataEntry};
+}
+
+Bundle Queue::Allocate(std::shared_ptr<const Layout> layout) const {
+  const Buffer block = memory_.pool().Allocate(BlockBytes(*layout));
+  Bundle bundle{std::move(layout)};
+  std::byte* next = block.get();
+  for (const Layout::Entry& entry : *bundle.layout) {
+    bundle.tensors.emplace_back(block, next);
+    next += Aligned(entry.plain_bytes());
+  }
+  return bundle;
+}
+
+bool Queue::HasRoom(uint64_t size_bytes) {
+  absl::ReaderMutexLock lock(mutex_);
+  return line_.empty() && CheckRoom({size_bytes, size_bytes}).ok() &&
+         (drops_oldest() || memory_.used() + size_bytes + kBytesPerItem <= memory_.limit());
+}
+
+void Queue::Clear() {
+  for (const auto& [id, item] : waiting_) Forget(item, info_.dropped);
+  waiting_.clear();
+}
+
+absl::Status Queue::CheckRoom(Size size) const {
+  GW_RETURN_IF_ERROR(StatusLocked());
+  const uint64_t max_bytes = settings().max_bytes > 0 ? settings().max_bytes : UINT64_MAX;
+  if (size.tensors > max_bytes || size.memory > memory_.limit()) {
+    const bool own = size.tensors > max_bytes;
+    return Error(Reason::kTooLarge, "an item of ", FormatBytes(own ? size.tensors : size.memory),
+                 " can never fit queue ", Quoted(name()), ": send less, or raise ",
+                 own ? "its max_bytes of " : "the server's --table-memory of ",
+                 FormatBytes(own ? max_bytes : memory_.limit()));
+  }
+  const uint64_t bytes = drops_oldest() ? lent_bytes_ : info_.size_bytes + arriving_bytes_;
+  const bool has_place = drops_oldest() || waiting_.size() + arriving_ < settings().capacity;
+  if (has_place && size.tensors <= max_bytes - std::min(bytes, max_bytes)) return absl::OkStatus();
+  return Error(
+      Reason::kTableFull, "queue ", Quoted(name()), " is full, with ", info_.size + arriving_,
+      " items of ", FormatBytes(info_.size_bytes + arriving_bytes_),
+      ": drain it, wait longer, or create it with more ", has_place ? "max_bytes" : "capacity");
+}
+
+absl::Status Queue::Refusal(TableMemory::Shortage shortage) const {
+  if (shortage == TableMemory::Shortage::kNone) return absl::OkStatus();
+  if (shortage == TableMemory::Shortage::kServer) {
+    return Error(Reason::kMemoryFull, "models and transfers leave no memory for queue ",
+                 Quoted(name()), ": delete a model, or raise the server's --memory-limit");
+  }
+  return Error(Reason::kTableFull, "queue ", Quoted(name()), " has no room within the ",
+               FormatBytes(memory_.limit()),
+               " that tables share: drain it, wait longer, or raise the server's --table-memory");
+}
+
+absl::Status Queue::DropToFit(Size size) {
+  const uint64_t max_bytes = settings().max_bytes > 0 ? settings().max_bytes : UINT64_MAX;
+  Size after{info_.size_bytes + size.tensors, charge_.bytes() + size.memory};
+  uint64_t kept = waiting_.size();
+  // Nothing is dropped until it is certain that the new item will then fit.
+  auto end = waiting_.begin();
+  for (;; ++end, --kept) {
+    const bool fits = kept < settings().capacity && after.tensors <= max_bytes;
+    if (!fits && kept == 0) return CheckRoom(size);
+    if (fits) {
+      const TableMemory::Shortage shortage = charge_.Set(after.memory);
+      if (shortage == TableMemory::Shortage::kNone) break;
+      if (shortage == TableMemory::Shortage::kServer || kept == 0) return Refusal(shortage);
+    }
+    after = {after.tensors - end->second.size.tensors, after.memory - end->second.size.memory};
+  }
+  const uint64_t dropped = waiting_.size() - kept;
+  waiting_.erase(waiting_.begin(), end);
+  info_.dropped += dropped;
+  info_.size -= dropped;
+  info_.size_bytes = after.tensors - size.tensors;
+  return absl::OkStatus();
+}
+
+void Queue::DropStale(const Version& oldest, uint64_t enough) {
+  const uint64_t before = info_.dropped;
+  uint64_t fresh = 0;
+  for (auto next = waiting_.begin(); next != waiting_.end() && fresh < enough;) {
+    if (IsStale(next->second.info, oldest)) {
+      Forget(next->second, info_.dropped);
+      next = waiting_.erase(next);
+    } else {
+      ++fresh;
+      ++next;
+    }
+  }
+  if (info_.dropped > before) changed().Raise();
+}
+
+void Queue::Forget(const Item& item, uint64_t& counter) {
+  ++counter;
+  --info_.size;
+  info_.size_bytes -= item.size.tensors;
+  charge_.Set(charge_.bytes() - item.size.memory);
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,69 @@
+#include "server/data/table.h"
+
+#include "common/base/text.h"
+#include "gradwire/error.h"
+
+namespace gradwire::server {
+namespace {
+
+// A client retries within a second or two, and a busy table takes some thousands of Puts in one.
+constexpr size_t kRememberedPuts = 16384;
+
+}  // namespace
+
+absl::Status TableNotFound(std::string_view name) {
+  return Error(Reason::kTableNotFound, "there is no table ", Quoted(name),
+               ": create it first, with a capacity");
+}
+
+Table::Table(std::string name, TableSettings settings, uint64_t first_id, TableMemory& memory)
+    : first_id_(first_id),
+      memory_(memory),
+      info_{name, settings},
+      charge_(memory),
+      name_(std::move(name)),
+      settings_(settings),
+      first_ids_(kRememberedPuts) {}
+
+TableInfo Table::info() const {
+  absl::ReaderMutexLock lock(mutex_);
+  return info_;
+}
+
+absl::Status Table::status() const {
+  absl::ReaderMutexLock lock(mutex_);
+  return StatusLocked();
+}
+
+std::optional<PutResult> Table::Repeated(const std::string& request_id) const {
+  absl::ReaderMutexLock lock(mutex_);
+  return RepeatedLocked(request_id);
+}
+
+void Table::Delete() {
+  absl::MutexLock lock(mutex_);
+  deleted_ = true;
+  Clear();
+  changed_.Raise();
+  deletion_.Raise();
+}
+
+absl::Status Table::StatusLocked() const {
+  return deleted_ ? TableNotFound(name_) : absl::OkStatus();
+}
+
+std::optional<PutResult> Table::RepeatedLocked(const std::string& request_id) const {
+  const uint64_t* first_id = first_ids_.Find(request_id);
+  if (first_id == nullptr) return std::nullopt;
+  return PutResult{*first_id, info_};
+}
+
+PutResult Table::NoteAdded(const std::string& request_id, uint64_t count) {
+  const uint64_t first_id = next_id();
+  info_.added += count;
+  first_ids_.Add(request_id, first_id);
+  changed_.Raise();
+  return {first_id, info_};
+}
+
+}  // namespace gradwire::server

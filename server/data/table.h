@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+#include "gradwire/table.h"
+#include "server/data/table_memory.h"
+#include "server/runtime/recent.h"
+#include "server/runtime/signal.h"
+
+namespace gradwire::server {
+
+absl::Status TableNotFound(std::string_view name);
+
+// What queues and replays share. Thread-safe. No method waits: callers sleep on `changed`.
+class Table {
+ public:
+  // Its items or rows are numbered from `first_id`.
+  Table(std::string name, TableSettings settings, uint64_t first_id, TableMemory& memory);
+  virtual ~Table() = default;
+
+  const std::string& name() const { return name_; }
+  const TableSettings& settings() const { return settings_; }
+  Signal& changed() { return changed_; }
+  Signal& deleted() { return deletion_; }
+
+  TableInfo info() const;
+  // An error once the table is deleted.
+  absl::Status status() const;
+  // The answer to a Put that repeats an earlier one.
+  std::optional<PutResult> Repeated(const std::string& request_id) const;
+  // Whether a Put of this size would go ahead at once.
+  virtual bool HasRoom(uint64_t size_bytes) = 0;
+  void Delete();
+
+ protected:
+  // Frees all that the table alone holds.
+  virtual void Clear() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) = 0;
+
+  absl::Status StatusLocked() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  std::optional<PutResult> RepeatedLocked(const std::string& request_id) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // Counts a Put, whose items or rows have been stored.
+  PutResult NoteAdded(const std::string& request_id, uint64_t count)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  uint64_t next_id() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return first_id_ + info_.added; }
+
+  const uint64_t first_id_;
+  TableMemory& memory_;
+  mutable absl::Mutex mutex_;
+  TableInfo info_ ABSL_GUARDED_BY(mutex_);
+  TableMemory::Charge charge_ ABSL_GUARDED_BY(mutex_);
+
+ private:
+  const std::string name_;
+  const TableSettings settings_;
+  Signal changed_;
+  Signal deletion_;
+  Recent<uint64_t> first_ids_ ABSL_GUARDED_BY(mutex_);
+  bool deleted_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace gradwire::server

@@ -1,0 +1,115 @@
+#include "server/data/table_store.h"
+
+#include <cmath>
+
+#include "common/base/names.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "gradwire/error.h"
+
+namespace gradwire::server {
+namespace {
+
+// More than any memory holds, and few enough that sizes computed from it cannot overflow.
+constexpr uint64_t kMaxCapacity = uint64_t{1} << 40;
+
+absl::Status CheckSettings(const TableSettings& settings) {
+  if (settings.capacity == 0 || settings.capacity > kMaxCapacity) {
+    return Error(Reason::kInvalidRequest, "the table's capacity is ", settings.capacity,
+                 ": give its most items or rows, from 1 to ", kMaxCapacity);
+  }
+  const auto* replay = std::get_if<ReplaySettings>(&settings.kind);
+  if (replay == nullptr || (std::isfinite(replay->alpha) && replay->alpha >= 0)) {
+    return absl::OkStatus();
+  }
+  return Error(Reason::kInvalidRequest, "alpha is ", replay->alpha,
+               ": it must be finite and not negative");
+}
+
+template <typename Kind>
+absl::StatusOr<std::shared_ptr<Kind>> As(absl::StatusOr<std::shared_ptr<Table>> found,
+                                         std::string_view mend) {
+  GW_RETURN_IF_ERROR(found.status());
+  if (auto table = std::dynamic_pointer_cast<Kind>(*found)) return table;
+  return Error(Reason::kSettingsConflict, "table ", Quoted((*found)->name()), mend);
+}
+
+}  // namespace
+
+TableStore::TableStore(MemoryBudget& budget, Limits limits, std::function<Moment()> now)
+    : max_tables_(limits.tables), now_(std::move(now)), memory_(budget, limits.memory) {}
+
+absl::StatusOr<TableInfo> TableStore::Create(const std::string& name,
+                                             const TableSettings& settings) {
+  GW_RETURN_IF_ERROR(CheckName("table", name));
+  GW_RETURN_IF_ERROR(CheckSettings(settings));
+  std::shared_ptr<Table> table;
+  {
+    absl::MutexLock lock(mutex_);
+    if (tables_.size() >= max_tables_ && !tables_.contains(name)) {
+      return Error(Reason::kLimitExceeded, "the server holds ", tables_.size(),
+                   " tables: delete one, or raise its --max-tables");
+    }
+    if (const auto found = tables_.find(name); found != tables_.end()) {
+      table = found->second;
+    } else if (std::holds_alternative<QueueSettings>(settings.kind)) {
+      table = tables_[name] = std::make_shared<Queue>(name, settings, NewFirstId(), memory_);
+    } else {
+      table = tables_[name] = std::make_shared<Replay>(name, settings, NewFirstId(), memory_);
+    }
+  }
+  if (table->settings() == settings) return table->info();
+  return Error(Reason::kSettingsConflict, "table ", Quoted(name), " exists already, as ",
+               FormatSettings(table->settings()), ", not ", FormatSettings(settings),
+               ": use the same settings, or delete it first");
+}
+
+absl::StatusOr<std::shared_ptr<Table>> TableStore::Find(std::string_view name) const {
+  GW_RETURN_IF_ERROR(CheckName("table", name));
+  absl::MutexLock lock(mutex_);
+  const auto found = tables_.find(name);
+  if (found == tables_.end()) return TableNotFound(name);
+  return found->second;
+}
+
+absl::StatusOr<std::shared_ptr<Queue>> TableStore::FindQueue(std::string_view name) const {
+  return As<Queue>(Find(name), " is a replay: sample it instead");
+}
+
+absl::StatusOr<std::shared_ptr<Replay>> TableStore::FindReplay(std::string_view name) const {
+  return As<Replay>(Find(name), " is a queue: drain it instead");
+}
+
+std::vector<TableInfo> TableStore::List(std::string_view after) const {
+  std::vector<std::shared_ptr<Table>> tables;
+  {
+    absl::MutexLock lock(mutex_);
+    for (auto next = tables_.upper_bound(after); next != tables_.end(); ++next) {
+      tables.push_back(next->second);
+    }
+  }
+  std::vector<TableInfo> list;
+  list.reserve(tables.size());
+  for (const std::shared_ptr<Table>& table : tables) list.push_back(table->info());
+  return list;
+}
+
+absl::Status TableStore::Delete(std::string_view name) {
+  GW_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table, Find(name));
+  {
+    absl::MutexLock lock(mutex_);
+    const auto found = tables_.find(name);
+    if (found == tables_.end() || found->second != table) return TableNotFound(name);
+    tables_.erase(found);
+  }
+  table->Delete();
+  return absl::OkStatus();
+}
+
+// No table takes a row a nanosecond, so its ids stay behind the clock, where a later table starts.
+uint64_t TableStore::NewFirstId() {
+  const uint64_t now = std::chrono::nanoseconds(now_().wall.time_since_epoch()).count();
+  return last_first_id_ = std::max(now, last_first_id_ + 1);
+}
+
+}  // namespace gradwire::server

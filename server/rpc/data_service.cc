@@ -1,0 +1,163 @@
+#include "common/base/limits.h"
+#include "common/base/names.h"
+#include "common/wire/table_messages.h"
+#include "gradwire/v1/data.grpc.pb.h"
+#include "server/rpc/data_calls.h"
+#include "server/rpc/services.h"
+#include "server/rpc/upload.h"
+
+namespace gradwire::server {
+namespace {
+
+// Memory that another table or a transfer frees raises no signal on this one.
+constexpr Seconds kLookAgainAfter{0.05};
+
+Task<absl::Status> ServeCreateTable(Backend& backend, UnaryCall& /*call*/,
+                                    const v1::CreateTableRequest& request,
+                                    v1::CreateTableResponse& response) {
+  if (request.settings().kind_case() == v1::TableSettings::KIND_NOT_SET) {
+    co_return Error(Reason::kInvalidRequest, "the table's settings need a kind: queue or replay");
+  }
+  GW_CO_ASSIGN_OR_RETURN(
+      const TableInfo info,
+      backend.tables.Create(request.table(), wire::FromProto(request.settings())));
+  *response.mutable_table() = wire::ToProto(info);
+  co_return absl::OkStatus();
+}
+
+Task<absl::Status> ServeGetTable(Backend& backend, UnaryCall& call,
+                                 const v1::GetTableRequest& request,
+                                 v1::GetTableResponse& response) {
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table, backend.tables.Find(request.table()));
+  const auto look = [&] {
+    GW_RETURN_IF_ERROR(table->status());
+    return table->HasRoom(request.size_bytes()) ? absl::OkStatus() : Error(Reason::kTableFull);
+  };
+  const absl::Status room =
+      co_await KeepTrying(backend, call, *table, DeadlineOf(request.wait()), look);
+  response.set_has_room(room.ok());
+  *response.mutable_table() = wire::ToProto(table->info());
+  co_return ReasonOf(room) == Reason::kTableFull ? absl::OkStatus() : room;
+}
+
+Task<absl::Status> ServeListTables(Backend& backend, UnaryCall& /*call*/,
+                                   const v1::ListTablesRequest& request,
+                                   v1::ListTablesResponse& response) {
+  // A table's message is at most a few hundred bytes.
+  const size_t most = kListBytesPerMessage / 256;
+  const size_t page_size = request.page_size() > 0 ? request.page_size() : most;
+  for (const TableInfo& info : backend.tables.List(request.page_token())) {
+    if (std::cmp_equal(response.tables_size(), std::min(page_size, most))) {
+      response.set_next_page_token(response.tables().rbegin()->name());
+      break;
+    }
+    *response.add_tables() = wire::ToProto(info);
+  }
+  co_return absl::OkStatus();
+}
+
+Task<absl::Status> ServeDeleteTable(Backend& backend, UnaryCall& /*call*/,
+                                    const v1::DeleteTableRequest& request) {
+  co_return backend.tables.Delete(request.table());
+}
+
+Task<absl::Status> ServePut(Backend& backend, PutCall& call, v1::PutResponse& response) {
+  GW_CO_RETURN_IF_ERROR((co_await ReadHeader(call, /*first=*/true)).status());
+  const v1::PutHeader header = std::move(*call.request().mutable_header());
+  GW_CO_RETURN_IF_ERROR(CheckLabel("the request id", header.request_id()));
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table, backend.tables.Find(header.table()));
+  std::optional<PutResult> result = table->Repeated(header.request_id());
+  if (auto* queue = dynamic_cast<Queue*>(table.get()); !result && queue != nullptr) {
+    GW_CO_ASSIGN_OR_RETURN(result, co_await PutItem(backend, call, *queue, header));
+  } else if (!result) {
+    GW_CO_ASSIGN_OR_RETURN(result,
+                           co_await PutRows(backend, call, dynamic_cast<Replay&>(*table), header));
+  }
+  response.set_first_id(result->first_id);
+  *response.mutable_table() = wire::ToProto(result->table);
+  co_return absl::OkStatus();
+}
+
+Task<absl::Status> ServeUpdatePriorities(Backend& backend, UnaryCall& /*call*/,
+                                         const v1::UpdatePrioritiesRequest& request,
+                                         v1::UpdatePrioritiesResponse& response) {
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Replay> replay,
+                         backend.tables.FindReplay(request.table()));
+  GW_CO_ASSIGN_OR_RETURN(const uint64_t gone,
+                         replay->UpdatePriorities(request.ids(), request.priorities()));
+  response.set_gone(gone);
+  co_return absl::OkStatus();
+}
+
+class DataService final : public v1::Data::CallbackService {
+ public:
+  explicit DataService(Backend& backend) : backend_(backend) {}
+
+  using Context = grpc::CallbackServerContext;
+
+  grpc::ServerUnaryReactor* CreateTable(Context* context, const v1::CreateTableRequest* request,
+                                        v1::CreateTableResponse* response) override {
+    return Serve(ServeCreateTable, backend_, context, request, response);
+  }
+  grpc::ServerUnaryReactor* GetTable(Context* context, const v1::GetTableRequest* request,
+                                     v1::GetTableResponse* response) override {
+    return Serve(ServeGetTable, backend_, context, request, response);
+  }
+  grpc::ServerUnaryReactor* ListTables(Context* context, const v1::ListTablesRequest* request,
+                                       v1::ListTablesResponse* response) override {
+    return Serve(ServeListTables, backend_, context, request, response);
+  }
+  grpc::ServerUnaryReactor* DeleteTable(Context* context, const v1::DeleteTableRequest* request,
+                                        v1::DeleteTableResponse* /*response*/) override {
+    return Serve(ServeDeleteTable, backend_, context, request);
+  }
+  grpc::ServerReadReactor<v1::PutRequest>* Put(Context* context,
+                                               v1::PutResponse* response) override {
+    return Serve(ServePut, backend_, context, response);
+  }
+  grpc::ServerBidiReactor<v1::DrainRequest, v1::DrainResponse>* Drain(Context* context) override {
+    return Serve(ServeDrain, backend_, context);
+  }
+  grpc::ServerWriteReactor<v1::SampleResponse>* Sample(Context* context,
+                                                       const v1::SampleRequest* request) override {
+    return Serve(ServeSample, backend_, context, request);
+  }
+  grpc::ServerUnaryReactor* UpdatePriorities(Context* context,
+                                             const v1::UpdatePrioritiesRequest* request,
+                                             v1::UpdatePrioritiesResponse* response) override {
+    return Serve(ServeUpdatePriorities, backend_, context, request, response);
+  }
+
+ private:
+  Backend& backend_;
+};
+
+}  // namespace
+
+Task<absl::Status> KeepTrying(Backend& backend, Call& call, Table& table, Time deadline,
+                              Call::Check attempt) {
+  // Memory that transfers hold comes back soon, so even a caller who will not wait is not refused.
+  const Time memory_deadline =
+      std::max(deadline, After(Clock::now(), backend.calls.idle_timeout()));
+  for (Signal::Subscription changes;;) {
+    const Time now = Clock::now();
+    const absl::Status status = attempt();
+    const std::optional<Reason> reason = ReasonOf(status);
+    const Time end = reason == Reason::kMemoryFull ? memory_deadline : deadline;
+    const bool may_pass = reason == Reason::kMemoryFull || reason == Reason::kTableFull ||
+                          reason == Reason::kTooFewRows;
+    if (!may_pass || now >= end) co_return status;
+    if (changes) {
+      GW_CO_RETURN_IF_ERROR(co_await call.Sleep(std::min(end, After(now, kLookAgainAfter))));
+    } else {
+      // Only now, as most attempts succeed and would wake themselves.
+      changes = table.changed().Subscribe(call.waker());
+    }
+  }
+}
+
+std::unique_ptr<grpc::Service> NewDataService(Backend& backend) {
+  return std::make_unique<DataService>(backend);
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,99 @@
+#include <cmath>
+
+#include "absl/random/random.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
+#include "server/rpc/data_calls.h"
+#include "server/rpc/sender.h"
+#include "server/rpc/upload.h"
+
+namespace gradwire::server {
+namespace {
+
+// For a row's id, weight or priority, and its place in the table, while a call works on them.
+constexpr uint64_t kBytesPerRowInTransit = 48;
+
+Task<absl::StatusOr<Reservation>> ReserveRows(Backend& backend, Call& call, const Replay& replay,
+                                              const Layout& rows) {
+  const uint64_t bytes =
+      rows.plain_bytes() + rows.footprint() + rows[0].spec.shape[0] * kBytesPerRowInTransit;
+  return call.Wait(backend.memory.general().Reserve(bytes, Claimant::kUpload,
+                                                    "a batch of replay " + Quoted(replay.name())));
+}
+
+Bundle Allocate(std::shared_ptr<const Layout> layout, Reservation& reservation) {
+  Bundle bundle{std::move(layout)};
+  for (const Layout::Entry& entry : *bundle.layout) {
+    bundle.tensors.push_back(reservation.Allocate(entry.plain_bytes()));
+  }
+  return bundle;
+}
+
+}  // namespace
+
+Task<absl::StatusOr<PutResult>> PutRows(Backend& backend, PutCall& call, Replay& replay,
+                                        const v1::PutHeader& header) {
+  if (!header.metadata().empty() || header.has_produced_by()) {
+    co_return Error(Reason::kInvalidRequest, "table ", Quoted(replay.name()),
+                    " is a replay, and keeps no metadata or produced_by: send them as columns");
+  }
+  std::vector<double> priorities;
+  const auto collect_priorities = [&] {
+    const auto& more = call.request().priorities();
+    priorities.insert(priorities.end(), more.begin(), more.end());
+    if (priorities.size() <= kMaxRows) return absl::OkStatus();
+    return Error(Reason::kLimitExceeded, "the Put has more than ", kMaxRows,
+                 " priorities: send fewer rows at a time");
+  };
+  GW_CO_RETURN_IF_ERROR(collect_priorities());
+  Upload upload(call, backend.max_tensors, collect_priorities);
+  GW_CO_ASSIGN_OR_RETURN(const auto sent, co_await upload.ReadSpecs(backend.memory.general()));
+  GW_CO_RETURN_IF_ERROR(replay.CountRows(*sent).status());
+  GW_CO_ASSIGN_OR_RETURN(Reservation reservation,
+                         co_await ReserveRows(backend, call, replay, *sent));
+  const Bundle rows = Allocate(sent, reservation);
+  GW_CO_RETURN_IF_ERROR(co_await upload.ReadBytes(*sent, [&](const Run& run) {
+    return DecodeRun(*sent, run, rows.tensors[run.tensor].get());
+  }));
+  co_return replay.Add(header.request_id(), rows, priorities);
+}
+
+Task<absl::Status> ServeSample(Backend& backend, SampleCall& call,
+                               const v1::SampleRequest& request) {
+  if (!std::isfinite(request.beta()) || request.beta() < 0) {
+    co_return Error(Reason::kInvalidRequest, "beta is ", request.beta(),
+                    ": it must be finite and not negative");
+  }
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Replay> replay,
+                         backend.tables.FindReplay(request.table()));
+  std::shared_ptr<const Layout> layout;
+  const auto find_layout = [&] {
+    GW_ASSIGN_OR_RETURN(layout, replay->BatchLayout(request.batch_size(),
+                                                    std::max<uint64_t>(request.min_size(), 1)));
+    return absl::OkStatus();
+  };
+  GW_CO_RETURN_IF_ERROR(
+      co_await KeepTrying(backend, call, *replay, DeadlineOf(request.wait()), find_layout));
+  GW_CO_ASSIGN_OR_RETURN(Reservation reservation,
+                         co_await ReserveRows(backend, call, *replay, *layout));
+  const auto batch = std::make_shared<SharedBundle>(Allocate(layout, reservation));
+  const uint64_t seed =
+      request.has_seed() ? request.seed() : absl::Uniform<uint64_t>(absl::BitGen());
+  GW_CO_ASSIGN_OR_RETURN(const Replay::Draw draw,
+                         replay->Sample(batch->contents(), request.beta(), seed));
+  batch->Advance(batch->end());
+
+  for (size_t first = 0; first < draw.ids.size(); first += kNumbersPerMessage) {
+    if (first > 0) GW_CO_RETURN_IF_ERROR(co_await call.Write());
+    const size_t end = std::min(draw.ids.size(), first + kNumbersPerMessage);
+    call.response().mutable_ids()->Add(draw.ids.data() + first, draw.ids.data() + end);
+    call.response().mutable_weights()->Add(draw.weights.data() + first, draw.weights.data() + end);
+    // Every message of a sample is part of its bundle, if only with an empty chunk.
+    call.response().mutable_chunk();
+  }
+  Sender sender(call, {batch, SelectAll(*layout), /*popular=*/false}, request.encoding(),
+                backend.memory);
+  co_return co_await sender.SendTo(call);
+}
+
+}  // namespace gradwire::server

@@ -1,0 +1,42 @@
+"""A consumer that holds items is killed or frozen."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from support.server import eventually
+from support.tables import queue
+
+CONSUMER = """
+import sys, threading, gradwire
+items = gradwire.connect(sys.argv[1]).queue("q").drain(min_items=8, wait=0.2)
+items.ack(items[: int(sys.argv[2])])
+print(len(items), flush=True)
+threading.Event().wait()
+"""
+
+
+@pytest.mark.parametrize("acknowledged", [0, 1])
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_its_items_come_again_in_order(start, fault, acknowledged):
+    api = start("--keepalive=0.5")
+    table = queue(api)
+    for value in 1, 2, 3:
+        table.put({"x": value})
+    command = [sys.executable, "-c", CONSUMER, api.address, str(acknowledged)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as consumer:
+        try:
+            assert consumer.stdout.readline() == "3\n"
+            eventually(lambda: table.info().lent == 3 - acknowledged)
+            table.put({"x": 4})
+            consumer.send_signal(fault)
+            struck = os.waitid(os.P_PID, consumer.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+            assert struck.si_status == fault
+            loan = table.drain(min_items=2, wait=60).end()
+        finally:
+            consumer.kill()
+    assert loan.values == [1, 2, 3, 4][acknowledged:]
+    assert [item.info.deliveries for item in loan.items] == [2, 2, 2, 1][acknowledged:]
+    assert (table.info().size, table.info().removed) == (0, 4)
