@@ -1,6 +1,7 @@
-// The scenarios "queue" and "replay": one client, whose calls follow each other.
+// The scenarios "queue" and "replay".
 #include <algorithm>
 #include <cstring>
+#include <future>
 #include <random>
 
 #include "absl/cleanup/cleanup.h"
@@ -42,8 +43,36 @@ absl::StatusOr<std::vector<double>> TimeCalls(
   return times;
 }
 
+// The milliseconds an item, with a producer and a consumer at work at once.
+absl::StatusOr<double> TimeStream(const Options& options, const Queue& queue,
+                                  std::vector<uint8_t> item) {
+  constexpr Seconds kPatience{60};
+  GW_ASSIGN_OR_RETURN(const Client other, Connect(options.server));
+  GW_ASSIGN_OR_RETURN(const Queue input, other.OpenQueue(options.name));
+  const double began = Now();
+  std::future<absl::Status> producer = std::async(std::launch::async, [&] {
+    for (uint32_t step = 0; step < options.steps; ++step) {
+      item.back() = static_cast<uint8_t>(step);
+      GW_RETURN_IF_ERROR(
+          input.Put({{View("item", {item.size()}, item)}}, {.wait = kPatience}).status());
+    }
+    return absl::OkStatus();
+  });
+  const absl::Cleanup stop = [&] { other.Close(); };
+  for (uint32_t step = 0; step < options.steps;) {
+    GW_ASSIGN_OR_RETURN(Loan loan, queue.Drain({.wait = kPatience}));
+    if (loan.items().empty()) GW_RETURN_IF_ERROR(producer.get());
+    for (const Item& lent : loan.items()) {
+      if (lent.tensors.at(0).values<uint8_t>().back() != static_cast<uint8_t>(step++))
+        return Wrong("an item");
+    }
+    GW_RETURN_IF_ERROR(loan.Ack());
+  }
+  return 1e3 * (Now() - began) / options.steps;
+}
+
 absl::StatusOr<Report> MeasureQueue(const Options& options, const Client& client) {
-  GW_ASSIGN_OR_RETURN(const Queue queue, client.OpenQueue(options.name, {.capacity = 1}));
+  GW_ASSIGN_OR_RETURN(const Queue queue, client.OpenQueue(options.name, {.capacity = 2}));
   std::vector<uint8_t> item = RandomBytes(options.item_bytes);
   std::vector<Tensor> received;
   const auto pass = [&]() -> absl::Status {
@@ -60,13 +89,14 @@ absl::StatusOr<Report> MeasureQueue(const Options& options, const Client& client
     return same ? absl::OkStatus() : Wrong("an item");
   };
   GW_ASSIGN_OR_RETURN(const std::vector<double> times, TimeCalls(options, pass, check));
-  const double ms = Quantile(times, 0.5);
+  GW_ASSIGN_OR_RETURN(const double ms, TimeStream(options, queue, item));
   return Report{{"scenario", "queue"},
                 {"item_bytes", options.item_bytes},
                 {"steps", options.steps},
                 {"ms", ms},
-                {"p99_ms", Quantile(times, 0.99)},
-                {"gb_per_s", static_cast<double>(options.item_bytes) / ms / 1e6}};
+                {"gb_per_s", static_cast<double>(options.item_bytes) / ms / 1e6},
+                {"alone_ms", Quantile(times, 0.5)},
+                {"alone_p99_ms", Quantile(times, 0.99)}};
 }
 
 // Puts rows of random priorities, each of which starts with its own number.
@@ -153,11 +183,10 @@ std::string FormatTableReport(const Report& report) {
   if (report["scenario"] == "queue") {
     return absl::StrFormat(
         "queue: %.0f items of %s, each put, drained and acknowledged\n"
-        "median       %.3f ms\n"
-        "p99          %.3f ms\n"
-        "throughput   %.2f GB/s\n",
-        number("steps"), FormatBytes(report["item_bytes"]), number("ms"), number("p99_ms"),
-        number("gb_per_s"));
+        "in a stream  %.3f ms an item, %.2f GB/s\n"
+        "one alone    median %.3f ms, p99 %.3f ms\n",
+        number("steps"), FormatBytes(report["item_bytes"]), number("ms"), number("gb_per_s"),
+        number("alone_ms"), number("alone_p99_ms"));
   }
   return absl::StrFormat(
       "replay: %.0f prioritized rows of %s, %.0f batches of %d\n"

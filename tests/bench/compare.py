@@ -61,6 +61,13 @@ def beside_reverb(reverb_python, row_bytes):
     return max(theirs[what] / ours[what] for what in ("put", "sample")), f"rows a second: {details}"
 
 
+def queue():
+    ours, flags = bench("--scenario queue --steps 500"), f"--steps 500 --bytes {4 * MIB} --workers"
+    ratio, details = against(ours, report([sys.executable, PEERS], f"relay {flags} 2"))
+    alone = against({"ms": ours["alone_ms"]}, report([sys.executable, PEERS], f"wire {flags} 1"))
+    return ratio, f"{details}; one item alone {alone[0]:.2f}, {alone[1]}"
+
+
 def overhead(result):
     return result["overhead_bytes_per_row"], f"at {result['rows']} rows"
 
@@ -69,7 +76,6 @@ def rows(peer, reverb_python):
     """Each row's target, which is an upper bound, and how to measure it."""
     mlp = "--model mlp --steps 1000"
     replay = "--scenario replay --steps 3000 --rows"
-    item = f"wire --workers 1 --steps 500 --bytes {4 * MIB}"
     many = "--model mlp --steps 40 --workers"
     return {
         "fp32-vs-wire": (1.6, lambda: against(bench(""), peer("wire"))),
@@ -99,12 +105,7 @@ def rows(peer, reverb_python):
         "python-fp16": (1.0, lambda: against(python("--compression fp16"), peer("torch-rpc"))),
         "python-mlp": (0.8, lambda: against(python(mlp), peer(f"torch-rpc {mlp}"))),
         "python-memory-in-models": (1, lambda: extra(python("--compression fp16"))),
-        "queue-vs-wire": (
-            1.6,
-            lambda: against(
-                bench("--scenario queue --steps 500"), report([sys.executable, PEERS], item)
-            ),
-        ),
+        "queue-vs-tcp": (1.6, queue),
         "10M-vs-1M-rows": (
             1.5,
             lambda: against(bench(f"{replay} 10000000"), bench(f"{replay} 1000000")),

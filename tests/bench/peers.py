@@ -93,6 +93,29 @@ def wire(job, rank):
     return None
 
 
+def relay(job, rank):
+    """A stream of items over plain TCP: from rank 1, through the server, to rank 0."""
+    size = 4 * job.elements
+    item = memoryview(bytearray(os.urandom(size)))
+    if rank == job.workers:
+        with socket.create_server((HOST, job.port)) as listener:
+            job.listening.set()
+            links = {link.recv(1)[0]: link for link, _ in (listener.accept() for _ in range(2))}
+            for _ in range(job.steps):
+                receive(links[1], item)
+                links[0].sendall(item)
+        return None
+    job.listening.wait()
+    with socket.create_connection((HOST, job.port)) as link:
+        link.sendall(bytes([rank]))
+        move = link.sendall if rank else lambda memory: receive(link, memory)
+        move(item)
+        began = time.perf_counter()
+        for _ in range(job.steps - 1):
+            move(item)
+        return 1e3 * (time.perf_counter() - began) / (job.steps - 1)
+
+
 def gloo(job, rank):
     """As DistributedDataParallel: a ring all-reduce of 25 MiB buckets, then a step on each."""
     if rank == job.workers:
@@ -159,7 +182,7 @@ def torch_rpc(job, rank):
     return result
 
 
-PEERS = {"wire": wire, "gloo": gloo, "torch-rpc": torch_rpc}
+PEERS = {"wire": wire, "relay": relay, "gloo": gloo, "torch-rpc": torch_rpc}
 
 
 def take_part(job, rank):
