@@ -12,6 +12,9 @@ dependencies:
   - cli11=2.7
   - indicators=2.3
   - nlohmann_json=3.12
+  - rocksdb=11
+  - prometheus-cpp=1.3
+  - openssl=3
   - gtest=1.18
   - gxx=14
   - cmake=4
@@ -23,6 +26,7 @@ dependencies:
   - protobuf=6.33.5
   - numpy=2
   - tqdm=4
+  - safetensors=0
   - gymnasium=1
   - matplotlib-base=3
   - pytest=9

@@ -11,8 +11,8 @@ add_subdirectory(aggregator)
 gradwire_add_tests(aggregator_test)
 
 gradwire_program(unit_test
-  SOURCES unit/bundle_test.cc unit/codec_test.cc unit/full_device_test.cc unit/machine_test.cc
-    unit/memory_budget_test.cc unit/quorum_test.cc
+  SOURCES unit/bundle_test.cc unit/checkpoint_test.cc unit/codec_test.cc unit/full_device_test.cc
+    unit/machine_test.cc unit/memory_budget_test.cc unit/quorum_test.cc
   LIBRARIES gradwire_aggregator gradwire_app hwy::hwy GTest::gtest_main)
 gradwire_add_tests(unit_test)
 
@@ -21,7 +21,7 @@ gradwire_program(client_test SOURCES client/client_test.cc client/retry_test.cc 
   LIBRARIES gradwire_process gradwire_torch GTest::gtest_main)
 gradwire_add_tests(client_test)
 
-foreach(folder integration fault package python interop examples)
+foreach(folder integration fault state package python interop examples)
   add_test(NAME ${folder} COMMAND Python::Interpreter -m pytest -q tests/${folder}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${folder} PROPERTIES TIMEOUT 900 COST 100 ENVIRONMENT

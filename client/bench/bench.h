@@ -23,6 +23,7 @@ struct Options {
   uint64_t item_bytes = 4 << 20;
   uint64_t rows = 1000000;
   uint64_t row_bytes = 400;
+  bool durable = false;
   // Empty: start one, with these two flags.
   std::string server;
   std::string device = "auto";

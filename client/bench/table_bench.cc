@@ -72,7 +72,8 @@ absl::StatusOr<double> TimeStream(const Options& options, const Queue& queue,
 }
 
 absl::StatusOr<Report> MeasureQueue(const Options& options, const Client& client) {
-  GW_ASSIGN_OR_RETURN(const Queue queue, client.OpenQueue(options.name, {.capacity = 2}));
+  GW_ASSIGN_OR_RETURN(const Queue queue,
+                      client.OpenQueue(options.name, {.capacity = 2, .durable = options.durable}));
   std::vector<uint8_t> item = RandomBytes(options.item_bytes);
   std::vector<Tensor> received;
   const auto pass = [&]() -> absl::Status {
@@ -140,8 +141,10 @@ class RowMaker {
 
 absl::StatusOr<Report> MeasureReplay(const Options& options, const Client& client) {
   GW_ASSIGN_OR_RETURN(const ServerStatus idle, client.GetStatus());
-  GW_ASSIGN_OR_RETURN(const Replay replay,
-                      client.OpenReplay(options.name, {.capacity = options.rows, .alpha = 0.6}));
+  GW_ASSIGN_OR_RETURN(
+      const Replay replay,
+      client.OpenReplay(options.name,
+                        {.capacity = options.rows, .alpha = 0.6, .durable = options.durable}));
   RowMaker rows(replay, options.row_bytes);
   for (uint64_t filled = 0; filled < options.rows; filled += rows.most()) {
     GW_RETURN_IF_ERROR(rows.Put(rows.most()));

@@ -1,3 +1,4 @@
+#include <cmath>
 #include <iostream>
 #include <set>
 
@@ -5,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "client/cli/commands.h"
+#include "client/cli/plot.h"
 #include "client/cli/table.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
@@ -110,11 +112,35 @@ class Printer {
   std::set<std::string> left_out_;
 };
 
+absl::Status PrintPlot(std::span<const RoundRecord> rounds, std::string metric) {
+  std::map<std::string, std::vector<Point>> series;
+  for (const RoundRecord& round : rounds) {
+    Metrics values = round.metrics;
+    if (round.gradient_norm) values.try_emplace("gradient_norm", *round.gradient_norm);
+    for (const auto& [name, value] : values) {
+      if (std::isfinite(value)) series[name].push_back({static_cast<double>(round.number), value});
+    }
+  }
+  if (series.empty())
+    return absl::NotFoundError("there is nothing to plot yet: no round has stepped");
+  for (const char* usual : {"loss", "reward", "gradient_norm", series.begin()->first.c_str()}) {
+    if (metric.empty() && series.contains(usual)) metric = usual;
+  }
+  if (!series.contains(metric)) {
+    const auto name = [](std::string* text, const auto& each) { *text += Quoted(each.first); };
+    return absl::NotFoundError(absl::StrCat("no round has the metric ", Quoted(metric),
+                                            ": choose from ", absl::StrJoin(series, ", ", name)));
+  }
+  std::cout << Printable(metric) << '\n' << Plot(series[metric]);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status PrintHistory(const Client& client, const HistoryOptions& options) {
   GW_ASSIGN_OR_RETURN(const std::vector<RoundRecord> rounds,
                       client.History(options.model, options.after_round));
+  if (options.plot) return PrintPlot(rounds, *options.plot);
   if (options.json && !options.follow) {
     Json list = Json::array();
     for (const RoundRecord& round : rounds) list.push_back(ToJson(round));

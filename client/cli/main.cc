@@ -21,6 +21,8 @@ class CommandLine {
     app_.require_subcommand(1);
     AddStatus();
     AddHistory();
+    AddFiles();
+    AddUpkeep();
     AddBench();
   }
 
@@ -39,8 +41,18 @@ class CommandLine {
         ->type_name("HOST:PORT")
         ->envname("GRADWIRE_SERVER")
         ->capture_default_str();
+    CLI::Option_group* security = command->add_option_group(
+        "Security", "The token is read from GRADWIRE_TOKEN, which `ps` does not show");
+    security->add_flag("--tls", use_tls_, "Use TLS, with the system's certificate authorities");
+    security->add_option("--tls-ca", tls_.ca, "Use TLS, and trust this PEM file")
+        ->envname("GRADWIRE_TLS_CA");
+    security->add_option("--client-cert", tls_.cert, "For mutual TLS")
+        ->envname("GRADWIRE_CLIENT_CERT");
+    security->add_option("--client-key", tls_.key, "Its key")->envname("GRADWIRE_CLIENT_KEY");
+    security->add_option("--token", options_.token, "In place of GRADWIRE_TOKEN");
     return command->callback([this, run = std::move(run)] {
-      const absl::StatusOr<Client> client = Connect(server_, {.connect_timeout = kConnectTimeout});
+      if (use_tls_ || !(tls_.ca + tls_.cert + tls_.key).empty()) options_.tls = tls_;
+      const absl::StatusOr<Client> client = Connect(server_, options_);
       status_ = client.ok() ? run(*client) : client.status();
     });
   }
@@ -62,6 +74,45 @@ class CommandLine {
     command->add_flag("--json", history_.json,
                       "Print a JSON list; with --follow, an object a line");
     command->add_flag("--csv", history_.csv, "Print CSV")->excludes("--json");
+    command
+        ->add_option_function<std::string>(
+            "--plot", [this](const std::string& metric) { history_.plot = metric; },
+            "Draw a metric; by default loss or reward")
+        ->type_name("[METRIC]")
+        ->expected(0, 1)
+        ->excludes("--json", "--csv", "--follow");
+  }
+
+  void AddFiles() {
+    CLI::App* push = Add("push", "Publish a safetensors file as a model's next version",
+                         [this](const Client& client) { return PushFile(client, files_); });
+    push->add_option("MODEL", files_.model, "The model's name")->required();
+    push->add_option("FILE", files_.file,
+                     "A .safetensors file, the index of several, or their folder")
+        ->required();
+    push->add_flag("--partial", files_.partial, "Keep the model's other tensors");
+    push->add_option("--keep-versions", files_.keep_versions, "How many versions stay pullable");
+    CLI::App* pull = Add("pull", "Write a model as a safetensors file",
+                         [this](const Client& client) { return PullFile(client, files_); });
+    pull->add_option("MODEL", files_.model, "The model's name")->required();
+    pull->add_option("FILE", files_.file,
+                     "NAME.safetensors, or NAME.safetensors.index.json for shards")
+        ->required();
+    pull->add_option("--version", files_.version, "A kept version's number; by default the newest");
+    pull->add_option("--shard-size", files_.shard_bytes, "The most in one shard; by default 5GB")
+        ->type_name("SIZE")
+        ->transform(CLI::Validator(ParseSize, ""));
+  }
+
+  void AddUpkeep() {
+    Add("checkpoint", "Have the server save a model now", [this](const Client& client) {
+      return Checkpoint(client, name_);
+    })->add_option("MODEL", name_, "By default, every model");
+    CLI::App* command =
+        Add("delete", "Delete a model with its checkpoints, or a table",
+            [this](const Client& client) { return Delete(client, name_, is_table_); });
+    command->add_option("NAME", name_, "The model's name, or the table's")->required();
+    command->add_flag("--table", is_table_, "Delete a queue or a replay");
   }
 
   void AddBench() {
@@ -97,6 +148,8 @@ class CommandLine {
     command->add_option("--memory-limit", bench_.memory_limit, "For the server that it starts")
         ->type_name("SIZE")
         ->excludes("--server");
+    command->add_flag("--durable", bench_.durable,
+                      "A durable table, on a --server with a state folder");
     command->add_flag("--json", json_, "Print one JSON object");
     command->callback([this] {
       const absl::StatusOr<nlohmann::ordered_json> report = bench::Run(bench_);
@@ -112,10 +165,16 @@ class CommandLine {
     });
   }
 
-  CLI::App app_{"Inspects and benchmarks a Gradwire server.", "gradwire"};
+  CLI::App app_{"Inspects, loads and benchmarks a Gradwire server.", "gradwire"};
   absl::Status status_;
   std::string server_ = "127.0.0.1:50051";
+  ClientOptions options_{.connect_timeout = kConnectTimeout};
+  bool use_tls_ = false;
+  Tls tls_;
   bool json_ = false;
+  std::string name_;
+  bool is_table_ = false;
+  FileOptions files_;
   HistoryOptions history_;
   bench::Options bench_;
 };

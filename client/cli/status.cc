@@ -22,7 +22,9 @@ Json ToJson(const std::optional<OpenRound>& round) {
 }
 
 Json ToJson(const TableInfo& table) {
-  Json settings = {{"capacity", table.settings.capacity}, {"max_bytes", table.settings.max_bytes}};
+  Json settings = {{"capacity", table.settings.capacity},
+                   {"max_bytes", table.settings.max_bytes},
+                   {"durable", table.settings.durable}};
   if (const auto* replay = std::get_if<ReplaySettings>(&table.settings.kind)) {
     settings["replay"] = {{"alpha", replay->alpha}};
   } else {
@@ -55,7 +57,8 @@ Json ToJson(const ServerStatus& status) {
     json["gpu_memory"] = {{"allocated_bytes", status.gpu_memory->allocated_bytes},
                           {"reserved_bytes", status.gpu_memory->reserved_bytes}};
   }
-  for (const auto& [model, configured, members, open_round] : status.models) {
+  for (const ModelStatus& entry : status.models) {
+    const ModelInfo& model = entry.model;
     json["models"].push_back(
         {{"name", model.name},
          {"id", model.id},
@@ -65,9 +68,12 @@ Json ToJson(const ServerStatus& status) {
          {"tensor_count", model.tensor_count},
          {"size_bytes", model.size_bytes},
          {"metadata", model.metadata},
-         {"configured", configured},
-         {"members", members},
-         {"open_round", ToJson(open_round)}});
+         {"configured", entry.configured},
+         {"closed_rounds", entry.closed_rounds},
+         {"saved_version", entry.saved_version},
+         {"save_error", entry.save_error},
+         {"members", entry.members},
+         {"open_round", ToJson(entry.open_round)}});
   }
   for (const GroupStatus& group : status.groups) {
     json["groups"].push_back({{"name", group.name},
@@ -118,12 +124,16 @@ std::string Describe(const ServerStatus& status) {
                     " in tensors, ", FormatBytes(status.gpu_memory->reserved_bytes), " reserved\n");
   }
   std::vector<Row> models = {
-      {"MODEL", "VERSION", "STEPS", "TENSORS", "SIZE", "MEMBERS", "OPEN ROUND"}};
-  for (const auto& [model, configured, members, open_round] : status.models) {
+      {"MODEL", "VERSION", "SAVED", "STEPS", "TENSORS", "SIZE", "MEMBERS", "OPEN ROUND"}};
+  for (const ModelStatus& entry : status.models) {
+    const ModelInfo& model = entry.model;
     models.push_back({model.name, absl::StrCat(model.version.number),
-                      configured ? absl::StrCat(model.steps) : "-",
+                      entry.saved_version > 0 ? absl::StrCat(entry.saved_version) : "-",
+                      entry.configured ? absl::StrCat(model.steps) : "-",
                       absl::StrCat(model.tensor_count), FormatBytes(model.size_bytes),
-                      FormatNames(members), Describe(open_round)});
+                      FormatNames(entry.members), Describe(entry.open_round)});
+    if (!entry.save_error.empty())
+      absl::StrAppend(&text, "NOT SAVED: ", Printable(entry.save_error), "\n");
   }
   absl::StrAppend(&text, "\n", status.models.empty() ? "No models yet.\n" : Table().Format(models));
   std::vector<Row> groups = {{"GROUP", "CLOSED", "OPEN", "MEMBERS", "OLDEST OPEN ROUND"}};

@@ -40,6 +40,15 @@ absl::StatusOr<ServerStatus> Client::GetStatus() const {
   });
 }
 
+absl::StatusOr<SavedModel> Client::Checkpoint(std::string_view model) const {
+  v1::CheckpointRequest request;
+  request.set_model(model);
+  GW_ASSIGN_OR_RETURN(
+      const v1::CheckpointResponse response,
+      Ask(*connection_, connection_->admin(), &v1::Admin::Stub::Checkpoint, request));
+  return SavedModel{wire::FromProto(response.model()), response.path()};
+}
+
 void Client::Close() const { connection_->scope().Cancel(); }
 
 }  // namespace gradwire

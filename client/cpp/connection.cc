@@ -8,6 +8,7 @@
 #include "absl/random/random.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "client/cpp/credentials.h"
 #include "common/base/allocator.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
@@ -48,6 +49,8 @@ grpc::ChannelArguments ArgumentsFor(const ClientOptions& options) {
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS,
                    static_cast<int>(kLongestPause.count() * 1e3));
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  if (options.tls && !options.tls->server_name.empty())
+    arguments.SetSslTargetNameOverride(options.tls->server_name);
   return arguments;
 }
 
@@ -89,15 +92,28 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view ad
   if (options.worker.empty()) options.worker = DefaultWorkerName();
   GW_RETURN_IF_ERROR(CheckName("worker", options.worker));
   if (options.keep_freed_memory) KeepFreedMemory();
-  const std::shared_ptr<grpc::Channel> channel = grpc::CreateCustomChannel(
-      std::string(address), grpc::InsecureChannelCredentials(), ArgumentsFor(options));
+  GW_ASSIGN_OR_RETURN(const auto credentials, ResolveCredentials(options));
+  const std::shared_ptr<grpc::Channel> channel =
+      grpc::CreateCustomChannel(std::string(address), credentials, ArgumentsFor(options));
   const absl::Time deadline = absl::Now() + absl::Seconds(options.connect_timeout.count());
-  if (!channel->WaitForConnected(absl::ToChronoTime(deadline))) {
-    return absl::UnavailableError(absl::StrCat(
-        "no server answered at ", Printable(address), " within ", options.connect_timeout.count(),
-        " s: start gradwire-server there, or check the address and its --listen"));
-  }
-  return std::make_shared<Connection>(std::string(address), std::move(options), channel);
+  channel->WaitForConnected(absl::ToChronoTime(deadline));
+  auto connection = std::make_shared<Connection>(std::string(address), options, channel);
+  // A small call shows a wrong token now, or why the channel did not connect.
+  Context context(*connection);
+  context.get()->set_deadline(
+      absl::ToChronoTime(std::max(deadline, absl::Now() + absl::Seconds(1))));
+  v1::ListModelsRequest request;
+  request.set_page_size(1);
+  v1::ListModelsResponse response;
+  const absl::Status status =
+      context.Translate(connection->weights().ListModels(context.get(), request, &response));
+  if (status.ok() || (ReasonOf(status) && ReasonOf(status) != Reason::kBadToken)) return connection;
+  if (ReasonOf(status)) return status;
+  return absl::UnavailableError(absl::StrCat(
+      "no server answered at ", Printable(address), " within ", options.connect_timeout.count(),
+      " s: start gradwire-server there, or check the address, its --listen, and that both ends "
+      "agree on TLS (",
+      Printable(status.message()), ")"));
 }
 
 Connection::Connection(std::string address, ClientOptions options,
@@ -118,6 +134,8 @@ const BufferPool& Connection::pool() const {
 std::string Connection::NewRequestId() { return absl::StrCat(request_prefix_, "-", ++requests_); }
 
 Context::Context(Connection& connection, Scope* inner) : scopes_{&connection.scope()} {
+  if (const std::string& token = connection.options().token; !token.empty())
+    context_.AddMetadata("authorization", "Bearer " + token);
   if (inner != nullptr) scopes_.push_back(inner);
   for (Scope* scope : scopes_) {
     absl::MutexLock lock(scope->mutex_);

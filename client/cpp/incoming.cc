@@ -24,6 +24,10 @@ absl::Status Incoming::Add(const v1::TensorChunk& chunk) {
   if (!reader_) {
     GW_RETURN_IF_ERROR(wire::AddSpecs(chunk, layout_));
     if (!wire::EndsSpecs(chunk)) return absl::OkStatus();
+    if (choose_) {
+      GW_ASSIGN_OR_RETURN(chosen_, choose_(layout_));
+      targets_ = &chosen_;
+    }
     if (pool_) {
       Allocate(*pool_);
     } else {
@@ -34,6 +38,7 @@ absl::Status Incoming::Add(const v1::TensorChunk& chunk) {
     });
   }
   GW_RETURN_IF_ERROR(reader_->Consume(chunk.data()));
+  if (progress_) progress_(received_ += chunk.data().size(), layout_.wire_bytes());
   if (!chunk.last()) return absl::OkStatus();
   GW_RETURN_IF_ERROR(reader_->Finish());
   // Tensors that are tied on the server need not be here.

@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "common/tensor/buffer_pool.h"
 #include "common/tensor/bundle_reader.h"
+#include "gradwire/client.h"
 #include "gradwire/v1/tensor.pb.h"
 
 namespace gradwire::internal {
@@ -27,6 +28,11 @@ class Incoming {
   // Nothing is written unless every tensor has a target and, with `fill_all`, the reverse.
   Incoming(const Targets& targets, bool fill_all) : targets_(&targets), fill_all_(fill_all) {}
 
+  // Into the targets that `choose` gives for the bundle's specs.
+  using Chooser = std::function<absl::StatusOr<Targets>(const Layout&)>;
+  explicit Incoming(Chooser choose) : choose_(std::move(choose)), fill_all_(true) {}
+
+  void set_progress(Progress progress) { progress_ = std::move(progress); }
   absl::Status Add(const v1::TensorChunk& chunk);
   bool complete() const { return complete_; }
   // Those in new memory.
@@ -37,6 +43,10 @@ class Incoming {
   absl::Status MatchToTargets();
 
   std::optional<BufferPool> pool_;
+  Chooser choose_;
+  Targets chosen_;
+  Progress progress_;
+  uint64_t received_ = 0;
   const Targets* targets_ = nullptr;
   bool fill_all_ = false;
   Layout layout_;

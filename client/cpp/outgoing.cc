@@ -42,6 +42,7 @@ absl::Status Outgoing::ForEachChunk(const BufferPool& pool, v1::TensorChunk& chu
   }
   BundleWriter writer(std::move(tensors), pool);
   size_t specs_sent = 0;
+  uint64_t bytes_sent = 0;
   do {
     chunk.Clear();
     wire::SpecPacker packer(chunk);
@@ -53,6 +54,7 @@ absl::Status Outgoing::ForEachChunk(const BufferPool& pool, v1::TensorChunk& chu
       if (!writer.done()) {
         GW_ASSIGN_OR_RETURN(const absl::Cord data, writer.Next());
         chunk.set_data(data);
+        if (progress_) progress_(bytes_sent += data.size(), layout_.wire_bytes());
       }
       chunk.set_last(writer.done());
     }

@@ -7,7 +7,10 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/synchronization/notification.h"
+#include "client/cpp/connection.h"
+#include "common/base/status_macros.h"
 #include "common/tensor/bundle_writer.h"
+#include "gradwire/client.h"
 #include "gradwire/v1/tensor.pb.h"
 
 namespace gradwire::internal {
@@ -21,7 +24,8 @@ absl::Status AddChecked(const TensorSpec& spec, size_t bytes, Encoding compressi
 // or cancel the call first.
 class Outgoing {
  public:
-  explicit Outgoing(Encoding compression) : compression_(compression) {}
+  explicit Outgoing(Encoding compression, Progress progress = nullptr)
+      : compression_(compression), progress_(std::move(progress)) {}
   ~Outgoing();
 
   absl::Status Add(const TensorView& tensor);
@@ -39,11 +43,30 @@ class Outgoing {
     });
   }
 
+  // The whole of a call that has one response, with retries.
+  template <typename Stub, typename Request, typename Response>
+  absl::StatusOr<Response> SendTo(
+      Connection& connection, Stub& stub,
+      std::unique_ptr<grpc::ClientWriter<Request>> (Stub::*method)(grpc::ClientContext*, Response*),
+      const Request& request) const {
+    return Retries(connection).Run([&]() -> absl::StatusOr<Response> {
+      Context context(connection);
+      Response response;
+      const auto stream = (stub.*method)(context.get(), &response);
+      const absl::Status sent = WriteTo(*stream, request, connection.pool());
+      if (!sent.ok()) return context.Abandon(*stream, sent);
+      stream->WritesDone();
+      GW_RETURN_IF_ERROR(context.Translate(stream->Finish()));
+      return response;
+    });
+  }
+
  private:
   absl::Status ForEachChunk(const BufferPool& pool, v1::TensorChunk& chunk,
                             absl::FunctionRef<bool()> write) const;
 
   const Encoding compression_;
+  const Progress progress_;
   Layout layout_;
   std::vector<const std::byte*> bytes_;
   absl::Notification returned_;

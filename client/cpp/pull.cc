@@ -8,7 +8,7 @@ namespace gradwire::internal {
 
 absl::StatusOr<std::optional<Snapshot>> Pull(Connection& connection, std::string_view model,
                                              const PullOptions& options, const Targets* targets,
-                                             std::string_view model_id) {
+                                             std::string_view model_id, const Placement& place) {
   v1::PullRequest request;
   request.set_model(model);
   if (options.version) *request.mutable_version() = wire::ToProto(*options.version);
@@ -19,9 +19,17 @@ absl::StatusOr<std::optional<Snapshot>> Pull(Connection& connection, std::string
 
   return Retries(connection).Run([&]() -> absl::StatusOr<std::optional<Snapshot>> {
     *request.mutable_wait() = wait.Left();
-    Incoming incoming = targets != nullptr ? Incoming(*targets, options.names.empty())
-                                           : Incoming(connection.pool());
     Snapshot snapshot;
+    const auto choose = [&](const Layout& layout) -> absl::StatusOr<Targets> {
+      std::vector<TensorSpec> specs;
+      for (const Layout::Entry& entry : layout) specs.push_back(entry.spec);
+      GW_ASSIGN_OR_RETURN(const std::vector<MutableTensorView> views, place(snapshot.model, specs));
+      return Targets::Of(views);
+    };
+    Incoming incoming = targets != nullptr ? Incoming(*targets, options.names.empty())
+                        : place            ? Incoming(choose)
+                                           : Incoming(connection.pool());
+    incoming.set_progress(options.progress);
     const auto on_message = [&](const v1::PullResponse& response) -> absl::StatusOr<bool> {
       if (response.has_model()) snapshot.model = wire::FromProto(response.model());
       if (!model_id.empty() && snapshot.model.id != model_id) return wire::ModelReplaced(model);

@@ -46,6 +46,40 @@ absl::StatusOr<ConfigureResult> Client::Configure(std::string_view model, const 
   return ConfigureResult{wire::FromProto(response.model()), std::move(in_force)};
 }
 
+absl::StatusOr<Snapshot> Client::GetOptimizerState(std::string_view model) const {
+  v1::GetOptimizerStateRequest request;
+  request.set_model(model);
+  return Retries(*connection_).Run([&]() -> absl::StatusOr<Snapshot> {
+    Snapshot state;
+    internal::Incoming incoming(connection_->pool());
+    const auto on_message =
+        [&](const v1::GetOptimizerStateResponse& response) -> absl::StatusOr<bool> {
+      if (response.has_model()) state.model = wire::FromProto(response.model());
+      GW_RETURN_IF_ERROR(incoming.Add(response.chunk()));
+      return true;
+    };
+    Context context(*connection_);
+    GW_RETURN_IF_ERROR(ReadAll(
+        context, connection_->reduce().GetOptimizerState(context.get(), request), on_message));
+    state.tensors = incoming.TakeTensors();
+    return state;
+  });
+}
+
+absl::StatusOr<PushResult> Client::SetOptimizerState(std::string_view model,
+                                                     std::span<const TensorView> state,
+                                                     const Version& expected) const {
+  internal::Outgoing outgoing(Encoding::kNone);
+  GW_RETURN_IF_ERROR(outgoing.Add(state));
+  v1::SetOptimizerStateRequest request;
+  request.mutable_header()->set_model(model);
+  *request.mutable_header()->mutable_expected() = wire::ToProto(expected);
+  GW_ASSIGN_OR_RETURN(const v1::SetOptimizerStateResponse response,
+                      outgoing.SendTo(*connection_, connection_->reduce(),
+                                      &v1::Reduce::Stub::SetOptimizerState, request));
+  return PushResult{response.accepted(), wire::FromProto(response.model())};
+}
+
 absl::StatusOr<Reduced> Client::AllReduce(std::string_view group,
                                           std::span<const TensorView> tensors,
                                           const AllReduceOptions& options) const {

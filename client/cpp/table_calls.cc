@@ -78,16 +78,17 @@ absl::Status OpenTable(internal::Connection& connection, std::string_view name,
 }  // namespace
 
 absl::StatusOr<Queue> Client::OpenQueue(std::string_view name, const QueueOptions& options) const {
-  GW_RETURN_IF_ERROR(
-      OpenTable(*connection_, name,
-                {options.capacity, options.max_bytes, QueueSettings{options.drop_oldest}}));
+  GW_RETURN_IF_ERROR(OpenTable(
+      *connection_, name,
+      {options.capacity, options.max_bytes, QueueSettings{options.drop_oldest}, options.durable}));
   return Queue(connection_, std::string(name));
 }
 
 absl::StatusOr<Replay> Client::OpenReplay(std::string_view name,
                                           const ReplayOptions& options) const {
   GW_RETURN_IF_ERROR(OpenTable(
-      *connection_, name, {options.capacity, options.max_bytes, ReplaySettings{options.alpha}}));
+      *connection_, name,
+      {options.capacity, options.max_bytes, ReplaySettings{options.alpha}, options.durable}));
   return Replay(connection_, std::string(name));
 }
 

@@ -11,7 +11,7 @@ using internal::Retries;
 
 absl::StatusOr<PushResult> Client::Push(std::string_view model, std::span<const TensorView> tensors,
                                         const PushOptions& options) const {
-  internal::Outgoing outgoing(options.compression);
+  internal::Outgoing outgoing(options.compression, options.progress);
   GW_RETURN_IF_ERROR(outgoing.Add(tensors));
   v1::PushRequest request;
   v1::PushHeader& header = *request.mutable_header();
@@ -22,16 +22,10 @@ absl::StatusOr<PushResult> Client::Push(std::string_view model, std::span<const 
   header.set_keep_versions(options.keep_versions);
   header.set_request_id(connection_->NewRequestId());
 
-  return Retries(*connection_).Run([&]() -> absl::StatusOr<PushResult> {
-    Context context(*connection_);
-    v1::PushResponse response;
-    const auto stream = connection_->weights().Push(context.get(), &response);
-    const absl::Status sent = outgoing.WriteTo(*stream, request, connection_->pool());
-    if (!sent.ok()) return context.Abandon(*stream, sent);
-    stream->WritesDone();
-    GW_RETURN_IF_ERROR(context.Translate(stream->Finish()));
-    return PushResult{response.accepted(), wire::FromProto(response.model())};
-  });
+  GW_ASSIGN_OR_RETURN(
+      const v1::PushResponse response,
+      outgoing.SendTo(*connection_, connection_->weights(), &v1::Weights::Stub::Push, request));
+  return PushResult{response.accepted(), wire::FromProto(response.model())};
 }
 
 absl::StatusOr<PushResult> Client::PushOrLoad(std::string_view model,
@@ -60,6 +54,15 @@ absl::StatusOr<std::optional<ModelInfo>> Client::PullInto(
   GW_ASSIGN_OR_RETURN(const internal::Targets targets, internal::Targets::Of(tensors));
   GW_ASSIGN_OR_RETURN(std::optional<Snapshot> pulled,
                       internal::Pull(*connection_, model, options, &targets));
+  if (!pulled) return std::nullopt;
+  return std::move(pulled->model);
+}
+
+absl::StatusOr<std::optional<ModelInfo>> Client::PullTo(std::string_view model,
+                                                        const Placement& place,
+                                                        const PullOptions& options) const {
+  GW_ASSIGN_OR_RETURN(std::optional<Snapshot> pulled,
+                      internal::Pull(*connection_, model, options, nullptr, "", place));
   if (!pulled) return std::nullopt;
   return std::move(pulled->model);
 }

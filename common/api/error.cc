@@ -46,6 +46,10 @@ constexpr auto kEntries = std::to_array<Entry>({
     {Reason::kTableFull, "TABLE_FULL", Code::kResourceExhausted},
     {Reason::kTooFewRows, "TOO_FEW_ROWS", Code::kFailedPrecondition},
     {Reason::kLeaseExpired, "LEASE_EXPIRED", Code::kAborted},
+    {Reason::kNoStateFolder, "NO_STATE_FOLDER", Code::kFailedPrecondition},
+    {Reason::kNotSaved, "NOT_SAVED", Code::kResourceExhausted},
+    {Reason::kBadToken, "BAD_TOKEN", Code::kUnauthenticated},
+    {Reason::kReadOnly, "READ_ONLY", Code::kPermissionDenied},
     {Reason::kInternal, "INTERNAL", Code::kInternal},
 });
 

@@ -4,10 +4,12 @@
 #include <bit>
 #include <cmath>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "common/base/limits.h"
 
 namespace gradwire {
 
@@ -17,11 +19,18 @@ std::string_view Truncated(std::string_view text, size_t bytes) {
   return text.substr(0, bytes);
 }
 
-std::string Printable(std::string_view text) { return absl::Utf8SafeCHexEscape(text); }
+std::string Printable(std::string_view text) {
+  std::string shown;
+  for (const char c : text) {
+    shown += absl::ascii_iscntrl(c) ? absl::CHexEscape({&c, 1}) : std::string(1, c);
+  }
+  return shown;
+}
 
 std::string Quoted(std::string_view text) {
   const std::string_view shown = Truncated(text, 160);
-  return absl::StrCat("\"", Printable(shown), shown.size() < text.size() ? "...\"" : "\"");
+  return absl::StrCat("\"", absl::Utf8SafeCHexEscape(shown),
+                      shown.size() < text.size() ? "...\"" : "\"");
 }
 
 std::string FormatBytes(uint64_t bytes) {
@@ -30,6 +39,24 @@ std::string FormatBytes(uint64_t bytes) {
   const int power = (static_cast<int>(std::bit_width(bytes)) - 1) / 10;
   return absl::StrFormat("%.1f %s", std::ldexp(static_cast<double>(bytes), -10 * power),
                          kUnits.at(power - 1));
+}
+
+std::string ParseSize(std::string& text) {
+  std::map<std::string, double> units = {{"", 1}, {"b", 1}};
+  double decimal = 1;
+  double binary = 1;
+  for (const std::string prefix : {"k", "m", "g", "t"}) {
+    units[prefix] = units[prefix + "b"] = decimal *= 1000;
+    units[prefix + "i"] = units[prefix + "ib"] = binary *= 1024;
+  }
+  char* unit = nullptr;
+  const double number = std::strtod(text.c_str(), &unit);
+  const double bytes = number * units[absl::AsciiStrToLower(absl::StripAsciiWhitespace(unit))];
+  if (bytes >= kMiB && bytes <= kMaxBundleBytes) {
+    text = std::to_string(static_cast<uint64_t>(bytes));
+    return "";
+  }
+  return "give a size from 1MiB to 1024TiB with its unit, such as 8GiB";
 }
 
 std::string FormatType(const TensorSpec& spec) {
@@ -55,6 +82,7 @@ std::string FormatSettings(const TableSettings& settings) {
   std::string text =
       absl::StrCat(replay != nullptr ? "a replay" : "a queue", " (capacity ", settings.capacity);
   if (settings.max_bytes > 0) absl::StrAppend(&text, ", max_bytes ", settings.max_bytes);
+  if (settings.durable) text += ", durable";
   if (replay != nullptr) return absl::StrCat(text, ", alpha ", replay->alpha, ")");
   return text + (std::get<QueueSettings>(settings.kind).drop_oldest ? ", drop_oldest)" : ")");
 }

@@ -118,6 +118,9 @@ v1::ModelStatus ToProto(const ModelStatus& status) {
   v1::ModelStatus message;
   *message.mutable_model() = ToProto(status.model);
   message.set_configured(status.configured);
+  message.set_saved_version(status.saved_version);
+  message.set_save_error(status.save_error);
+  message.set_closed_rounds(status.closed_rounds);
   message.mutable_members()->Add(status.members.begin(), status.members.end());
   if (status.open_round) *message.mutable_open_round() = ToProto(*status.open_round);
   return message;
@@ -126,6 +129,9 @@ v1::ModelStatus ToProto(const ModelStatus& status) {
 ModelStatus FromProto(const v1::ModelStatus& message) {
   ModelStatus status{FromProto(message.model()), message.configured(), ToVector(message.members())};
   if (message.has_open_round()) status.open_round = FromProto(message.open_round());
+  status.saved_version = message.saved_version();
+  status.save_error = message.save_error();
+  status.closed_rounds = message.closed_rounds();
   return status;
 }
 

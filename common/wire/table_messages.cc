@@ -8,6 +8,7 @@ v1::TableSettings ToProto(const TableSettings& settings) {
   v1::TableSettings message;
   message.set_capacity(settings.capacity);
   message.set_max_bytes(settings.max_bytes);
+  message.set_durable(settings.durable);
   if (const auto* replay = std::get_if<ReplaySettings>(&settings.kind)) {
     message.mutable_replay()->set_alpha(replay->alpha);
   } else {
@@ -19,7 +20,8 @@ v1::TableSettings ToProto(const TableSettings& settings) {
 TableSettings FromProto(const v1::TableSettings& message) {
   TableSettings settings{.capacity = message.capacity(),
                          .max_bytes = message.max_bytes(),
-                         .kind = QueueSettings{message.queue().drop_oldest()}};
+                         .kind = QueueSettings{message.queue().drop_oldest()},
+                         .durable = message.durable()};
   if (message.has_replay()) settings.kind = ReplaySettings{message.replay().alpha()};
   return settings;
 }

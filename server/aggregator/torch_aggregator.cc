@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "server/aggregator/device.h"
+#include "server/aggregator/named_state.h"
 #include "server/aggregator/parameter_state.h"
 #include "server/aggregator/torch_pass.h"
 
@@ -53,6 +54,16 @@ class TorchOptimizer final : public Optimizer {
 
   std::unique_ptr<Pass> Step(std::vector<Reduction> reductions, const Training& training) override {
     return NewTorchPass(device_, std::move(reductions), states_, training);
+  }
+
+  std::vector<LazyTensor> State(std::span<const Parameter> parameters,
+                                const Training& training) override {
+    return NameState(device_, parameters, training, states_);
+  }
+
+  void SetState(std::span<const Parameter> parameters, const Training& training,
+                std::span<const LazyTensor> tensors) override {
+    LoadNamedState(device_, parameters, training, tensors, states_);
   }
 
  private:

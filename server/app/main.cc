@@ -4,8 +4,8 @@
 #include <thread>
 
 #include "common/base/allocator.h"
+#include "server/app/logging.h"
 #include "server/app/server.h"
-#include "spdlog/sinks/stdout_color_sinks.h"
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {
@@ -18,25 +18,30 @@ std::atomic<bool> stop_asked = false;
 int Run(const Options& options) {
   KeepFreedMemory();
   LimitHeaps(static_cast<int>(options.threads + 1) / 2);
-  spdlog::set_default_logger(spdlog::stderr_color_mt("gradwire"));
-  spdlog::set_pattern("%Y-%m-%dT%H:%M:%S.%e%z %^%l%$ %v");
-  spdlog::set_level(spdlog::level::from_str(options.log_level));
+  StartLogging(options.log_level, options.log_format);
   for (const int signal : {SIGTERM, SIGINT}) std::signal(signal, [](int) { stop_asked = true; });
   // Whoever reads the log may go away, and the server should not follow.
   std::signal(SIGPIPE, SIG_IGN);
+  // A file that passes its size limit is then an error like any full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
 
   const absl::StatusOr<std::unique_ptr<Server>> server = Server::Start(options);
   if (!server.ok()) {
     spdlog::error("{}", server.status().message());
     return 1;
   }
-  std::cout << "listening on " << (*server)->address() << '\n' << std::flush;
+  std::cout << "listening on " << (*server)->address() << '\n';
+  if (const std::string http = (*server)->http_address(); !http.empty())
+    std::cout << "metrics on http://" << http << "/metrics\n";
+  std::cout.flush();
   while (!stop_asked) {
     std::this_thread::sleep_for(kTick);
     (*server)->Tick();
   }
   spdlog::info("stopping");
-  return 0;
+  const absl::Status stopped = (*server)->Stop();
+  if (!stopped.ok()) spdlog::error("the latest changes are lost: {}", stopped.message());
+  return stopped.ok() ? 0 : 1;
 }
 
 }  // namespace

@@ -1,7 +1,5 @@
 #include "server/app/options.h"
 
-#include <map>
-
 #include "CLI/CLI.hpp"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
@@ -15,25 +13,6 @@ namespace {
 // The rest is for LibTorch's code, gRPC's buffers and the system.
 constexpr uint64_t kDefaultMemoryQuarters = 3;
 
-// Rewrites "1.5 GiB" as its bytes. CLI11's own sizes take no fractions.
-std::string ParseSize(std::string& text) {
-  std::map<std::string, double> units = {{"", 1}, {"b", 1}};
-  double decimal = 1;
-  double binary = 1;
-  for (const std::string prefix : {"k", "m", "g", "t"}) {
-    units[prefix] = units[prefix + "b"] = decimal *= 1000;
-    units[prefix + "i"] = units[prefix + "ib"] = binary *= 1024;
-  }
-  char* unit = nullptr;
-  const double number = std::strtod(text.c_str(), &unit);
-  const double bytes = number * units[absl::AsciiStrToLower(absl::StripAsciiWhitespace(unit))];
-  if (bytes >= kMiB && bytes <= kMaxBundleBytes) {
-    text = std::to_string(static_cast<uint64_t>(bytes));
-    return "";
-  }
-  return "give a size from 1MiB to 1024TiB with its unit, such as 8GiB";
-}
-
 // CLI11's own range lets NaN through.
 std::string CheckSeconds(const std::string& text) {
   const double seconds = std::strtod(text.c_str(), nullptr);
@@ -46,16 +25,23 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   Options options{.memory_limit = UsableMemory() / 4 * kDefaultMemoryQuarters,
                   .threads = UsableProcessors()};
   double idle_timeout = options.idle_timeout.count();
+  double checkpoint_seconds = options.checkpoint_interval.count();
   double keepalive = options.keepalive.count();
 
   CLI::App app("The Gradwire parameter server.", "gradwire-server");
   app.set_version_flag("--version", GRADWIRE_RELEASE);
   app.footer("A flag wins over its environment variable.");
-  const auto add = [&](const std::string& name, auto& value, const std::string& help) {
+  std::string section = "Serving";
+  const auto add = [&]<typename Value>(const std::string& name, Value& value,
+                                       const std::string& help) {
     const std::string variable = absl::StrReplaceAll(absl::AsciiStrToUpper(name), {{"-", "_"}});
-    return app.add_option("--" + name, value, help)
-        ->envname("GRADWIRE_" + variable)
-        ->capture_default_str();
+    CLI::Option* option = nullptr;
+    if constexpr (std::is_same_v<Value, bool>) {
+      option = app.add_flag("--" + name, value, help);
+    } else {
+      option = app.add_option("--" + name, value, help)->capture_default_str();
+    }
+    return option->envname("GRADWIRE_" + variable)->group(section);
   };
   const auto count = CLI::Range(1, 1000000000).description("");
   const auto seconds = CLI::Validator(CheckSeconds, "");
@@ -86,6 +72,40 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   add("keepalive", keepalive, "Ping each client this often, and give it as long to answer")
       ->type_name("SECONDS")
       ->check(seconds);
+
+  section = "State";
+  CLI::Option* state = add("state-dir", options.state_dir,
+                           "Keep checkpoints and durable tables here, and resume from them")
+                           ->type_name("FOLDER");
+  add("checkpoint-seconds", checkpoint_seconds,
+      "Save a model that has changed this often; 0: not by time")
+      ->type_name("SECONDS")
+      ->check((seconds | CLI::IsMember({"0"})).description(""))
+      ->needs(state);
+  add("checkpoint-rounds", options.checkpoint_rounds,
+      "And after this many rounds; 0: not by rounds")
+      ->check(CLI::Range(0, 1000000000).description(""))
+      ->needs(state);
+  add("keep-checkpoints", options.keep_checkpoints, "Of each model")->check(count)->needs(state);
+  add("lazy-pushes", options.lazy_pushes, "Acknowledge a push before it is on the disk")
+      ->needs(state);
+
+  section = "Security";
+  CLI::Option* cert = add("tls-cert", options.tls_cert, "Serve TLS with this PEM certificate chain")
+                          ->type_name("FILE");
+  cert->needs(add("tls-key", options.tls_key, "Its PEM key")->type_name("FILE")->needs(cert));
+  add("tls-client-ca", options.tls_client_ca, "Take only clients whose certificates this signed")
+      ->type_name("FILE")
+      ->needs(cert);
+  add("token-file", options.token_file, "Bearer tokens, one a line: TOKEN [read-only]")
+      ->type_name("FILE");
+  add("insecure", options.insecure, "Allow --listen beyond loopback with neither TLS nor tokens");
+
+  section = "Watching";
+  add("http-listen", options.http_listen, "Serve /metrics and /healthz here, to anyone")
+      ->type_name("HOST:PORT");
+  add("log-format", options.log_format, "One line for each event")
+      ->transform(CLI::IsMember({"text", "json"}, CLI::ignore_case));
   add("log-level", options.log_level, "The least that is logged")
       ->transform(CLI::IsMember({"debug", "info", "warn", "error"}, CLI::ignore_case));
   try {
@@ -100,6 +120,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   }
   if (options.table_memory == 0) options.table_memory = options.memory_limit / 2;
   options.idle_timeout = Seconds(idle_timeout);
+  options.checkpoint_interval = Seconds(checkpoint_seconds);
   options.keepalive = Seconds(keepalive);
   return options;
 }

@@ -23,7 +23,19 @@ struct Options {
   size_t max_tensors = 1000000;
   Seconds idle_timeout{60};
   Seconds keepalive{10};
+  std::string state_dir;
+  Seconds checkpoint_interval{60};
+  uint64_t checkpoint_rounds = 0;
+  size_t keep_checkpoints = 3;
+  bool lazy_pushes = false;
+  std::string tls_cert;
+  std::string tls_key;
+  std::string tls_client_ca;
+  std::string token_file;
+  bool insecure = false;
+  std::string http_listen;
   std::string log_level = "info";
+  std::string log_format = "text";
 };
 
 // From flags and GRADWIRE_<FLAG> variables, with the machine's defaults filled in. An exit code

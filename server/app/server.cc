@@ -11,13 +11,22 @@ namespace {
 
 // Longer than most steps take, so that training keeps its buffers and an idle server does not.
 constexpr std::chrono::seconds kKeepSpareFor{30};
+constexpr std::chrono::seconds kReadTokensEvery{1};
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options) {
+  std::unique_ptr<StateFolder> state;
+  if (!options.state_dir.empty()) {
+    GW_ASSIGN_OR_RETURN(state, StateFolder::Claim(options.state_dir));
+  }
+  std::unique_ptr<Tokens> tokens;
+  if (!options.token_file.empty()) {
+    GW_ASSIGN_OR_RETURN(tokens, Tokens::Load(options.token_file));
+  }
   std::unique_ptr<Server> server;
   try {
-    server.reset(new Server(options));
+    server.reset(new Server(options, std::move(state), std::move(tokens)));
   } catch (const std::exception& error) {
     return absl::FailedPreconditionError(
         absl::StrCat("cannot use --device ", Printable(options.device), ": ", error.what()));
@@ -28,13 +37,33 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options) {
                fell_back ? ", because " + WhyNoGpu() : "");
   spdlog::info("{} threads, {} kernels, a memory limit of {}", options.threads, SimdTarget(),
                FormatBytes(options.memory_limit));
-  GW_ASSIGN_OR_RETURN(server->listener_,
-                      Listener::Start(server->backend_, options.listen, options.keepalive));
+  if (const absl::Status status = server->Open(options); !status.ok()) {
+    // What was restored so far is as it was, and the next start should know that.
+    server->Stop().IgnoreError();
+    return status;
+  }
   return server;
 }
 
-Server::Server(const Options& options)
-    : memory_(options.memory_limit),
+absl::Status Server::Open(const Options& options) {
+  if (state_) {
+    GW_RETURN_IF_ERROR(checkpointer_->RestoreAll());
+    GW_RETURN_IF_ERROR(journal_->RestoreAll(tables_));
+  }
+  const TlsFiles tls{options.tls_cert, options.tls_key, options.tls_client_ca};
+  GW_ASSIGN_OR_RETURN(listener_, Listener::Start(backend_, {options.listen, options.keepalive, tls,
+                                                            options.insecure}));
+  if (options.http_listen.empty()) return absl::OkStatus();
+  GW_ASSIGN_OR_RETURN(monitor_, Monitor::Start(options.http_listen, calls_.metrics().registry,
+                                               [this] { return DescribeAll(); }));
+  return absl::OkStatus();
+}
+
+Server::Server(const Options& options, std::unique_ptr<StateFolder> state,
+               std::unique_ptr<Tokens> tokens)
+    : state_(std::move(state)),
+      tokens_(std::move(tokens)),
+      memory_(options.memory_limit),
       aggregator_(NewTorchAggregator(
           {.device = options.device,
            .lanes = options.threads,
@@ -44,22 +73,43 @@ Server::Server(const Options& options)
       environment_{executor_, memory_, *aggregator_},
       models_(executor_, memory_, {options.max_models, options.max_tensors}),
       reducers_(environment_, {options.max_groups, options.max_tensors}),
-      tables_(memory_, {options.max_tables, options.table_memory}, Moment::Now),
+      journal_(state_ ? NewRocksJournal(state_->path() / "tables") : nullptr),
+      checkpointer_(
+          state_
+              ? std::make_unique<Checkpointer>(
+                    CheckpointFolder(FileSystem::Real(), state_->path(), options.keep_checkpoints),
+                    Checkpointer::Schedule{options.checkpoint_interval, options.checkpoint_rounds},
+                    environment_, models_, reducers_)
+              : nullptr),
+      tables_(memory_, {options.max_tables, options.table_memory}, Moment::Now, journal_.get()),
       calls_({options.max_streams, options.idle_timeout}),
       backend_{calls_,
                memory_,
                models_,
                reducers_,
                tables_,
+               checkpointer_.get(),
+               tokens_.get(),
+               options.lazy_pushes,
                options.max_tensors,
                [this] { return Describe(); }},
       shortages_(memory_.shortage().Subscribe([this] { executor_.Post([this] { MakeRoom(); }); })) {
 }
 
 Server::~Server() {
-  if (listener_) listener_->Stop();
   shortages_.reset();
+  checkpointer_.reset();
   executor_.Finish();
+}
+
+absl::Status Server::Stop() {
+  environment_.stopping = true;
+  monitor_.reset();
+  if (listener_) listener_->Stop();
+  if (!state_) return absl::OkStatus();
+  absl::Status status = checkpointer_->Finish();
+  status.Update(WaitFor(journal_->Flush()));
+  return status;
 }
 
 void Server::Tick() {
@@ -67,6 +117,11 @@ void Server::Tick() {
   calls_.Tick(now);
   memory_.Admit();
   MakeRoom();
+  if (checkpointer_) checkpointer_->Tick();
+  if (tokens_ && now - tokens_read_at_ >= kReadTokensEvery) {
+    tokens_read_at_ = now;
+    tokens_->Reload();
+  }
   memory_.pool().DropSpareSince(now - kKeepSpareFor);
 }
 
@@ -88,6 +143,22 @@ ServerStatus Server::Describe() const {
   status.host_memory.reserved_bytes = memory_.charged();
   status.host_memory.table_limit_bytes = tables_.memory().limit();
   status.host_memory.table_bytes = tables_.memory().used();
+  return status;
+}
+
+ServerStatus Server::DescribeAll() {
+  ServerStatus status = Describe();
+  for (const ModelStore::Found& found : models_.List()) {
+    absl::StatusOr<ModelStatus> model = WaitFor(reducers_.TrainerOf(found.model)->Describe());
+    if (!model.ok()) continue;
+    if (checkpointer_) checkpointer_->Describe(*model);
+    status.models.push_back(*std::move(model));
+  }
+  for (const std::shared_ptr<Group>& group : reducers_.groups()) {
+    if (const auto described = WaitFor(group->Describe()); described.ok())
+      status.groups.push_back(*described);
+  }
+  status.tables = tables_.List();
   return status;
 }
 

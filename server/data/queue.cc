@@ -76,7 +76,9 @@ absl::StatusOr<PutResult> Queue::Producer::Add(const std::string& request_id, co
   absl::MutexLock lock(queue_.mutex_);
   GW_RETURN_IF_ERROR(queue_.StatusLocked());
   if (std::optional<PutResult> first = queue_.RepeatedLocked(request_id)) return *std::move(first);
-  if (queue_.drops_oldest()) GW_RETURN_IF_ERROR(queue_.DropToFit(size_));
+  GW_RETURN_IF_ERROR(queue_.CheckWritable());
+  GW_ASSIGN_OR_RETURN(const std::vector<Item> dropped,
+                      queue_.drops_oldest() ? queue_.DropToFit(size_) : std::vector<Item>());
   Item& added = queue_.waiting_[queue_.next_id()] = item;
   added.info.id = queue_.next_id();
   admitted_ = false;
@@ -84,7 +86,11 @@ absl::StatusOr<PutResult> Queue::Producer::Add(const std::string& request_id, co
   queue_.arriving_bytes_ -= size_.tensors;
   ++queue_.info_.size;
   queue_.info_.size_bytes += size_.tensors;
-  return queue_.NoteAdded(request_id, 1);
+  PutResult result =
+      queue_.NoteAdded(request_id, 1, {added.info.id, item.bundle->contents(), item.info});
+  // After it, so that a crash cannot lose them for an item that it loses too.
+  for (const Item& each : dropped) queue_.Erase(each);
+  return result;
 }
 
 Queue::Consumer::~Consumer() {
@@ -169,6 +175,26 @@ bool Queue::HasRoom(uint64_t size_bytes) {
          (drops_oldest() || memory_.used() + size_bytes + kBytesPerItem <= memory_.limit());
 }
 
+absl::Status Queue::Restore(const PutRecord& record) {
+  const Layout& layout = *record.tensors.layout;
+  const Size size = SizeOf(layout, record.item.metadata);
+  absl::MutexLock lock(mutex_);
+  if (charge_.Set(charge_.bytes() + size.memory) != TableMemory::Shortage::kNone) {
+    return Error(Reason::kMemoryFull,
+                 "its items do not fit: raise --table-memory or --memory-limit");
+  }
+  const auto bundle = std::make_shared<SharedBundle>(Allocate(record.tensors.layout));
+  for (size_t i = 0; i < layout.size(); ++i) {
+    std::copy_n(record.tensors.tensors[i].get(), layout[i].plain_bytes(),
+                bundle->contents().tensors[i].get());
+  }
+  bundle->Advance(bundle->end());
+  waiting_[record.key] = {record.item, size, bundle};
+  ++info_.size;
+  info_.size_bytes += size.tensors;
+  return absl::OkStatus();
+}
+
 void Queue::Clear() {
   for (const auto& [id, item] : waiting_) Forget(item, info_.dropped);
   waiting_.clear();
@@ -204,7 +230,7 @@ absl::Status Queue::Refusal(TableMemory::Shortage shortage) const {
                " that tables share: drain it, wait longer, or raise the server's --table-memory");
 }
 
-absl::Status Queue::DropToFit(Size size) {
+absl::StatusOr<std::vector<Queue::Item>> Queue::DropToFit(Size size) {
   const uint64_t max_bytes = settings().max_bytes > 0 ? settings().max_bytes : UINT64_MAX;
   Size after{info_.size_bytes + size.tensors, charge_.bytes() + size.memory};
   uint64_t kept = waiting_.size();
@@ -220,12 +246,14 @@ absl::Status Queue::DropToFit(Size size) {
     }
     after = {after.tensors - end->second.size.tensors, after.memory - end->second.size.memory};
   }
-  const uint64_t dropped = waiting_.size() - kept;
+  std::vector<Item> dropped;
+  for (auto item = waiting_.begin(); item != end; ++item)
+    dropped.push_back(std::move(item->second));
   waiting_.erase(waiting_.begin(), end);
-  info_.dropped += dropped;
-  info_.size -= dropped;
+  info_.dropped += dropped.size();
+  info_.size -= dropped.size();
   info_.size_bytes = after.tensors - size.tensors;
-  return absl::OkStatus();
+  return dropped;
 }
 
 void Queue::DropStale(const Version& oldest, uint64_t enough) {
@@ -243,8 +271,13 @@ void Queue::DropStale(const Version& oldest, uint64_t enough) {
   if (info_.dropped > before) changed().Raise();
 }
 
+void Queue::Erase(const Item& item) {
+  if (journal_ != nullptr) journal_->Erase(name(), item.info.id, item.size.tensors, info_.removed);
+}
+
 void Queue::Forget(const Item& item, uint64_t& counter) {
   ++counter;
+  Erase(item);
   --info_.size;
   info_.size_bytes -= item.size.tensors;
   charge_.Set(charge_.bytes() - item.size.memory);

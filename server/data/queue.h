@@ -84,6 +84,7 @@ class Queue final : public Table {
   // A queue that drops its oldest holds no memory for an upload, which must bring its own.
   bool drops_oldest() const { return std::get<QueueSettings>(settings().kind).drop_oldest; }
   bool HasRoom(uint64_t size_bytes) override;
+  absl::Status Restore(const PutRecord& record) override;
 
  private:
   using Waiting = absl::btree_map<uint64_t, Item>;
@@ -91,8 +92,10 @@ class Queue final : public Table {
   void Clear() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) override;
   absl::Status CheckRoom(Size size) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   absl::Status Refusal(TableMemory::Shortage shortage) const;
-  absl::Status DropToFit(Size size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Returns what was dropped.
+  absl::StatusOr<std::vector<Item>> DropToFit(Size size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void DropStale(const Version& oldest, uint64_t enough) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Erase(const Item& item) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Forget(const Item& item, uint64_t& counter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // By id, so that items that come back fall into their old places.

@@ -57,11 +57,48 @@ absl::StatusOr<PutResult> Replay::Add(const std::string& request_id, const Bundl
   if (!priorities.empty()) {
     GW_ASSIGN_OR_RETURN(masses, MassesOf(priorities, count));
   }
+  GW_RETURN_IF_ERROR(CheckWritable());
   if (columns_.empty()) GW_RETURN_IF_ERROR(FixColumns(sent));
+  masses.resize(masses_ ? count : 0, highest_mass_ > 0 ? highest_mass_ : 1);
+  Write(rows, masses);
+  PutResult result = NoteAdded(request_id, count,
+                               {.key = info_.added, .tensors = rows, .masses = std::move(masses)});
+  EraseOverwritten();
+  return result;
+}
 
+absl::Status Replay::Restore(const PutRecord& record) {
+  absl::MutexLock lock(mutex_);
+  GW_ASSIGN_OR_RETURN(const uint64_t count, CountRowsLocked(*record.tensors.layout));
+  if (record.masses.size() != (alpha() > 0 ? count : 0))
+    return absl::DataLossError("a record lacks priorities");
+  if (columns_.empty()) GW_RETURN_IF_ERROR(FixColumns(*record.tensors.layout));
+  info_.added = record.key;
+  Write(record.tensors, record.masses);
+  info_.added += count;
+  return absl::OkStatus();
+}
+
+void Replay::RestoreMass(const Journal::Mass& mass) {
+  absl::MutexLock lock(mutex_);
+  if (masses_ && mass.row >= info_.dropped && mass.row < info_.added) {
+    SetMasses({{mass.row % settings().capacity}}, {{mass.mass}});
+  }
+}
+
+void Replay::EraseOverwritten() {
+  for (; records_.size() > 1 && records_[1] <= info_.dropped; records_.pop_front()) {
+    journal_->Erase(name(), records_[0], (records_[1] - records_[0]) * row_.plain_bytes(), 0);
+  }
+}
+
+void Replay::Write(const Bundle& rows, std::span<const double> masses) {
+  const Layout& sent = *rows.layout;
+  const uint64_t count = sent[0].spec.shape[0];
   const uint64_t capacity = settings().capacity;
+  // A record of no rows is replaced by the next.
+  if (journal_ != nullptr && count > 0) records_.push_back(info_.added);
   if (masses_) {
-    masses.resize(count, highest_mass_ > 0 ? highest_mass_ : 1);
     std::vector<uint64_t> slots(count);
     for (uint64_t i = 0; i < count; ++i) slots[i] = (info_.added + i) % capacity;
     SetMasses(slots, masses);
@@ -82,7 +119,6 @@ absl::StatusOr<PutResult> Replay::Add(const std::string& request_id, const Bundl
   info_.size = std::min(capacity, info_.added + count);
   info_.size_bytes = info_.size * row_.plain_bytes();
   info_.dropped = info_.added + count - info_.size;
-  return NoteAdded(request_id, count);
 }
 
 absl::StatusOr<std::shared_ptr<const Layout>> Replay::BatchLayout(uint64_t batch_size,
@@ -150,8 +186,9 @@ absl::StatusOr<uint64_t> Replay::UpdatePriorities(std::span<const uint64_t> ids,
                                                   std::span<const double> priorities) {
   GW_ASSIGN_OR_RETURN(std::vector<double> masses, MassesOf(priorities, ids.size()));
   absl::MutexLock lock(mutex_);
-  GW_RETURN_IF_ERROR(StatusLocked());
+  GW_RETURN_IF_ERROR(CheckWritable());
   std::vector<uint64_t> slots;
+  std::vector<Journal::Mass> changes;
   for (size_t i = 0; i < ids.size(); ++i) {
     if (ids[i] >= next_id()) {
       return Error(Reason::kInvalidRequest, "replay ", Quoted(name()), " has never had a row ",
@@ -160,7 +197,10 @@ absl::StatusOr<uint64_t> Replay::UpdatePriorities(std::span<const uint64_t> ids,
     if (ids[i] < next_id() - info_.size) continue;
     masses[slots.size()] = masses[i];
     slots.push_back((ids[i] - first_id_) % settings().capacity);
+    if (masses_ && journal_ != nullptr)
+      changes.push_back({slots.back(), ids[i] - first_id_, masses[i]});
   }
+  if (!changes.empty()) journal_->SetMasses(name(), std::move(changes));
   if (masses_) SetMasses(slots, std::span(masses).first(slots.size()));
   return ids.size() - slots.size();
 }

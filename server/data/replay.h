@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
@@ -38,6 +39,8 @@ class Replay final : public Table {
                                             std::span<const double> priorities);
 
   bool HasRoom(uint64_t /*size_bytes*/) override { return true; }
+  absl::Status Restore(const PutRecord& record) override;
+  void RestoreMass(const Journal::Mass& mass);
 
  private:
   double alpha() const { return std::get<ReplaySettings>(settings().kind).alpha; }
@@ -50,6 +53,10 @@ class Replay final : public Table {
   absl::Status FixColumns(const Layout& sent) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::vector<double>> MassesOf(std::span<const double> priorities,
                                                uint64_t rows) const;
+  // Leaves the count of added rows to the caller.
+  void Write(const Bundle& rows, std::span<const double> masses)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EraseOverwritten() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SetMasses(std::span<const uint64_t> slots, std::span<const double> masses)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -58,6 +65,8 @@ class Replay final : public Table {
   std::vector<Buffer> columns_ ABSL_GUARDED_BY(mutex_);
   // Each row's priority^alpha. Null when alpha is 0.
   std::unique_ptr<SumTree> masses_ ABSL_GUARDED_BY(mutex_);
+  // The keys of the journal's records.
+  std::deque<uint64_t> records_ ABSL_GUARDED_BY(mutex_);
   double highest_mass_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

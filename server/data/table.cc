@@ -1,5 +1,7 @@
 #include "server/data/table.h"
 
+#include <algorithm>
+
 #include "common/base/text.h"
 #include "gradwire/error.h"
 
@@ -16,14 +18,18 @@ absl::Status TableNotFound(std::string_view name) {
                ": create it first, with a capacity");
 }
 
-Table::Table(std::string name, TableSettings settings, uint64_t first_id, TableMemory& memory)
+Table::Table(std::string name, TableSettings settings, uint64_t first_id, TableMemory& memory,
+             Journal* journal)
     : first_id_(first_id),
       memory_(memory),
+      journal_(journal),
       info_{name, settings},
       charge_(memory),
       name_(std::move(name)),
       settings_(settings),
-      first_ids_(kRememberedPuts) {}
+      first_ids_(kRememberedPuts) {
+  if (journal != nullptr) journal->Create(name_, settings_, first_id);
+}
 
 TableInfo Table::info() const {
   absl::ReaderMutexLock lock(mutex_);
@@ -43,9 +49,27 @@ std::optional<PutResult> Table::Repeated(const std::string& request_id) const {
 void Table::Delete() {
   absl::MutexLock lock(mutex_);
   deleted_ = true;
+  if (journal_ != nullptr) std::exchange(journal_, nullptr)->Drop(name_);
   Clear();
   changed_.Raise();
   deletion_.Raise();
+}
+
+void Table::RestoreCounts(uint64_t added, uint64_t removed,
+                          std::vector<Journal::Receipt> receipts) {
+  absl::MutexLock lock(mutex_);
+  info_.added = added;
+  info_.removed = removed;
+  info_.dropped = added - info_.size - removed;
+  std::ranges::sort(receipts, {}, &Journal::Receipt::first_id);
+  for (const Journal::Receipt& receipt : receipts) {
+    first_ids_.Add(receipt.request_id, receipt.first_id);
+    next_receipt_ = receipt.place + 1;
+  }
+}
+
+absl::Status Table::CheckWritable() const {
+  return journal_ != nullptr ? journal_->status() : StatusLocked();
 }
 
 absl::Status Table::StatusLocked() const {
@@ -58,10 +82,14 @@ std::optional<PutResult> Table::RepeatedLocked(const std::string& request_id) co
   return PutResult{*first_id, info_};
 }
 
-PutResult Table::NoteAdded(const std::string& request_id, uint64_t count) {
+PutResult Table::NoteAdded(const std::string& request_id, uint64_t count, PutRecord record) {
   const uint64_t first_id = next_id();
   info_.added += count;
   first_ids_.Add(request_id, first_id);
+  if (journal_ != nullptr) {
+    journal_->Append(name_, std::move(record),
+                     {next_receipt_++ % kRememberedPuts, request_id, first_id}, info_.added);
+  }
   changed_.Raise();
   return {first_id, info_};
 }

@@ -36,28 +36,16 @@ absl::StatusOr<std::shared_ptr<Kind>> As(absl::StatusOr<std::shared_ptr<Table>> 
 
 }  // namespace
 
-TableStore::TableStore(MemoryBudget& budget, Limits limits, std::function<Moment()> now)
-    : max_tables_(limits.tables), now_(std::move(now)), memory_(budget, limits.memory) {}
+TableStore::TableStore(MemoryBudget& budget, Limits limits, std::function<Moment()> now,
+                       Journal* journal)
+    : max_tables_(limits.tables),
+      now_(std::move(now)),
+      journal_(journal),
+      memory_(budget, limits.memory) {}
 
 absl::StatusOr<TableInfo> TableStore::Create(const std::string& name,
                                              const TableSettings& settings) {
-  GW_RETURN_IF_ERROR(CheckName("table", name));
-  GW_RETURN_IF_ERROR(CheckSettings(settings));
-  std::shared_ptr<Table> table;
-  {
-    absl::MutexLock lock(mutex_);
-    if (tables_.size() >= max_tables_ && !tables_.contains(name)) {
-      return Error(Reason::kLimitExceeded, "the server holds ", tables_.size(),
-                   " tables: delete one, or raise its --max-tables");
-    }
-    if (const auto found = tables_.find(name); found != tables_.end()) {
-      table = found->second;
-    } else if (std::holds_alternative<QueueSettings>(settings.kind)) {
-      table = tables_[name] = std::make_shared<Queue>(name, settings, NewFirstId(), memory_);
-    } else {
-      table = tables_[name] = std::make_shared<Replay>(name, settings, NewFirstId(), memory_);
-    }
-  }
+  GW_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table, FindOrAdd(name, settings, 0));
   if (table->settings() == settings) return table->info();
   return Error(Reason::kSettingsConflict, "table ", Quoted(name), " exists already, as ",
                FormatSettings(table->settings()), ", not ", FormatSettings(settings),
@@ -96,14 +84,42 @@ std::vector<TableInfo> TableStore::List(std::string_view after) const {
 
 absl::Status TableStore::Delete(std::string_view name) {
   GW_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table, Find(name));
-  {
-    absl::MutexLock lock(mutex_);
-    const auto found = tables_.find(name);
-    if (found == tables_.end() || found->second != table) return TableNotFound(name);
-    tables_.erase(found);
-  }
+  // Under the lock, so that the journal hears of it before a new table of this name.
+  absl::MutexLock lock(mutex_);
+  const auto found = tables_.find(name);
+  if (found == tables_.end() || found->second != table) return TableNotFound(name);
+  tables_.erase(found);
   table->Delete();
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Table>> TableStore::Restore(const std::string& name,
+                                                           const TableSettings& settings,
+                                                           uint64_t next_id) {
+  // Past the ids of whatever was added and not yet saved, even if the clock has gone back.
+  return FindOrAdd(name, settings, next_id + (uint64_t{1} << 32));
+}
+
+absl::StatusOr<std::shared_ptr<Table>> TableStore::FindOrAdd(const std::string& name,
+                                                             const TableSettings& settings,
+                                                             uint64_t least_id) {
+  GW_RETURN_IF_ERROR(CheckName("table", name));
+  GW_RETURN_IF_ERROR(CheckSettings(settings));
+  if (settings.durable && journal_ == nullptr) {
+    return Error(Reason::kNoStateFolder, "a durable table needs a server with --state-dir");
+  }
+  absl::MutexLock lock(mutex_);
+  if (const auto found = tables_.find(name); found != tables_.end()) return found->second;
+  if (tables_.size() >= max_tables_) {
+    return Error(Reason::kLimitExceeded, "the server holds ", tables_.size(),
+                 " tables: delete one, or raise its --max-tables");
+  }
+  const uint64_t first_id = std::max(NewFirstId(), least_id);
+  Journal* journal = settings.durable ? journal_ : nullptr;
+  if (std::holds_alternative<QueueSettings>(settings.kind)) {
+    return tables_[name] = std::make_shared<Queue>(name, settings, first_id, memory_, journal);
+  }
+  return tables_[name] = std::make_shared<Replay>(name, settings, first_id, memory_, journal);
 }
 
 // No table takes a row a nanosecond, so its ids stay behind the clock, where a later table starts.

@@ -20,7 +20,8 @@ class TableStore {
     uint64_t memory;
   };
 
-  TableStore(MemoryBudget& budget, Limits limits, std::function<Moment()> now);
+  // With no journal, no table can be durable.
+  TableStore(MemoryBudget& budget, Limits limits, std::function<Moment()> now, Journal* journal);
 
   // With the same settings again, it changes nothing.
   absl::StatusOr<TableInfo> Create(const std::string& name, const TableSettings& settings);
@@ -31,13 +32,23 @@ class TableStore {
   std::vector<TableInfo> List(std::string_view after = "") const;
   absl::Status Delete(std::string_view name);
 
+  // Once every change so far to any durable table is on the disk.
+  Future<absl::Status> Flush() { return journal_->Flush(); }
+  // At start. `next_id` is the first that the table had not used.
+  absl::StatusOr<std::shared_ptr<Table>> Restore(const std::string& name,
+                                                 const TableSettings& settings, uint64_t next_id);
+
   const TableMemory& memory() const { return memory_; }
 
  private:
+  absl::StatusOr<std::shared_ptr<Table>> FindOrAdd(const std::string& name,
+                                                   const TableSettings& settings,
+                                                   uint64_t least_id);
   uint64_t NewFirstId() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const size_t max_tables_;
   const std::function<Moment()> now_;
+  Journal* const journal_;
   TableMemory memory_;
   mutable absl::Mutex mutex_;
   std::map<std::string, std::shared_ptr<Table>, std::less<>> tables_ ABSL_GUARDED_BY(mutex_);

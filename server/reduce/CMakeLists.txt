@@ -1,4 +1,4 @@
 gradwire_library(reduce
-  SOURCES contribution.cc group.cc history.cc plan.cc quorum.cc reducers.cc roster.cc round.cc
-    seniority.cc settings.cc stepper.cc sweep.cc trainer.cc
+  SOURCES checkpoint.cc contribution.cc group.cc history.cc plan.cc quorum.cc reducers.cc roster.cc
+    round.cc seniority.cc settings.cc stepper.cc sweep.cc trainer.cc trainer_state.cc
   PUBLIC gradwire_weights absl::btree PRIVATE spdlog::spdlog)

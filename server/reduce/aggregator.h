@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -23,6 +24,20 @@ namespace gradwire::server {
 
 struct DeviceFull : std::runtime_error {
   using std::runtime_error::runtime_error;
+};
+
+// Optimizer state that does not fit. `what()` follows the tensor's name.
+struct WrongState : std::runtime_error {
+  WrongState(std::string name, const std::string& fault)
+      : std::runtime_error(fault), tensor(std::move(name)) {}
+
+  std::string tensor;
+};
+
+// A tensor whose bytes may be on a device or a disk. `read` copies out whole elements, or throws.
+struct LazyTensor {
+  TensorSpec spec;
+  std::function<void(uint64_t offset, size_t size, std::byte* to)> read;
 };
 
 // Sums, master weights and optimizer state of a float tensor have this type.
@@ -102,6 +117,14 @@ class Optimizer {
   // `training` may differ from the prepared one in anything that needs no other state.
   virtual std::unique_ptr<Pass> Step(std::vector<Reduction> reductions,
                                      const Training& training) = 0;
+
+  // These two take the parameters that were prepared. A tensor is named as "exp_avg/fc.weight",
+  // and can be read until the next call.
+  virtual std::vector<LazyTensor> State(std::span<const Parameter> parameters,
+                                        const Training& training) = 0;
+  // Replaces all state, or throws WrongState and changes nothing.
+  virtual void SetState(std::span<const Parameter> parameters, const Training& training,
+                        std::span<const LazyTensor> tensors) = 0;
 };
 
 class Aggregator {

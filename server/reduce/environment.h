@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 
 #include "server/reduce/aggregator.h"
@@ -15,6 +16,8 @@ struct Environment {
   MemoryBudget& memory;
   Aggregator& aggregator;
   std::function<Moment()> now = Moment::Now;
+  // Members are leaving because the server is, so no round may close without them.
+  std::atomic<bool> stopping = false;
 };
 
 }  // namespace gradwire::server

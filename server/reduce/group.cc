@@ -228,6 +228,7 @@ Task<absl::Status> Group::Advance(std::string tag) {
   const Time now = environment_.now().steady;
   const Verdict verdict = round.Review(roster_.members(), now);
   absl::Status status;
+  if (environment_.stopping && verdict != Verdict::kFull) co_return status;
   if (Closes(verdict)) {
     status = co_await CloseRound(tag, open);
   } else if (round.Overdue(now)) {

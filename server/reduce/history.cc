@@ -49,6 +49,11 @@ std::vector<RecordPtr> History::After(uint64_t number) const {
   return page;
 }
 
+std::vector<RecordPtr> History::All() const {
+  absl::MutexLock lock(mutex_);
+  return {records_.begin(), records_.end()};
+}
+
 uint64_t History::last_number() const {
   absl::MutexLock lock(mutex_);
   return records_.empty() ? 0 : records_.back()->number;

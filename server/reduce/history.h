@@ -23,6 +23,7 @@ class History {
   RecordPtr Find(uint64_t number) const;
   // The oldest records numbered above `number`: as many as fit one message.
   std::vector<RecordPtr> After(uint64_t number) const;
+  std::vector<RecordPtr> All() const;
   uint64_t last_number() const;
   Signal& added() { return added_; }
 

@@ -90,6 +90,21 @@ absl::Status Stepper::Prepare(const Plan& plan) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::vector<LazyTensor>> Stepper::State(const Plan& plan) {
+  GW_RETURN_IF_ERROR(Prepare(plan));
+  return optimizer_->State(ParametersOf(plan, *model_.current()), plan.training);
+}
+
+absl::Status Stepper::SetState(const Plan& plan, std::span<const LazyTensor> tensors) {
+  GW_RETURN_IF_ERROR(Prepare(plan));
+  const SnapshotPtr current = model_.current();
+  const std::vector<Parameter> parameters = ParametersOf(plan, *current);
+  GW_RETURN_IF_ERROR(Guarded([&] { optimizer_->SetState(parameters, plan.training, tensors); }));
+  // It may have brought slots that the present settings do not use.
+  Reserve(NeedsOf(plan, *current).Max(reserved_)).IgnoreError();
+  return absl::OkStatus();
+}
+
 Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
     const Plan& plan, Round& round, RoundRecord& record,
     std::function<void(const SnapshotPtr&)> on_start) {

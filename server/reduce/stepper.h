@@ -48,6 +48,8 @@ class Stepper {
   void NoteNewPlan() { prepared_ = false; }
   // On the executor.
   absl::Status Prepare(const Plan& plan);
+  absl::StatusOr<std::vector<LazyTensor>> State(const Plan& plan);
+  absl::Status SetState(const Plan& plan, std::span<const LazyTensor> tensors);
 
   // Await it on the executor. `on_start` gets the version as its first slice is begun, so that
   // sending can follow the arithmetic.

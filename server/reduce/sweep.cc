@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <new>
 
+#include "common/base/text.h"
 #include "gradwire/error.h"
 #include "server/runtime/future.h"
 
@@ -57,6 +58,9 @@ absl::Status Guarded(absl::FunctionRef<void()> work) {
     return Error(Reason::kDeviceFull,
                  "the GPU is full: delete a model, or start the server with another --device. ",
                  error.what());
+  } catch (const WrongState& error) {
+    return Error(Reason::kTensorMismatch, Quoted(error.tensor), " ", error.what(),
+                 ": send the state of the same optimizer over the same parameters");
   } catch (const std::bad_alloc&) {
     return Error(
         Reason::kMemoryFull,

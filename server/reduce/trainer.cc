@@ -75,6 +75,7 @@ Detached Trainer::DescribeInTurn(Self /*self*/, Promise<absl::StatusOr<ModelStat
   const Turns::Turn turn = co_await model_->turns().Take();
   if (model_->deleted()) co_return promise.Set(ModelNotFound(model_->name()));
   ModelStatus status{model_->current()->info, configured_, NamesOf(*roster_->members())};
+  status.closed_rounds = history_.last_number();
   if (round_) status.open_round = round_->Describe(environment_.now().steady);
   promise.Set(std::move(status));
 }
@@ -101,7 +102,13 @@ absl::StatusOr<ConfigureResult> Trainer::Adopt(Training training, bool replace) 
     }
     return ConfigureResult{current->info, in_force.training};
   }
+  ConfigureResult result{current->info, plan.training};
+  GW_RETURN_IF_ERROR(Install(std::move(plan)));
+  return result;
+}
 
+absl::Status Trainer::Install(Plan plan) {
+  const SnapshotPtr current = model_->current();
   const Stepper::Needs before = stepper_->reserved();
   const Stepper::Needs needs = stepper_->NeedsOf(plan, *current);
   GW_RETURN_IF_ERROR(stepper_->Reserve(round_ ? needs.Max(before) : needs));
@@ -112,15 +119,15 @@ absl::StatusOr<ConfigureResult> Trainer::Adopt(Training training, bool replace) 
       return status;
     }
   }
-  ConfigureResult result{current->info, plan.training};
   spdlog::info("model {}: training {} tensors with {}; rounds have {}", model_->name(),
                plan.parameters.size(), NameOf(plan.training.groups[0].algorithm),
                FormatPolicy(plan.training.round));
   (round_ ? next_plan_ : plan_) = std::make_unique<Plan>(std::move(plan));
   if (!round_) SelectChanging(*current, /*since_push=*/false);
   model_->SetObserver(weak_from_this());
+  model_->NoteChange();
   configured_ = true;
-  return result;
+  return absl::OkStatus();
 }
 
 absl::Status Trainer::AdoptStepSettings(const std::vector<ParameterGroup>& groups) {
@@ -235,9 +242,11 @@ std::optional<Fate> Trainer::ReasonNotToCount(const Contribution& contribution,
   }
   if (!caller.base) return std::nullopt;
   if (!current.InEpoch(*caller.base)) {
-    return Fate{Outcome::kStale,
-                absl::StrCat("the gradient is of epoch ", Quoted(caller.base->epoch),
-                             " and the model of ", Quoted(current.info.version.epoch))};
+    return Fate{
+        Outcome::kStale,
+        absl::StrCat("the model was rolled back or created anew, and is at version ",
+                     current.info.version.number, " of epoch ", Quoted(current.info.version.epoch),
+                     "; the gradient is of epoch ", Quoted(caller.base->epoch))};
   }
   const uint64_t number = current.info.version.number;
   const bool in_step = caller.waits() && training.round.size != 1;
@@ -249,6 +258,7 @@ std::optional<Fate> Trainer::ReasonNotToCount(const Contribution& contribution,
 
 Task<absl::Status> Trainer::Advance(Verdict verdict) {
   absl::Status status;
+  if (environment_.stopping && verdict != Verdict::kFull) co_return status;
   if (verdict == Verdict::kExpired) {
     status = round_->Expiry(absl::StrCat("model ", Quoted(model_->name())));
   } else if (Closes(verdict)) {
@@ -286,6 +296,7 @@ Task<absl::Status> Trainer::CloseRound() {
   round_->DropTensors();
   round_->Count(record->number, result.skipped, counted_);
   history_.Add(record);
+  model_->NoteChange();
   if (result.next) {
     model_->PublishStep(result.next);
     result.next->bundle->Advance(result.next->bundle->end());

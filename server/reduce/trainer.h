@@ -6,6 +6,7 @@
 #include <string>
 
 #include "gradwire/server_status.h"
+#include "server/reduce/checkpoint.h"
 #include "server/reduce/history.h"
 #include "server/reduce/seniority.h"
 #include "server/reduce/stepper.h"
@@ -33,8 +34,33 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   // Has the open round, if there is one, look again at the time, the members and the memory.
   void Review();
 
+  struct OptimizerState {
+    ModelInfo model;
+    Bundle tensors;
+  };
+  // Both need the model to be configured. Nothing is set unless `expected` is the current version.
+  Future<absl::StatusOr<OptimizerState>> GetState();
+  Future<absl::StatusOr<PushResult>> SetState(Bundle state, std::optional<Version> expected);
+  // The model as it is between rounds. Let go of its optimizer's tensors soon.
+  Future<absl::StatusOr<Checkpoint>> Capture();
+  // For a model that has just been restored, and that nobody else knows of yet.
+  absl::Status Restore(const Checkpoint& checkpoint);
+
  private:
   using Self = std::shared_ptr<Trainer>;
+  struct HeldTurn {
+    Self trainer;
+    Turns::Turn turn;
+  };
+  using Hold = std::shared_ptr<HeldTurn>;
+
+  // Runs `work` on the executor, in a turn that lasts as long as any copy of its Hold.
+  template <typename Result, typename... Arguments>
+  Future<Result> InTurn(Task<Result> (Trainer::*work)(Hold, Arguments...), Arguments... arguments);
+  Task<absl::StatusOr<Checkpoint>> CaptureInTurn(Hold hold);
+  Task<absl::StatusOr<OptimizerState>> GetStateInTurn(Hold hold);
+  Task<absl::StatusOr<PushResult>> SetStateInTurn(Hold hold, Bundle state,
+                                                  std::optional<Version> expected);
 
   absl::Status OnPush(const SnapshotPtr& next, const Layout& pushed, Publish publish) override;
   void OnDelete() override;
@@ -46,6 +72,7 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   Detached ReviewInTurn(Self self);
 
   absl::StatusOr<ConfigureResult> Adopt(Training training, bool replace);
+  absl::Status Install(Plan plan);
   absl::Status AdoptStepSettings(const std::vector<ParameterGroup>& groups);
   void SelectChanging(const Snapshot& snapshot, bool since_push);
 

@@ -3,6 +3,7 @@
 #include "gradwire/v1/admin.grpc.pb.h"
 #include "server/rpc/reactors.h"
 #include "server/rpc/services.h"
+#include "server/rpc/state_calls.h"
 
 namespace gradwire::server {
 namespace {
@@ -21,9 +22,10 @@ Task<absl::Status> ServeStatus(Backend& backend, WriteCall<v1::GetStatusResponse
   GW_CO_RETURN_IF_ERROR(co_await call.Write());
   const std::vector<std::shared_ptr<Trainer>> trainers = AllTrainers(backend);
   for (const std::shared_ptr<Trainer>& trainer : trainers) {
-    const absl::StatusOr<ModelStatus> model = co_await call.Wait(trainer->Describe());
+    absl::StatusOr<ModelStatus> model = co_await call.Wait(trainer->Describe());
     if (absl::IsNotFound(model.status())) continue;
     GW_CO_RETURN_IF_ERROR(model.status());
+    if (backend.keeper != nullptr) backend.keeper->Describe(*model);
     *call.response().mutable_model() = wire::ToProto(*model);
     GW_CO_RETURN_IF_ERROR(co_await call.Write());
   }
@@ -47,7 +49,12 @@ class AdminService final : public v1::Admin::CallbackService {
 
   grpc::ServerWriteReactor<v1::GetStatusResponse>* GetStatus(
       grpc::CallbackServerContext* context, const v1::GetStatusRequest* request) override {
-    return Serve(ServeStatus, backend_, context, request);
+    return Serve(Access::kRead, ServeStatus, backend_, context, request);
+  }
+  grpc::ServerUnaryReactor* Checkpoint(grpc::CallbackServerContext* context,
+                                       const v1::CheckpointRequest* request,
+                                       v1::CheckpointResponse* response) override {
+    return Serve(Access::kWrite, ServeCheckpoint, backend_, context, request, response);
   }
 
  private:

@@ -7,6 +7,7 @@
 #include "server/data/table_store.h"
 #include "server/reduce/reducers.h"
 #include "server/rpc/call.h"
+#include "server/rpc/tokens.h"
 #include "server/runtime/memory_budget.h"
 #include "server/weights/model_store.h"
 
@@ -19,6 +20,11 @@ struct Backend {
   ModelStore& models;
   Reducers& reducers;
   TableStore& tables;
+  // Null with no state folder, and with no token file.
+  Keeper* keeper;
+  const Tokens* tokens;
+  // A push is acknowledged before it is saved.
+  bool lazy_pushes;
   size_t max_tensors;
   // The server's own figures, without its models, groups and tables.
   std::function<ServerStatus()> describe;

@@ -123,6 +123,7 @@ Detached Call::Run(std::shared_ptr<Call> /*self*/, Task<absl::Status> handler) {
   if (write_.pending) context_.TryCancel();
   while (write_.pending) co_await NextEvent{{}, this, Time::max()};
 
+  if (const std::optional<Reason> reason = ReasonOf(status)) metrics().Count(*reason);
   if (!status.ok()) {
     const bool notable =
         absl::IsInternal(status) || absl::IsDeadlineExceeded(status) ||

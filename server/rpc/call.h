@@ -11,6 +11,7 @@
 #include "common/base/status_macros.h"
 #include "grpc/event_engine/event_engine.h"
 #include "grpcpp/server_context.h"
+#include "server/rpc/metrics.h"
 #include "server/runtime/future.h"
 #include "server/runtime/moment.h"
 #include "server/runtime/signal.h"
@@ -32,6 +33,7 @@ class Calls {
 
   size_t size() const;
   Seconds idle_timeout() const { return limits_.idle_timeout; }
+  CallMetrics& metrics() { return metrics_; }
   // Wakes those whose time is up. Call it often.
   void Tick(Time now);
   // Ends every call, open or yet to come, with SHUTTING_DOWN.
@@ -44,6 +46,7 @@ class Calls {
   void Remove(Call& call);
 
   const Limits limits_;
+  CallMetrics metrics_;
   const std::shared_ptr<grpc_event_engine::experimental::EventEngine> engine_ =
       grpc_event_engine::experimental::GetDefaultEventEngine();
   std::atomic<bool> shutting_down_ = false;
@@ -66,6 +69,7 @@ class Call : public std::enable_shared_from_this<Call> {
 
   void Start(Task<absl::Status> handler);
 
+  CallMetrics& metrics() { return calls_.metrics(); }
   Waker waker();
   // Until a waker is called or `deadline` passes, or sooner. Fails once the call is over.
   Task<absl::Status> Sleep(Time deadline = Time::max());

@@ -26,6 +26,9 @@ inline Time DeadlineOf(const google::protobuf::Duration& wait) {
   return After(Clock::now(), wire::FromProto(wait));
 }
 
+// Until the disk holds every change so far, if the table is durable.
+Task<absl::Status> AwaitDurable(Backend& backend, Call& call, bool durable);
+
 // Repeats `attempt` until it does not fail for want of room or rows, or `deadline` has passed.
 Task<absl::Status> KeepTrying(Backend& backend, Call& call, Table& table, Time deadline,
                               Call::Check attempt);

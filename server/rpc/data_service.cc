@@ -12,7 +12,7 @@ namespace {
 // Memory that another table or a transfer frees raises no signal on this one.
 constexpr Seconds kLookAgainAfter{0.05};
 
-Task<absl::Status> ServeCreateTable(Backend& backend, UnaryCall& /*call*/,
+Task<absl::Status> ServeCreateTable(Backend& backend, UnaryCall& call,
                                     const v1::CreateTableRequest& request,
                                     v1::CreateTableResponse& response) {
   if (request.settings().kind_case() == v1::TableSettings::KIND_NOT_SET) {
@@ -22,7 +22,7 @@ Task<absl::Status> ServeCreateTable(Backend& backend, UnaryCall& /*call*/,
       const TableInfo info,
       backend.tables.Create(request.table(), wire::FromProto(request.settings())));
   *response.mutable_table() = wire::ToProto(info);
-  co_return absl::OkStatus();
+  co_return co_await AwaitDurable(backend, call, info.settings.durable);
 }
 
 Task<absl::Status> ServeGetTable(Backend& backend, UnaryCall& call,
@@ -56,9 +56,11 @@ Task<absl::Status> ServeListTables(Backend& backend, UnaryCall& /*call*/,
   co_return absl::OkStatus();
 }
 
-Task<absl::Status> ServeDeleteTable(Backend& backend, UnaryCall& /*call*/,
+Task<absl::Status> ServeDeleteTable(Backend& backend, UnaryCall& call,
                                     const v1::DeleteTableRequest& request) {
-  co_return backend.tables.Delete(request.table());
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table, backend.tables.Find(request.table()));
+  GW_CO_RETURN_IF_ERROR(backend.tables.Delete(request.table()));
+  co_return co_await AwaitDurable(backend, call, table->settings().durable);
 }
 
 Task<absl::Status> ServePut(Backend& backend, PutCall& call, v1::PutResponse& response) {
@@ -75,10 +77,10 @@ Task<absl::Status> ServePut(Backend& backend, PutCall& call, v1::PutResponse& re
   }
   response.set_first_id(result->first_id);
   *response.mutable_table() = wire::ToProto(result->table);
-  co_return absl::OkStatus();
+  co_return co_await AwaitDurable(backend, call, table->settings().durable);
 }
 
-Task<absl::Status> ServeUpdatePriorities(Backend& backend, UnaryCall& /*call*/,
+Task<absl::Status> ServeUpdatePriorities(Backend& backend, UnaryCall& call,
                                          const v1::UpdatePrioritiesRequest& request,
                                          v1::UpdatePrioritiesResponse& response) {
   GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Replay> replay,
@@ -86,7 +88,7 @@ Task<absl::Status> ServeUpdatePriorities(Backend& backend, UnaryCall& /*call*/,
   GW_CO_ASSIGN_OR_RETURN(const uint64_t gone,
                          replay->UpdatePriorities(request.ids(), request.priorities()));
   response.set_gone(gone);
-  co_return absl::OkStatus();
+  co_return co_await AwaitDurable(backend, call, replay->settings().durable);
 }
 
 class DataService final : public v1::Data::CallbackService {
@@ -97,35 +99,35 @@ class DataService final : public v1::Data::CallbackService {
 
   grpc::ServerUnaryReactor* CreateTable(Context* context, const v1::CreateTableRequest* request,
                                         v1::CreateTableResponse* response) override {
-    return Serve(ServeCreateTable, backend_, context, request, response);
+    return Serve(Access::kWrite, ServeCreateTable, backend_, context, request, response);
   }
   grpc::ServerUnaryReactor* GetTable(Context* context, const v1::GetTableRequest* request,
                                      v1::GetTableResponse* response) override {
-    return Serve(ServeGetTable, backend_, context, request, response);
+    return Serve(Access::kRead, ServeGetTable, backend_, context, request, response);
   }
   grpc::ServerUnaryReactor* ListTables(Context* context, const v1::ListTablesRequest* request,
                                        v1::ListTablesResponse* response) override {
-    return Serve(ServeListTables, backend_, context, request, response);
+    return Serve(Access::kRead, ServeListTables, backend_, context, request, response);
   }
   grpc::ServerUnaryReactor* DeleteTable(Context* context, const v1::DeleteTableRequest* request,
                                         v1::DeleteTableResponse* /*response*/) override {
-    return Serve(ServeDeleteTable, backend_, context, request);
+    return Serve(Access::kWrite, ServeDeleteTable, backend_, context, request);
   }
   grpc::ServerReadReactor<v1::PutRequest>* Put(Context* context,
                                                v1::PutResponse* response) override {
-    return Serve(ServePut, backend_, context, response);
+    return Serve(Access::kWrite, ServePut, backend_, context, response);
   }
   grpc::ServerBidiReactor<v1::DrainRequest, v1::DrainResponse>* Drain(Context* context) override {
-    return Serve(ServeDrain, backend_, context);
+    return Serve(Access::kWrite, ServeDrain, backend_, context);
   }
   grpc::ServerWriteReactor<v1::SampleResponse>* Sample(Context* context,
                                                        const v1::SampleRequest* request) override {
-    return Serve(ServeSample, backend_, context, request);
+    return Serve(Access::kRead, ServeSample, backend_, context, request);
   }
   grpc::ServerUnaryReactor* UpdatePriorities(Context* context,
                                              const v1::UpdatePrioritiesRequest* request,
                                              v1::UpdatePrioritiesResponse* response) override {
-    return Serve(ServeUpdatePriorities, backend_, context, request, response);
+    return Serve(Access::kWrite, ServeUpdatePriorities, backend_, context, request, response);
   }
 
  private:
@@ -133,6 +135,11 @@ class DataService final : public v1::Data::CallbackService {
 };
 
 }  // namespace
+
+Task<absl::Status> AwaitDurable(Backend& backend, Call& call, bool durable) {
+  if (!durable) co_return absl::OkStatus();
+  co_return co_await call.Wait(backend.tables.Flush());
+}
 
 Task<absl::Status> KeepTrying(Backend& backend, Call& call, Table& table, Time deadline,
                               Call::Check attempt) {

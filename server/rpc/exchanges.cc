@@ -6,6 +6,7 @@
 #include "common/wire/training_messages.h"
 #include "server/reduce/settings.h"
 #include "server/rpc/sender.h"
+#include "server/rpc/state_calls.h"
 #include "server/rpc/upload.h"
 
 namespace gradwire::server {
@@ -24,10 +25,12 @@ absl::StatusOr<Contributor> ContributorOf(const v1::Contributor& message) {
 Task<absl::Status> Stage(Call& call, Upload& upload, Account& account, uint64_t extra,
                          Contribution& contribution) {
   const Layout& sent = *contribution.sent.layout;
+  const Time began = Clock::now();
   GW_CO_ASSIGN_OR_RETURN(contribution.reservation,
                          co_await call.Wait(account.Reserve(
                              Contribution::BytesToStage(sent) + extra, Claimant::kUpload,
                              "the contribution of " + contribution.who.worker)));
+  call.metrics().memory_wait.Observe(Seconds(Clock::now() - began).count());
   contribution.sent.tensors.resize(sent.size());
   co_return co_await upload.ReadBytes(sent, [&](const Run& run) {
     contribution.Stage(run);
@@ -38,13 +41,22 @@ Task<absl::Status> Stage(Call& call, Upload& upload, Account& account, uint64_t 
 absl::StatusOr<std::shared_ptr<Trainer>> TrainerFor(Backend& backend,
                                                     const v1::StepHeader& header) {
   GW_ASSIGN_OR_RETURN(const ModelStore::Found found, backend.models.Find(header.model()));
-  if (!header.model_id().empty() && header.model_id() != found.snapshot->info.id) {
+  const ModelInfo& model = found.snapshot->info;
+  if (!header.model_id().empty() && header.model_id() != model.id)
     return wire::ModelReplaced(header.model());
+  if (header.base().number() > 0 && header.base().number() <= model.version.number) {
+    backend.calls.metrics().staleness.Observe(
+        static_cast<double>(model.version.number - header.base().number()));
   }
-  std::shared_ptr<Trainer> trainer = backend.reducers.TrainerOf(found.model);
-  if (trainer->configured()) return trainer;
-  return Error(Reason::kNotConfigured, "model ", Quoted(header.model()),
-               " has no optimizer: call Reduce.Configure first");
+  return ConfiguredTrainer(backend, found.model);
+}
+
+Task<absl::StatusOr<Answer>> AwaitAnswer(Call& call, AnswerFuture future) {
+  const Time began = Clock::now();
+  absl::StatusOr<Answer> answer = co_await call.Wait(std::move(future));
+  call.metrics().round_wait.Observe(Seconds(Clock::now() - began).count());
+  if (answer.ok()) call.metrics().Count(answer->fate.outcome);
+  co_return answer;
 }
 
 absl::Status MatchToCurrent(const Model& model, Contribution& contribution) {
@@ -66,9 +78,9 @@ Task<absl::StatusOr<Answer>> Contribute(Backend& backend, StepCall& call,
   GW_CO_ASSIGN_OR_RETURN(contribution.sent.layout, co_await upload.ReadSpecs(trainer->staging()));
   GW_CO_RETURN_IF_ERROR(MatchToCurrent(trainer->model(), contribution));
   GW_CO_RETURN_IF_ERROR(co_await Stage(call, upload, trainer->staging(), 0, contribution));
-  co_return co_await call.Wait(
-      trainer->Contribute(std::move(contribution), static_cast<Reply>(header.reply()),
-                          wire::VersionIf(header.has_base(), header.base())));
+  co_return co_await AwaitAnswer(
+      call, trainer->Contribute(std::move(contribution), static_cast<Reply>(header.reply()),
+                                wire::VersionIf(header.has_base(), header.base())));
 }
 
 Task<absl::StatusOr<Answer>> Contribute(Backend& backend, AllReduceCall& call,
@@ -88,8 +100,8 @@ Task<absl::StatusOr<Answer>> Contribute(Backend& backend, AllReduceCall& call,
                                               backend.memory.limit()));
   GW_CO_RETURN_IF_ERROR(co_await Stage(call, upload, account, room, contribution));
   Reservation for_result = contribution.reservation.Split(room);
-  co_return co_await call.Wait(
-      group->Contribute(order, std::move(contribution), std::move(for_result)));
+  co_return co_await AwaitAnswer(
+      call, group->Contribute(order, std::move(contribution), std::move(for_result)));
 }
 
 template <typename Result>

@@ -1,5 +1,7 @@
 #include "server/rpc/listener.h"
 
+#include <arpa/inet.h>
+
 #include "absl/strings/numbers.h"
 #include "common/base/limits.h"
 #include "common/base/text.h"
@@ -20,11 +22,19 @@ namespace {
 // Long enough for every status to reach a caller who is reading.
 constexpr std::chrono::seconds kStopGrace{2};
 
+// By its spelling: what another name resolves to may change.
+bool IsLoopback(const std::string& host) {
+  in_addr parsed{};
+  const bool in_127 =
+      inet_pton(AF_INET, host.c_str(), &parsed) == 1 && ntohl(parsed.s_addr) >> 24 == 127;
+  return in_127 || host == "[::1]" || host == "localhost";
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
-                                                          const std::string& address,
-                                                          Seconds keepalive) {
+                                                          const Options& options) {
+  const std::string& address = options.address;
   const size_t colon = address.rfind(':');
   int port = 0;
   if (colon == std::string::npos || colon == 0 ||
@@ -33,14 +43,22 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
         absl::StrCat("--listen ", Quoted(address),
                      " is not HOST:PORT, such as 127.0.0.1:50051 or 0.0.0.0:50051"));
   }
+  const bool guarded = backend.tokens != nullptr || !options.tls.cert.empty();
+  if (!guarded && !options.insecure && !IsLoopback(address.substr(0, colon))) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--listen ", Quoted(address),
+                     " would let anyone who reaches it read and change every model: "
+                     "add --token-file or --tls-cert, or --insecure on a network that you trust"));
+  }
+  GW_ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(options.tls));
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 
   std::unique_ptr<Listener> listener(new Listener(backend));
   grpc::ServerBuilder builder;
-  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
+  builder.AddListeningPort(address, credentials, &port);
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  for (const auto& [name, value] : wire::TransportArguments(keepalive)) {
+  for (const auto& [name, value] : wire::TransportArguments(options.keepalive)) {
     builder.AddChannelArgument(name, value);
   }
   // Otherwise a second server shares the port in silence.
@@ -50,6 +68,11 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   for (const auto make : {NewWeightsService, NewReduceService, NewDataService, NewAdminService}) {
     builder.RegisterService(listener->services_.emplace_back(make(backend)).get());
+  }
+  if (backend.tokens != nullptr) {
+    std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
+    guards.push_back(backend.tokens->NewReflectionGuard());
+    builder.experimental().SetInterceptorCreators(std::move(guards));
   }
   listener->server_ = builder.BuildAndStart();
   if (!listener->server_) {

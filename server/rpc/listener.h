@@ -8,15 +8,22 @@
 #include "grpcpp/impl/service_type.h"
 #include "grpcpp/server.h"
 #include "server/rpc/backend.h"
+#include "server/rpc/tls.h"
 
 namespace gradwire::server {
 
 // The gRPC server: Gradwire's services, health and reflection on one port.
 class Listener {
  public:
-  static absl::StatusOr<std::unique_ptr<Listener>> Start(Backend& backend,
-                                                         const std::string& address,
-                                                         Seconds keepalive);
+  struct Options {
+    std::string address;
+    Seconds keepalive;
+    TlsFiles tls;
+    // It may listen beyond loopback with neither TLS nor tokens.
+    bool insecure;
+  };
+
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(Backend& backend, const Options& options);
 
   // With the port that was chosen, if it was 0.
   const std::string& address() const { return address_; }

@@ -125,7 +125,9 @@ Task<absl::Status> ServeDrain(Backend& backend, DrainCall& call) {
     }
     GW_CO_RETURN_IF_ERROR(consumer.Acknowledge(call.request().acknowledge()));
   }
-  co_return absl::OkStatus();
+  call.SetAlarm(Time::max());
+  co_return co_await AwaitDurable(backend, call,
+                                  queue->settings().durable && !consumer.items().empty());
 }
 
 }  // namespace gradwire::server

@@ -8,6 +8,7 @@
 #include "gradwire/error.h"
 #include "grpcpp/support/server_callback.h"
 #include "server/rpc/call.h"
+#include "server/rpc/tokens.h"
 
 namespace gradwire::server {
 
@@ -104,11 +105,12 @@ inline Task<absl::Status> Unless(absl::Status refusal, Task<absl::Status> handle
   co_return co_await handler;
 }
 
-// Starts `handler(backend, call, *messages...)`, and gives gRPC the reactor.
+// Starts `handler(backend, call, *messages...)` if the caller may, and gives gRPC the reactor.
 template <typename Backend, typename CallType, typename... Parameters, typename... Messages>
-CallType* Serve(Task<absl::Status> (*handler)(Backend&, CallType&, Parameters&...),
+CallType* Serve(Access needed, Task<absl::Status> (*handler)(Backend&, CallType&, Parameters&...),
                 Backend& backend, grpc::CallbackServerContext* context, Messages*... messages) {
-  absl::Status refusal;
+  absl::Status refusal =
+      backend.tokens ? backend.tokens->Check(*context, needed) : absl::OkStatus();
   (refusal.Update(CheckArgument(messages)), ...);
   const auto call = std::make_shared<CallType>(backend.calls, *context);
   call->Start(Unless(refusal, handler(backend, *call, *messages...)));

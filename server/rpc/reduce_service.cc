@@ -7,6 +7,7 @@
 #include "gradwire/v1/reduce.grpc.pb.h"
 #include "server/rpc/exchanges.h"
 #include "server/rpc/services.h"
+#include "server/rpc/state_calls.h"
 
 namespace gradwire::server {
 namespace {
@@ -23,11 +24,14 @@ Task<absl::Status> ServeConfigure(Backend& backend, UnaryCall& call,
                          backend.models.FindModel(request.model()));
   GW_CO_ASSIGN_OR_RETURN(Training training, wire::FromProto(request.training()));
   const std::shared_ptr<Trainer> trainer = backend.reducers.TrainerOf(model);
+  const bool changes_settings = request.replace() || !trainer->configured();
   GW_CO_ASSIGN_OR_RETURN(
       const ConfigureResult result,
       co_await call.Wait(trainer->Configure(std::move(training), request.replace())));
   *response.mutable_model() = wire::ToProto(result.model);
   *response.mutable_training() = wire::ToProto(result.training);
+  // So that workers find the settings after a crash. A full disk is no reason not to train.
+  if (changes_settings) (co_await AwaitSaved(backend, call, request.model())).IgnoreError();
   co_return absl::OkStatus();
 }
 
@@ -93,22 +97,30 @@ class ReduceService final : public v1::Reduce::CallbackService {
 
   grpc::ServerUnaryReactor* Configure(Context* context, const v1::ConfigureRequest* request,
                                       v1::ConfigureResponse* response) override {
-    return Serve(ServeConfigure, backend_, context, request, response);
+    return Serve(Access::kWrite, ServeConfigure, backend_, context, request, response);
   }
   grpc::ServerBidiReactor<v1::StepRequest, v1::StepResponse>* Step(Context* context) override {
-    return Serve(ServeStep, backend_, context);
+    return Serve(Access::kWrite, ServeStep, backend_, context);
   }
   grpc::ServerBidiReactor<v1::AllReduceRequest, v1::AllReduceResponse>* AllReduce(
       Context* context) override {
-    return Serve(ServeAllReduce, backend_, context);
+    return Serve(Access::kWrite, ServeAllReduce, backend_, context);
   }
   grpc::ServerWriteReactor<v1::JoinResponse>* Join(Context* context,
                                                    const v1::JoinRequest* request) override {
-    return Serve(ServeJoin, backend_, context, request);
+    return Serve(Access::kWrite, ServeJoin, backend_, context, request);
   }
   grpc::ServerWriteReactor<v1::HistoryResponse>* History(
       Context* context, const v1::HistoryRequest* request) override {
-    return Serve(ServeHistory, backend_, context, request);
+    return Serve(Access::kRead, ServeHistory, backend_, context, request);
+  }
+  grpc::ServerWriteReactor<v1::GetOptimizerStateResponse>* GetOptimizerState(
+      Context* context, const v1::GetOptimizerStateRequest* request) override {
+    return Serve(Access::kRead, ServeGetState, backend_, context, request);
+  }
+  grpc::ServerReadReactor<v1::SetOptimizerStateRequest>* SetOptimizerState(
+      Context* context, v1::SetOptimizerStateResponse* response) override {
+    return Serve(Access::kWrite, ServeSetState, backend_, context, response);
   }
 
  private:

@@ -19,6 +19,7 @@ Task<absl::StatusOr<bool>> Sender::Fill(v1::TensorChunk& chunk) {
   while (true) {
     GW_CO_ASSIGN_OR_RETURN(std::optional<Download::Chunk> next, download_.Next());
     if (next) {
+      call_.metrics().sent_bytes.Increment(static_cast<double>(next->data.size()));
       chunk.set_data(next->data);
       chunk.set_last(next->last);
       co_return next->last;

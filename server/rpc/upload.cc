@@ -36,6 +36,22 @@ Task<absl::StatusOr<std::shared_ptr<const Layout>>> Upload::ReadSpecs(Account& a
   }
 }
 
+Task<absl::StatusOr<Upload::Whole>> Upload::ReadWhole(Account& account, Claimant claimant,
+                                                      std::string what) {
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<const Layout> sent, co_await ReadSpecs(account));
+  Whole whole{{.tensors = std::vector<Buffer>(sent->size())}};
+  GW_CO_ASSIGN_OR_RETURN(whole.reservation,
+                         co_await call_.Wait(account.Reserve(
+                             sent->plain_bytes() + sent->footprint(), claimant, std::move(what))));
+  GW_CO_ASSIGN_OR_RETURN(whole.bundle.layout, Decoded(sent));
+  GW_CO_RETURN_IF_ERROR(co_await ReadBytes(*sent, [&](const Run& run) {
+    Buffer& tensor = whole.bundle.tensors[run.tensor];
+    if (!tensor) tensor = whole.reservation.Allocate((*sent)[run.tensor].plain_bytes());
+    return DecodeRun(*sent, run, tensor.get());
+  }));
+  co_return whole;
+}
+
 Task<absl::Status> Upload::ReadBytes(const Layout& layout, BundleReader::Sink sink) {
   BundleReader reader(layout, std::move(sink));
   while (true) {
@@ -43,6 +59,7 @@ Task<absl::Status> Upload::ReadBytes(const Layout& layout, BundleReader::Sink si
       co_return Error(Reason::kInvalidRequest, "a chunk has ", chunk_->data().size(),
                       " bytes of data: send at most ", kChunkBytes, " in each");
     }
+    call_.metrics().received_bytes.Increment(static_cast<double>(chunk_->data().size()));
     GW_CO_RETURN_IF_ERROR(reader.Consume(chunk_->data()));
     chunk_->clear_data();
     if (chunk_->last()) co_return reader.Finish();

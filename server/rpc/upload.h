@@ -9,6 +9,7 @@
 #include "gradwire/v1/tensor.pb.h"
 #include "server/rpc/call.h"
 #include "server/runtime/memory_budget.h"
+#include "server/runtime/shared_bundle.h"
 
 namespace gradwire::server {
 
@@ -41,6 +42,13 @@ class Upload {
   // A list of specs too long for one message is charged to `account` while it comes in.
   Task<absl::StatusOr<std::shared_ptr<const Layout>>> ReadSpecs(Account& account);
   Task<absl::Status> ReadBytes(const Layout& layout, BundleReader::Sink sink);
+
+  struct Whole {
+    Bundle bundle;
+    Reservation reservation;
+  };
+  // Both of the above, into new memory that is waited for. `what` names it in a refusal.
+  Task<absl::StatusOr<Whole>> ReadWhole(Account& account, Claimant claimant, std::string what);
 
  private:
   template <typename CallType>

@@ -5,6 +5,7 @@
 #include "server/rpc/reactors.h"
 #include "server/rpc/sender.h"
 #include "server/rpc/services.h"
+#include "server/rpc/state_calls.h"
 #include "server/rpc/upload.h"
 #include "server/weights/pull.h"
 
@@ -22,23 +23,12 @@ PushOrder OrderOf(const v1::PushHeader& header) {
 
 Task<absl::StatusOr<PushResult>> Publish(Backend& backend, ReadCall<v1::PushRequest>& call,
                                          PushOrder order) {
-  Account& account = backend.memory.general();
   Upload upload(call, backend.max_tensors);
-  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<const Layout> sent,
-                         co_await upload.ReadSpecs(account));
-  GW_CO_ASSIGN_OR_RETURN(
-      Reservation reservation,
-      co_await call.Wait(account.Reserve(sent->plain_bytes() + sent->footprint(), Claimant::kWriter,
-                                         "a push to " + Quoted(order.model))));
-  Bundle bundle{.tensors = std::vector<Buffer>(sent->size())};
-  GW_CO_ASSIGN_OR_RETURN(bundle.layout, Decoded(sent));
-  GW_CO_RETURN_IF_ERROR(co_await upload.ReadBytes(*sent, [&](const Run& run) {
-    Buffer& tensor = bundle.tensors[run.tensor];
-    if (!tensor) tensor = reservation.Allocate((*sent)[run.tensor].plain_bytes());
-    return DecodeRun(*sent, run, tensor.get());
-  }));
-  co_return co_await call.Wait(
-      backend.models.Push(std::move(order), std::move(bundle), std::move(reservation)));
+  GW_CO_ASSIGN_OR_RETURN(Upload::Whole pushed,
+                         co_await upload.ReadWhole(backend.memory.general(), Claimant::kWriter,
+                                                   "a push to " + Quoted(order.model)));
+  co_return co_await call.Wait(backend.models.Push(std::move(order), std::move(pushed.bundle),
+                                                   std::move(pushed.reservation)));
 }
 
 Task<absl::Status> ServePush(Backend& backend, ReadCall<v1::PushRequest>& call,
@@ -51,7 +41,8 @@ Task<absl::Status> ServePush(Backend& backend, ReadCall<v1::PushRequest>& call,
   }
   response.set_accepted(result->accepted);
   *response.mutable_model() = wire::ToProto(result->model);
-  co_return absl::OkStatus();
+  if (!result->accepted || backend.lazy_pushes) co_return absl::OkStatus();
+  co_return co_await AwaitSaved(backend, call, result->model.name);
 }
 
 // Waits, as long as the request allows, for the model to exist and to have something to send.
@@ -122,7 +113,8 @@ Task<absl::Status> ServeList(Backend& backend, UnaryCall& /*call*/,
 
 Task<absl::Status> ServeDelete(Backend& backend, UnaryCall& call,
                                const v1::DeleteModelRequest& request) {
-  co_return co_await call.Wait(backend.models.Delete(request.model()));
+  GW_CO_RETURN_IF_ERROR(co_await call.Wait(backend.models.Delete(request.model())));
+  co_return co_await AwaitSaved(backend, call, request.model());
 }
 
 class WeightsService final : public v1::Weights::CallbackService {
@@ -133,23 +125,23 @@ class WeightsService final : public v1::Weights::CallbackService {
 
   grpc::ServerReadReactor<v1::PushRequest>* Push(Context* context,
                                                  v1::PushResponse* response) override {
-    return Serve(ServePush, backend_, context, response);
+    return Serve(Access::kWrite, ServePush, backend_, context, response);
   }
   grpc::ServerWriteReactor<v1::PullResponse>* Pull(Context* context,
                                                    const v1::PullRequest* request) override {
-    return Serve(ServePull, backend_, context, request);
+    return Serve(Access::kRead, ServePull, backend_, context, request);
   }
   grpc::ServerWriteReactor<v1::WatchResponse>* Watch(Context* context,
                                                      const v1::WatchRequest* request) override {
-    return Serve(ServeWatch, backend_, context, request);
+    return Serve(Access::kRead, ServeWatch, backend_, context, request);
   }
   grpc::ServerUnaryReactor* ListModels(Context* context, const v1::ListModelsRequest* request,
                                        v1::ListModelsResponse* response) override {
-    return Serve(ServeList, backend_, context, request, response);
+    return Serve(Access::kRead, ServeList, backend_, context, request, response);
   }
   grpc::ServerUnaryReactor* DeleteModel(Context* context, const v1::DeleteModelRequest* request,
                                         v1::DeleteModelResponse* /*response*/) override {
-    return Serve(ServeDelete, backend_, context, request);
+    return Serve(Access::kWrite, ServeDelete, backend_, context, request);
   }
 
  private:

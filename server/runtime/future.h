@@ -7,7 +7,9 @@
 #include <utility>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
 #include "server/runtime/executor.h"
 
 namespace gradwire::server {
@@ -67,6 +69,14 @@ class Future {
  private:
   std::shared_ptr<FutureState<T>> state_ = std::make_shared<FutureState<T>>();
 };
+
+// Blocks, so never on the executor or on gRPC's threads. `T` is a Status or a StatusOr.
+template <typename T>
+T WaitFor(Future<T> future) {
+  const auto ready = std::make_shared<absl::Notification>();
+  if (future.NotifyWhenReady([ready] { ready->Notify(); })) ready->WaitForNotification();
+  return future.Take().value_or(absl::InternalError("a future was ready with no value"));
+}
 
 // `co_await Await(future, executor)` gives the value. If it had to wait, it goes on there.
 template <typename T>

@@ -4,6 +4,8 @@
 #include <deque>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 
@@ -28,6 +30,14 @@ class Recent {
       values_.erase(order_.front());
       order_.pop_front();
     }
+  }
+
+  // Oldest first.
+  std::vector<std::pair<std::string, Value>> All() const {
+    std::vector<std::pair<std::string, Value>> all;
+    all.reserve(order_.size());
+    for (const std::string& key : order_) all.emplace_back(key, values_.at(key));
+    return all;
   }
 
  private:

@@ -154,6 +154,30 @@ void Model::Delete() {
   Install({}, "");
 }
 
+void Model::NoteChange() { revision_ = NextRank(); }
+
+Model::Saved Model::Save() const {
+  absl::MutexLock lock(mutex_);
+  return {kept_.back()->info, kept_.back()->pushed_at, keep_, pushes_.All(), revision_};
+}
+
+absl::Status Model::Restore(const Saved& saved, Bundle bundle, Reservation reservation) {
+  Snapshot snapshot{.info = saved.info,
+                    .all = SelectAll(*bundle.layout),
+                    .pushed_at = saved.pushed_at,
+                    .own_bytes = bundle.layout->plain_bytes()};
+  snapshot.info.kept_versions = {saved.info.version.number};
+  snapshot.bundle = std::make_shared<SharedBundle>(std::move(bundle));
+  snapshot.bundle->Advance(snapshot.bundle->end());
+  Kept kept = {std::make_shared<const Snapshot>(std::move(snapshot))};
+  reservation.MoveTo(account_);
+  GW_RETURN_IF_ERROR(SetFloor(kept, saved.keep, 0));
+  Install(std::move(kept), "");
+  absl::MutexLock lock(mutex_);
+  for (const auto& [request_id, answer] : saved.pushes) pushes_.Add(request_id, answer);
+  return absl::OkStatus();
+}
+
 SnapshotPtr Model::Draft(Snapshot next, size_t keep) const {
   ModelInfo& info = next.info;
   info.kept_versions.push_back(++info.version.number);
@@ -190,6 +214,7 @@ void Model::Install(Kept kept, const std::string& request_id) {
   DropEncodings();
   {
     absl::MutexLock lock(mutex_);
+    NoteChange();
     kept_.swap(kept);
     std::erase_if(retired_, [](const Retired& retired) { return retired.bundle.expired(); });
     for (const SnapshotPtr& old : kept) {

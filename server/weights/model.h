@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -40,6 +41,15 @@ class Model {
     virtual void OnDelete() = 0;
   };
 
+  // All of a model but its tensors. Of its versions, only the newest is saved.
+  struct Saved {
+    ModelInfo info;
+    uint64_t pushed_at = 0;
+    size_t keep = 1;
+    std::vector<std::pair<std::string, ModelInfo>> pushes;
+    uint64_t revision = 0;
+  };
+
   Model(std::string name, Executor& executor, MemoryBudget& memory);
 
   const std::string& name() const { return name_; }
@@ -47,6 +57,9 @@ class Model {
   Account& account() { return *account_; }
   // Raised by every new version, and by deletion.
   Signal& changed() { return changed_; }
+
+  // Is new whenever anything changes that a checkpoint holds. No other model has had it.
+  uint64_t revision() const { return revision_; }
 
   // Null before the first push and after deletion.
   SnapshotPtr current() const;
@@ -71,6 +84,9 @@ class Model {
   SnapshotPtr DraftStep(std::vector<Buffer> tensors, uint64_t own_bytes) const;
   void PublishStep(const SnapshotPtr& next);
   void Delete();
+  void NoteChange();
+  Saved Save() const;
+  absl::Status Restore(const Saved& saved, Bundle bundle, Reservation reservation);
 
  private:
   using Kept = std::deque<SnapshotPtr>;
@@ -89,6 +105,7 @@ class Model {
   const std::shared_ptr<Account> account_;
   Turns turns_;
   Signal changed_;
+  std::atomic<uint64_t> revision_ = 0;
 
   // Guarded by the turn.
   std::weak_ptr<Observer> observer_;

@@ -69,6 +69,13 @@ Future<absl::Status> ModelStore::Delete(std::string_view name) {
   return future;
 }
 
+absl::StatusOr<std::shared_ptr<Model>> ModelStore::Restore(const Model::Saved& saved, Bundle bundle,
+                                                           Reservation reservation) {
+  GW_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, FindOrAdd(saved.info.name));
+  GW_RETURN_IF_ERROR(model->Restore(saved, std::move(bundle), std::move(reservation)));
+  return model;
+}
+
 void ModelStore::MakeRoom(Claimant claimant) {
   std::vector<std::shared_ptr<Model>> models;
   {

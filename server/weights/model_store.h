@@ -41,6 +41,10 @@ class ModelStore {
   Future<absl::StatusOr<PushResult>> Push(PushOrder order, Bundle bundle, Reservation reservation);
   Future<absl::Status> Delete(std::string_view name);
 
+  // Before the server listens.
+  absl::StatusOr<std::shared_ptr<Model>> Restore(const Model::Saved& saved, Bundle bundle,
+                                                 Reservation reservation);
+
   // Frees what can be spared for `claimant`, a step at a time: call it while one waits.
   void MakeRoom(Claimant claimant);
 

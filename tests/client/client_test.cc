@@ -122,6 +122,24 @@ TEST_F(ClientTest, AWorkerThatTakesNoWeightsPullsThemLater) {
   EXPECT_FALSE(optimizer.Pull().value());
 }
 
+TEST_F(ClientTest, MovesAnOptimizersState) {
+  OneTensor first(0);
+  OneTensor second(0);
+  OptimizerOptions options = PlainSgd();
+  options.training.groups[0].algorithm = Sgd{.momentum = 0.5};
+  ASSERT_TRUE(
+      client_.NewOptimizer("first", first.targets(), options)->Step(OneTensor(8).sources()).ok());
+  const Snapshot state = client_.GetOptimizerState("first").value();
+  EXPECT_EQ(state.tensors.at(0).spec.name, "momentum_buffer/w");
+
+  Optimizer optimizer = client_.NewOptimizer("second", second.targets(), options).value();
+  const std::vector<TensorView> views(state.tensors.begin(), state.tensors.end());
+  EXPECT_FALSE(client_.SetOptimizerState("second", views, state.model.version)->accepted);
+  EXPECT_TRUE(client_.SetOptimizerState("second", views, optimizer.version())->accepted);
+  ASSERT_TRUE(optimizer.Step(OneTensor(0).sources()).ok());
+  EXPECT_TRUE(second.Holds(-4));
+}
+
 TEST_F(ClientTest, AllReduces) {
   auto other =
       std::async([&] { return NewClient().AllReduce("g", OneTensor(1).sources(), {{2}}); });

@@ -25,7 +25,7 @@ def test_status_shows_whom_the_round_waits_for(api):
     _members = [api.join("a"), api.join("slow")]
     api.start_step(ZERO, "a")
     assert re.search(
-        r"^m +1 +0 +1 +4 B +a, slow +1 of 2 in .* waits for slow$", gradwire(api, "status"), re.M
+        r"^m +1 +- +0 +1 +4 B +a, slow +1 of 2 in .* waits for slow$", gradwire(api, "status"), re.M
     )
     status = json.loads(gradwire(api, "status", "--json"))
     (model,) = status["models"]

@@ -238,12 +238,6 @@ def test_a_server_that_lost_the_model_leaves_the_weights_alone(start, connect):
     assert_same(model, trained, rtol=0, atol=0)
 
 
-def stepped(model):
-    adam = optim.Adam(model.parameters())
-    train(model, adam, [torch.randn(1, 5)])
-    return adam
-
-
 class Custom(optim.SGD):
     pass
 
@@ -265,14 +259,30 @@ def test_what_the_server_cannot_step_is_refused(client, make, words):
         client.optimizer("m", model, make(model))
 
 
-def test_state_is_never_dropped_in_silence(client):
-    model = network()
-    with pytest.raises(gradwire.UnsupportedError, match="state would be lost"):
-        client.optimizer("m", model, stepped(model))
-    optimizer = client.optimizer("m", model, optim.Adam(model.parameters()))
-    for call in optimizer.state_dict, lambda: optimizer.load_state_dict({}):
-        with pytest.raises(gradwire.UnsupportedError, match="state is on the server"):
-            call()
+def test_a_failed_step_under_grad_scaler_does_not_scale_the_next(client):
+    model, scaler = nn.ParameterList([torch.zeros(1)]), torch.amp.GradScaler("cpu")
+    optimizer = client.optimizer("m", model, optim.SGD(model.parameters(), 1))
+    scaler.scale(model[0].sum()).backward()
+    with pytest.raises(gradwire.InvalidArgumentError):
+        scaler.step(optimizer, weight=-1)
+    optimizer.zero_grad()
+    scaler.scale(model[0].sum()).backward()
+    scaler.step(optimizer)
+    assert model[0].item() == -1
+
+
+def test_local_changes_are_followed_or_warned_of(client, recwarn):
+    model = nn.ParameterList([torch.zeros(1)])
+    model[0].grad, local = torch.ones(1), optim.SGD(model.parameters(), 1)
+    optimizer = client.optimizer("m", model, client.optimizer("m", model, local))
+    local.load_state_dict(local.state_dict())
+    optimizer.param_groups[0]["lr"] = 2
+    optimizer.step()
+    optimizer.step()
+    assert (model[0].item(), list(recwarn)) == (-4, [])
+    model.load_state_dict({"0": torch.ones(1)})
+    with pytest.warns(UserWarning, match="load weights before wrapping"):
+        optimizer.step()
 
 
 def test_a_worker_with_other_settings_is_refused_and_leaves(api, pair):

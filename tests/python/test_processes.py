@@ -94,6 +94,27 @@ def test_a_forked_child_is_told_to_spawn_and_the_parent_goes_on(api):
     assert (output.split(), errors) == (["True", "True", "True", "0", "7"], "")
 
 
+def test_calls_and_connections_leave_nothing_behind(api):
+    program = """
+        import os
+        def use(client):
+            client.replay("r", 1).put({"x": [1]})
+            next(iter(client.replay("r").batches(1, framework="numpy")))
+            for _ in range(50):
+                client.replay("r").sample(1, framework="numpy")
+        for _ in range(3):
+            for _ in range(15):
+                with gradwire.connect() as client:
+                    use(client)
+            print(len(os.listdir("/proc/self/fd")), open("/proc/self/statm").read().split()[1])
+        """
+    _, (files, pages), (later_files, later_pages) = (
+        map(int, line.split()) for line in output_of(python(api, program))[0].splitlines()
+    )
+    assert later_files - files < 5
+    assert (later_pages - pages) * 4096 < 6 << 20
+
+
 def test_the_client_needs_no_torch(api):
     program = """
         import sys
@@ -127,6 +148,14 @@ def test_the_ddp_hook_equals_ddps_own_all_reduce(api, group, tmp_path):
             if all(finite):
                 for ours, theirs in zip(hooked.parameters(), stock.parameters()):
                     torch.testing.assert_close(ours.grad, theirs.grad)
+        partly = nn.ModuleList([nn.Linear(999, 999), nn.Linear(1, 1)])
+        partly.forward = partly[1].forward
+        skipping = DistributedDataParallel(
+            partly, find_unused_parameters=True, skip_all_reduce_unused_params=True, bucket_cap_mb=1
+        )
+        gradwire.connect().register_ddp_hook(group + "-skipping", skipping)
+        skipping(torch.full((1,), 1.0 + 2 * rank)).sum().backward()
+        assert partly[1].weight.grad.item() == 2
         torch.distributed.destroy_process_group()
         """
     for process in [python(api, program, rank, str(tmp_path / "store"), group) for rank in "01"]:

@@ -63,6 +63,10 @@ def test_an_acknowledgement_that_did_not_count_raises(client):
     eventually(lambda: queue.info().lent == 0)
     with pytest.raises(gradwire.TimedOutError, match="lease"):
         items.ack()
+    with pytest.raises(gradwire.ClosedError, match="given back"):
+        items.ack()
+    with pytest.raises(gradwire.InvalidArgumentError, match="max_items cannot be 0"):
+        queue.drain(0)
 
 
 def test_a_full_queue_makes_producers_wait(client):
@@ -158,6 +162,11 @@ def test_the_writer_keeps_its_rows_when_a_put_fails(client):
     with writer:
         writer.add({"x": 3})
     assert set(replay.sample(99).tensors["x"].tolist()) == {1, 2, 3}
+    writer = replay.writer(1)
+    with pytest.raises(gradwire.InvalidArgumentError, match="given up these 1 rows"):
+        writer.add({"x": 0.5})
+    writer.add({"x": 4})
+    assert len(replay) == 4
 
 
 @pytest.mark.parametrize("workers", [0, 2])

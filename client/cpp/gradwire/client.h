@@ -24,6 +24,23 @@
 
 namespace gradwire {
 
+// Paths of PEM files.
+struct Tls {
+  // Empty: the system's certificate authorities.
+  std::string ca;
+  // For a server that asks for the client's own.
+  std::string cert;
+  std::string key;
+  // The name in the server's certificate, if that is not the address's host.
+  std::string server_name;
+};
+
+// Told the bytes moved so far and in all.
+using Progress = std::function<void(uint64_t done, uint64_t total)>;
+// Told a version's specs before any of its bytes, and says where each tensor goes.
+using Placement = std::function<absl::StatusOr<std::vector<MutableTensorView>>(
+    const ModelInfo&, std::span<const TensorSpec>)>;
+
 struct ClientOptions {
   // Rounds are summed in the order of their workers' names, so fixed names give repeatable bits.
   // Empty: the host's name, the process id and a random part.
@@ -36,6 +53,10 @@ struct ClientOptions {
   Seconds keepalive{10};
   // Has glibc keep some freed memory, for the whole process. Large transfers are slower without.
   bool keep_freed_memory = true;
+  // Empty: $GRADWIRE_TOKEN.
+  std::string token;
+  // Unset: $GRADWIRE_TLS_CA, $GRADWIRE_CLIENT_CERT and $GRADWIRE_CLIENT_KEY, or with none, no TLS.
+  std::optional<Tls> tls;
 };
 
 struct PushOptions {
@@ -47,6 +68,7 @@ struct PushOptions {
   // 0 leaves it as it is; a new model keeps 1.
   uint32_t keep_versions = 0;
   Encoding compression = Encoding::kNone;
+  Progress progress;
 };
 
 struct PullOptions {
@@ -59,6 +81,7 @@ struct PullOptions {
   // Empty: all.
   std::vector<std::string> names;
   Encoding compression = Encoding::kNone;
+  Progress progress;
 };
 
 struct AllReduceOptions {
@@ -107,6 +130,10 @@ class Client {
                                                     std::span<const MutableTensorView> tensors,
                                                     const PullOptions& options = {}) const;
 
+  // For a caller who does not know the tensors beforehand. A retry calls `place` again.
+  absl::StatusOr<std::optional<ModelInfo>> PullTo(std::string_view model, const Placement& place,
+                                                  const PullOptions& options = {}) const;
+
   // Calls `on_version` with the current version and then newer ones, until it returns false.
   absl::Status Watch(std::string_view model,
                      const std::function<bool(const ModelInfo&)>& on_version) const;
@@ -120,6 +147,13 @@ class Client {
                                          const OptimizerOptions& options) const;
   absl::StatusOr<ConfigureResult> Configure(std::string_view model, const Training& training,
                                             bool replace = false) const;
+
+  // The tensors are named as reduce.proto says, such as "exp_avg/fc.weight".
+  absl::StatusOr<Snapshot> GetOptimizerState(std::string_view model) const;
+  // Not accepted unless `expected` is the current version.
+  absl::StatusOr<PushResult> SetOptimizerState(std::string_view model,
+                                               std::span<const TensorView> state,
+                                               const Version& expected) const;
 
   absl::StatusOr<Reduced> AllReduce(std::string_view group, std::span<const TensorView> tensors,
                                     const AllReduceOptions& options) const;
@@ -141,6 +175,8 @@ class Client {
   absl::Status DeleteTable(std::string_view name) const;
 
   absl::StatusOr<ServerStatus> GetStatus() const;
+  // Has the server save a model now.
+  absl::StatusOr<SavedModel> Checkpoint(std::string_view model) const;
 
   // Ends every call on this connection, blocked or yet to come, with CANCELLED.
   void Close() const;

@@ -22,6 +22,7 @@ struct QueueOptions {
   uint64_t capacity = 0;
   uint64_t max_bytes = 0;
   bool drop_oldest = false;
+  bool durable = false;
 };
 
 struct PutOptions {

@@ -24,6 +24,7 @@ struct ReplayOptions {
   uint64_t capacity = 0;
   uint64_t max_bytes = 0;
   double alpha = 0;
+  bool durable = false;
 };
 
 struct SampleOptions {

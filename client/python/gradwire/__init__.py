@@ -4,6 +4,7 @@ from gradwire._connect import connect
 from gradwire.batches import Batches
 from gradwire.client import Client
 from gradwire.errors import (
+    AccessError,
     ClosedError,
     ConflictError,
     Error,
@@ -25,17 +26,22 @@ from gradwire.results import (
     PushResult,
     Reduced,
     RoundRecord,
+    SavedModel,
     ServerStatus,
     Snapshot,
     StepResult,
     TableInfo,
     Version,
 )
+from gradwire.tls import Tls
 from gradwire.writer import Writer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AccessError",
+    "Tls",
+    "SavedModel",
     "Batch",
     "Batches",
     "Client",

@@ -6,15 +6,18 @@ import secrets
 import socket
 
 from gradwire import _messages, _process
-from gradwire._connection import Connection
+from gradwire._connection import Connection, Settings
 from gradwire.client import Client
 from gradwire.errors import InvalidArgumentError
+from gradwire.tls import FilePath, Tls
 
 
 def connect(
     address: str | None = None,
     *,
     worker: str | None = None,
+    token: str | None = None,
+    tls: bool | FilePath | Tls | None = None,
     connect_timeout: float = 30,
     retry_timeout: float = 60,
     keepalive: float = 10,
@@ -24,6 +27,9 @@ def connect(
 
     worker: This worker's name. Rounds are summed in name order, so fixed names give repeatable
         bits. By default the host's name, the process id and a random part.
+    token: A bearer token. By default $GRADWIRE_TOKEN.
+    tls: True, the path of a CA's certificate, or a `Tls`. By default $GRADWIRE_TLS_CA,
+        $GRADWIRE_CLIENT_CERT and $GRADWIRE_CLIENT_KEY, or with none of them, no TLS.
     connect_timeout: How long to wait for the server now.
     retry_timeout: How long a call goes on retrying once the server is out of reach.
     keepalive: The server is pinged this often, and has as long to answer.
@@ -36,12 +42,15 @@ def connect(
         raise _messages.invalid(
             f"the server's address, {address!r}, is not HOST:PORT, such as '127.0.0.1:50051'"
         )
-    connection = Connection(
+    settings = Settings(
         address.strip(),
         _worker_name(worker),
         _messages.seconds("retry_timeout", retry_timeout),
         _messages.seconds("keepalive", keepalive),
+        _tls(tls),
+        _token(token),
     )
+    connection = Connection(settings)
     if keep_freed_memory:
         _process.keep_freed_memory()
     try:
@@ -50,6 +59,23 @@ def connect(
         connection.close()
         raise
     return Client(connection)
+
+
+def _tls(given: bool | FilePath | Tls | None) -> Tls | None:
+    if given is None:
+        names = "GRADWIRE_TLS_CA", "GRADWIRE_CLIENT_CERT", "GRADWIRE_CLIENT_KEY"
+        files = [os.environ.get(name) for name in names]
+        return Tls(*files) if any(files) else None
+    if isinstance(given, bool):
+        return Tls() if given else None
+    return given if isinstance(given, Tls) else Tls(given)
+
+
+def _token(given: str | None) -> str:
+    token = os.environ.get("GRADWIRE_TOKEN", "") if given is None else given
+    if isinstance(token, str) and (found := re.fullmatch(r"\ufeff?\s*([!-~]*)\s*", token)):
+        return found[1]
+    raise _messages.invalid("a token is a str of printable ASCII with no spaces: give it alone")
 
 
 def _worker_name(given: object) -> str:

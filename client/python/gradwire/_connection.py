@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import random
 import secrets
@@ -20,6 +21,7 @@ from gradwire import _messages, _process, errors
 from gradwire._framing import CHUNK_BYTES
 from gradwire._grpc_transport import GrpcTransport
 from gradwire._transport import Meter, Placement, Response, Stream, Transport, Upload
+from gradwire.tls import Tls
 from gradwire.v1 import weights_pb2
 
 T = TypeVar("T")
@@ -41,6 +43,8 @@ _ERRORS: dict[str, type[errors.Error]] = {
     "ABORTED": errors.ConflictError,
     "DEADLINE_EXCEEDED": errors.TimedOutError,
     "RESOURCE_EXHAUSTED": errors.LimitError,
+    "UNAUTHENTICATED": errors.AccessError,
+    "PERMISSION_DENIED": errors.AccessError,
     "UNIMPLEMENTED": errors.UnsupportedError,
     "UNAVAILABLE": errors.UnavailableError,
     # The server cancels a call when a stuck write keeps it from sending a status.
@@ -48,24 +52,38 @@ _ERRORS: dict[str, type[errors.Error]] = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    address: str
+    worker: str
+    retry_timeout: float
+    keepalive: float
+    tls: Tls | None
+    token: str = dataclasses.field(repr=False)
+
+
 class Connection:
     """Thread-safe."""
 
-    def __init__(self, address: str, worker: str, retry_timeout: float, keepalive: float) -> None:
-        self.address = address
-        self.worker = worker
-        self.retry_timeout = retry_timeout
-        self._keepalive = keepalive
-        self._branches: weakref.WeakSet[Connection] = weakref.WeakSet()
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.address, self.worker = settings.address, settings.worker
+        self.retry_timeout = settings.retry_timeout
         self.closed = threading.Event()
-        self._channel = _process.open_channel(address, _channel_options(keepalive))
-        self._transport: Transport = GrpcTransport(self._channel, _translate)
+        self._branches: weakref.WeakSet[Connection] = weakref.WeakSet()
+        options: dict[str, Any] = _channel_options(settings.keepalive)
+        if settings.tls and settings.tls.server_name:
+            options["grpc.ssl_target_name_override"] = settings.tls.server_name
+        credentials = settings.tls.credentials() if settings.tls else None
+        self._channel = _process.open_channel(self.address, options, credentials)
+        self._headers = [("authorization", f"Bearer {settings.token}")] if settings.token else []
+        self._transport: Transport = GrpcTransport(self._channel, self._headers, _translate)
         self._request_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count(1))
         self.close = weakref.finalize(self, _close, self._channel, self.closed, self._branches)
 
-    def __reduce__(self) -> tuple[type[Connection], tuple[str, str, float, float]]:
+    def __reduce__(self) -> tuple[type[Connection], tuple[Settings]]:
         """A copy, as in a spawned process, connects anew."""
-        return Connection, (self.address, self.worker, self.retry_timeout, self._keepalive)
+        return Connection, (self._settings,)
 
     def branch(self) -> Connection:
         """Another connection, which is closed with this one or sooner."""
@@ -77,13 +95,14 @@ class Connection:
         probe = weights_pb2.ListModelsRequest(page_size=1).SerializeToString()
         call = self._channel.unary_unary("/gradwire.v1.Weights/ListModels")
         try:
-            call(probe, timeout=timeout, wait_for_ready=True)
+            call(probe, timeout=timeout, wait_for_ready=True, metadata=self._headers)
         except grpc.RpcError as failure:
             error = _translate(failure)
             if isinstance(error, errors.UnsupportedError | errors.TimedOutError):
                 raise errors.UnavailableError(
                     f"no Gradwire server answered at {self.address} within {timeout:g} s: start "
-                    "gradwire-server there, or check the address and its --listen"
+                    "gradwire-server there, or check the address, its --listen, and that both "
+                    "ends agree on TLS"
                 ) from None
             if not is_worth_retrying(error):
                 raise error from None
@@ -224,11 +243,9 @@ def _close(channel: grpc.Channel, closed: threading.Event, branches: Iterable[Co
 
 
 def _channel_options(keepalive: float) -> dict[str, int]:
-    """But for the first, those of the C++ client, which gives the reasons."""
+    """Those of the C++ client, which gives the reasons."""
     keepalive_ms = round(min(max(keepalive * 1e3, 1), 1e9))
     return {
-        # Responses are read on the caller's thread, with no hand-over.
-        "SingleThreadedUnaryStream": 1,
         "grpc.http2.bdp_probe": 0,
         "grpc.http2.lookahead_bytes": CHUNK_BYTES + (64 << 10),
         "grpc.http2.max_frame_size": 4 << 20,

@@ -40,6 +40,7 @@ class _Buckets:
         # By parameter, because DDP regroups its buckets after the first iteration.
         self._names = {id(tensor): name for name, tensor in model.module.named_parameters()}
         self._average_in_place = average_in_place
+        self.may_skip_last = getattr(model, "skip_all_reduce_unused_params", False)
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._pending: list[concurrent.futures.Future[None]] = []
         # A daemon, unlike an executor's thread, does not hold up the exit after Ctrl-C.
@@ -84,7 +85,7 @@ def _hook(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     state.start(bucket)
     # DDP reads no bucket before it has handed over the last. Waiting here, and not in its own
     # code, lets Ctrl-C through and keeps an error's class.
-    if bucket.is_last():
+    if bucket.is_last() or state.may_skip_last:
         state.finish()
     averaged: torch.futures.Future[torch.Tensor] = torch.futures.Future()
     averaged.set_result(bucket.buffer())

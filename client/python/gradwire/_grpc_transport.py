@@ -22,7 +22,13 @@ _PREFIX = "/gradwire.v1."
 
 
 class GrpcTransport:
-    def __init__(self, channel: grpc.Channel, translate: Callable[[Any], Error]) -> None:
+    def __init__(
+        self,
+        channel: grpc.Channel,
+        headers: Sequence[tuple[str, str]],
+        translate: Callable[[Any], Error],
+    ) -> None:
+        self._headers = headers
         self._translate = translate
         # With no serializers, messages are plain bytes.
         self._send_one = functools.cache(channel.unary_stream)
@@ -31,9 +37,12 @@ class GrpcTransport:
     def call(self, method: str, upload: Upload) -> _Stream:
         frames = _frames(upload)
         first = next(frames)
-        # The wire is the same either way, but a stream of requests costs gRPC two more threads.
+        # The wire is the same either way, but a stream of requests costs gRPC another thread.
         if first.last:
-            return _Stream(self._send_one(_PREFIX + method)(first.message), self._translate)
+            return _Stream(
+                self._send_one(_PREFIX + method)(first.message, metadata=self._headers),
+                self._translate,
+            )
         return self.open(method, itertools.chain([first], frames), None)
 
     def open(self, method: str, *queued: Iterator[_framing.Frame] | None) -> _Stream:
@@ -41,7 +50,9 @@ class GrpcTransport:
         for frames in queued:
             outbox.put(frames)
         return _Stream(
-            self._send_many(_PREFIX + method)(outbox.messages()), self._translate, outbox
+            self._send_many(_PREFIX + method)(outbox.messages(), metadata=self._headers),
+            self._translate,
+            outbox,
         )
 
 

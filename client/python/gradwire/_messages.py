@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
 import operator
 import reprlib
 import time
@@ -103,10 +104,19 @@ def whole(count: float | None) -> float | None:
     return int(count) if isinstance(count, float) and count.is_integer() else count
 
 
+def count(keyword: str, value: Any) -> int | None:
+    """For a field whose 0 means something else, which a caller's 0 must not."""
+    if value is not None and not (
+        isinstance(value := whole(value), numbers.Integral) and int(value) > 0
+    ):
+        raise invalid(f"{keyword} cannot be {value!r}: give a count from 1, or None")
+    return None if value is None else int(value)
+
+
 def version(value: results.Version | int | None) -> tensor_pb2.Version | None:
     if isinstance(value, results.Version):
         return build(tensor_pb2.Version, number=value.number, epoch=value.epoch)
-    if value is None or isinstance(value, int):
+    if value is None or isinstance(value, numbers.Integral):
         return None if value is None else build(tensor_pb2.Version, number=value)
     raise invalid(f"a version cannot be a {type(value).__name__}: pass a result's `.version`")
 
@@ -114,9 +124,7 @@ def version(value: results.Version | int | None) -> tensor_pb2.Version | None:
 def round_policy(
     workers: int | None, min_workers: int | None, timeout: float | None, sum: bool
 ) -> reduce_pb2.RoundPolicy:
-    for keyword, value in ("workers", workers), ("min_workers", min_workers):
-        if value is not None and not (hasattr(value, "__index__") and value > 0):
-            raise invalid(f"{keyword} cannot be {value!r}: give a count from 1, or None")
+    workers, min_workers = count("workers", workers), count("min_workers", min_workers)
     timeout_message = duration("timeout", timeout)
     return build(
         reduce_pb2.RoundPolicy, size=workers, min_size=min_workers, timeout=timeout_message, sum=sum
@@ -126,6 +134,8 @@ def round_policy(
 def contributor(
     worker: str, request_id: str, weight: float, metrics: Mapping[str, Any] | None
 ) -> reduce_pb2.Contributor:
+    if not isinstance(metrics or {}, Mapping):
+        raise invalid('metrics must be a dict, such as {"loss": loss}')
     return build(
         reduce_pb2.Contributor,
         worker=worker,

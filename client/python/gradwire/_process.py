@@ -5,7 +5,7 @@ import functools
 import os
 import platform
 import weakref
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
@@ -31,12 +31,16 @@ def check_not_forked() -> None:
         )
 
 
-def open_channel(address: str, options: dict[str, int]) -> grpc.Channel:
+def open_channel(
+    address: str, options: dict[str, Any], credentials: grpc.ChannelCredentials | None
+) -> grpc.Channel:
     global _grpc_process
     check_not_forked()
     _grpc_process = os.getpid()
     # gRPC's own fork handlers cannot run while a call is open, and log that at every fork.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    if credentials:
+        return keep_from_children(grpc.secure_channel(address, credentials, list(options.items())))
     return keep_from_children(grpc.insecure_channel(address, list(options.items())))
 
 

@@ -36,11 +36,11 @@ def check_supported(module: torch.nn.Module, optimizer: torch.optim.Optimizer) -
     for option in optimizer.defaults:
         if option not in known_options and any(group[option] for group in optimizer.param_groups):
             raise UnsupportedError(f"the server's {name} has no option {option!r}: {_INSTEAD}")
+
+
+def has_stepped(optimizer: torch.optim.Optimizer) -> bool:
     # Adagrad has state before its first step.
-    if any(state and state.get("step", 1) > 0 for state in optimizer.state.values()):
-        raise UnsupportedError(
-            f"this {name} has taken steps, and its state would be lost: wrap a new one"
-        )
+    return any(state and state.get("step", 1) > 0 for state in optimizer.state.values())
 
 
 def count_parameters(optimizer: torch.optim.Optimizer) -> list[int]:

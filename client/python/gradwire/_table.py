@@ -38,8 +38,10 @@ class Table:
         request = _messages.build(data_pb2.GetTableRequest, table=self.name, **fields)
         return self._connection.ask("Data/GetTable", request, data_pb2.GetTableResponse)
 
-    def _open(self, kind: str, capacity: int | None, max_bytes: int | None, **own: Any) -> None:
-        if capacity is None and not max_bytes and not any(own.values()):
+    def _open(
+        self, kind: str, capacity: int | None, max_bytes: int | None, durable: bool, **own: Any
+    ) -> None:
+        if capacity is None and not any([max_bytes, durable, *own.values()]):
             if (found := self._get().table.settings.WhichOneof("kind")) != kind:
                 raise ConflictError(
                     f"table {self.name!r} is a {found}: open it with client.{found}",
@@ -50,6 +52,7 @@ class Table:
             data_pb2.TableSettings,
             capacity=_messages.whole(capacity),
             max_bytes=_messages.whole(max_bytes),
+            durable=durable,
             **{kind: own},
         )
         request = _messages.build(data_pb2.CreateTableRequest, table=self.name, settings=settings)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from gradwire import _dtypes, _messages, _settings, _weights
+from gradwire import _dtypes, _messages, _server_state, _settings, _weights
 from gradwire._connection import Connection, expect
 from gradwire._options import TrainingOptions
 from gradwire._placement import Into
@@ -38,6 +39,7 @@ class Trainee:
         if unknown := options.keys() - TrainingOptions.__annotations__:
             known = ", ".join(TrainingOptions.__annotations__)
             raise TypeError(f"there is no keyword {min(unknown)!r}: the options are {known}")
+        optimizer = optimizer._optimizer if isinstance(optimizer, Trainee) else optimizer
         _settings.check_supported(module, optimizer)
         self._connection = connection
         self._module = module
@@ -58,6 +60,11 @@ class Trainee:
         try:
             self._held = self._push_or_load(name, slots)
             self._configure(training, options.get("replace", False))
+            # A model that has taken steps has the state to go with its weights.
+            if self.steps == 0 and _settings.has_stepped(optimizer):
+                _server_state.send(
+                    connection, self._held, module, optimizer, optimizer.state_dict()
+                )
         except BaseException:
             self.close()
             raise
@@ -83,6 +90,21 @@ class Trainee:
         fields: dict[str, Any] = {"model": held.name, "have": _messages.version(held.version)}
         self._held = _weights.pull(self._connection, weights, wait, progress, held.id, **fields)
         return weights.specs is not None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The server's state, as the local optimizer would give it. Its tensors are on the CPU."""
+        return _server_state.fetch(self._connection, self._held, self._module, self._optimizer)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Replaces the server's state, for every worker, and this worker's settings."""
+        local = self._optimizer
+        if not _server_state.send(self._connection, self._held, self._module, local, state_dict):
+            raise ConflictError(
+                f"model {self._held.name!r} has moved on from version {self.version.number}, and "
+                "keeps its state: load it before any worker steps, or call pull first"
+            )
+        for group, saved in zip(local.param_groups, state_dict["param_groups"], strict=True):
+            group.update(copy.deepcopy({k: v for k, v in saved.items() if k != "params"}))
 
     def close(self) -> None:
         """Leaves the model, so that no round waits for this worker."""
@@ -193,7 +215,7 @@ class Trainee:
             ),
             max_staleness=options.get("max_staleness"),
             clip_norm=options.get("clip_norm"),
-            max_steps=options.get("max_steps"),
+            max_steps=_messages.count("max_steps", options.get("max_steps")),
         )
 
     def _configure(self, training: reduce_pb2.Training, replace: bool) -> None:

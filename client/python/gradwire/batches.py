@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 class Batches:
     """An endless series of samples, each drawn while the ones before are in use.
 
-    Made by `Replay.batches`. `beta` may be changed at any time. A seed rises by 1 with each batch.
+    Made by `Replay.batches`. A seed rises by 1 with each batch. `beta` may be changed at any time,
+    but a DataLoader's worker processes keep the one that they started with.
     """
 
     def __init__(self, replay: Replay, size: int, prefetch: int, options: dict[str, Any]) -> None:

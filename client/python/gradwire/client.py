@@ -21,6 +21,7 @@ from gradwire.results import (
     PushResult,
     Reduced,
     RoundRecord,
+    SavedModel,
     ServerStatus,
     Snapshot,
     TableInfo,
@@ -114,7 +115,9 @@ class Client:
         request_id: str | None = None,
         progress: Progress = False,
     ) -> Reduced:
-        """The weighted mean or sum of each tensor over those who sent it. Integers get the maximum.
+        """The weighted mean or sum of each tensor over those who sent it.
+
+        Unless `sum` is set, integers get the maximum.
 
         workers: None is elastic: this worker joins the group, and stays as if by `join`.
         into: Where to put the result, such as `tensors` itself. By default, in new tensors.
@@ -337,13 +340,15 @@ class Client:
         *,
         max_bytes: int | None = None,
         drop_oldest: bool = False,
+        durable: bool = False,
     ) -> Queue:
         """Creates a queue, unless it exists with these settings. With none, it must exist.
 
         drop_oldest: When it is full, drop items instead of making producers wait.
+        durable: What was acknowledged survives a crash of the server.
         """
         queue = Queue(self._connection, name)
-        queue._open("queue", capacity, max_bytes, drop_oldest=drop_oldest)
+        queue._open("queue", capacity, max_bytes, durable, drop_oldest=drop_oldest)
         return queue
 
     def replay(
@@ -353,13 +358,14 @@ class Client:
         *,
         max_bytes: int | None = None,
         alpha: float = 0,
+        durable: bool = False,
     ) -> Replay:
         """Creates a replay, unless it exists with these settings. With none, it must exist.
 
         alpha: A row is drawn in proportion to priority ** alpha. 0: uniformly.
         """
         replay = Replay(self._connection, name)
-        replay._open("replay", capacity, max_bytes, alpha=alpha)
+        replay._open("replay", capacity, max_bytes, durable, alpha=alpha)
         return replay
 
     def list_tables(self) -> list[TableInfo]:
@@ -387,6 +393,12 @@ class Client:
             elif kind:
                 fields[f"{kind}s"].append(_messages.result_of(getattr(part, kind)))
         return ServerStatus(**fields)
+
+    def checkpoint(self, name: str) -> SavedModel:
+        """Has the server save a model now, with its optimizer's state."""
+        request = build(admin_pb2.CheckpointRequest, model=name)
+        saved = self._connection.ask("Admin/Checkpoint", request, admin_pb2.CheckpointResponse)
+        return SavedModel(**_messages.fields_of(saved))
 
     def close(self) -> None:
         """Leaves every model and group, and ends every call with ClosedError."""

@@ -26,7 +26,7 @@ class TimedOutError(Error, TimeoutError):
 
 
 class LimitError(Error):
-    """The call would pass one of the server's limits, or a queue is full."""
+    """The call would pass one of the server's limits, or a queue or the disk is full."""
 
 
 class UnsupportedError(Error, NotImplementedError):
@@ -35,6 +35,10 @@ class UnsupportedError(Error, NotImplementedError):
 
 class UnavailableError(Error, ConnectionError):
     """The server could not be reached in time."""
+
+
+class AccessError(Error, PermissionError):
+    """The token is missing, unknown, or read-only."""
 
 
 class ClosedError(Error):

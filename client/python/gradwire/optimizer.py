@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,11 @@ from gradwire._torch_tensors import gradient_of
 from gradwire._training import Trainee
 from gradwire.errors import UnsupportedError
 from gradwire.results import Outcome, StepResult
+
+_OVERWRITTEN = (
+    "parameters were changed on this worker, and the server's will replace them. To keep such a "
+    "change, load weights before wrapping the optimizer, or publish them with client.push"
+)
 
 
 class Optimizer(Trainee, torch.optim.Optimizer):
@@ -37,8 +43,27 @@ class Optimizer(Trainee, torch.optim.Optimizer):
         options: TrainingOptions,
     ) -> None:
         Trainee.__init__(self, connection, name, module, optimizer, options)
-        torch.optim.Optimizer.__init__(self, optimizer.param_groups, optimizer.defaults)
-        self.param_groups = optimizer.param_groups
+        torch.optim.Optimizer.__init__(self, [{"params": []}], self._optimizer.defaults)
+        self._watched = [each for group in self.param_groups for each in group["params"]]
+        self._writes = self._count_writes()
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        # The base class starts by setting none, and adding one with no parameters.
+        self._optimizer.param_groups = groups or self._optimizer.param_groups
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not (isinstance(param_group["params"], list) and not param_group["params"]):
+            self._optimizer.add_param_group(param_group)
+
+    def pull(self, *, wait: float = 0, progress: Progress = False) -> bool:
+        if loaded := super().pull(wait=wait, progress=progress):
+            self._writes = self._count_writes()
+        return loaded
 
     def step(  # type: ignore[override]
         self,
@@ -65,27 +90,32 @@ class Optimizer(Trainee, torch.optim.Optimizer):
             self._unscale(float(scale))
         # A scheduler warns unless it sees this on the optimizer that it was given.
         self._optimizer._opt_called = True  # type: ignore[attr-defined]
-        result = self._exchange(
-            gradient_of, 0 if overflowed else weight, metrics, reply, request_id, progress
-        )
+        if self._count_writes() != self._writes:
+            warnings.warn(_OVERWRITTEN, stacklevel=3)
+        try:
+            result = self._exchange(
+                gradient_of, 0 if overflowed else weight, metrics, reply, request_id, progress
+            )
+        except BaseException:
+            # GradScaler would leave these behind, and scale the next step by both.
+            for left in "grad_scale", "found_inf":
+                vars(self).pop(left, None)
+            raise
+        finally:
+            self._writes = self._count_writes()
         if overflowed and result.outcome in (Outcome.APPLIED, Outcome.ACCEPTED, Outcome.SKIPPED):
             reason = "GradScaler found a gradient that is not finite"
             return dataclasses.replace(result, outcome=Outcome.NOT_FINITE, reason=reason)
         return result
-
-    def state_dict(self) -> dict[str, Any]:
-        raise UnsupportedError(
-            "the optimizer's state is on the server, and cannot be read: save the model's weights"
-        )
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        raise UnsupportedError("the optimizer's state is on the server, and cannot be written")
 
     def __getstate__(self) -> dict[str, Any]:
         raise UnsupportedError(
             "an optimizer holds a connection, and cannot be copied or pickled: "
             "call client.optimizer in each process"
         )
+
+    def _count_writes(self) -> int:
+        return sum(each._version for each in self._watched)
 
     @torch.no_grad()
     def _unscale(self, scale: float) -> None:

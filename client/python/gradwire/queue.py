@@ -48,18 +48,18 @@ class Loan(list[Item]):
         self._owed = {item.id for item in items}
         self._end = weakref.finalize(self, stream.close)
 
-    def ack(self, items: Item | Iterable[Item] | None = None) -> None:
+    def ack(self, items: Item | int | Iterable[Item | int] | None = None) -> None:
         """Removes these items from the queue, or all of them.
 
         Only `close`, or acknowledging the last, confirms that it did.
         """
-        items = [items] if isinstance(items, Item) else items
-        ids = list(self._owed) if items is None else [item.id for item in items]
+        chosen = [items] if isinstance(items, Item | int) else items
+        ids = [*self._owed] if chosen is None else [getattr(item, "id", item) for item in chosen]
         if self._owed and not self._end.alive:
-            raise ClosedError("these items were given back: acknowledge them before `close`")
+            raise ClosedError("these items were given back: drain them again")
         for first in range(0, len(ids), NUMBERS_PER_MESSAGE):
             page = ids[first : first + NUMBERS_PER_MESSAGE]
-            self._stream.send(Upload(data_pb2.DrainRequest(acknowledge=page)))
+            self._stream.send(Upload(_messages.build(data_pb2.DrainRequest, acknowledge=page)))
         self._owed.difference_update(ids)
         if not self._owed:
             self.close()
@@ -70,6 +70,10 @@ class Loan(list[Item]):
             try:
                 self._stream.end_sending()
                 self._stream.receive(data_pb2.DrainResponse, None)
+            except Error:
+                self._owed = {item.id for item in self}
+                self._connection.check_open()
+                raise
             finally:
                 self._end()
 
@@ -135,7 +139,7 @@ class Queue(Table):
         header = _messages.build(
             data_pb2.DrainHeader,
             table=self.name,
-            max_items=max_items,
+            max_items=_messages.count("max_items", max_items),
             min_items=min_items,
             not_older_than=_messages.version(not_older_than),
             lease=_messages.duration("lease", lease),

@@ -124,6 +124,7 @@ class ReplaySettings:
 class TableSettings:
     capacity: int
     max_bytes: int
+    durable: bool
     queue: QueueSettings | None
     replay: ReplaySettings | None
 
@@ -181,6 +182,17 @@ class ModelStatus:
     configured: bool
     members: list[str]
     open_round: OpenRound | None
+    saved_version: int
+    save_error: str
+    closed_rounds: int
+
+
+@dataclass(frozen=True)
+class SavedModel(_AboutModel):
+    """`path` is the checkpoint's folder, on the server."""
+
+    model: ModelInfo
+    path: str
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,10 @@ class Writer:
         self._failed_request: str | None = None
 
     def add(self, row: Mapping[str, Any], priority: float | None = None) -> None:
-        """Copies one row, which has the columns of the first. If a put fails, the rows stay."""
+        """Copies one row, which has the columns of the first.
+
+        If a put fails the rows stay, unless the replay can never take them.
+        """
         if priority is not None:
             priority = _messages.number("priority", priority)
             if not 0 <= priority < math.inf:
@@ -49,12 +52,17 @@ class Writer:
         if not self._rows:
             return
         self._failed_request = self._replay._connection.request_id(self._failed_request)
-        self._replay._put(
-            [_Column(spec, self._rows) for spec in self._specs.values()],
-            self._priorities,
-            compression=self._compression,
-            request_id=self._failed_request,
-        )
+        try:
+            self._replay._put(
+                [_Column(spec, self._rows) for spec in self._specs.values()],
+                self._priorities,
+                compression=self._compression,
+                request_id=self._failed_request,
+            )
+        except InvalidArgumentError as error:
+            message = f"{error}. The writer has given up these {len(self._rows)} rows"
+            self._specs, self._rows, self._priorities, self._failed_request = {}, [], [], None
+            raise InvalidArgumentError(message, error.reason) from None
         self._rows, self._priorities, self._failed_request = [], [], None
 
     def __enter__(self) -> Writer:
@@ -66,6 +74,8 @@ class Writer:
             self.flush()
 
     def _copy(self, row: Mapping[str, Any]) -> dict[str, bytes]:
+        if not isinstance(row, Mapping):
+            raise _messages.invalid('a row is a dict of its columns, such as {"obs": obs}')
         slots = slots_of({k: self._widened(k, v) for k, v in row.items()}, tie_dicts=False)
         specs = {slot.spec.name: slot.spec for slot in slots}
         self._specs = self._specs or specs
@@ -76,13 +86,13 @@ class Writer:
             )
             raise InvalidArgumentError(
                 f"column {name!r} is {now} in this row and {first} in the first: give every row "
-                "the same columns, types and shapes",
+                "the same columns, types and shapes, and write a float as 0.0, not 0",
                 "TENSOR_MISMATCH",
             )
         return {s.spec.name: b"" if 0 in s.spec.shape else s.read().tobytes() for s in slots}
 
     def _widened(self, name: str, value: Any) -> Any:
-        """A plain number takes the type of a float column: rewards are now 0, now 0.5."""
+        """A plain number takes the type of a float column: rewards are now 0.5, now 0."""
         spec = self._specs.get(name)
         if spec and isinstance(value, int | float) and _dtypes.name_of(spec).startswith("float"):
             return np.array(value, _dtypes.name_of(spec))

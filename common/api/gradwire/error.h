@@ -41,6 +41,10 @@ enum class Reason : uint8_t {
   kTableFull,
   kTooFewRows,
   kLeaseExpired,
+  kNoStateFolder,
+  kNotSaved,
+  kBadToken,
+  kReadOnly,
   kInternal,
 };
 

@@ -38,6 +38,15 @@ struct ModelStatus {
   bool configured = false;
   std::vector<std::string> members;
   std::optional<OpenRound> open_round;
+  uint64_t saved_version = 0;
+  std::string save_error;
+  uint64_t closed_rounds = 0;
+};
+
+struct SavedModel {
+  ModelInfo model;
+  // The checkpoint's folder, on the server.
+  std::string path;
 };
 
 struct GroupStatus {

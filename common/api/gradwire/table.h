@@ -30,6 +30,8 @@ struct TableSettings {
   // Of tensors. 0: bounded only by the server's --table-memory.
   uint64_t max_bytes = 0;
   std::variant<QueueSettings, ReplaySettings> kind;
+  // What was acknowledged survives a crash. It needs a server with a state folder.
+  bool durable = false;
 
   bool operator==(const TableSettings&) const = default;
 };

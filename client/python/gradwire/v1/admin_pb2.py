@@ -27,7 +27,7 @@ from gradwire.v1 import data_pb2 as gradwire_dot_v1_dot_data__pb2
 from gradwire.v1 import weights_pb2 as gradwire_dot_v1_dot_weights__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17gradwire/v1/admin.proto\x12\x0bgradwire.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x16gradwire/v1/data.proto\x1a\x19gradwire/v1/weights.proto\"\x9e\x01\n\nHostMemory\x12\x13\n\x0blimit_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x04\x12\x16\n\x0eresident_bytes\x18\x03 \x01(\x04\x12\x1b\n\x13peak_resident_bytes\x18\x04 \x01(\x04\x12\x19\n\x11table_limit_bytes\x18\x05 \x01(\x04\x12\x13\n\x0btable_bytes\x18\x06 \x01(\x04\"<\n\tGpuMemory\x12\x17\n\x0f\x61llocated_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x04\"\xb0\x01\n\x0cServerStatus\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12,\n\x0bhost_memory\x18\x04 \x01(\x0b\x32\x17.gradwire.v1.HostMemory\x12*\n\ngpu_memory\x18\x05 \x01(\x0b\x32\x16.gradwire.v1.GpuMemory\x12\x14\n\x0copen_streams\x18\x06 \x01(\r\"p\n\tOpenRound\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12&\n\x03\x61ge\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x0f\n\x07\x61rrived\x18\x04 \x03(\t\x12\x0f\n\x07\x61waited\x18\x05 \x03(\t\"\x85\x01\n\x0bModelStatus\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\x12\n\nconfigured\x18\x02 \x01(\x08\x12\x0f\n\x07members\x18\x03 \x03(\t\x12*\n\nopen_round\x18\x04 \x01(\x0b\x32\x16.gradwire.v1.OpenRound\"\x8b\x01\n\x0bGroupStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07members\x18\x02 \x03(\t\x12\x15\n\rclosed_rounds\x18\x03 \x01(\x04\x12\x13\n\x0bopen_rounds\x18\x04 \x01(\r\x12\x31\n\x11oldest_open_round\x18\x05 \x01(\x0b\x32\x16.gradwire.v1.OpenRound\"\x12\n\x10GetStatusRequest\"\xc7\x01\n\x11GetStatusResponse\x12+\n\x06server\x18\x01 \x01(\x0b\x32\x19.gradwire.v1.ServerStatusH\x00\x12)\n\x05model\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.ModelStatusH\x00\x12)\n\x05group\x18\x03 \x01(\x0b\x32\x18.gradwire.v1.GroupStatusH\x00\x12\'\n\x05table\x18\x04 \x01(\x0b\x32\x16.gradwire.v1.TableInfoH\x00\x42\x06\n\x04part2U\n\x05\x41\x64min\x12L\n\tGetStatus\x12\x1d.gradwire.v1.GetStatusRequest\x1a\x1e.gradwire.v1.GetStatusResponse0\x01\x42\x33\n\x0bgradwire.v1B\nAdminProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17gradwire/v1/admin.proto\x12\x0bgradwire.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x16gradwire/v1/data.proto\x1a\x19gradwire/v1/weights.proto\"\x9e\x01\n\nHostMemory\x12\x13\n\x0blimit_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x04\x12\x16\n\x0eresident_bytes\x18\x03 \x01(\x04\x12\x1b\n\x13peak_resident_bytes\x18\x04 \x01(\x04\x12\x19\n\x11table_limit_bytes\x18\x05 \x01(\x04\x12\x13\n\x0btable_bytes\x18\x06 \x01(\x04\"<\n\tGpuMemory\x12\x17\n\x0f\x61llocated_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x04\"\xb0\x01\n\x0cServerStatus\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12,\n\x0bhost_memory\x18\x04 \x01(\x0b\x32\x17.gradwire.v1.HostMemory\x12*\n\ngpu_memory\x18\x05 \x01(\x0b\x32\x16.gradwire.v1.GpuMemory\x12\x14\n\x0copen_streams\x18\x06 \x01(\r\"p\n\tOpenRound\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12&\n\x03\x61ge\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x0f\n\x07\x61rrived\x18\x04 \x03(\t\x12\x0f\n\x07\x61waited\x18\x05 \x03(\t\"\xc7\x01\n\x0bModelStatus\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\x12\n\nconfigured\x18\x02 \x01(\x08\x12\x0f\n\x07members\x18\x03 \x03(\t\x12*\n\nopen_round\x18\x04 \x01(\x0b\x32\x16.gradwire.v1.OpenRound\x12\x15\n\rsaved_version\x18\x05 \x01(\x04\x12\x12\n\nsave_error\x18\x06 \x01(\t\x12\x15\n\rclosed_rounds\x18\x07 \x01(\x04\"\x8b\x01\n\x0bGroupStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07members\x18\x02 \x03(\t\x12\x15\n\rclosed_rounds\x18\x03 \x01(\x04\x12\x13\n\x0bopen_rounds\x18\x04 \x01(\r\x12\x31\n\x11oldest_open_round\x18\x05 \x01(\x0b\x32\x16.gradwire.v1.OpenRound\"\x12\n\x10GetStatusRequest\"\xc7\x01\n\x11GetStatusResponse\x12+\n\x06server\x18\x01 \x01(\x0b\x32\x19.gradwire.v1.ServerStatusH\x00\x12)\n\x05model\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.ModelStatusH\x00\x12)\n\x05group\x18\x03 \x01(\x0b\x32\x18.gradwire.v1.GroupStatusH\x00\x12\'\n\x05table\x18\x04 \x01(\x0b\x32\x16.gradwire.v1.TableInfoH\x00\x42\x06\n\x04part\"\"\n\x11\x43heckpointRequest\x12\r\n\x05model\x18\x01 \x01(\t\"I\n\x12\x43heckpointResponse\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\x0c\n\x04path\x18\x02 \x01(\t2\xa4\x01\n\x05\x41\x64min\x12L\n\tGetStatus\x12\x1d.gradwire.v1.GetStatusRequest\x1a\x1e.gradwire.v1.GetStatusResponse0\x01\x12M\n\nCheckpoint\x12\x1e.gradwire.v1.CheckpointRequest\x1a\x1f.gradwire.v1.CheckpointResponseB3\n\x0bgradwire.v1B\nAdminProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,13 +44,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPENROUND']._serialized_start=525
   _globals['_OPENROUND']._serialized_end=637
   _globals['_MODELSTATUS']._serialized_start=640
-  _globals['_MODELSTATUS']._serialized_end=773
-  _globals['_GROUPSTATUS']._serialized_start=776
-  _globals['_GROUPSTATUS']._serialized_end=915
-  _globals['_GETSTATUSREQUEST']._serialized_start=917
-  _globals['_GETSTATUSREQUEST']._serialized_end=935
-  _globals['_GETSTATUSRESPONSE']._serialized_start=938
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1137
-  _globals['_ADMIN']._serialized_start=1139
-  _globals['_ADMIN']._serialized_end=1224
+  _globals['_MODELSTATUS']._serialized_end=839
+  _globals['_GROUPSTATUS']._serialized_start=842
+  _globals['_GROUPSTATUS']._serialized_end=981
+  _globals['_GETSTATUSREQUEST']._serialized_start=983
+  _globals['_GETSTATUSREQUEST']._serialized_end=1001
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1004
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1203
+  _globals['_CHECKPOINTREQUEST']._serialized_start=1205
+  _globals['_CHECKPOINTREQUEST']._serialized_end=1239
+  _globals['_CHECKPOINTRESPONSE']._serialized_start=1241
+  _globals['_CHECKPOINTRESPONSE']._serialized_end=1314
+  _globals['_ADMIN']._serialized_start=1317
+  _globals['_ADMIN']._serialized_end=1481
 # @@protoc_insertion_point(module_scope)

@@ -66,16 +66,22 @@ class OpenRound(_message.Message):
     def __init__(self, tag: _Optional[str] = ..., age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., size: _Optional[int] = ..., arrived: _Optional[_Iterable[str]] = ..., awaited: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("model", "configured", "members", "open_round")
+    __slots__ = ("model", "configured", "members", "open_round", "saved_version", "save_error", "closed_rounds")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CONFIGURED_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     OPEN_ROUND_FIELD_NUMBER: _ClassVar[int]
+    SAVED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SAVE_ERROR_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_ROUNDS_FIELD_NUMBER: _ClassVar[int]
     model: _weights_pb2.ModelInfo
     configured: bool
     members: _containers.RepeatedScalarFieldContainer[str]
     open_round: OpenRound
-    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., configured: _Optional[bool] = ..., members: _Optional[_Iterable[str]] = ..., open_round: _Optional[_Union[OpenRound, _Mapping]] = ...) -> None: ...
+    saved_version: int
+    save_error: str
+    closed_rounds: int
+    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., configured: _Optional[bool] = ..., members: _Optional[_Iterable[str]] = ..., open_round: _Optional[_Union[OpenRound, _Mapping]] = ..., saved_version: _Optional[int] = ..., save_error: _Optional[str] = ..., closed_rounds: _Optional[int] = ...) -> None: ...
 
 class GroupStatus(_message.Message):
     __slots__ = ("name", "members", "closed_rounds", "open_rounds", "oldest_open_round")
@@ -106,3 +112,17 @@ class GetStatusResponse(_message.Message):
     group: GroupStatus
     table: _data_pb2.TableInfo
     def __init__(self, server: _Optional[_Union[ServerStatus, _Mapping]] = ..., model: _Optional[_Union[ModelStatus, _Mapping]] = ..., group: _Optional[_Union[GroupStatus, _Mapping]] = ..., table: _Optional[_Union[_data_pb2.TableInfo, _Mapping]] = ...) -> None: ...
+
+class CheckpointRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class CheckpointResponse(_message.Message):
+    __slots__ = ("model", "path")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    model: _weights_pb2.ModelInfo
+    path: str
+    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., path: _Optional[str] = ...) -> None: ...

@@ -20,6 +20,11 @@ class AdminStub(object):
                 request_serializer=gradwire_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=gradwire_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.Checkpoint = channel.unary_unary(
+                '/gradwire.v1.Admin/Checkpoint',
+                request_serializer=gradwire_dot_v1_dot_admin__pb2.CheckpointRequest.SerializeToString,
+                response_deserializer=gradwire_dot_v1_dot_admin__pb2.CheckpointResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -33,6 +38,13 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Checkpoint(self, request, context):
+        """Saves a model now, unless it is saved as it is. Needs a server with a state folder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -40,6 +52,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=gradwire_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
                     response_serializer=gradwire_dot_v1_dot_admin__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'Checkpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.Checkpoint,
+                    request_deserializer=gradwire_dot_v1_dot_admin__pb2.CheckpointRequest.FromString,
+                    response_serializer=gradwire_dot_v1_dot_admin__pb2.CheckpointResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -70,6 +87,33 @@ class Admin(object):
             '/gradwire.v1.Admin/GetStatus',
             gradwire_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
             gradwire_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Checkpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gradwire.v1.Admin/Checkpoint',
+            gradwire_dot_v1_dot_admin__pb2.CheckpointRequest.SerializeToString,
+            gradwire_dot_v1_dot_admin__pb2.CheckpointResponse.FromString,
             options,
             channel_credentials,
             insecure,

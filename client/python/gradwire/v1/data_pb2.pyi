@@ -23,16 +23,18 @@ class ReplaySettings(_message.Message):
     def __init__(self, alpha: _Optional[float] = ...) -> None: ...
 
 class TableSettings(_message.Message):
-    __slots__ = ("capacity", "max_bytes", "queue", "replay")
+    __slots__ = ("capacity", "max_bytes", "durable", "queue", "replay")
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     REPLAY_FIELD_NUMBER: _ClassVar[int]
     capacity: int
     max_bytes: int
+    durable: bool
     queue: QueueSettings
     replay: ReplaySettings
-    def __init__(self, capacity: _Optional[int] = ..., max_bytes: _Optional[int] = ..., queue: _Optional[_Union[QueueSettings, _Mapping]] = ..., replay: _Optional[_Union[ReplaySettings, _Mapping]] = ...) -> None: ...
+    def __init__(self, capacity: _Optional[int] = ..., max_bytes: _Optional[int] = ..., durable: _Optional[bool] = ..., queue: _Optional[_Union[QueueSettings, _Mapping]] = ..., replay: _Optional[_Union[ReplaySettings, _Mapping]] = ...) -> None: ...
 
 class TableInfo(_message.Message):
     __slots__ = ("name", "settings", "size", "size_bytes", "added", "removed", "dropped", "lent")

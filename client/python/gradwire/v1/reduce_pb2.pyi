@@ -316,3 +316,41 @@ class HistoryResponse(_message.Message):
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     rounds: _containers.RepeatedCompositeFieldContainer[RoundRecord]
     def __init__(self, rounds: _Optional[_Iterable[_Union[RoundRecord, _Mapping]]] = ...) -> None: ...
+
+class GetOptimizerStateRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class GetOptimizerStateResponse(_message.Message):
+    __slots__ = ("model", "chunk")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    model: _weights_pb2.ModelInfo
+    chunk: _tensor_pb2.TensorChunk
+    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
+
+class SetOptimizerStateHeader(_message.Message):
+    __slots__ = ("model", "expected")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    expected: _tensor_pb2.Version
+    def __init__(self, model: _Optional[str] = ..., expected: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ...) -> None: ...
+
+class SetOptimizerStateRequest(_message.Message):
+    __slots__ = ("header", "chunk")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    header: SetOptimizerStateHeader
+    chunk: _tensor_pb2.TensorChunk
+    def __init__(self, header: _Optional[_Union[SetOptimizerStateHeader, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
+
+class SetOptimizerStateResponse(_message.Message):
+    __slots__ = ("accepted", "model")
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    accepted: bool
+    model: _weights_pb2.ModelInfo
+    def __init__(self, accepted: _Optional[bool] = ..., model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ...) -> None: ...

@@ -40,6 +40,16 @@ class ReduceStub(object):
                 request_serializer=gradwire_dot_v1_dot_reduce__pb2.HistoryRequest.SerializeToString,
                 response_deserializer=gradwire_dot_v1_dot_reduce__pb2.HistoryResponse.FromString,
                 _registered_method=True)
+        self.GetOptimizerState = channel.unary_stream(
+                '/gradwire.v1.Reduce/GetOptimizerState',
+                request_serializer=gradwire_dot_v1_dot_reduce__pb2.GetOptimizerStateRequest.SerializeToString,
+                response_deserializer=gradwire_dot_v1_dot_reduce__pb2.GetOptimizerStateResponse.FromString,
+                _registered_method=True)
+        self.SetOptimizerState = channel.stream_unary(
+                '/gradwire.v1.Reduce/SetOptimizerState',
+                request_serializer=gradwire_dot_v1_dot_reduce__pb2.SetOptimizerStateRequest.SerializeToString,
+                response_deserializer=gradwire_dot_v1_dot_reduce__pb2.SetOptimizerStateResponse.FromString,
+                _registered_method=True)
 
 
 class ReduceServicer(object):
@@ -83,6 +93,22 @@ class ReduceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetOptimizerState(self, request, context):
+        """The optimizer's state is a bundle. A tensor's name is torch.optim's key, a slash, and the
+        parameter's name: "exp_avg/fc.weight". "step/..." is an int64 scalar, and "master/..." holds the
+        float32 weights of a 16-bit parameter. The rest are float32, or float64 for a float64 parameter.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetOptimizerState(self, request_iterator, context):
+        """Replaces it, whole or not at all. A parameter that is left out starts afresh.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ReduceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -110,6 +136,16 @@ def add_ReduceServicer_to_server(servicer, server):
                     servicer.History,
                     request_deserializer=gradwire_dot_v1_dot_reduce__pb2.HistoryRequest.FromString,
                     response_serializer=gradwire_dot_v1_dot_reduce__pb2.HistoryResponse.SerializeToString,
+            ),
+            'GetOptimizerState': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetOptimizerState,
+                    request_deserializer=gradwire_dot_v1_dot_reduce__pb2.GetOptimizerStateRequest.FromString,
+                    response_serializer=gradwire_dot_v1_dot_reduce__pb2.GetOptimizerStateResponse.SerializeToString,
+            ),
+            'SetOptimizerState': grpc.stream_unary_rpc_method_handler(
+                    servicer.SetOptimizerState,
+                    request_deserializer=gradwire_dot_v1_dot_reduce__pb2.SetOptimizerStateRequest.FromString,
+                    response_serializer=gradwire_dot_v1_dot_reduce__pb2.SetOptimizerStateResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -248,6 +284,60 @@ class Reduce(object):
             '/gradwire.v1.Reduce/History',
             gradwire_dot_v1_dot_reduce__pb2.HistoryRequest.SerializeToString,
             gradwire_dot_v1_dot_reduce__pb2.HistoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetOptimizerState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gradwire.v1.Reduce/GetOptimizerState',
+            gradwire_dot_v1_dot_reduce__pb2.GetOptimizerStateRequest.SerializeToString,
+            gradwire_dot_v1_dot_reduce__pb2.GetOptimizerStateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetOptimizerState(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/gradwire.v1.Reduce/SetOptimizerState',
+            gradwire_dot_v1_dot_reduce__pb2.SetOptimizerStateRequest.SerializeToString,
+            gradwire_dot_v1_dot_reduce__pb2.SetOptimizerStateResponse.FromString,
             options,
             channel_credentials,
             insecure,

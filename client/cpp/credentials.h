@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "gradwire/client.h"
+#include "grpcpp/security/credentials.h"
+
+namespace gradwire::internal {
+
+// Fills in the token and the TLS files that `options` leave to the environment, and checks them.
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ResolveCredentials(
+    ClientOptions& options);
+
+}  // namespace gradwire::internal

@@ -1,0 +1,89 @@
+"""The server's optimizer state, to and from the form of `torch.optim.Optimizer.state_dict()`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from gradwire import _messages
+from gradwire._connection import Connection
+from gradwire._placement import NewTensors
+from gradwire._tensors import new_slot, slots_of
+from gradwire._transport import Upload
+from gradwire._weights import model_replaced
+from gradwire.results import ModelInfo
+from gradwire.v1 import reduce_pb2
+
+# Beside "state", where torch.optim ignores it: the float32 weights of 16-bit parameters.
+MASTER_WEIGHTS = "master_weights"
+
+
+def fetch(
+    connection: Connection, model: ModelInfo, module: torch.nn.Module, local: torch.optim.Optimizer
+) -> dict[str, Any]:
+    upload = Upload(reduce_pb2.GetOptimizerStateRequest(model=model.name))
+    found, kind = (
+        NewTensors(lambda spec: new_slot(spec, "torch")),
+        reduce_pb2.GetOptimizerStateResponse,
+    )
+    response = connection.retry(
+        lambda: connection.exchange("Reduce/GetOptimizerState", upload, kind, found.place)
+    )
+    if response.model.id != model.id:
+        raise model_replaced(model.name)
+    numbers = {name: number for number, (name, _) in enumerate(_parameters(module, local))}
+    saved: dict[str, Any] = {"state": {}, "param_groups": local.state_dict()["param_groups"]}
+    for name, value in (found.tensors or {}).items():
+        key, parameter = name.split("/", 1)
+        if key == "master" and parameter in numbers:
+            saved.setdefault(MASTER_WEIGHTS, {})[numbers[parameter]] = value
+        elif parameter in numbers:
+            state = saved["state"].setdefault(numbers[parameter], {})
+            state[key] = value.float() if key == "step" else value
+    return saved
+
+
+def send(
+    connection: Connection,
+    model: ModelInfo,
+    module: torch.nn.Module,
+    local: torch.optim.Optimizer,
+    saved: Mapping[str, Any],
+) -> bool:
+    """False, and nothing is changed, if the model is no longer at that version."""
+    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
+        raise _messages.invalid("an optimizer's state has 'state' and 'param_groups': give its own")
+    theirs, ours = (
+        [len(group["params"]) for group in g] for g in (saved["param_groups"], local.param_groups)
+    )
+    if theirs != ours:
+        raise _messages.invalid(
+            f"the state has groups of {theirs} parameters, and this optimizer of {ours}: "
+            "build it as the one that was saved"
+        )
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    tensors = {}
+    for number, (name, parameter) in zip(numbers, _parameters(module, local), strict=True):
+        wide = torch.promote_types(parameter.dtype, torch.float32)
+        master = saved.get(MASTER_WEIGHTS, {}).get(number)
+        for key, value in {**saved["state"].get(number, {}), "master": master}.items():
+            if value is not None:
+                dtype = torch.int64 if key == "step" else wide
+                tensors[f"{key}/{name}"] = torch.as_tensor(value).to(dtype)
+    header = reduce_pb2.SetOptimizerStateHeader(
+        model=model.name, expected=_messages.version(model.version)
+    )
+    upload = Upload(
+        reduce_pb2.SetOptimizerStateRequest(header=header), slots_of(tensors, tie_dicts=False)
+    )
+    kind = reduce_pb2.SetOptimizerStateResponse
+    return connection.retry(
+        lambda: connection.exchange("Reduce/SetOptimizerState", upload, kind)
+    ).accepted
+
+
+def _parameters(module: torch.nn.Module, local: torch.optim.Optimizer) -> list[tuple[str, Any]]:
+    names = {id(slot.value): slot.spec.alias_of or slot.spec.name for slot in slots_of(module)}
+    return [(names[id(each)], each) for group in local.param_groups for each in group["params"]]

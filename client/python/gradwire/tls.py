@@ -1,0 +1,43 @@
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from gradwire._messages import invalid
+
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Paths of PEM files.
+
+    ca: Whom to trust. By default, the public certificate authorities.
+    cert, key: The client's own, for a server that asks for one.
+    server_name: The name in the server's certificate, if that is not the address's host.
+    """
+
+    ca: FilePath | None = None
+    cert: FilePath | None = None
+    key: FilePath | None = None
+    server_name: str | None = None
+
+    def credentials(self) -> grpc.ChannelCredentials:
+        if bool(self.cert) != bool(self.key):
+            raise invalid("give the client's certificate and its key, or neither")
+        return grpc.ssl_channel_credentials(_pem(self.ca), _pem(self.key), _pem(self.cert))
+
+
+def _pem(path: FilePath | None) -> bytes | None:
+    if not path:
+        return None
+    try:
+        text = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise invalid(f"cannot read {os.fspath(path)[:200]!r}: {error.strerror}") from None
+    if b"-----BEGIN " not in text:
+        raise invalid(f"{os.fspath(path)!r} is not a PEM file: convert it with openssl")
+    return text.removeprefix(b"\xef\xbb\xbf")

@@ -1,0 +1,93 @@
+#include "server/app/monitor.h"
+
+#include "absl/strings/str_cat.h"
+#include "common/base/text.h"
+#include "prometheus/counter.h"
+#include "prometheus/gauge.h"
+#include "prometheus/registry.h"
+
+namespace gradwire::server {
+namespace {
+
+// Made anew for each scrape, so that what has been deleted leaves no series behind.
+class StatusMetrics final : public prometheus::Collectable {
+ public:
+  explicit StatusMetrics(std::function<ServerStatus()> describe) : describe_(std::move(describe)) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    prometheus::Registry registry;
+    prometheus::Labels labels;
+    const auto add = [&](const std::string& name, const char* help, auto value) {
+      const auto set = [&](auto builder) {
+        builder.Name("gradwire_" + name)
+            .Help(help)
+            .Register(registry)
+            .Add(labels)
+            .Increment(static_cast<double>(value));
+      };
+      name.ends_with("_total") ? set(prometheus::BuildCounter()) : set(prometheus::BuildGauge());
+    };
+    const ServerStatus status = describe_();
+    const HostMemory& host = status.host_memory;
+    add("open_calls", "gRPC calls", status.open_streams);
+    add("memory_limit_bytes", "--memory-limit", host.limit_bytes);
+    add("memory_reserved_bytes", "Counted against the limit", host.reserved_bytes);
+    add("memory_resident_bytes", "The process's resident set", host.resident_bytes);
+    add("table_memory_limit_bytes", "--table-memory", host.table_limit_bytes);
+    add("table_memory_bytes", "Counted against --table-memory", host.table_bytes);
+    if (status.gpu_memory) {
+      add("gpu_allocated_bytes", "In tensors", status.gpu_memory->allocated_bytes);
+      add("gpu_reserved_bytes", "Taken from the driver", status.gpu_memory->reserved_bytes);
+    }
+    for (const ModelStatus& model : status.models) {
+      labels = {{"model", model.model.name}};
+      add("model_rounds_total", "Closed rounds", model.closed_rounds);
+      add("model_version", "The newest version's number", model.model.version.number);
+      add("model_saved_version", "The version that a crash would go back to", model.saved_version);
+      add("model_save_failing", "1 if the last checkpoint failed", !model.save_error.empty());
+      add("model_members", "Workers that hold a Join", model.members.size());
+      add("model_open_round_seconds", "The open round's age",
+          model.open_round.value_or(OpenRound()).age.count());
+    }
+    for (const GroupStatus& group : status.groups) {
+      labels = {{"group", group.name}};
+      add("group_rounds_total", "Closed all-reduces", group.closed_rounds);
+      add("group_members", "Workers that hold a Join", group.members.size());
+    }
+    for (const TableInfo& table : status.tables) {
+      labels = {{"table", table.name}};
+      add("table_size", "Items or rows", table.size);
+      add("table_bytes", "Of their tensors", table.size_bytes);
+      add("table_lent", "Items that are with a consumer", table.lent);
+      add("table_added_total", "Items or rows", table.added);
+      add("table_removed_total", "Acknowledged items", table.removed);
+      add("table_dropped_total", "Dropped items, or overwritten rows", table.dropped);
+    }
+    return registry.Collect();
+  }
+
+ private:
+  const std::function<ServerStatus()> describe_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Monitor>> Monitor::Start(
+    const std::string& address, std::shared_ptr<prometheus::Collectable> counters,
+    std::function<ServerStatus()> describe) try {
+  std::unique_ptr<Monitor> monitor(new Monitor(address));
+  monitor->sources_ = {std::move(counters), std::make_shared<StatusMetrics>(std::move(describe))};
+  for (const auto& source : monitor->sources_)
+    monitor->exposer_.RegisterCollectable(source, "/metrics");
+  // With nothing to collect, it answers 200 whatever the models are busy with.
+  monitor->exposer_.RegisterCollectable({}, "/healthz");
+  monitor->address_ = absl::StrCat(address.substr(0, address.rfind(':')), ":",
+                                   monitor->exposer_.GetListeningPorts().at(0));
+  return monitor;
+} catch (const std::exception&) {
+  return absl::UnavailableError(
+      absl::StrCat("cannot use --http-listen ", Quoted(address),
+                   ": give a free port of this machine, such as 127.0.0.1:9090"));
+}
+
+}  // namespace gradwire::server

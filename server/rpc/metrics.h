@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "gradwire/error.h"
+#include "gradwire/training.h"
+#include "prometheus/counter.h"
+#include "prometheus/histogram.h"
+#include "prometheus/registry.h"
+
+namespace gradwire::server {
+
+// What calls count as they go. No label holds a user's text. Thread-safe.
+class CallMetrics {
+ public:
+  CallMetrics();
+
+  const std::shared_ptr<prometheus::Registry> registry = std::make_shared<prometheus::Registry>();
+  prometheus::Counter& received_bytes;
+  prometheus::Counter& sent_bytes;
+  prometheus::Histogram& round_wait;
+  prometheus::Histogram& memory_wait;
+  prometheus::Histogram& staleness;
+
+  void Count(Reason refusal);
+  void Count(Outcome outcome);
+
+ private:
+  prometheus::Family<prometheus::Counter>& refusals_;
+  std::vector<prometheus::Counter*> outcomes_;
+};
+
+}  // namespace gradwire::server

@@ -1,0 +1,156 @@
+#include "server/rpc/tokens.h"
+
+#include <openssl/crypto.h>
+#include <openssl/sha.h>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/base/text_file.h"
+#include "google/protobuf/unknown_field_set.h"
+#include "gradwire/error.h"
+#include "spdlog/spdlog.h"
+
+namespace gradwire::server {
+namespace {
+
+namespace hooks = grpc::experimental;
+
+// Puts reflection's own `error_response` in the place of every answer.
+class ReflectionRefusal final : public hooks::Interceptor {
+ public:
+  explicit ReflectionRefusal(const absl::Status& why)
+      : why_(grpc::StatusCode::UNAUTHENTICATED, std::string(why.message())) {}
+
+  void Intercept(hooks::InterceptorBatchMethods* batch) override {
+    if (batch->QueryInterceptionHookPoint(hooks::InterceptionHookPoints::PRE_SEND_MESSAGE)) {
+      google::protobuf::UnknownFieldSet error;
+      error.AddVarint(/*error_code*/ 1, why_.error_code());
+      error.AddLengthDelimited(/*error_message*/ 2, why_.error_message());
+      google::protobuf::UnknownFieldSet response;
+      response.AddLengthDelimited(/*error_response*/ 7, Serialized(error));
+      const grpc::Slice bytes(Serialized(response));
+      *batch->GetSerializedSendMessage() = grpc::ByteBuffer(&bytes, 1);
+    }
+    if (batch->QueryInterceptionHookPoint(hooks::InterceptionHookPoints::PRE_SEND_STATUS)) {
+      batch->ModifySendStatus(why_);
+    }
+    batch->Proceed();
+  }
+
+ private:
+  static std::string Serialized(const google::protobuf::UnknownFieldSet& fields) {
+    std::string bytes;
+    return fields.SerializeToString(&bytes) ? bytes : "";
+  }
+
+  const grpc::Status why_;
+};
+
+class ReflectionGuard final : public hooks::ServerInterceptorFactoryInterface {
+ public:
+  explicit ReflectionGuard(const Tokens& tokens) : tokens_(tokens) {}
+
+  hooks::Interceptor* CreateServerInterceptor(hooks::ServerRpcInfo* call) override {
+    if (call->method() == nullptr || !absl::StartsWith(call->method(), "/grpc.reflection."))
+      return nullptr;
+    const absl::Status status = tokens_.Check(*call->server_context(), Access::kRead);
+    return status.ok() ? nullptr : new ReflectionRefusal(status);
+  }
+
+ private:
+  const Tokens& tokens_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Tokens>> Tokens::Load(const std::filesystem::path& file) {
+  std::unique_ptr<Tokens> tokens(new Tokens(file));
+  GW_RETURN_IF_ERROR(tokens->Read());
+  return tokens;
+}
+
+void Tokens::Reload() {
+  if (const absl::Status status = Read(); !status.ok()) {
+    spdlog::error("{}; the earlier tokens stay in force", status.message());
+  }
+}
+
+absl::Status Tokens::Check(const grpc::ServerContextBase& context, Access needed) const {
+  constexpr std::string_view kScheme = "bearer ";
+  const auto header = context.client_metadata().find("authorization");
+  const std::string_view sent =
+      header == context.client_metadata().end()
+          ? ""
+          : std::string_view(header->second.data(), header->second.size());
+  if (!absl::StartsWithIgnoreCase(sent, kScheme)) {
+    return Error(Reason::kBadToken,
+                 "this server needs a token: set GRADWIRE_TOKEN, pass it to connect, or send "
+                 "\"authorization: Bearer TOKEN\"");
+  }
+  // Digests have one length, and every one is compared, so the time tells nothing of a token.
+  const Digest digest = DigestOf(absl::StripAsciiWhitespace(sent.substr(kScheme.size())));
+  bool known = false;
+  bool may_write = false;
+  absl::ReaderMutexLock lock(mutex_);
+  for (const Token& token : tokens_) {
+    const bool same = CRYPTO_memcmp(token.digest.data(), digest.data(), digest.size()) == 0;
+    known |= same;
+    may_write |= same && token.access == Access::kWrite;
+  }
+  if (!known)
+    return Error(Reason::kBadToken,
+                 "the token is not in the server's --token-file: ask for one that is");
+  if (may_write || needed == Access::kRead) return absl::OkStatus();
+  return Error(Reason::kReadOnly,
+               "the token is read-only, and this call changes the server: use a read-write one");
+}
+
+std::unique_ptr<hooks::ServerInterceptorFactoryInterface> Tokens::NewReflectionGuard() const {
+  return std::make_unique<ReflectionGuard>(*this);
+}
+
+Tokens::Digest Tokens::DigestOf(std::string_view text) {
+  Digest digest;
+  SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data());
+  return digest;
+}
+
+absl::Status Tokens::Read() {
+  const absl::StatusOr<std::string> text = ReadTextFile(file_, "--token-file");
+  const Digest digest = DigestOf(text.ok() ? *text : text.status().message());
+  if (std::exchange(seen_, digest) == digest) return absl::OkStatus();
+  GW_RETURN_IF_ERROR(text.status());
+  std::vector<Token> tokens;
+  size_t number = 0;
+  for (const std::string_view line : absl::StrSplit(*text, '\n')) {
+    ++number;
+    std::vector<std::string> words =
+        absl::StrSplit(line, absl::ByAnyChar(" \t\r"), absl::SkipEmpty());
+    words.erase(std::ranges::find_if(words, [](const std::string& word) { return word[0] == '#'; }),
+                words.end());
+    if (words.empty()) continue;
+    const std::string access = words.size() > 1 ? absl::AsciiStrToLower(words[1]) : "read-write";
+    const bool is_label = words[0] == "read-only" || words[0] == "read-write";
+    if (words.size() > 2 || (access != "read-only" && access != "read-write") || is_label ||
+        !std::ranges::all_of(words[0], absl::ascii_isgraph)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "line ", number, " of --token-file ", Quoted(file_.string()),
+          " must be a token of printable ASCII, and then read-only, read-write or nothing"));
+    }
+    tokens.push_back({DigestOf(words[0]), access == "read-only" ? Access::kRead : Access::kWrite});
+  }
+  if (tokens.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--token-file ", Quoted(file_.string()),
+                     " has no token: add a line, such as what `openssl rand -hex 32` prints"));
+  }
+  spdlog::info("{} tokens are in force", tokens.size());
+  absl::MutexLock lock(mutex_);
+  tokens_ = std::move(tokens);
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire::server

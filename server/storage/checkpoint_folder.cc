@@ -1,0 +1,160 @@
+#include "server/storage/checkpoint_folder.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/base/names.h"
+#include "common/base/status_macros.h"
+#include "server/storage/checkpoint_format.h"
+#include "server/storage/json.h"
+#include "spdlog/spdlog.h"
+
+namespace gradwire::server {
+namespace {
+
+constexpr int kNumberDigits = 10;
+// No model's name starts with a dot.
+constexpr std::string_view kUnfinished = ".unfinished-";
+constexpr const char* kCleanStopFile = "clean-stop.json";
+
+Path NewUnfinished(const Path& folder) { return folder / absl::StrCat(kUnfinished, RandomId()); }
+
+}  // namespace
+
+CheckpointFolder::CheckpointFolder(FileSystem& files, const Path& root, size_t keep)
+    : files_(files), root_(root), models_(root / "models"), keep_(keep) {}
+
+absl::StatusOr<std::vector<std::string>> CheckpointFolder::ListModels() {
+  GW_RETURN_IF_ERROR(RemoveLeftovers(models_));
+  GW_ASSIGN_OR_RETURN(std::vector<std::string> names, files_.List(models_));
+  std::erase_if(names, [](const std::string& name) { return !CheckName("model", name).ok(); });
+  return names;
+}
+
+absl::StatusOr<std::optional<CheckpointFolder::Found>> CheckpointFolder::Open(
+    const std::string& model) {
+  GW_RETURN_IF_ERROR(RemoveLeftovers(models_ / model));
+  GW_ASSIGN_OR_RETURN(const std::vector<Path> paths, List(model));
+  for (auto path = paths.rbegin(); path != paths.rend(); ++path) {
+    absl::StatusOr<Checkpoint> checkpoint = ReadCheckpoint(files_, *path);
+    const absl::Status& status = checkpoint.status();
+    // These say nothing against the checkpoint.
+    if (absl::IsUnimplemented(status) || absl::IsPermissionDenied(status) ||
+        absl::IsResourceExhausted(status))
+      return status;
+    if (!status.ok()) {
+      spdlog::error("model {}: a checkpoint is damaged: {}", model, status.message());
+      continue;
+    }
+    GW_ASSIGN_OR_RETURN(std::optional<std::string> epoch, TakeCleanStop(*path));
+    for (auto damaged = paths.rbegin(); damaged != path; ++damaged)
+      GW_RETURN_IF_ERROR(SetAside(*damaged));
+    // The folder names the model, so that renaming one renames the other.
+    checkpoint->model.info.name = model;
+    return Found{*std::move(checkpoint), *path, std::move(epoch)};
+  }
+  if (paths.empty()) return std::nullopt;
+  return absl::DataLossError(absl::StrCat(
+      "every checkpoint in ", (models_ / model).string(),
+      " is damaged: restore it from a backup, or move it away to start without this model"));
+}
+
+absl::StatusOr<Path> CheckpointFolder::Add(Checkpoint checkpoint) {
+  const std::string model = checkpoint.model.info.name;
+  GW_RETURN_IF_ERROR(CheckName("model", model));
+  const Path folder = models_ / model;
+  GW_ASSIGN_OR_RETURN(const std::vector<Path> earlier, List(model));
+  const uint64_t number = earlier.empty() ? 1 : std::stoull(earlier.back().filename()) + 1;
+  const Path path = folder / absl::StrFormat("%0*d", kNumberDigits, number);
+  const Path unfinished = NewUnfinished(folder);
+  const auto write = [&] {
+    for (const Path& each : {models_, folder, unfinished})
+      GW_RETURN_IF_ERROR(files_.MakeFolder(each));
+    GW_RETURN_IF_ERROR(WriteCheckpoint(files_, unfinished, std::move(checkpoint)));
+    GW_RETURN_IF_ERROR(files_.SyncFolder(unfinished));
+    GW_RETURN_IF_ERROR(files_.Rename(unfinished, path));
+    for (const Path& each : {folder, models_, root_}) GW_RETURN_IF_ERROR(files_.SyncFolder(each));
+    return absl::OkStatus();
+  };
+  if (absl::Status status = write(); !status.ok()) {
+    files_.Remove(unfinished).IgnoreError();
+    return status;
+  }
+  for (size_t i = 0; i + keep_ <= earlier.size(); ++i) {
+    if (const absl::Status status = Discard(earlier[i]); !status.ok())
+      spdlog::warn("{}", status.message());
+  }
+  return path;
+}
+
+absl::Status CheckpointFolder::MarkCleanStop(const Path& checkpoint, const std::string& epoch) {
+  const Json mark = {{"checkpoint", checkpoint.filename().string()}, {"epoch", epoch}};
+  GW_RETURN_IF_ERROR(files_.WriteAll(checkpoint.parent_path() / kCleanStopFile, mark.dump()));
+  return files_.SyncFolder(checkpoint.parent_path());
+}
+
+absl::Status CheckpointFolder::Remove(const std::string& model) {
+  GW_RETURN_IF_ERROR(CheckName("model", model));
+  const absl::Status status = Discard(models_ / model);
+  // An earlier call may have got as far as renaming it.
+  if (!absl::IsNotFound(status)) return status;
+  const absl::Status synced = files_.SyncFolder(models_);
+  return absl::IsNotFound(synced) ? absl::OkStatus() : synced;
+}
+
+absl::StatusOr<std::vector<Path>> CheckpointFolder::List(const std::string& model) {
+  GW_ASSIGN_OR_RETURN(const std::vector<std::string> names, files_.List(models_ / model));
+  std::vector<Path> paths;
+  for (const std::string& name : names) {
+    if (name.size() == kNumberDigits && std::ranges::all_of(name, absl::ascii_isdigit)) {
+      paths.push_back(models_ / model / name);
+    }
+  }
+  return paths;
+}
+
+// Renamed first, so that nothing half-removed is ever taken for damaged.
+absl::Status CheckpointFolder::Discard(const Path& path) {
+  const Path unfinished = NewUnfinished(path.parent_path());
+  GW_RETURN_IF_ERROR(files_.Rename(path, unfinished));
+  GW_RETURN_IF_ERROR(files_.SyncFolder(path.parent_path()));
+  return files_.Remove(unfinished);
+}
+
+absl::Status CheckpointFolder::RemoveLeftovers(const Path& folder) {
+  GW_ASSIGN_OR_RETURN(const std::vector<std::string> names, files_.List(folder));
+  for (const std::string& name : names) {
+    if (name.starts_with(kUnfinished)) GW_RETURN_IF_ERROR(files_.Remove(folder / name));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckpointFolder::SetAside(const Path& checkpoint) {
+  const std::string model = checkpoint.parent_path().filename();
+  const Path aside =
+      root_ / "damaged" / absl::StrCat(model, "@", checkpoint.filename().string(), "-", RandomId());
+  GW_RETURN_IF_ERROR(files_.MakeFolder(aside.parent_path()));
+  GW_RETURN_IF_ERROR(files_.Rename(checkpoint, aside));
+  spdlog::error("model {}: falling back to an earlier checkpoint; the damaged one is kept as {}",
+                model, aside.string());
+  for (const Path& each : {aside.parent_path(), root_}) GW_RETURN_IF_ERROR(files_.SyncFolder(each));
+  return files_.SyncFolder(checkpoint.parent_path());
+}
+
+// The mark is gone from the disk before any new version is made, or a crash could pass for clean.
+absl::StatusOr<std::optional<std::string>> CheckpointFolder::TakeCleanStop(const Path& checkpoint) {
+  const Path path = checkpoint.parent_path() / kCleanStopFile;
+  const Json mark =
+      Json::parse(files_.ReadAll(path).value_or(""), nullptr, /*allow_exceptions=*/false);
+  GW_RETURN_IF_ERROR(files_.Remove(path));
+  GW_RETURN_IF_ERROR(files_.SyncFolder(checkpoint.parent_path()));
+  const bool applies = mark.is_object() &&
+                       mark.value("checkpoint", Json()) == checkpoint.filename().string() &&
+                       mark.value("epoch", Json()).is_string();
+  if (!applies) return std::nullopt;
+  return mark.at("epoch").get<std::string>();
+}
+
+}  // namespace gradwire::server

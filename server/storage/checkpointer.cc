@@ -1,0 +1,192 @@
+#include "server/storage/checkpointer.h"
+
+#include <set>
+
+#include "common/base/names.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "gradwire/error.h"
+#include "server/reduce/sweep.h"
+#include "spdlog/spdlog.h"
+
+namespace gradwire::server {
+namespace {
+
+constexpr Seconds kRetryAfter{5};
+
+}  // namespace
+
+Checkpointer::Checkpointer(CheckpointFolder folder, Schedule schedule, Environment& environment,
+                           ModelStore& models, Reducers& reducers)
+    : folder_(std::move(folder)),
+      schedule_(schedule),
+      environment_(environment),
+      models_(models),
+      reducers_(reducers) {}
+
+absl::Status Checkpointer::RestoreAll() {
+  GW_ASSIGN_OR_RETURN(const std::vector<std::string> names, folder_.ListModels());
+  for (const std::string& name : names) {
+    GW_ASSIGN_OR_RETURN(std::optional<CheckpointFolder::Found> found, folder_.Open(name));
+    const absl::Status status = found ? Restore(*std::move(found)) : absl::OkStatus();
+    if (status.ok()) continue;
+    return {status.code(),
+            absl::StrCat("cannot restore model ", Quoted(name), ": ", status.message())};
+  }
+  return absl::OkStatus();
+}
+
+void Checkpointer::Tick() {
+  const Time now = environment_.now().steady;
+  for (const std::string& name : Names()) {
+    const std::shared_ptr<Model> model = models_.FindModel(name).value_or(nullptr);
+    absl::ReleasableMutexLock lock(mutex_);
+    const EntryPtr entry = EntryOf(name);
+    const bool being_saved = entry.use_count() > 2;
+    if (being_saved) continue;
+    if (IsDue(entry->disk, model, now)) {
+      lock.Release();
+      SaveInTurn(name, entry, {});
+    } else if (!model && entry->disk.failure.ok()) {
+      entries_.erase(name);
+    }
+  }
+}
+
+absl::Status Checkpointer::Finish() {
+  std::vector<Future<absl::StatusOr<SavedModel>>> saves;
+  for (const std::string& name : Names()) saves.push_back(Save(name));
+  absl::Status status;
+  for (const auto& save : saves) {
+    const absl::StatusOr<SavedModel> saved = WaitFor(save);
+    status.Update(saved.status());
+    if (!saved.ok() || saved->path.empty()) continue;
+    status.Update(folder_.MarkCleanStop(saved->path, saved->model.version.epoch));
+  }
+  return status;
+}
+
+Future<absl::StatusOr<SavedModel>> Checkpointer::Save(const std::string& model) {
+  EntryPtr entry;
+  {
+    absl::MutexLock lock(mutex_);
+    entry = EntryOf(model);
+  }
+  Future<absl::StatusOr<SavedModel>> future;
+  SaveInTurn(model, std::move(entry), future.promise());
+  return future;
+}
+
+void Checkpointer::Describe(ModelStatus& status) const {
+  absl::MutexLock lock(mutex_);
+  const auto found = entries_.find(status.model.name);
+  if (found == entries_.end()) return;
+  const Disk& disk = found->second->disk;
+  if (disk.saved.model.id == status.model.id)
+    status.saved_version = disk.saved.model.version.number;
+  status.save_error = disk.failure.message();
+}
+
+Checkpointer::EntryPtr Checkpointer::EntryOf(const std::string& name) {
+  EntryPtr& entry = entries_[name];
+  if (!entry) entry.reset(new Entry{Turns(threads_)});
+  return entry;
+}
+
+bool Checkpointer::IsDue(const Disk& disk, const std::shared_ptr<Model>& model, Time now) {
+  if (!disk.failure.ok()) return now - disk.time >= kRetryAfter;
+  const SnapshotPtr current = model ? model->current() : nullptr;
+  if (disk.saved.model.id != (current ? current->info.id : "")) return true;
+  if (!current || model->revision() == disk.revision) return false;
+  const uint64_t rounds = reducers_.TrainerOf(model)->history().last_number() - disk.rounds;
+  return (schedule_.interval > Seconds::zero() && now - disk.time >= schedule_.interval) ||
+         (schedule_.rounds > 0 && rounds >= schedule_.rounds);
+}
+
+std::vector<std::string> Checkpointer::Names() const {
+  std::set<std::string> names;
+  for (const ModelStore::Found& found : models_.List()) names.insert(found.model->name());
+  absl::MutexLock lock(mutex_);
+  for (const auto& [name, entry] : entries_) names.insert(name);
+  return {names.begin(), names.end()};
+}
+
+absl::Status Checkpointer::Restore(CheckpointFolder::Found found) {
+  Checkpoint& checkpoint = found.checkpoint;
+  ModelInfo& info = checkpoint.model.info;
+  // After a crash, the numbers that follow may have been used already.
+  info.version.epoch = found.epoch.value_or(RandomId());
+  GW_ASSIGN_OR_RETURN(const std::shared_ptr<const Layout> layout, LayoutOf(checkpoint.weights));
+  GW_ASSIGN_OR_RETURN(Reservation room, WaitFor(environment_.memory.general().Reserve(
+                                            layout->plain_bytes(), Claimant::kWriter, "it")));
+  Bundle weights{layout};
+  GW_RETURN_IF_ERROR(Guarded([&] {
+    for (size_t i = 0; i < layout->size(); ++i) {
+      const uint64_t size = (*layout)[i].plain_bytes();
+      checkpoint.weights[i].read(0, size, weights.tensors.emplace_back(room.Allocate(size)).get());
+    }
+  }));
+  GW_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                      models_.Restore(checkpoint.model, std::move(weights), std::move(room)));
+  const std::shared_ptr<Trainer> trainer = reducers_.TrainerOf(model);
+  GW_RETURN_IF_ERROR(trainer->Restore(checkpoint));
+  if (found.epoch) {
+    spdlog::info("model {}: resumed at version {}", info.name, info.version.number);
+  } else {
+    spdlog::warn("model {}: rolled back to version {}, its last sound checkpoint", info.name,
+                 info.version.number);
+  }
+  absl::MutexLock lock(mutex_);
+  EntryOf(info.name)->disk = {{model->current()->info, found.path},
+                              model->revision(),
+                              trainer->history().last_number(),
+                              environment_.now().steady};
+  return absl::OkStatus();
+}
+
+Detached Checkpointer::SaveInTurn(std::string name, EntryPtr entry,
+                                  Promise<absl::StatusOr<SavedModel>> promise) {
+  co_await ResumeOn(threads_);
+  const Turns::Turn turn = co_await entry->turns.Take();
+  Disk disk = entry->disk;
+  const absl::Status status = co_await BringUpToDate(name, disk);
+  if (!status.ok()) {
+    disk.time = environment_.now().steady;
+    disk.failure = Error(Reason::kNotSaved, "model ", Quoted(name),
+                         " has changed in memory but not on the disk: ", status.message(),
+                         ". Free space in --state-dir; the server keeps trying");
+    spdlog::error("{}", disk.failure.message());
+  } else if (!std::exchange(disk.failure, absl::OkStatus()).ok()) {
+    spdlog::info("model {}: the disk takes checkpoints again", name);
+  }
+  {
+    absl::MutexLock lock(mutex_);
+    entry->disk = disk;
+  }
+  promise.Set(status.ok() ? absl::StatusOr<SavedModel>(disk.saved) : disk.failure);
+}
+
+Task<absl::Status> Checkpointer::BringUpToDate(const std::string& name, Disk& disk) {
+  absl::StatusOr<Checkpoint> checkpoint = ModelNotFound(name);
+  if (const std::shared_ptr<Model> model = models_.FindModel(name).value_or(nullptr)) {
+    if (model->revision() == disk.revision) co_return absl::OkStatus();
+    checkpoint = co_await Await(reducers_.TrainerOf(model)->Capture(), threads_);
+  }
+  if (!checkpoint.ok() && !absl::IsNotFound(checkpoint.status())) co_return checkpoint.status();
+  if (!checkpoint.ok() || checkpoint->model.info.id != disk.saved.model.id) {
+    GW_CO_RETURN_IF_ERROR(folder_.Remove(name));
+    disk = {.failure = disk.failure};
+  }
+  if (!checkpoint.ok()) co_return absl::OkStatus();
+  Disk after{{checkpoint->model.info},
+             checkpoint->model.revision,
+             checkpoint->history.empty() ? 0 : checkpoint->history.back()->number,
+             environment_.now().steady,
+             disk.failure};
+  GW_CO_ASSIGN_OR_RETURN(after.saved.path, folder_.Add(*std::move(checkpoint)));
+  spdlog::debug("model {}: saved version {}", name, after.saved.model.version.number);
+  disk = std::move(after);
+  co_return absl::OkStatus();
+}
+
+}  // namespace gradwire::server

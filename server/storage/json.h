@@ -1,0 +1,61 @@
+// Gradwire's types as the state folder spells them. A change here is a change of its format.
+#pragma once
+
+#include <cmath>
+#include <optional>
+
+#include "gradwire/table.h"
+#include "gradwire/tensor.h"
+#include "gradwire/training.h"
+#include "nlohmann/json.hpp"
+
+namespace gradwire {
+
+// Raised only with a migration from every earlier one.
+inline constexpr int kStateFormat = 1;
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Version, number, epoch)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelInfo, name, version, metadata, tensor_count, size_bytes,
+                                   kept_versions, steps, id)
+// The type is the protocol's number.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorSpec, name, dtype, shape, alias_of, is_buffer)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sgd, momentum, dampening, nesterov)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Adam, beta1, beta2, eps, amsgrad)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AdamW, beta1, beta2, eps, amsgrad)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RmsProp, alpha, eps, momentum, centered)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Adagrad, lr_decay, initial_accumulator_value, eps)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(QueueSettings, drop_oldest)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ReplaySettings, alpha)
+
+namespace server {
+
+using Json = nlohmann::json;
+
+template <typename T>
+Json OrNull(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+template <typename T>
+std::optional<T> OptionalOf(const Json& json) {
+  return json.is_null() ? std::nullopt : std::optional(json.get<T>());
+}
+
+// A variant is an object with one key, which `names` has for each alternative.
+template <typename Variant, size_t kCount>
+Json Tagged(const Variant& value, const std::array<const char*, kCount>& names) {
+  return {
+      {names.at(value.index()), std::visit([](const auto& held) { return Json(held); }, value)}};
+}
+
+template <typename Variant, size_t kIndex = 0>
+Variant Untagged(const Json& json,
+                 const std::array<const char*, std::variant_size_v<Variant>>& names) {
+  if constexpr (kIndex + 1 < std::variant_size_v<Variant>) {
+    if (!json.contains(names[kIndex])) return Untagged<Variant, kIndex + 1>(json, names);
+  }
+  return json.at(names[kIndex]).template get<std::variant_alternative_t<kIndex, Variant>>();
+}
+
+}  // namespace server
+}  // namespace gradwire

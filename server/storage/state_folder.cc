@@ -1,0 +1,55 @@
+#include "server/storage/state_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "server/storage/json.h"
+
+namespace gradwire::server {
+namespace {
+
+absl::Status CheckFormat(FileSystem& files, const Path& folder) {
+  const Path path = folder / "gradwire.json";
+  const absl::StatusOr<std::string> text = files.ReadAll(path);
+  if (absl::IsNotFound(text.status())) {
+    const Path unfinished = folder / "gradwire.json.new";
+    GW_RETURN_IF_ERROR(files.WriteAll(unfinished, Json{{"format", kStateFormat}}.dump() + "\n"));
+    GW_RETURN_IF_ERROR(files.Rename(unfinished, path));
+    return files.SyncFolder(folder);
+  }
+  GW_RETURN_IF_ERROR(text.status());
+  const Json found = Json::parse(*text, nullptr, /*allow_exceptions=*/false);
+  if (found.is_object() && found.value("format", Json()) == kStateFormat) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      path.string(), " does not say format ", kStateFormat,
+      ", the newest that this release reads: upgrade the server, or use another folder"));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Claim(const Path& path) {
+  FileSystem& files = FileSystem::Real();
+  const Path absolute = std::filesystem::absolute(path);
+  GW_RETURN_IF_ERROR(files.MakeFolder(absolute));
+  const int lock = open((absolute / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  if (lock < 0) {
+    return absl::ErrnoToStatus(
+        errno, absl::StrCat("user ", getuid(), " must be able to write to ", absolute.string()));
+  }
+  std::unique_ptr<StateFolder> folder(new StateFolder(absolute, lock));
+  if (flock(lock, LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK) return absl::ErrnoToStatus(errno, "cannot lock " + absolute.string());
+    return absl::FailedPreconditionError(
+        absl::StrCat("another server is using ", absolute.string(),
+                     ": stop it, or give this one its own --state-dir"));
+  }
+  GW_RETURN_IF_ERROR(CheckFormat(files, absolute));
+  return folder;
+}
+
+StateFolder::~StateFolder() { close(lock_); }
+
+}  // namespace gradwire::server

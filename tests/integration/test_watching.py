@@ -1,0 +1,81 @@
+import http.client
+import json
+
+import grpc
+import pytest
+import torch
+from support.server import run
+from support.tables import queue
+
+
+def get(address, path):
+    connection = http.client.HTTPConnection(address, timeout=20)
+    connection.request("GET", path)
+    response = connection.getresponse()
+    return response.status, response.read().decode()
+
+
+def test_metrics_count_what_happened_and_health_answers(start):
+    api = start("--http-listen=127.0.0.1:0")
+    address = api.server.process.stdout.readline().split("/")[2]
+    first = api.train({"w": torch.zeros(10)})
+    for _ in range(3):
+        api.step({"w": torch.ones(10)}, base=first)
+    queue(api).put({"x": 1})
+    with pytest.raises(grpc.RpcError):
+        api.pull("other")
+
+    def scrape():
+        lines = [
+            line.rsplit(" ", 1)
+            for line in get(address, "/metrics")[1].splitlines()
+            if line[0] != "#"
+        ]
+        return {name.removeprefix("gradwire_"): float(value) for name, value in lines}
+
+    expected = {
+        'model_rounds_total{model="m"}': 3,
+        'contributions_total{outcome="applied"}': 3,
+        'refusals_total{reason="MODEL_NOT_FOUND"}': 1,
+        'table_size{table="q"}': 1,
+        "round_wait_seconds_count": 3,
+        "staleness_versions_sum": 3,
+        "received_bytes_total": 4 * 40 + 8,
+        "sent_bytes_total": 3 * 40,
+    }
+    found = scrape()
+    assert {name: found[name] for name in expected} == expected
+    assert found["memory_resident_bytes"] > 0
+    assert [get(address, path)[0] for path in ("/healthz", "/other")] == [200, 404]
+    api.delete()
+    assert not any("model=" in name for name in scrape())
+    taken = run("gradwire-server", "--listen=127.0.0.1:0", f"--http-listen={address}")
+    assert (taken.returncode, "--http-listen" in taken.stderr) == (1, True)
+
+
+def test_json_logs_are_one_object_a_line(start):
+    api = start("--log-format=json", "--log-level=debug")
+    with pytest.raises(grpc.RpcError):
+        api.pull('a"\n\\é')
+    api.server.stop()
+    lines = [json.loads(line) for line in api.server.log().splitlines()]
+    assert {tuple(line) for line in lines} == {("time", "level", "message")}
+    assert any("not a valid model name" in line["message"] for line in lines)
+
+
+def test_a_plot_draws_a_falling_loss_from_top_left_to_bottom_right(api):
+    api.train({"w": [0.0]})
+    history = ["gradwire", "history", "m", "--server", api.address, "--plot"]
+    assert "nothing to plot" in run(*history).stderr
+    for loss in 9, 6, float("nan"), 3, 0:
+        api.step({"w": [1.0]}, metrics={"loss": loss, "flat": 1})
+    title, top, *_, bottom, axis = run(*history).stdout.splitlines()
+    assert (title, top.split()[0], bottom.split()[0], axis.split()) == (
+        "loss",
+        "9",
+        "0",
+        ["round", "1", "5"],
+    )
+    assert (top[12] != " ", top[-1], bottom[12], bottom[-1] != " ") == (True, " ", " ", True)
+    assert run(*history, "flat").stdout.startswith("flat\n")
+    assert '"flat", "gradient_norm", "loss"' in run(*history, "reward").stderr

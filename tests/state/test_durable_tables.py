@@ -1,0 +1,113 @@
+import contextlib
+import itertools
+import random
+import resource
+import threading
+import time
+
+import numpy as np
+import pytest
+from support.server import eventually
+from support.stubs import background
+
+import gradwire
+
+
+def values(items):
+    return [item.tensors["x"].item() for item in items]
+
+
+def test_a_queue_keeps_what_was_acknowledged(deploy):
+    site, large = deploy(), np.random.default_rng(0).random(1_500_000)
+    queue = site.client.queue("q", 3, drop_oldest=True, durable=True)
+    site.client.queue("fleeting", 3).put({})
+    site.client.queue("q2", 1, durable=True).put({"large": large})
+    site.client.delete_table("q2")
+    ids = [
+        queue.put({"x": x, "large": large}, metadata={"k": "v"}, produced_by=x, request_id=str(x))
+        for x in range(1, 6)
+    ]
+    queue.drain(max_items=1).ack()
+    lent = queue.drain(max_items=1)
+    before = queue.info()
+    for _ in range(2):
+        site.crash()
+    with pytest.raises(gradwire.UnavailableError):
+        lent.ack()
+    (after,) = site.client.list_tables()
+    assert vars(after) == vars(before) | {"lent": 0}
+    assert queue.put({"x": 5}, request_id="5") == ids[-1] < queue.put({"x": 6})
+    with queue.drain(framework="numpy") as items:
+        assert (values(items), [item.id for item in items[:2]]) == ([4, 5, 6], ids[3:])
+        assert (items[0].metadata, items[0].produced_by) == ({"k": "v"}, gradwire.Version(4))
+        assert (items[1].tensors["large"] == large).all()
+    site.restart()
+    assert (len(queue), queue.info().removed) == (0, 4)
+
+
+def test_a_replay_keeps_its_rows_and_priorities(deploy):
+    site, draw, added = deploy(), random.Random(0), 0
+    replay = site.client.replay("r", 20, alpha=0.5, durable=True)
+    for _ in range(4):
+        for count in draw.choices([0, 1, 3, 9, 45], k=5):
+            numbers = np.arange(added, added := added + count)
+            replay.put({"n": numbers, "wide": np.outer(numbers, np.ones(40_000))}, numbers + 1)
+        old_ids = replay.sample(8).ids
+        replay.update_priorities(old_ids, [draw.random() for _ in old_ids])
+        before = replay.info(), replay.sample(100, beta=1, seed=1)
+        site.crash()
+        batch = replay.sample(100, beta=1, seed=1)
+        assert (replay.info(), batch.weights.tolist()) == (before[0], before[1].weights.tolist())
+        assert batch.tensors["n"].tolist() == before[1].tensors["n"].tolist()
+        assert (batch.tensors["wide"] == batch.tensors["n"][:, None]).all()
+        assert replay.update_priorities(old_ids, [1] * 8) == 8
+
+
+def test_kill_9_at_random_moments_loses_and_repeats_no_put(deploy):
+    site, draw, stop = deploy(), random.Random(1), threading.Event()
+    queue, seen = site.client.queue("q", 50, durable=True), {}
+
+    def produce():
+        for x in itertools.count():
+            if stop.is_set():
+                return x
+            queue.put({"x": x, "fill": np.full(x % 7 * 100_000, x)}, wait=60)
+
+    def consume():
+        while not (producer.done() and len(queue) == 0):
+            with contextlib.suppress(gradwire.UnavailableError), queue.drain(4, wait=0.1) as items:
+                for item in items:
+                    assert (item.tensors["fill"] == item.tensors["x"]).all()
+                    seen[item.tensors["x"].item()] = item.id
+
+    producer = background(produce)
+    consumer = background(consume)
+    for _ in range(6):
+        eventually(lambda count=len(seen): len(seen) > count or consumer.done())
+        time.sleep(draw.uniform(0, 0.2))
+        site.crash()
+    stop.set()
+    count, info = producer.result(), consumer.result() or queue.info()
+    assert sorted(seen) == list(range(count))
+    assert (info.added, info.removed, info.dropped) == (count, count, 0)
+
+
+def test_a_full_disk_acknowledges_nothing_and_recovers(deploy):
+    site = deploy()
+    queue = site.client.queue("q", 9, durable=True)
+    queue.put({"x": 1})
+    resource.prlimit(
+        site.server.process.pid, resource.RLIMIT_FSIZE, (2**20, resource.RLIM_INFINITY)
+    )
+
+    def put(x):
+        try:
+            return queue.put({"x": x, "fill": np.ones(2**19)}, request_id=str(x))
+        except gradwire.LimitError as error:
+            return error.reason
+
+    assert [put(2), put(2), put(3)] == ["NOT_SAVED"] * 3
+    resource.prlimit(site.server.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    eventually(lambda: put(2) != "NOT_SAVED")
+    site.crash()
+    assert values(queue.drain()) == [1, 2]
