@@ -38,7 +38,9 @@ ENTRYPOINT ["gradwire-server"]
 FROM runtime AS cuda
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY --from=build-cuda /opt/gradwire /opt/gradwire
+RUN gradwire-server --version
 
 # Last, so that it is the default.
 FROM runtime AS cpu
 COPY --from=build-cpu /opt/gradwire /opt/gradwire
+RUN gradwire-server --version

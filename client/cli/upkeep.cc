@@ -22,7 +22,7 @@ absl::Status Checkpoint(const Client& client, const std::string& model) {
 }
 
 absl::Status Delete(const Client& client, const std::string& name, bool table) {
-  const absl::Status status = table ? client.DeleteTable(name) : client.DeleteModel(name);
+  absl::Status status = table ? client.DeleteTable(name) : client.DeleteModel(name);
   if (absl::IsNotFound(status)) {
     return absl::NotFoundError(absl::StrCat("there is no ", table ? "table " : "model ",
                                             Quoted(name), ": see `gradwire status`",

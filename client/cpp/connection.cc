@@ -105,7 +105,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view ad
   v1::ListModelsRequest request;
   request.set_page_size(1);
   v1::ListModelsResponse response;
-  const absl::Status status =
+  absl::Status status =
       context.Translate(connection->weights().ListModels(context.get(), request, &response));
   if (status.ok() || (ReasonOf(status) && ReasonOf(status) != Reason::kBadToken)) return connection;
   if (ReasonOf(status)) return status;

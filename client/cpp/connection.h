@@ -146,8 +146,7 @@ absl::StatusOr<Response> Ask(Connection& connection, Stub& stub,
   return Retries(connection).Run([&]() -> absl::StatusOr<Response> {
     Context context(connection);
     Response response;
-    const absl::Status status =
-        context.Translate((stub.*method)(context.get(), request, &response));
+    absl::Status status = context.Translate((stub.*method)(context.get(), request, &response));
     if (!status.ok()) return status;
     return response;
   });

@@ -103,6 +103,8 @@ absl::StatusOr<LocalServer> LocalServer::Start(const std::vector<std::string>& f
                                             ": build it, or name a running server with --server"));
   }
   std::vector<std::string> command = {program, "--listen=" + listen, "--log-level=warn"};
+  // The environment may have these for another server, as it does in the container.
+  command.insert(command.end(), {"--state-dir", "", "--http-listen", ""});
   command.insert(command.end(), flags.begin(), flags.end());
   GW_ASSIGN_OR_RETURN(Process process, Process::Start(command));
   GW_ASSIGN_OR_RETURN(const std::vector<std::string> lines, Process::ReadLines({&process, 1}));

@@ -36,7 +36,7 @@ std::string Quoted(std::string_view text) {
 std::string FormatBytes(uint64_t bytes) {
   if (bytes < 1024) return absl::StrCat(bytes, " B");
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  const int power = (static_cast<int>(std::bit_width(bytes)) - 1) / 10;
+  const int power = (63 - std::countl_zero(bytes)) / 10;
   return absl::StrFormat("%.1f %s", std::ldexp(static_cast<double>(bytes), -10 * power),
                          kUnits.at(power - 1));
 }

@@ -37,7 +37,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options) {
                fell_back ? ", because " + WhyNoGpu() : "");
   spdlog::info("{} threads, {} kernels, a memory limit of {}", options.threads, SimdTarget(),
                FormatBytes(options.memory_limit));
-  if (const absl::Status status = server->Open(options); !status.ok()) {
+  if (absl::Status status = server->Open(options); !status.ok()) {
     // What was restored so far is as it was, and the next start should know that.
     server->Stop().IgnoreError();
     return status;

@@ -67,7 +67,7 @@ absl::StatusOr<Path> CheckpointFolder::Add(Checkpoint checkpoint) {
   const Path folder = models_ / model;
   GW_ASSIGN_OR_RETURN(const std::vector<Path> earlier, List(model));
   const uint64_t number = earlier.empty() ? 1 : std::stoull(earlier.back().filename()) + 1;
-  const Path path = folder / absl::StrFormat("%0*d", kNumberDigits, number);
+  Path path = folder / absl::StrFormat("%0*d", kNumberDigits, number);
   const Path unfinished = NewUnfinished(folder);
   const auto write = [&] {
     for (const Path& each : {models_, folder, unfinished})
@@ -97,7 +97,7 @@ absl::Status CheckpointFolder::MarkCleanStop(const Path& checkpoint, const std::
 
 absl::Status CheckpointFolder::Remove(const std::string& model) {
   GW_RETURN_IF_ERROR(CheckName("model", model));
-  const absl::Status status = Discard(models_ / model);
+  absl::Status status = Discard(models_ / model);
   // An earlier call may have got as far as renaming it.
   if (!absl::IsNotFound(status)) return status;
   const absl::Status synced = files_.SyncFolder(models_);

@@ -28,8 +28,11 @@ absl::Status Checkpointer::RestoreAll() {
   GW_ASSIGN_OR_RETURN(const std::vector<std::string> names, folder_.ListModels());
   for (const std::string& name : names) {
     GW_ASSIGN_OR_RETURN(std::optional<CheckpointFolder::Found> found, folder_.Open(name));
-    const absl::Status status = found ? Restore(*std::move(found)) : absl::OkStatus();
+    if (!found) continue;
+    const absl::Status status = Restore(*found);
     if (status.ok()) continue;
+    if (found->epoch) folder_.MarkCleanStop(found->path, *found->epoch).IgnoreError();
+    half_restored_ = name;
     return {status.code(),
             absl::StrCat("cannot restore model ", Quoted(name), ": ", status.message())};
   }
@@ -55,7 +58,9 @@ void Checkpointer::Tick() {
 
 absl::Status Checkpointer::Finish() {
   std::vector<Future<absl::StatusOr<SavedModel>>> saves;
-  for (const std::string& name : Names()) saves.push_back(Save(name));
+  for (const std::string& name : Names()) {
+    if (name != half_restored_) saves.push_back(Save(name));
+  }
   absl::Status status;
   for (const auto& save : saves) {
     const absl::StatusOr<SavedModel> saved = WaitFor(save);
@@ -111,7 +116,7 @@ std::vector<std::string> Checkpointer::Names() const {
   return {names.begin(), names.end()};
 }
 
-absl::Status Checkpointer::Restore(CheckpointFolder::Found found) {
+absl::Status Checkpointer::Restore(CheckpointFolder::Found& found) {
   Checkpoint& checkpoint = found.checkpoint;
   ModelInfo& info = checkpoint.model.info;
   // After a crash, the numbers that follow may have been used already.

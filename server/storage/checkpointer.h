@@ -52,7 +52,7 @@ class Checkpointer final : public Keeper {
   EntryPtr EntryOf(const std::string& name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsDue(const Disk& disk, const std::shared_ptr<Model>& model, Time now);
   std::vector<std::string> Names() const;
-  absl::Status Restore(CheckpointFolder::Found found);
+  absl::Status Restore(CheckpointFolder::Found& found);
   Detached SaveInTurn(std::string name, EntryPtr entry,
                       Promise<absl::StatusOr<SavedModel>> promise);
   Task<absl::Status> BringUpToDate(const std::string& name, Disk& disk);
@@ -62,6 +62,9 @@ class Checkpointer final : public Keeper {
   Environment& environment_;
   ModelStore& models_;
   Reducers& reducers_;
+  // The model that RestoreAll failed on. What memory holds of it must never replace its
+  // checkpoints.
+  std::string half_restored_;
   mutable absl::Mutex mutex_;
   std::map<std::string, EntryPtr> entries_ ABSL_GUARDED_BY(mutex_);
   // Several, so that a large model's checkpoint does not hold up a small one's push.

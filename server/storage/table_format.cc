@@ -54,7 +54,7 @@ std::string_view Take(std::string_view& bytes, size_t size) {
 template <typename T>
 T Take(std::string_view& bytes) {
   T value;
-  std::memcpy(&value, Take(bytes, sizeof value).data(), sizeof value);
+  Take(bytes, sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 

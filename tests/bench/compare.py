@@ -9,9 +9,11 @@ import shlex
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 MIB = 2**20
+BENCH = ["gradwire", "bench", "--json"]
 PEERS = Path(__file__).with_name("peers.py")
 
 
@@ -21,7 +23,7 @@ def report(command, flags):
 
 
 def bench(flags):
-    return report(["gradwire", "bench", "--json"], flags)
+    return report(BENCH, flags)
 
 
 def python(flags):
@@ -68,6 +70,29 @@ def queue():
     return ratio, f"{details}; one item alone {alone[0]:.2f}, {alone[1]}"
 
 
+def cost(server_flags, flags, ours=""):
+    """A server with these flags, in a scratch folder, against a plain one."""
+    with tempfile.TemporaryDirectory() as folder:
+        make_key = "req -x509 -newkey rsa:2048 -nodes -subj /CN=bench -keyout key -out cert"
+        names = "-addext subjectAltName=IP:127.0.0.1"
+        subprocess.run(f"openssl {make_key} {names}".split(), cwd=folder, capture_output=True)
+        command = f"gradwire-server --listen=127.0.0.1:0 --log-level=warn {server_flags}"
+        with subprocess.Popen(command.split(), cwd=folder, stdout=subprocess.PIPE) as server:
+            address = server.stdout.readline().split()[-1].decode()
+            trust = ["env", f"GRADWIRE_TLS_CA={folder}/cert"] if "tls" in server_flags else []
+            try:
+                costly = report([*trust, *BENCH], f"--server {address} {flags} {ours}")
+            finally:
+                server.terminate()
+    plain = bench(flags)
+    if "put_rows_per_s" in plain:
+        plain["ms"], costly["ms"] = (256e3 / each["put_rows_per_s"] for each in (plain, costly))
+    ratio, details = against(costly, plain)
+    if "model" in plain:
+        details += f"; p99 {costly['p99_ms']:.0f} against {plain['p99_ms']:.0f} ms"
+    return ratio, details
+
+
 def overhead(result):
     return result["overhead_bytes_per_row"], f"at {result['rows']} rows"
 
@@ -110,6 +135,13 @@ def rows(peer, reverb_python):
             1.5,
             lambda: against(bench(f"{replay} 10000000"), bench(f"{replay} 1000000")),
         ),
+        "checkpoints": (1.1, lambda: cost("--state-dir=s --checkpoint-seconds=10", "--steps 65")),
+        "tls": (None, lambda: cost("--tls-cert=cert --tls-key=key", "")),
+        "durable-queue": (
+            None,
+            lambda: cost("--state-dir=s", "--scenario queue --steps 100", "--durable"),
+        ),
+        "durable-replay": (None, lambda: cost("--state-dir=s", f"{replay} 100000", "--durable")),
         "bytes-a-row": (32, lambda: overhead(bench(f"{replay} 10000000"))),
     } | {
         f"reverb-{size}": (0.333, lambda size=size: beside_reverb(reverb_python, size))
@@ -132,9 +164,9 @@ def main():
         target, measure = table[name]
         runs = sorted(measure() for _ in range(options.runs))
         value, details = statistics.median_low(runs)
-        verdict = "met" if value <= target else "MISSED"
+        verdict = f", target {target} {'met' if value <= target else 'MISSED'}" if target else ""
         spread = f"{runs[0][0]:.2f} to {runs[-1][0]:.2f}"
-        print(f"{name}: {value:.2f} ({spread}), target {target} {verdict}; {details}", flush=True)
+        print(f"{name}: {value:.2f} ({spread}){verdict}; {details}", flush=True)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,8 @@ def pem(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pem")
 
     def issue(name, *signer):
-        key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -addext subjectAltName=IP:127.0.0.1,DNS:gradwire.test"
+        key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+        key += " -addext subjectAltName=IP:127.0.0.1,DNS:gradwire.test"
         command = f"openssl req -x509 {key} -subj /CN={name} -keyout {name}.key -out {name}.crt"
         subprocess.run([*command.split(), *signer], cwd=folder, check=True, capture_output=True)
 

@@ -243,6 +243,22 @@ def test_the_server_does_not_start_on_a_folder_that_it_cannot_use(deploy):
     assert manifest.exists()
 
 
+def test_a_restore_that_fails_half_way_leaves_the_folder_as_it_was(deploy):
+    site = deploy()
+    site.client.push("earlier", {})
+    counter(site.client, 2**20)[1].step()
+    site.server.stop()
+
+    def files():
+        return {path: path.read_bytes() for path in site.folder.rglob("*") if path.is_file()}
+
+    before = files()
+    # Room for the weights, and not for training.
+    flags = "--listen=127.0.0.1:0", f"--state-dir={site.folder}", "--memory-limit=6MiB"
+    assert 'cannot restore model "m": training' in run("gradwire-server", *flags).stderr
+    assert files() == before
+
+
 def test_a_full_disk_is_reported_and_training_goes_on(deploy):
     site = deploy("--checkpoint-rounds=1")
     weight, optimizer = counter(site.client, 2**18)

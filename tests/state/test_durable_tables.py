@@ -83,7 +83,8 @@ def test_kill_9_at_random_moments_loses_and_repeats_no_put(deploy):
     producer = background(produce)
     consumer = background(consume)
     for _ in range(6):
-        eventually(lambda count=len(seen): len(seen) > count or consumer.done())
+        count = len(seen)
+        eventually(lambda count=count: len(seen) > count or consumer.done())
         time.sleep(draw.uniform(0, 0.2))
         site.crash()
     stop.set()

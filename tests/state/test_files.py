@@ -66,7 +66,8 @@ def test_ties_and_buffers_survive_a_file(api, cli, tmp_path, name):
     pushed = client.push("m", model)
     cli("pull", "m", tmp_path / name, "--shard-size=2MiB")
     cli("push", "again", tmp_path)
-    assert client.pull("again", into=(loaded := tied())).model.size_bytes == pushed.model.size_bytes
+    loaded = tied()
+    assert client.pull("again", into=loaded).model.size_bytes == pushed.model.size_bytes
     torch.testing.assert_close(loaded.state_dict(), model.state_dict())
     specs = next(api.start_pull("again")).chunk.tensors
     assert {spec.name for spec in specs if spec.is_buffer} == dict(model.named_buffers()).keys()

@@ -40,8 +40,6 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AccessError",
-    "Tls",
-    "SavedModel",
     "Batch",
     "Batches",
     "Client",
@@ -62,11 +60,13 @@ __all__ = [
     "Reduced",
     "Replay",
     "RoundRecord",
+    "SavedModel",
     "ServerStatus",
     "Snapshot",
     "StepResult",
     "TableInfo",
     "TimedOutError",
+    "Tls",
     "UnavailableError",
     "UnsupportedError",
     "Version",

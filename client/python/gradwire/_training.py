@@ -43,7 +43,9 @@ class Trainee:
         _settings.check_supported(module, optimizer)
         self._connection = connection
         self._module = module
-        self._optimizer = optimizer
+        self._optimizer: torch.optim.Optimizer = optimizer
+        self._stepped: set[str] = set()
+        self._configured_parameters: list[int] = []
         self._options = options
         self._encoding = _messages.encoding(options.get("compression"))
         self._reply_encoding = _messages.encoding(
