@@ -17,6 +17,8 @@ FROM source AS build-cpu
 RUN ./dev build && docker/collect build/bin .conda/cpu /opt/gradwire && rm -rf .conda build
 
 FROM source AS build-cuda
+# So that the downloaded packages, many GB of them, are removed with the environment.
+ENV CONDA_PKGS_DIRS=/src/.conda/packages
 RUN ./dev build --cuda && docker/collect build/cuda/bin .conda/cuda /opt/gradwire && rm -rf .conda build
 
 FROM ${BASE} AS runtime
