@@ -42,3 +42,5 @@ dependencies:
   - types-protobuf
   - types-tqdm
   - shellcheck=0.11
+  - kubernetes-helm=4
+  - pyyaml=6
