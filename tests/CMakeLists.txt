@@ -16,12 +16,12 @@ gradwire_program(unit_test
   LIBRARIES gradwire_aggregator gradwire_app hwy::hwy GTest::gtest_main)
 gradwire_add_tests(unit_test)
 
-gradwire_program(client_test SOURCES client/client_test.cc client/retry_test.cc client/table_test.cc
-    client/torch_test.cc
+gradwire_program(client_test SOURCES client/client_test.cc client/retry_test.cc client/shards_test.cc
+    client/table_test.cc client/torch_test.cc
   LIBRARIES gradwire_process gradwire_torch GTest::gtest_main)
 gradwire_add_tests(client_test)
 
-foreach(folder integration fault state package python interop examples)
+foreach(folder integration fault shards state package python interop examples chart)
   add_test(NAME ${folder} COMMAND Python::Interpreter -m pytest -q tests/${folder}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${folder} PROPERTIES TIMEOUT 900 COST 100 ENVIRONMENT

@@ -6,7 +6,9 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "client/bench/workload.h"
+#include "client/process/network_namespace.h"
 #include "client/process/process.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
@@ -18,9 +20,32 @@ namespace {
 
 using nlohmann::json;
 
+// This thread, and so what it starts, is on that host while the result lives.
+using Host = std::unique_ptr<NetworkNamespace>;
+
+absl::StatusOr<Host> HostOf(const Options& options, uint32_t number) {
+  if (options.netns_prefix.empty()) return nullptr;
+  return NetworkNamespace::Enter(absl::StrCat(options.netns_prefix, number));
+}
+
+absl::StatusOr<std::vector<LocalServer>> StartServers(const Options& options) {
+  std::vector<LocalServer> servers;
+  for (uint32_t shard = 0; shard < options.shards; ++shard) {
+    GW_ASSIGN_OR_RETURN(const Host host, HostOf(options, shard));
+    std::vector<std::string> flags = {"--device=" + options.device};
+    if (!options.memory_limit.empty()) flags.push_back("--memory-limit=" + options.memory_limit);
+    if (host) flags.emplace_back("--insecure");
+    GW_ASSIGN_OR_RETURN(const std::string address, host ? host->Address() : "127.0.0.1");
+    GW_ASSIGN_OR_RETURN(LocalServer server, LocalServer::Start(flags, address + ":0"));
+    servers.push_back(std::move(server));
+  }
+  return servers;
+}
+
 absl::StatusOr<std::vector<Process>> StartWorkers(const Options& options) {
   std::vector<Process> workers;
   for (uint32_t rank = 0; rank < options.workers; ++rank) {
+    GW_ASSIGN_OR_RETURN(const Host host, HostOf(options, options.shards + rank));
     GW_ASSIGN_OR_RETURN(Process worker, Process::Start({OwnExecutable(), "bench-worker"}));
     worker.Tell(json{{"options", options}, {"rank", rank}}.dump());
     workers.push_back(std::move(worker));
@@ -40,7 +65,7 @@ absl::StatusOr<double> KillLast(const Options& options, const Client& client,
   for (const double deadline = Now() + 600; Now() < deadline;) {
     GW_ASSIGN_OR_RETURN(const ServerStatus status, client.GetStatus());
     if (std::ranges::any_of(status.models, [&](const ModelStatus& model) {
-          return model.model.name == options.name && model.open_round &&
+          return WholeName(model.model.name) == options.name && model.open_round &&
                  model.open_round->arrived.size() == options.workers - 1;
         })) {
       const double killed_at = Now();
@@ -92,6 +117,8 @@ absl::StatusOr<nlohmann::ordered_json> Measure(const Options& options, const Cli
       {"workers", options.workers},
       {"steps", options.steps},
       {"compression", options.compression},
+      {"shards", options.shards},
+      {"overlap", options.overlap},
       {"device", after.device},
       {"model_bytes", BytesOf(specs)},
       {"ms", ms},
@@ -126,13 +153,16 @@ absl::StatusOr<nlohmann::ordered_json> Run(Options options) {
   if (options.scenario == "failover" && options.workers < 2) {
     return absl::InvalidArgumentError("failover kills a worker, so it needs --workers 2 or more");
   }
-  std::optional<LocalServer> local;
+  // Before gRPC starts its threads: this process must reach the servers too.
+  GW_ASSIGN_OR_RETURN(const Host own_host, HostOf(options, options.shards));
+  std::vector<LocalServer> servers;
   if (options.server.empty()) {
-    std::vector<std::string> flags = {"--device=" + options.device};
-    if (!options.memory_limit.empty()) flags.push_back("--memory-limit=" + options.memory_limit);
-    GW_ASSIGN_OR_RETURN(LocalServer started, LocalServer::Start(flags));
-    options.server = local.emplace(std::move(started)).address;
+    GW_ASSIGN_OR_RETURN(servers, StartServers(options));
+    options.server = absl::StrJoin(servers, ",", [](std::string* text, const LocalServer& server) {
+      *text += server.address;
+    });
   }
+  options.shards = std::ranges::count(options.server, ',') + 1;
   options.name = "bench-" + RandomId();
   GW_ASSIGN_OR_RETURN(const Client client, Connect(options.server, {.connect_timeout = Seconds(3),
                                                                     .retry_timeout = Seconds(3)}));
@@ -151,14 +181,16 @@ std::string FormatReport(const nlohmann::ordered_json& report) {
   const auto number = [&](const char* key) { return report[key].get<double>(); };
   const auto bytes = [&](const char* key) { return FormatBytes(report[key].get<uint64_t>()); };
   std::string lines = absl::StrFormat(
-      "%s %s (%s) on %s: %g workers, %g steps, compression %s\n"
+      "%s %s (%s) on %s: %g workers, %g steps, compression %s%s%s\n"
       "median       %.3f ms\n"
       "p99          %.3f ms\n"
       "throughput   %.2f GB/s of float32, all workers together\n"
       "server peak  %s, which is %.1f models above its idle %s\n",
       text("scenario"), text("model"), bytes("model_bytes"), text("device"), number("workers"),
-      number("steps"), text("compression"), number("ms"), number("p99_ms"), number("gb_per_s"),
-      bytes("server_peak_bytes"),
+      number("steps"), text("compression"),
+      number("shards") > 1 ? absl::StrCat(", ", number("shards"), " shards") : "",
+      report["overlap"].get<bool>() ? ", overlap" : "", number("ms"), number("p99_ms"),
+      number("gb_per_s"), bytes("server_peak_bytes"),
       (number("server_peak_bytes") - number("server_idle_bytes")) / number("model_bytes"),
       bytes("server_idle_bytes"));
   if (report.contains("failover_ms")) {

@@ -24,8 +24,13 @@ struct Options {
   uint64_t rows = 1000000;
   uint64_t row_bytes = 400;
   bool durable = false;
-  // Empty: start one, with these two flags.
+  bool overlap = false;
+  // Empty: start them, as the next four say.
   std::string server;
+  uint32_t shards = 1;
+  // Not empty: the servers and then the workers each run in the namespace of this name and a
+  // number.
+  std::string netns_prefix;
   std::string device = "auto";
   std::string memory_limit;
 
@@ -37,8 +42,8 @@ struct Options {
   // In "failover", the last worker is killed while this round, counted from 0, waits for it.
   uint32_t fatal_round() const { return kWarmUp + steps / 2; }
 
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Options, scenario, model, workers, steps, compression, server,
-                                 name)
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Options, scenario, model, workers, steps, compression, overlap,
+                                 server, name)
 };
 
 // Starts the processes, and returns the figures.

@@ -55,7 +55,8 @@ absl::Status Train(const Options& options, uint32_t rank, const Client& client,
   const ParameterGroup sgd{.all_remaining = true,
                            .algorithm = Sgd{.momentum = kMomentum},
                            .learning_rate = kLearningRate};
-  const RoundPolicy policy{.size = options.scenario == "failover" ? 0 : options.workers};
+  const RoundPolicy policy{.size = options.scenario == "failover" ? 0 : options.workers,
+                           .overlap = options.overlap};
   GW_ASSIGN_OR_RETURN(Optimizer optimizer, client.NewOptimizer(options.name, weights.targets(),
                                                                {.training = {{sgd}, policy},
                                                                 .compression = compression}));

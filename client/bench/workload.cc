@@ -129,6 +129,9 @@ absl::Status Tensors::CheckTrained(std::span<const uint32_t> rounds, Encoding co
                       : compression == Encoding::kBf16 ? 0x1p-8
                                                        : 0;
   const double relative = 2 * wire + 0x1p-24 * static_cast<double>(rounds.size() + 16);
+  // INT8's steps go by a block's largest value. That of the gradients is fed back, and not summed.
+  const double largest = 1 + std::reduce(shares.begin(), shares.end());
+  const double absolute = compression == Encoding::kInt8 ? (largest + 2 * kLearningRate) / 254 : 0;
   uint64_t index = 0;
   for (size_t tensor = 0; tensor < values_.size(); ++tensor) {
     for (const float value : values_[tensor]) {
@@ -140,7 +143,7 @@ absl::Status Tensors::CheckTrained(std::span<const uint32_t> rounds, Encoding co
         magnitude += std::abs(moved);
       }
       ++index;
-      if (std::abs(value - expected) <= relative * magnitude) continue;
+      if (std::abs(value - expected) <= relative * magnitude + absolute) continue;
       return absl::DataLossError(absl::StrCat("wrong weights: ", views_[tensor].spec.name,
                                               " holds ", value, " where ", expected, " is right"));
     }

@@ -27,6 +27,7 @@ Json ToJson(const RoundRecord& round) {
           {"closed_at", Timestamp(round)},
           {"duration", round.duration.count()},
           {"workers", round.workers},
+          {"partial_workers", round.partial_workers},
           {"total_weight", round.total_weight},
           {"gradient_norm", round.gradient_norm ? Json(*round.gradient_norm) : Json()},
           {"summed_on_arrival", round.summed_on_arrival},

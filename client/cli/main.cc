@@ -37,7 +37,9 @@ class CommandLine {
   CLI::App* Add(const std::string& name, const std::string& help,
                 std::function<absl::Status(const Client&)> run) {
     CLI::App* command = app_.add_subcommand(name, help);
-    command->add_option("--server", server_, "The server's address")
+    command
+        ->add_option("--server", server_,
+                     "The server's address, or the shards' with commas between")
         ->type_name("HOST:PORT")
         ->envname("GRADWIRE_SERVER")
         ->capture_default_str();
@@ -141,8 +143,20 @@ class CommandLine {
     size("--item-bytes", bench_.item_bytes, "Of a queue's items", 1, 1 << 30);
     size("--rows", bench_.rows, "In the replay", 1, 1000000000);
     size("--row-bytes", bench_.row_bytes, "Of the replay's rows", 8, 1 << 22);
-    command->add_option("--server", bench_.server, "Use this server instead of starting one")
+    command
+        ->add_option("--server", bench_.server,
+                     "Use this server, or these shards, instead of starting any")
         ->type_name("HOST:PORT");
+    command->add_flag("--overlap", bench_.overlap, "Weights come down while gradients go up");
+    command->add_option("--shards", bench_.shards, "How many servers it starts")
+        ->check(CLI::Range(size_t{1}, kMaxShards))
+        ->excludes("--server");
+    command
+        ->add_option("--netns-prefix", bench_.netns_prefix,
+                     "Start the servers and then the workers in the network namespaces PREFIX0, "
+                     "PREFIX1, ...")
+        ->type_name("PREFIX")
+        ->excludes("--server");
     command->add_option("--device", bench_.device, "For the server that it starts")
         ->excludes("--server");
     command->add_option("--memory-limit", bench_.memory_limit, "For the server that it starts")

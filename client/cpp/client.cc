@@ -3,28 +3,21 @@
 
 #include <algorithm>
 
-#include "client/cpp/connection.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "client/cpp/joined.h"
+#include "client/cpp/shards.h"
 #include "common/base/status_macros.h"
 #include "common/wire/messages.h"
 #include "common/wire/table_messages.h"
 
 namespace gradwire {
 
-const Tensor* Find(std::span<const Tensor> tensors, std::string_view name) {
-  const auto found =
-      std::ranges::find_if(tensors, [&](const Tensor& tensor) { return tensor.spec.name == name; });
-  return found == tensors.end() ? nullptr : &*found;
-}
+namespace {
 
-absl::StatusOr<Client> Connect(std::string_view address, const ClientOptions& options) {
-  GW_ASSIGN_OR_RETURN(auto connection, internal::Connection::Open(address, options));
-  return Client(std::move(connection));
-}
-
-const std::string& Client::worker() const { return connection_->options().worker; }
-
-absl::StatusOr<ServerStatus> Client::GetStatus() const {
-  return internal::Retries(*connection_).Run([&]() -> absl::StatusOr<ServerStatus> {
+absl::StatusOr<ServerStatus> StatusOf(internal::Connection& connection) {
+  return internal::Retries(connection).Run([&]() -> absl::StatusOr<ServerStatus> {
     ServerStatus status;
     const auto on_message = [&](const v1::GetStatusResponse& part) {
       if (part.has_server()) status = wire::FromProto(part.server());
@@ -33,22 +26,61 @@ absl::StatusOr<ServerStatus> Client::GetStatus() const {
       if (part.has_table()) status.tables.push_back(wire::FromProto(part.table()));
       return true;
     };
-    internal::Context context(*connection_);
+    internal::Context context(connection);
     GW_RETURN_IF_ERROR(
-        ReadAll(context, connection_->admin().GetStatus(context.get(), {}), on_message));
+        ReadAll(context, connection.admin().GetStatus(context.get(), {}), on_message));
     return status;
   });
 }
 
-absl::StatusOr<SavedModel> Client::Checkpoint(std::string_view model) const {
-  v1::CheckpointRequest request;
-  request.set_model(model);
-  GW_ASSIGN_OR_RETURN(
-      const v1::CheckpointResponse response,
-      Ask(*connection_, connection_->admin(), &v1::Admin::Stub::Checkpoint, request));
-  return SavedModel{wire::FromProto(response.model()), response.path()};
+}  // namespace
+
+const Tensor* Find(std::span<const Tensor> tensors, std::string_view name) {
+  const auto found =
+      std::ranges::find_if(tensors, [&](const Tensor& tensor) { return tensor.spec.name == name; });
+  return found == tensors.end() ? nullptr : &*found;
 }
 
-void Client::Close() const { connection_->scope().Cancel(); }
+absl::StatusOr<Client> Connect(std::string_view address, const ClientOptions& options) {
+  const std::vector<std::string> shards = absl::StrSplit(address, ',', absl::SkipWhitespace());
+  return Connect(shards, options);
+}
+
+absl::StatusOr<Client> Connect(const std::vector<std::string>& shards,
+                               const ClientOptions& options) {
+  std::vector<std::string> addresses = shards;
+  for (std::string& address : addresses) absl::StripAsciiWhitespace(&address);
+  GW_ASSIGN_OR_RETURN(auto opened, internal::Shards::Open(addresses, options));
+  return Client(std::move(opened));
+}
+
+const std::string& Client::worker() const { return shards_->first().options().worker; }
+
+absl::StatusOr<ServerStatus> Client::GetStatus() const {
+  GW_ASSIGN_OR_RETURN(
+      const std::vector<ServerStatus> parts,
+      shards_->Map<ServerStatus>([&](uint32_t shard) { return StatusOf((*shards_)[shard]); }));
+  return internal::Join(parts);
+}
+
+absl::StatusOr<SavedModel> Client::Checkpoint(std::string_view model) const {
+  std::vector<std::string> paths(shards_->size());
+  GW_ASSIGN_OR_RETURN(
+      ModelInfo whole, shards_->AtOneVersion([&](uint32_t shard) -> absl::StatusOr<ModelInfo> {
+        internal::Connection& connection = (*shards_)[shard];
+        v1::CheckpointRequest request;
+        request.set_model(shards_->NameOn(shard, model));
+        GW_ASSIGN_OR_RETURN(
+            const v1::CheckpointResponse response,
+            Ask(connection, connection.admin(), &v1::Admin::Stub::Checkpoint, request));
+        paths[shard] = response.path();
+        return wire::FromProto(response.model());
+      }));
+  return SavedModel{std::move(whole), absl::StrJoin(paths, ",")};
+}
+
+void Client::Close() const {
+  for (uint32_t shard = 0; shard < shards_->size(); ++shard) (*shards_)[shard].scope().Cancel();
+}
 
 }  // namespace gradwire

@@ -1,7 +1,5 @@
 #include "client/cpp/connection.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 
@@ -26,14 +24,6 @@ constexpr Seconds kFirstPause{0.05};
 // gRPC's own back-off grows to two minutes, which would outlast a restarted server.
 constexpr Seconds kLongestPause{1};
 constexpr std::chrono::seconds kKeepSpareFor{30};
-
-std::string DefaultWorkerName() {
-  std::array<char, 65> host{};
-  gethostname(host.data(), host.size() - 1);
-  std::string name = absl::StrCat(host.data(), "-", getpid(), "-", RandomId().substr(0, 6));
-  std::ranges::replace_if(name, [](char c) { return !absl::ascii_isalnum(c) && c != '-'; }, '_');
-  return name;
-}
 
 grpc::ChannelArguments ArgumentsFor(const ClientOptions& options) {
   grpc::ChannelArguments arguments;
@@ -89,7 +79,6 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view ad
     return Error(Reason::kInvalidRequest, "the server's address, ", Quoted(address),
                  ", is not HOST:PORT, such as 127.0.0.1:50051");
   }
-  if (options.worker.empty()) options.worker = DefaultWorkerName();
   GW_RETURN_IF_ERROR(CheckName("worker", options.worker));
   if (options.keep_freed_memory) KeepFreedMemory();
   GW_ASSIGN_OR_RETURN(const auto credentials, ResolveCredentials(options));
@@ -174,9 +163,9 @@ absl::Status Retries::AfterFailure(const absl::Status& status, Time started) {
   }
   if (now - *failing_since_ >= timeout) {
     if (ReasonOf(status)) return status;
-    return absl::UnavailableError(
-        absl::StrCat("lost the server at ", connection_.address(), ", and it was not back within ",
-                     timeout.count(), " s: check that it is running (", status.message(), ")"));
+    return absl::UnavailableError(absl::StrCat("lost ", server_, ", and it was not back within ",
+                                               timeout.count(), " s: check that it is running (",
+                                               status.message(), ")"));
   }
   // Jitter, so that workers who lost the server together do not return together.
   absl::BitGen random;

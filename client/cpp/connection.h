@@ -91,7 +91,13 @@ class Context {
 class Retries {
  public:
   explicit Retries(Connection& connection, Scope* inner = nullptr)
-      : connection_(connection), inner_(inner) {}
+      : connection_(connection), inner_(inner), server_("the server at " + connection.address()) {}
+  // For an attempt that calls several servers, and whose errors say which.
+  static Retries OfShards(Connection& any) {
+    Retries retries(any);
+    retries.server_ = "a shard";
+    return retries;
+  }
 
   // For a call that stays open: each outage gets the whole retry timeout.
   void NoteProgress() { failing_since_.reset(); }
@@ -122,6 +128,7 @@ class Retries {
 
   Connection& connection_;
   Scope* inner_;
+  std::string server_;
   std::optional<Time> failing_since_;
   Seconds pause_{};
 };

@@ -1,10 +1,15 @@
 #pragma once
 
+#include <deque>
 #include <memory>
+#include <optional>
+#include <thread>
+#include <vector>
 
-#include "client/cpp/connection.h"
 #include "client/cpp/incoming.h"
 #include "client/cpp/outgoing.h"
+#include "client/cpp/shards.h"
+#include "common/wire/training_messages.h"
 
 namespace gradwire::internal {
 
@@ -18,33 +23,47 @@ inline v1::Contributor NewContributor(Connection& connection, double weight,
   return contributor;
 }
 
-// A Step or AllReduce call that carries one exchange after another, and is opened anew after one
-// fails. One thread at a time.
+// A Step or AllReduce call to one server. It carries one exchange after another, and is opened anew
+// after one fails. One thread at a time.
 template <typename Request, typename Response>
-class Exchanges {
+class Line {
  public:
   using Stream = grpc::ClientReaderWriter<Request, Response>;
   using Method = std::unique_ptr<Stream> (v1::Reduce::Stub::*)(grpc::ClientContext*);
 
-  Exchanges(Connection& connection, Method method) : connection_(connection), method_(method) {}
-  ~Exchanges() {
+  Line(Connection& connection, Scope& scope, Method method)
+      : connection_(connection), scope_(scope), method_(method) {}
+  ~Line() {
     if (stream_) Abandon(absl::OkStatus()).IgnoreError();
   }
 
   // The last response, which has the result.
-  absl::StatusOr<Response> Run(const Request& header, const Outgoing& outgoing,
+  absl::StatusOr<Response> Run(const Request& header, Outgoing& outgoing, uint32_t shard,
                                Incoming& incoming) {
     if (!stream_) {
-      context_ = std::make_unique<Context>(connection_);
+      context_ = std::make_unique<Context>(connection_, &scope_);
       stream_ = (connection_.reduce().*method_)(context_->get());
     }
-    absl::Status status = outgoing.WriteTo(*stream_, header, connection_.pool());
-    for (Response response; status.ok() && stream_->Read(&response);) {
-      if (response.has_chunk()) status = incoming.Add(response.chunk());
-      if (status.ok() && response.has_result()) return response;
+    absl::Status sent;
+    const auto send = [&] {
+      sent = outgoing.WriteTo(*stream_, header, connection_.pool(), shard);
+      if (!sent.ok()) context_->get()->TryCancel();
+    };
+    std::jthread sender;
+    if (outgoing.overlaps()) {
+      sender = std::jthread(send);
+    } else {
+      send();
     }
-    if (!status.ok()) return Abandon(status);
-    status = context_->Translate(stream_->Finish());
+    absl::Status received;
+    for (Response response; received.ok() && stream_->Read(&response);) {
+      if (response.has_chunk()) received = incoming.Add(response.chunk());
+      if (received.ok() && response.has_result()) return response;
+    }
+    if (!received.ok()) context_->get()->TryCancel();
+    sender = {};
+    if (!sent.ok() || !received.ok()) return Abandon(sent.ok() ? received : sent);
+    const absl::Status status = context_->Translate(stream_->Finish());
     Reset();
     return status.ok() ? absl::UnavailableError("the server ended the call early") : status;
   }
@@ -62,9 +81,61 @@ class Exchanges {
   }
 
   Connection& connection_;
+  Scope& scope_;
   const Method method_;
   std::unique_ptr<Context> context_;
   std::unique_ptr<Stream> stream_;
+};
+
+// A line to each shard. One thread at a time.
+template <typename Request, typename Response>
+class Exchanges {
+ public:
+  using Method = Line<Request, Response>::Method;
+
+  struct Answer {
+    Response last;
+    std::unique_ptr<Incoming> tensors;
+
+    AllReduceResult result() const {
+      return {static_cast<Outcome>(last.result().outcome()), last.result().reason(),
+              wire::FromProto(last.result().round())};
+    }
+  };
+
+  Exchanges(const Shards& shards, Method method) : shards_(shards), method_(method) {}
+
+  // With retries. A shard for which `header_for` gives nothing is left out, and has no `tensors`.
+  absl::StatusOr<std::vector<Answer>> Run(
+      absl::FunctionRef<std::optional<Request>(uint32_t)> header_for, Outgoing& outgoing,
+      Destination& destination) {
+    if (lines_.empty()) scope_ = std::make_unique<Scope>();
+    while (lines_.size() < shards_.size())
+      lines_.emplace_back(shards_[lines_.size()], *scope_, method_);
+    std::vector<Answer> answers(shards_.size());
+    const auto exchange = [&](uint32_t shard) {
+      const std::optional<Request> header = header_for(shard);
+      if (!header) return absl::OkStatus();
+      Answer& answer = answers[shard];
+      return Retries(shards_[shard], scope_.get()).Run([&] {
+        answer.tensors = std::make_unique<Incoming>(destination, Shard{shard, shards_.size()});
+        GW_ASSIGN_OR_RETURN(answer.last,
+                            lines_[shard].Run(*header, outgoing, shard, *answer.tensors));
+        return absl::OkStatus();
+      });
+    };
+    // The others would wait for rounds that this worker can no longer finish.
+    absl::Status status = shards_.ForEach(exchange, scope_.get());
+    if (status.ok()) return answers;
+    lines_.clear();
+    return status;
+  }
+
+ private:
+  const Shards& shards_;
+  const Method method_;
+  std::unique_ptr<Scope> scope_;
+  std::deque<Line<Request, Response>> lines_;
 };
 
 }  // namespace gradwire::internal

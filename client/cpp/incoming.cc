@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "client/cpp/outgoing.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/wire/chunks.h"
@@ -10,35 +9,19 @@
 
 namespace gradwire::internal {
 
-absl::StatusOr<Targets> Targets::Of(std::span<const MutableTensorView> tensors) {
-  Targets targets;
-  for (const MutableTensorView& tensor : tensors) {
-    GW_RETURN_IF_ERROR(
-        AddChecked(tensor.spec, tensor.bytes.size(), Encoding::kNone, targets.layout));
-    targets.bytes.push_back(tensor.bytes);
-  }
-  return targets;
-}
-
 absl::Status Incoming::Add(const v1::TensorChunk& chunk) {
   if (!reader_) {
     GW_RETURN_IF_ERROR(wire::AddSpecs(chunk, layout_));
     if (!wire::EndsSpecs(chunk)) return absl::OkStatus();
-    if (choose_) {
-      GW_ASSIGN_OR_RETURN(chosen_, choose_(layout_));
-      targets_ = &chosen_;
-    }
-    if (pool_) {
-      Allocate(*pool_);
-    } else {
-      GW_RETURN_IF_ERROR(MatchToTargets());
-    }
+    GW_RETURN_IF_ERROR(Place());
     reader_.emplace(layout_, [this](const Run& run) {
-      return DecodeRun(layout_, run, places_[run.tensor].data());
+      const std::span<std::byte> place = places_[run.tensor];
+      return place.empty() ? absl::OkStatus() : DecodeRun(layout_, run, place.data());
     });
   }
   GW_RETURN_IF_ERROR(reader_->Consume(chunk.data()));
-  if (progress_) progress_(received_ += chunk.data().size(), layout_.wire_bytes());
+  if (progress_ != nullptr)
+    progress_->Report(shard_.index, received_ += chunk.data().size(), layout_.wire_bytes());
   if (!chunk.last()) return absl::OkStatus();
   GW_RETURN_IF_ERROR(reader_->Finish());
   // Tensors that are tied on the server need not be here.
@@ -50,43 +33,35 @@ absl::Status Incoming::Add(const v1::TensorChunk& chunk) {
   return absl::OkStatus();
 }
 
-void Incoming::Allocate(const BufferPool& pool) {
-  for (const Layout::Entry& entry : layout_) {
-    const Buffer memory =
-        entry.is_alias() ? tensors_[entry.owner].owner : pool.Allocate(entry.plain_bytes());
-    places_.emplace_back(memory.get(), layout_[entry.owner].plain_bytes());
-    tensors_.push_back({entry.spec, places_.back(), memory});
+absl::Status Incoming::Place() {
+  for (size_t i = 0; shard_.count > 1 && i < layout_.size(); ++i) {
+    TensorSpec spec = layout_[i].spec;
+    if (const std::optional<TensorPart> part = std::exchange(spec.part, std::nullopt))
+      spec.shape = part->shape;
+    GW_RETURN_IF_ERROR(whole_.Add(std::move(spec)));
   }
+  GW_ASSIGN_OR_RETURN(places_, destination_.Place(whole()));
+  for (size_t i = 0; shard_.count > 1 && i < layout_.size(); ++i) {
+    const TensorSpec& spec = layout_[i].spec;
+    const size_t size = SizeOf(spec.dtype);
+    if (spec.part) {
+      places_[i] = places_[i].subspan(spec.part->first_element * size, layout_[i].elements * size);
+    } else if (shard_.index > 0) {
+      places_[i] = {};
+    }
+  }
+  return absl::OkStatus();
 }
 
-absl::Status Incoming::MatchToTargets() {
-  const Layout& ours = targets_->layout;
-  // For each of our tensors that holds bytes, the server's tensor that fills it.
-  std::vector<std::optional<uint32_t>> sources(ours.size());
-  for (const Layout::Entry& entry : layout_) {
-    const std::string& name = entry.spec.name;
-    const std::optional<uint32_t> index = ours.Find(name);
-    if (!index) {
-      return Error(Reason::kTensorMismatch, "the server's model has ", Quoted(name),
-                   " and this one does not", ours.SuggestName(name));
+absl::Status CheckSameTensors(const Incoming& a, const Incoming& b, std::string_view what) {
+  for (const auto& [ours, theirs] :
+       {std::pair(&a.whole(), &b.whole()), std::pair(&b.whole(), &a.whole())}) {
+    for (const Layout::Entry& entry : *ours) {
+      const std::optional<uint32_t> found = theirs->Find(entry.spec.name);
+      if (found && (*theirs)[*found].spec == entry.spec) continue;
+      return Error(Reason::kShardsDiffer, "only some shards have ", Quoted(entry.spec.name), " in ",
+                   what, ", as when the one worker who sent it was lost on the way: try again");
     }
-    const Layout::Entry& target = ours[*index];
-    if (target.spec.dtype != entry.spec.dtype || target.spec.shape != entry.spec.shape) {
-      return Error(Reason::kTensorMismatch, "tensor ", Quoted(name), " is ", FormatType(entry.spec),
-                   " on the server and ", FormatType(target.spec), " here");
-    }
-    const uint32_t source = sources[target.owner].value_or(entry.owner);
-    if (source != entry.owner) {
-      return Error(Reason::kTensorMismatch, "tensors ", Quoted(name), " and ",
-                   Quoted(layout_[source].spec.name), " are tied here but not on the server");
-    }
-    sources[target.owner] = source;
-    places_.push_back(targets_->bytes[target.owner]);
-  }
-  for (const Layout::Entry& target : ours) {
-    if (!fill_all_ || sources[target.owner]) continue;
-    return Error(Reason::kTensorMismatch, "this model has ", Quoted(target.spec.name),
-                 " and the server's does not", layout_.SuggestName(target.spec.name));
   }
   return absl::OkStatus();
 }

@@ -1,59 +1,54 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "absl/status/statusor.h"
-#include "common/tensor/buffer_pool.h"
+#include "client/cpp/destination.h"
+#include "client/cpp/joined.h"
+#include "common/base/names.h"
 #include "common/tensor/bundle_reader.h"
-#include "gradwire/client.h"
 #include "gradwire/v1/tensor.pb.h"
 
 namespace gradwire::internal {
 
-// A caller's tensors, checked, to receive into.
-struct Targets {
-  static absl::StatusOr<Targets> Of(std::span<const MutableTensorView> tensors);
-
-  Layout layout;
-  std::vector<std::span<std::byte>> bytes;
-};
-
-// A bundle on its way down, decoded straight to where it belongs.
+// One server's bundle on its way down, decoded straight to where it belongs.
 class Incoming {
  public:
   // Into new memory.
-  explicit Incoming(BufferPool pool) : pool_(std::move(pool)) {}
-  // Nothing is written unless every tensor has a target and, with `fill_all`, the reverse.
-  Incoming(const Targets& targets, bool fill_all) : targets_(&targets), fill_all_(fill_all) {}
+  explicit Incoming(BufferPool pool)
+      : own_destination_(std::make_unique<Destination>(std::move(pool))),
+        destination_(*own_destination_) {}
+  Incoming(Destination& destination, Shard shard, JoinedProgress* progress = nullptr)
+      : destination_(destination), shard_(shard), progress_(progress) {}
 
-  // Into the targets that `choose` gives for the bundle's specs.
-  using Chooser = std::function<absl::StatusOr<Targets>(const Layout&)>;
-  explicit Incoming(Chooser choose) : choose_(std::move(choose)), fill_all_(true) {}
-
-  void set_progress(Progress progress) { progress_ = std::move(progress); }
   absl::Status Add(const v1::TensorChunk& chunk);
   bool complete() const { return complete_; }
-  // Those in new memory.
-  std::vector<Tensor> TakeTensors() { return std::move(tensors_); }
+  // The tensors that it is, or that it is a part of.
+  const Layout& whole() const { return shard_.count > 1 ? whole_ : layout_; }
+  // Those in new memory, once it is complete.
+  std::vector<Tensor> TakeTensors() {
+    return complete_ ? destination_.TensorsOf(whole()) : std::vector<Tensor>();
+  }
 
  private:
-  void Allocate(const BufferPool& pool);
-  absl::Status MatchToTargets();
+  absl::Status Place();
 
-  std::optional<BufferPool> pool_;
-  Chooser choose_;
-  Targets chosen_;
-  Progress progress_;
+  std::unique_ptr<Destination> own_destination_;
+  Destination& destination_;
+  const Shard shard_;
+  JoinedProgress* const progress_ = nullptr;
   uint64_t received_ = 0;
-  const Targets* targets_ = nullptr;
-  bool fill_all_ = false;
   Layout layout_;
-  std::vector<std::span<std::byte>> places_;
-  std::vector<Tensor> tensors_;
+  Layout whole_;
+  // Empty for a tensor that another shard fills.
+  Destination::Places places_;
   std::optional<BundleReader> reader_;
   bool complete_ = false;
 };
+
+// Fails unless the two have the same tensors, in any order. `what` names them, as "the results".
+absl::Status CheckSameTensors(const Incoming& a, const Incoming& b, std::string_view what);
 
 }  // namespace gradwire::internal

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "client/cpp/connection.h"
+#include "client/cpp/shards.h"
 #include "common/base/status_macros.h"
 #include "common/wire/messages.h"
 
@@ -11,12 +11,20 @@ namespace gradwire {
 // Holds the Join open on a thread of its own.
 class Membership::State {
  public:
-  static absl::StatusOr<Membership> Start(std::shared_ptr<internal::Connection> connection,
-                                          v1::JoinRequest request) {
-    request.set_worker(connection->options().worker);
-    auto state = std::make_unique<State>(std::move(connection), std::move(request));
-    GW_RETURN_IF_ERROR(state->AwaitFirstAnswer());
-    return Membership(std::move(state));
+  static absl::StatusOr<Membership> Start(const internal::Shards& shards, std::string_view name,
+                                          bool is_group) {
+    Membership membership;
+    for (uint32_t shard = 0; shard < shards.size(); ++shard) {
+      v1::JoinRequest request;
+      *(is_group ? request.mutable_group() : request.mutable_model()) = shards.NameOn(shard, name);
+      request.set_worker(shards.first().options().worker);
+      membership.states_.push_back(
+          std::make_unique<State>(shards.share(shard), std::move(request)));
+    }
+    for (uint32_t shard = 0; shard < shards.size(); ++shard) {
+      GW_RETURN_IF_ERROR(shards.From(shard, membership.states_[shard]->AwaitFirstAnswer()));
+    }
+    return membership;
   }
 
   State(std::shared_ptr<internal::Connection> connection, v1::JoinRequest request)
@@ -71,24 +79,25 @@ class Membership::State {
   std::jthread thread_{[this] { Hold(); }};
 };
 
-Membership::Membership(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Membership::Membership() = default;
 Membership::Membership(Membership&&) noexcept = default;
 Membership& Membership::operator=(Membership&&) noexcept = default;
 Membership::~Membership() = default;
 
-std::vector<std::string> Membership::members() const { return state_->members(); }
-absl::Status Membership::status() const { return state_->status(); }
+std::vector<std::string> Membership::members() const { return states_[0]->members(); }
+
+absl::Status Membership::status() const {
+  absl::Status status;
+  for (const std::unique_ptr<State>& state : states_) status.Update(state->status());
+  return status;
+}
 
 absl::StatusOr<Membership> Client::JoinModel(std::string_view model) const {
-  v1::JoinRequest request;
-  request.set_model(model);
-  return Membership::State::Start(connection_, std::move(request));
+  return Membership::State::Start(*shards_, model, /*is_group=*/false);
 }
 
 absl::StatusOr<Membership> Client::JoinGroup(std::string_view group) const {
-  v1::JoinRequest request;
-  request.set_group(group);
-  return Membership::State::Start(connection_, std::move(request));
+  return Membership::State::Start(*shards_, group, /*is_group=*/true);
 }
 
 }  // namespace gradwire

@@ -1,5 +1,8 @@
 #include "gradwire/optimizer.h"
 
+#include <algorithm>
+#include <deque>
+
 #include "client/cpp/exchange.h"
 #include "client/cpp/pull.h"
 #include "common/base/status_macros.h"
@@ -25,14 +28,54 @@ absl::Status CheckAgreement(std::string_view model, const Training& ours, const 
 }  // namespace
 
 struct Optimizer::State {
-  std::shared_ptr<internal::Connection> connection;
+  // Fills `weights`, unless they hold `have`. False if they do.
+  absl::StatusOr<bool> Load(std::optional<Version> have, Encoding compression) {
+    GW_ASSIGN_OR_RETURN(
+        std::optional<Snapshot> pulled,
+        internal::Pull(*shards, held.name, {.have = std::move(have), .compression = compression},
+                       {.targets = &weights, .model_id = held.id, .trains = true}));
+    if (pulled) held = std::move(pulled->model);
+    return pulled.has_value();
+  }
+
+  absl::Status AddContribution(std::span<const TensorView> gradients,
+                               internal::Outgoing& outgoing) const;
+
+  std::shared_ptr<internal::Shards> shards;
   Membership membership;
   OptimizerOptions options;
   internal::Targets weights;
   // The version that `weights` hold.
   ModelInfo held;
-  internal::Exchanges<v1::StepRequest, v1::StepResponse> call{*connection, &v1::Reduce::Stub::Step};
+  // The place of each of `weights` in the server's last reply. With overlap, a slice waits for all
+  // that is sent before it, so gradients go in that order.
+  std::vector<size_t> ranks = std::vector<size_t>(weights.layout.size());
+  internal::Residuals residuals;
+  internal::Exchanges<v1::StepRequest, v1::StepResponse> call{*shards, &v1::Reduce::Stub::Step};
 };
+
+absl::Status Optimizer::State::AddContribution(std::span<const TensorView> gradients,
+                                               internal::Outgoing& outgoing) const {
+  const Layout& layout = weights.layout;
+  std::deque<TensorView> buffers;
+  std::vector<std::pair<std::optional<uint32_t>, const TensorView*>> sent;
+  for (const TensorView& gradient : gradients)
+    sent.emplace_back(layout.Find(gradient.spec.name), &gradient);
+  for (uint32_t i = 0; i < layout.size(); ++i) {
+    const TensorSpec& spec = layout[i].spec;
+    if (!spec.is_buffer || !spec.alias_of.empty() || !IsReducible(spec.dtype)) continue;
+    sent.emplace_back(i, &buffers.emplace_back(spec, weights.bytes[i]));
+  }
+  std::ranges::stable_sort(sent, {}, [&](const auto& each) {
+    const uint32_t owner = each.first ? layout[*each.first].owner : 0;
+    return each.first ? std::pair(ranks[owner], owner) : std::pair(size_t{0}, owner);
+  });
+  for (const auto& [index, tensor] : sent) {
+    GW_RETURN_IF_ERROR(outgoing.Add(
+        *tensor, index ? std::string_view(layout[layout[*index].owner].spec.name) : ""));
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<Optimizer> Client::NewOptimizer(std::string_view model,
                                                std::vector<MutableTensorView> weights,
@@ -40,15 +83,20 @@ absl::StatusOr<Optimizer> Client::NewOptimizer(std::string_view model,
   GW_ASSIGN_OR_RETURN(internal::Targets targets, internal::Targets::Of(weights));
   // Before the pull, so that an elastic round cannot leave this worker behind from the start.
   GW_ASSIGN_OR_RETURN(Membership membership, JoinModel(model));
-  GW_ASSIGN_OR_RETURN(PushResult start, PushOrLoad(model, weights,
-                                                   {.expected = Version{},
-                                                    .metadata = options.metadata,
-                                                    .keep_versions = options.keep_versions}));
+  GW_ASSIGN_OR_RETURN(PushResult start,
+                      Push(model, std::vector<TensorView>(weights.begin(), weights.end()),
+                           {.expected = Version{},
+                            .metadata = options.metadata,
+                            .keep_versions = options.keep_versions}));
+  std::unique_ptr<Optimizer::State> state(new Optimizer::State{
+      shards_, std::move(membership), options, std::move(targets), std::move(start.model)});
+  if (!start.accepted) {
+    state->held.id.clear();
+    GW_RETURN_IF_ERROR(state->Load(std::nullopt, Encoding::kNone).status());
+  }
   GW_ASSIGN_OR_RETURN(ConfigureResult configured,
                       Configure(model, options.training, options.replace));
   GW_RETURN_IF_ERROR(CheckAgreement(model, options.training, configured.training));
-  std::unique_ptr<Optimizer::State> state(new Optimizer::State{
-      connection_, std::move(membership), options, std::move(targets), std::move(start.model)});
   state->options.training = std::move(configured.training);
   return Optimizer(std::move(state));
 }
@@ -62,45 +110,54 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
                                            const StepOptions& options) {
   State& state = *state_;
   GW_RETURN_IF_ERROR(state.membership.status());
-  internal::Outgoing outgoing(state.options.compression);
-  if (options.weight != 0) {
-    GW_RETURN_IF_ERROR(outgoing.Add(gradients));
-    for (size_t i = 0; i < state.weights.layout.size(); ++i) {
-      const TensorSpec& spec = state.weights.layout[i].spec;
-      if (!spec.is_buffer || !spec.alias_of.empty() || !IsReducible(spec.dtype)) continue;
-      GW_RETURN_IF_ERROR(outgoing.Add({spec, state.weights.bytes[i]}));
-    }
+  const internal::Shards& shards = *state.shards;
+  internal::Outgoing outgoing({.compression = state.options.compression,
+                               .shards = shards.size(),
+                               .overlap = state.options.training.round.overlap,
+                               .residuals = &state.residuals});
+  if (options.weight != 0) GW_RETURN_IF_ERROR(state.AddContribution(gradients, outgoing));
+  const Encoding reply_encoding = state.options.reply_encoding.value_or(state.options.compression);
+  const v1::Contributor contributor =
+      NewContributor(shards.first(), options.weight, options.metrics);
+  const auto header_for = [&](uint32_t shard) {
+    v1::StepRequest request;
+    v1::StepHeader& header = *request.mutable_header();
+    header.set_model(shards.NameOn(shard, state.held.name));
+    header.set_model_id(shards.IdOn(shard, state.held.id));
+    *header.mutable_contributor() = contributor;
+    *header.mutable_base() = wire::ToProto(shards.VersionOn(shard, state.held.version));
+    header.set_reply(static_cast<v1::Reply>(state.options.reply));
+    header.set_reply_encoding(static_cast<v1::Encoding>(reply_encoding));
+    *header.mutable_groups() = wire::ToProto(options.groups);
+    return std::optional(std::move(request));
+  };
+  internal::Destination destination(state.weights, /*fill_all=*/false);
+  GW_ASSIGN_OR_RETURN(const auto answers, state.call.Run(header_for, outgoing, destination));
+  std::vector<AllReduceResult> results;
+  std::vector<ModelInfo> parts;
+  for (const auto& answer : answers) {
+    results.push_back(answer.result());
+    parts.push_back(wire::FromProto(answer.last.result().model()));
   }
-  v1::StepRequest request;
-  v1::StepHeader& header = *request.mutable_header();
-  header.set_model(state.held.name);
-  header.set_model_id(state.held.id);
-  *header.mutable_contributor() =
-      NewContributor(*state.connection, options.weight, options.metrics);
-  *header.mutable_base() = wire::ToProto(state.held.version);
-  header.set_reply(static_cast<v1::Reply>(state.options.reply));
-  header.set_reply_encoding(
-      static_cast<v1::Encoding>(state.options.reply_encoding.value_or(state.options.compression)));
-  *header.mutable_groups() = wire::ToProto(options.groups);
-
-  return internal::Retries(*state.connection).Run([&]() -> absl::StatusOr<StepResult> {
-    internal::Incoming incoming(state.weights, /*fill_all=*/false);
-    GW_ASSIGN_OR_RETURN(const v1::StepResponse last, state.call.Run(request, outgoing, incoming));
-    const v1::StepResult& message = last.result();
-    StepResult result{static_cast<Outcome>(message.outcome()), message.reason(),
-                      wire::FromProto(message.model()), wire::FromProto(message.round())};
-    if (incoming.complete()) state.held = result.model;
-    return result;
-  });
+  AllReduceResult joined = internal::Join(results);
+  StepResult result{joined.outcome, std::move(joined.reason), internal::Join(parts),
+                    std::move(joined.round)};
+  if (!internal::Match(parts)) {
+    GW_RETURN_IF_ERROR(state.Load(std::nullopt, reply_encoding).status());
+    result.model = state.held;
+  }
+  const internal::Incoming& reply = *answers[0].tensors;
+  if (!reply.complete()) return result;
+  state.held = result.model;
+  for (size_t i = 0; outgoing.overlaps() && i < reply.whole().size(); ++i) {
+    if (const auto index = state.weights.layout.Find(reply.whole()[i].spec.name))
+      state.ranks[*index] = i;
+  }
+  return result;
 }
 
 absl::StatusOr<bool> Optimizer::Pull() {
-  State& state = *state_;
-  GW_ASSIGN_OR_RETURN(std::optional<Snapshot> pulled,
-                      internal::Pull(*state.connection, state.held.name,
-                                     {.have = state.held.version}, &state.weights, state.held.id));
-  if (pulled) state.held = std::move(pulled->model);
-  return pulled.has_value();
+  return state_->Load(state_->held.version, Encoding::kNone);
 }
 
 const Version& Optimizer::version() const { return state_->held.version; }

@@ -1,11 +1,32 @@
 #include "client/cpp/outgoing.h"
 
+#include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/wire/chunks.h"
 #include "gradwire/error.h"
 
 namespace gradwire::internal {
+namespace {
+
+struct Extent {
+  uint64_t first;
+  uint64_t stop;
+};
+
+// The rule in docs/shards.md. Stored models depend on it, so it never changes.
+Extent ExtentOn(Shard shard, std::string_view name, uint64_t elements) {
+  uint64_t run = shard.index;
+  for (const unsigned char byte : name) run += byte;
+  run %= shard.count;
+  const uint64_t blocks = (elements + kBlockElements - 1) / kBlockElements;
+  const auto start = [&](uint64_t of) {
+    return std::min(of * blocks / shard.count * kBlockElements, elements);
+  };
+  return {start(run), start(run + 1)};
+}
+
+}  // namespace
 
 absl::Status AddChecked(const TensorSpec& spec, size_t bytes, Encoding compression,
                         Layout& layout) {
@@ -18,13 +39,32 @@ absl::Status AddChecked(const TensorSpec& spec, size_t bytes, Encoding compressi
 }
 
 Outgoing::~Outgoing() {
+  parcels_.clear();
   loan_.reset();
   returned_.WaitForNotification();
 }
 
-absl::Status Outgoing::Add(const TensorView& tensor) {
-  bytes_.push_back(tensor.bytes.data());
-  return AddChecked(tensor.spec, tensor.bytes.size(), compression_, layout_);
+absl::Status Outgoing::Add(const TensorView& tensor, std::string_view cut_as) {
+  Layout& checked = options_.shards == 1 ? parcels_[0].layout : whole_;
+  GW_RETURN_IF_ERROR(AddChecked(tensor.spec, tensor.bytes.size(), options_.compression, checked));
+  const Layout::Entry& entry = checked[checked.size() - 1];
+  Residuals::Values residual;
+  if (options_.residuals != nullptr && entry.encoding == Encoding::kInt8 && !entry.is_alias()) {
+    residual = borrowed_.emplace_back(options_.residuals->Borrow(entry.spec.name, entry.elements));
+  }
+  if (cut_as.empty()) cut_as = checked[entry.owner].spec.name;
+  for (uint32_t shard = 0; shard < options_.shards; ++shard) {
+    Parcel& parcel = parcels_[shard];
+    const Extent extent = ExtentOn({shard, options_.shards}, cut_as, entry.elements);
+    parcel.bytes.push_back(
+        entry.is_alias() ? nullptr : tensor.bytes.data() + extent.first * SizeOf(entry.spec.dtype));
+    parcel.residuals.push_back(residual ? residual->data() + extent.first : nullptr);
+    if (options_.shards == 1) break;
+    TensorSpec spec = entry.spec;
+    spec.part = {std::exchange(spec.shape, {extent.stop - extent.first}), extent.first};
+    GW_RETURN_IF_ERROR(parcel.layout.Add(std::move(spec), entry.encoding));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Outgoing::Add(std::span<const TensorView> tensors) {
@@ -32,32 +72,57 @@ absl::Status Outgoing::Add(std::span<const TensorView> tensors) {
   return absl::OkStatus();
 }
 
-absl::Status Outgoing::ForEachChunk(const BufferPool& pool, v1::TensorChunk& chunk,
-                                    absl::FunctionRef<bool()> write) const {
-  std::vector<OutgoingTensor> tensors;
-  tensors.reserve(layout_.size());
-  for (size_t i = 0; i < layout_.size(); ++i) {
-    const Layout::Entry& entry = layout_[i];
-    tensors.push_back({entry.spec.name, entry.format(), entry.own_elements(), {loan_, bytes_[i]}});
+absl::Status Outgoing::AddUncut(const TensorView& tensor) {
+  for (Parcel& parcel : parcels_) {
+    GW_RETURN_IF_ERROR(
+        AddChecked(tensor.spec, tensor.bytes.size(), options_.compression, parcel.layout));
+    parcel.bytes.push_back(tensor.bytes.data());
+    parcel.residuals.push_back(nullptr);
   }
-  BundleWriter writer(std::move(tensors), pool);
+  return absl::OkStatus();
+}
+
+BundleWriter& Outgoing::Rewind(Parcel& parcel, const BufferPool& pool) {
+  if (parcel.writer && !borrowed_.empty()) return *parcel.writer;
+  std::vector<OutgoingTensor> tensors;
+  tensors.reserve(parcel.layout.size());
+  for (size_t i = 0; i < parcel.layout.size(); ++i) {
+    const Layout::Entry& entry = parcel.layout[i];
+    tensors.push_back({entry.spec.name,
+                       entry.format(),
+                       entry.own_elements(),
+                       {loan_, parcel.bytes[i]},
+                       parcel.residuals[i]});
+  }
+  return parcel.writer.emplace(std::move(tensors), pool,
+                               options_.overlap ? kOverlapChunkBytes : kChunkBytes);
+}
+
+absl::Status Outgoing::ForEachChunk(uint32_t shard, const BufferPool& pool, v1::TensorChunk& chunk,
+                                    absl::FunctionRef<bool()> write) {
+  Parcel& parcel = parcels_[shard];
+  const Layout& layout = parcel.layout;
+  BundleWriter& writer = Rewind(parcel, pool);
   size_t specs_sent = 0;
+  size_t chunks_sent = 0;
   uint64_t bytes_sent = 0;
   do {
     chunk.Clear();
     wire::SpecPacker packer(chunk);
-    while (specs_sent < layout_.size() &&
-           packer.Add(layout_[specs_sent].spec, layout_[specs_sent].encoding)) {
+    while (specs_sent < layout.size() &&
+           packer.Add(layout[specs_sent].spec, layout[specs_sent].encoding)) {
       ++specs_sent;
     }
-    if (specs_sent == layout_.size()) {
-      if (!writer.done()) {
-        GW_ASSIGN_OR_RETURN(const absl::Cord data, writer.Next());
-        chunk.set_data(data);
-        if (progress_) progress_(bytes_sent += data.size(), layout_.wire_bytes());
-      }
-      chunk.set_last(writer.done());
+    if (specs_sent < layout.size()) continue;
+    if (chunks_sent < parcel.made.size()) {
+      chunk.set_data(parcel.made[chunks_sent]);
+    } else if (!writer.done()) {
+      GW_ASSIGN_OR_RETURN(const absl::Cord data, writer.Next());
+      chunk.set_data(data);
+      if (!borrowed_.empty()) parcel.made.push_back(data);
     }
+    chunk.set_last(++chunks_sent >= parcel.made.size() && writer.done());
+    progress_.Report(shard, bytes_sent += chunk.data().size(), layout.wire_bytes());
   } while (write() && !chunk.last());
   return absl::OkStatus();
 }

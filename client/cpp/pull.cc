@@ -1,48 +1,196 @@
 #include "client/cpp/pull.h"
 
+#include <algorithm>
+
+#include "client/cpp/incoming.h"
 #include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "common/wire/errors.h"
 #include "common/wire/messages.h"
 
 namespace gradwire::internal {
+namespace {
 
-absl::StatusOr<std::optional<Snapshot>> Pull(Connection& connection, std::string_view model,
-                                             const PullOptions& options, const Targets* targets,
-                                             std::string_view model_id, const Placement& place) {
-  v1::PullRequest request;
-  request.set_model(model);
-  if (options.version) *request.mutable_version() = wire::ToProto(*options.version);
-  if (options.have) *request.mutable_have() = wire::ToProto(*options.have);
-  request.mutable_names()->Add(options.names.begin(), options.names.end());
-  request.set_encoding(static_cast<v1::Encoding>(options.compression));
-  const Countdown wait(options.wait);
+// Shards finish a round at about the same time. One that is behind for this long may be stuck.
+constexpr Seconds kPatienceWithLag{0.5};
 
-  return Retries(connection).Run([&]() -> absl::StatusOr<std::optional<Snapshot>> {
-    *request.mutable_wait() = wait.Left();
-    Snapshot snapshot;
+// One server's answer to a pull, held after its first message until the shards are known to match.
+class Reader {
+ public:
+  Reader(Connection& connection, const v1::PullRequest& request)
+      : context_(connection), stream_(connection.weights().Pull(context_.get(), request)) {}
+  ~Reader() {
+    if (stream_) context_.Abandon(*stream_, absl::OkStatus()).IgnoreError();
+  }
+
+  absl::StatusOr<ModelInfo> ReadModel() {
+    if (stream_->Read(&response_)) return wire::FromProto(response_.model());
+    GW_RETURN_IF_ERROR(Finish());
+    return absl::UnavailableError("the server ended the call early");
+  }
+
+  bool has_tensors() const { return response_.has_chunk(); }
+
+  absl::Status ReadTensors(Incoming& incoming) {
+    do {
+      GW_RETURN_IF_ERROR(incoming.Add(response_.chunk()));
+    } while (stream_->Read(&response_));
+    return Finish();
+  }
+
+ private:
+  absl::Status Finish() { return context_.Translate(std::exchange(stream_, nullptr)->Finish()); }
+
+  Context context_;
+  std::unique_ptr<grpc::ClientReader<v1::PullResponse>> stream_;
+  v1::PullResponse response_;
+};
+
+// One attempt.
+class Puller {
+ public:
+  Puller(const Shards& shards, std::string_view model, const PullOptions& options,
+         const PullAim& aim)
+      : shards_(shards),
+        model_(model),
+        options_(options),
+        aim_(aim),
+        readers_(shards.size()),
+        parts_(shards.size()) {}
+
+  absl::StatusOr<std::optional<Snapshot>> Run(const google::protobuf::Duration& wait) {
+    GW_RETURN_IF_ERROR(shards_.ForEach([&](uint32_t shard) {
+      const std::optional<Version>& have = options_.have;
+      return Ask(shard, have ? std::optional(shards_.VersionOn(shard, *have)) : std::nullopt, wait);
+    }));
+    if (std::ranges::all_of(parts_, IsMissing)) return not_found_;
+    const auto has_news = [](const auto& reader) { return reader->has_tensors(); };
+    if (std::ranges::none_of(parts_, IsMissing) && std::ranges::none_of(readers_, has_news))
+      return std::nullopt;
+    const Countdown patience(shards_.first().options().retry_timeout);
+    while (!Match(parts_) || !std::ranges::all_of(readers_, has_news)) {
+      GW_RETURN_IF_ERROR(CheckHopeful(wire::FromProto(patience.Left()) > Seconds::zero()));
+      GW_RETURN_IF_ERROR(AskAgain());
+    }
+    return Receive();
+  }
+
+ private:
+  static bool IsMissing(const ModelInfo& part) { return part.version.number == 0; }
+
+  const ModelInfo& ahead() const {
+    return *std::ranges::max_element(parts_, {},
+                                     [](const ModelInfo& part) { return part.version.number; });
+  }
+
+  absl::Status Ask(uint32_t shard, const std::optional<Version>& have,
+                   const google::protobuf::Duration& wait) {
+    v1::PullRequest request;
+    request.set_model(shards_.NameOn(shard, model_));
+    if (options_.version)
+      *request.mutable_version() = wire::ToProto(shards_.VersionOn(shard, *options_.version));
+    if (have) *request.mutable_have() = wire::ToProto(*have);
+    *request.mutable_wait() = wait;
+    request.mutable_names()->Add(options_.names.begin(), options_.names.end());
+    request.set_encoding(static_cast<v1::Encoding>(options_.compression));
+    readers_[shard] = std::make_unique<Reader>(shards_[shard], request);
+    const absl::StatusOr<ModelInfo> part = readers_[shard]->ReadModel();
+    parts_[shard] = part.value_or(ModelInfo());
+    if (ReasonOf(part.status()) == Reason::kModelNotFound) {
+      if (shard == 0) not_found_ = shards_.From(shard, part.status());
+      return absl::OkStatus();
+    }
+    GW_RETURN_IF_ERROR(part.status());
+    const bool replaced = !aim_.model_id.empty() && part->id != shards_.IdOn(shard, aim_.model_id);
+    return replaced ? wire::ModelReplaced(model_) : absl::OkStatus();
+  }
+
+  // Fails when waiting cannot make the shards match.
+  absl::Status CheckHopeful(bool patient) const {
+    const auto missing = std::ranges::find_if(parts_, IsMissing);
+    // At number 1, its first push may still be on its way.
+    if (missing != parts_.end() && (!patient || ahead().version.number != 1)) {
+      return Error(Reason::kModelNotFound, "shard ", missing - parts_.begin(),
+                   " has no part of model ", Quoted(model_),
+                   ", as after a restart with no state: check the list of servers, or push the "
+                   "whole model again, or delete it");
+    }
+    const bool stuck = missing == parts_.end() && !Match(parts_) && (!patient || options_.version);
+    return stuck ? ShardsDiffer(parts_) : absl::OkStatus();
+  }
+
+  // Waits a little for those that are behind. Once all match, asks for the tensors not yet sent.
+  absl::Status AskAgain() {
+    const ModelInfo lead = ahead();
+    const bool match = Match(parts_);
+    const bool one_push = OfOnePush(parts_);
+    // When nothing has moved, the one that is ahead may be the one that a push has yet to reach.
+    const bool everyone = !one_push && std::ranges::equal(parts_, before_, {}, &ModelInfo::version,
+                                                          &ModelInfo::version);
+    before_ = parts_;
+    return shards_.ForEach([&](uint32_t shard) {
+      const Version held = parts_[shard].version;
+      if (match)
+        return readers_[shard]->has_tensors() ? absl::OkStatus() : Ask(shard, std::nullopt, {});
+      if (!everyone && held.number == lead.version.number) return absl::OkStatus();
+      GW_RETURN_IF_ERROR(Ask(shard, held, wire::ToProto(kPatienceWithLag)));
+      if (!aim_.trains || !one_push || parts_[shard].version != held) return absl::OkStatus();
+      return CatchUp(shards_[shard], parts_[shard].name, lead).status();
+    });
+  }
+
+  absl::StatusOr<std::optional<Snapshot>> Receive() {
+    Snapshot snapshot{Join(parts_)};
     const auto choose = [&](const Layout& layout) -> absl::StatusOr<Targets> {
       std::vector<TensorSpec> specs;
       for (const Layout::Entry& entry : layout) specs.push_back(entry.spec);
-      GW_ASSIGN_OR_RETURN(const std::vector<MutableTensorView> views, place(snapshot.model, specs));
+      GW_ASSIGN_OR_RETURN(const std::vector<MutableTensorView> views,
+                          aim_.place(snapshot.model, specs));
       return Targets::Of(views);
     };
-    Incoming incoming = targets != nullptr ? Incoming(*targets, options.names.empty())
-                        : place            ? Incoming(choose)
-                                           : Incoming(connection.pool());
-    incoming.set_progress(options.progress);
-    const auto on_message = [&](const v1::PullResponse& response) -> absl::StatusOr<bool> {
-      if (response.has_model()) snapshot.model = wire::FromProto(response.model());
-      if (!model_id.empty() && snapshot.model.id != model_id) return wire::ModelReplaced(model);
-      if (response.has_chunk()) GW_RETURN_IF_ERROR(incoming.Add(response.chunk()));
-      return true;
-    };
-    Context context(connection);
-    GW_RETURN_IF_ERROR(
-        ReadAll(context, connection.weights().Pull(context.get(), request), on_message));
-    if (!incoming.complete()) return std::nullopt;
-    snapshot.tensors = incoming.TakeTensors();
+    Destination destination = aim_.targets != nullptr
+                                  ? Destination(*aim_.targets, options_.names.empty())
+                              : aim_.place ? Destination(choose)
+                                           : Destination(shards_.first().pool());
+    JoinedProgress progress(options_.progress, shards_.size());
+    GW_RETURN_IF_ERROR(shards_.ForEach([&](uint32_t shard) {
+      Incoming incoming(destination, {shard, shards_.size()}, &progress);
+      GW_RETURN_IF_ERROR(readers_[shard]->ReadTensors(incoming));
+      if (shard == 0) snapshot.tensors = incoming.TakeTensors();
+      return absl::OkStatus();
+    }));
     return snapshot;
+  }
+
+  const Shards& shards_;
+  const std::string_view model_;
+  const PullOptions& options_;
+  const PullAim& aim_;
+  std::vector<std::unique_ptr<Reader>> readers_;
+  std::vector<ModelInfo> parts_;
+  std::vector<ModelInfo> before_;
+  absl::Status not_found_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::optional<Snapshot>> Pull(const Shards& shards, std::string_view model,
+                                             const PullOptions& options, const PullAim& aim) {
+  const Countdown wait(options.wait);
+  return (shards.several() ? Retries::OfShards(shards.first()) : Retries(shards.first())).Run([&] {
+    return Puller(shards, model, options, aim).Run(wait.Left());
   });
+}
+
+absl::StatusOr<ModelInfo> CatchUp(Connection& connection, std::string_view name,
+                                  const ModelInfo& ahead) {
+  v1::CatchUpRequest request;
+  request.set_model(name);
+  request.set_number(ahead.version.number);
+  request.set_steps(ahead.steps);
+  GW_ASSIGN_OR_RETURN(const v1::CatchUpResponse response,
+                      Ask(connection, connection.reduce(), &v1::Reduce::Stub::CatchUp, request));
+  return wire::FromProto(response.model());
 }
 
 }  // namespace gradwire::internal

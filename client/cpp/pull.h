@@ -3,16 +3,26 @@
 #include <optional>
 #include <string_view>
 
-#include "client/cpp/connection.h"
-#include "client/cpp/incoming.h"
+#include "client/cpp/destination.h"
+#include "client/cpp/shards.h"
 
 namespace gradwire::internal {
 
-// Into `targets`, or where `place` says, or else into new memory. With a `model_id`, a model that
-// has another is refused before anything is written.
-absl::StatusOr<std::optional<Snapshot>> Pull(Connection& connection, std::string_view model,
-                                             const PullOptions& options, const Targets* targets,
-                                             std::string_view model_id = "",
-                                             const Placement& place = nullptr);
+// With neither `targets` nor `place`, into new memory.
+struct PullAim {
+  const Targets* targets = nullptr;
+  Placement place;
+  // A model that has another is refused before anything is written.
+  std::string model_id;
+  // The caller trains the model, and so has shards that stay behind catch up.
+  bool trains = false;
+};
+
+absl::StatusOr<std::optional<Snapshot>> Pull(const Shards& shards, std::string_view model,
+                                             const PullOptions& options, const PullAim& aim);
+
+// Asks a shard to take `ahead`'s number, and gives what it then holds.
+absl::StatusOr<ModelInfo> CatchUp(Connection& connection, std::string_view name,
+                                  const ModelInfo& ahead);
 
 }  // namespace gradwire::internal

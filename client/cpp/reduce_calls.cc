@@ -1,4 +1,6 @@
-#include "client/cpp/exchange.h"
+#include "client/cpp/incoming.h"
+#include "client/cpp/outgoing.h"
+#include "client/cpp/shards.h"
 #include "common/base/status_macros.h"
 #include "common/wire/messages.h"
 #include "common/wire/training_messages.h"
@@ -10,11 +12,12 @@ namespace {
 using internal::Context;
 using internal::Retries;
 
-absl::Status ReadHistory(internal::Connection& connection, std::string_view model,
+absl::Status ReadHistory(const internal::Shards& shards, std::string_view model,
                          uint64_t after_round, bool follow,
                          const std::function<bool(const RoundRecord&)>& on_round) {
+  internal::Connection& connection = shards.first();
   v1::HistoryRequest request;
-  request.set_model(model);
+  request.set_model(shards.NameOn(0, model));
   request.set_after_round(after_round);
   request.set_follow(follow);
   Retries retries(connection);
@@ -22,7 +25,10 @@ absl::Status ReadHistory(internal::Connection& connection, std::string_view mode
     retries.NoteProgress();
     return std::ranges::all_of(response.rounds(), [&](const v1::RoundRecord& round) {
       request.set_after_round(round.number());
-      return on_round(wire::FromProto(round));
+      RoundRecord record = wire::FromProto(round);
+      // It is that of the first shard's part alone.
+      if (shards.several()) record.gradient_norm.reset();
+      return on_round(record);
     });
   };
   return retries.Run([&] {
@@ -35,92 +41,96 @@ absl::Status ReadHistory(internal::Connection& connection, std::string_view mode
 
 absl::StatusOr<ConfigureResult> Client::Configure(std::string_view model, const Training& training,
                                                   bool replace) const {
-  v1::ConfigureRequest request;
-  request.set_model(model);
-  *request.mutable_training() = wire::ToProto(training);
-  request.set_replace(replace);
-  GW_ASSIGN_OR_RETURN(
-      const v1::ConfigureResponse response,
-      Ask(*connection_, connection_->reduce(), &v1::Reduce::Stub::Configure, request));
-  GW_ASSIGN_OR_RETURN(Training in_force, wire::FromProto(response.training()));
-  return ConfigureResult{wire::FromProto(response.model()), std::move(in_force)};
+  const internal::Shards& shards = *shards_;
+  v1::Training in_force;
+  GW_ASSIGN_OR_RETURN(const std::vector<ModelInfo> parts,
+                      shards.Map<ModelInfo>([&](uint32_t shard) -> absl::StatusOr<ModelInfo> {
+                        v1::ConfigureRequest request;
+                        request.set_model(shards.NameOn(shard, model));
+                        *request.mutable_training() = wire::ToProto(training);
+                        request.set_replace(replace);
+                        GW_ASSIGN_OR_RETURN(const v1::ConfigureResponse response,
+                                            Ask(shards[shard], shards[shard].reduce(),
+                                                &v1::Reduce::Stub::Configure, request));
+                        if (shard == 0) in_force = response.training();
+                        return wire::FromProto(response.model());
+                      }));
+  GW_ASSIGN_OR_RETURN(Training settings, wire::FromProto(in_force));
+  return ConfigureResult{internal::Join(parts), std::move(settings)};
 }
 
 absl::StatusOr<Snapshot> Client::GetOptimizerState(std::string_view model) const {
-  v1::GetOptimizerStateRequest request;
-  request.set_model(model);
-  return Retries(*connection_).Run([&]() -> absl::StatusOr<Snapshot> {
-    Snapshot state;
-    internal::Incoming incoming(connection_->pool());
+  const internal::Shards& shards = *shards_;
+  internal::Destination destination(shards.first().pool());
+  std::vector<std::unique_ptr<internal::Incoming>> parts(shards.size());
+  const auto attempt = [&](uint32_t shard) -> absl::StatusOr<ModelInfo> {
+    v1::GetOptimizerStateRequest request;
+    request.set_model(shards.NameOn(shard, model));
+    parts[shard] = std::make_unique<internal::Incoming>(destination, Shard{shard, shards.size()});
+    ModelInfo info;
     const auto on_message =
         [&](const v1::GetOptimizerStateResponse& response) -> absl::StatusOr<bool> {
-      if (response.has_model()) state.model = wire::FromProto(response.model());
-      GW_RETURN_IF_ERROR(incoming.Add(response.chunk()));
+      if (response.has_model()) info = wire::FromProto(response.model());
+      GW_RETURN_IF_ERROR(parts[shard]->Add(response.chunk()));
       return true;
     };
-    Context context(*connection_);
+    Context context(shards[shard]);
     GW_RETURN_IF_ERROR(ReadAll(
-        context, connection_->reduce().GetOptimizerState(context.get(), request), on_message));
-    state.tensors = incoming.TakeTensors();
-    return state;
-  });
+        context, shards[shard].reduce().GetOptimizerState(context.get(), request), on_message));
+    return info;
+  };
+  GW_ASSIGN_OR_RETURN(ModelInfo whole, shards.AtOneVersion([&](uint32_t shard) {
+    return Retries(shards[shard]).Run([&] { return attempt(shard); });
+  }));
+  for (const auto& part : parts)
+    GW_RETURN_IF_ERROR(CheckSameTensors(*parts[0], *part, "their optimizer state"));
+  return Snapshot{std::move(whole), parts[0]->TakeTensors()};
 }
 
 absl::StatusOr<PushResult> Client::SetOptimizerState(std::string_view model,
                                                      std::span<const TensorView> state,
                                                      const Version& expected) const {
-  internal::Outgoing outgoing(Encoding::kNone);
-  GW_RETURN_IF_ERROR(outgoing.Add(state));
-  v1::SetOptimizerStateRequest request;
-  request.mutable_header()->set_model(model);
-  *request.mutable_header()->mutable_expected() = wire::ToProto(expected);
-  GW_ASSIGN_OR_RETURN(const v1::SetOptimizerStateResponse response,
-                      outgoing.SendTo(*connection_, connection_->reduce(),
-                                      &v1::Reduce::Stub::SetOptimizerState, request));
-  return PushResult{response.accepted(), wire::FromProto(response.model())};
-}
-
-absl::StatusOr<Reduced> Client::AllReduce(std::string_view group,
-                                          std::span<const TensorView> tensors,
-                                          const AllReduceOptions& options) const {
-  internal::Outgoing outgoing(options.compression);
-  GW_RETURN_IF_ERROR(outgoing.Add(tensors));
-  v1::AllReduceRequest request;
-  v1::AllReduceHeader& header = *request.mutable_header();
-  header.set_group(group);
-  *header.mutable_contributor() = NewContributor(*connection_, options.weight, options.metrics);
-  *header.mutable_round() = wire::ToProto(options.round);
-  header.set_reply_encoding(
-      static_cast<v1::Encoding>(options.reply_encoding.value_or(options.compression)));
-  header.set_tag(options.tag);
-
-  internal::Exchanges<v1::AllReduceRequest, v1::AllReduceResponse> call(
-      *connection_, &v1::Reduce::Stub::AllReduce);
-  return Retries(*connection_).Run([&]() -> absl::StatusOr<Reduced> {
-    internal::Incoming incoming(connection_->pool());
-    GW_ASSIGN_OR_RETURN(const v1::AllReduceResponse last, call.Run(request, outgoing, incoming));
-    const v1::AllReduceResult& result = last.result();
-    return Reduced{
-        {static_cast<Outcome>(result.outcome()), result.reason(), wire::FromProto(result.round())},
-        incoming.TakeTensors()};
-  });
+  const internal::Shards& shards = *shards_;
+  internal::Outgoing outgoing({.shards = shards.size()});
+  for (const TensorView& tensor : state) {
+    const std::string_view name = tensor.spec.name;
+    GW_RETURN_IF_ERROR(name.starts_with("step/")
+                           ? outgoing.AddUncut(tensor)
+                           : outgoing.Add(tensor, name.substr(name.find('/') + 1)));
+  }
+  std::atomic<bool> accepted = true;
+  GW_ASSIGN_OR_RETURN(const std::vector<ModelInfo> parts,
+                      shards.Map<ModelInfo>([&](uint32_t shard) -> absl::StatusOr<ModelInfo> {
+                        v1::SetOptimizerStateRequest request;
+                        request.mutable_header()->set_model(shards.NameOn(shard, model));
+                        *request.mutable_header()->mutable_expected() =
+                            wire::ToProto(shards.VersionOn(shard, expected));
+                        GW_ASSIGN_OR_RETURN(
+                            const v1::SetOptimizerStateResponse response,
+                            outgoing.SendTo(shards[shard], shards[shard].reduce(),
+                                            &v1::Reduce::Stub::SetOptimizerState, shard,
+                                            [&](auto& /*stream*/) { return request; }));
+                        if (!response.accepted()) accepted = false;
+                        return wire::FromProto(response.model());
+                      }));
+  return PushResult{accepted, internal::Join(parts)};
 }
 
 absl::StatusOr<std::vector<RoundRecord>> Client::History(std::string_view model,
                                                          uint64_t after_round) const {
   std::vector<RoundRecord> rounds;
-  GW_RETURN_IF_ERROR(ReadHistory(*connection_, model, after_round, /*follow=*/false,
-                                 [&](const RoundRecord& round) {
-                                   rounds.push_back(round);
-                                   return true;
-                                 }));
+  GW_RETURN_IF_ERROR(
+      ReadHistory(*shards_, model, after_round, /*follow=*/false, [&](const RoundRecord& round) {
+        rounds.push_back(round);
+        return true;
+      }));
   return rounds;
 }
 
 absl::Status Client::FollowHistory(std::string_view model,
                                    const std::function<bool(const RoundRecord&)>& on_round,
                                    uint64_t after_round) const {
-  return ReadHistory(*connection_, model, after_round, /*follow=*/true, on_round);
+  return ReadHistory(*shards_, model, after_round, /*follow=*/true, on_round);
 }
 
 }  // namespace gradwire

@@ -1,6 +1,7 @@
 #include "client/cpp/table_calls.h"
 
 #include "client/cpp/outgoing.h"
+#include "client/cpp/shards.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/wire/messages.h"
@@ -27,32 +28,30 @@ absl::StatusOr<PutResult> Put(Connection& connection, v1::PutHeader header,
                               std::span<const TensorView> tensors,
                               std::span<const double> priorities, Encoding compression,
                               Seconds wait) {
-  Outgoing outgoing(compression);
+  Outgoing outgoing({.compression = compression});
   GW_RETURN_IF_ERROR(outgoing.Add(tensors));
   if (header.request_id().empty()) header.set_request_id(connection.NewRequestId());
   const Countdown countdown(wait);
 
-  return Retries(connection).Run([&]() -> absl::StatusOr<PutResult> {
-    Context context(connection);
-    v1::PutResponse response;
-    const auto stream = connection.data().Put(context.get(), &response);
+  const auto begin = [&](grpc::ClientWriter<v1::PutRequest>& stream) {
     v1::PutRequest request;
     *request.mutable_header() = header;
     *request.mutable_header()->mutable_wait() = countdown.Left();
     for (size_t first = 0; first < priorities.size(); first += kNumbersPerMessage) {
       if (first > 0) {
-        stream->Write(request);
+        stream.Write(request);
         request.Clear();
       }
       const auto page =
           priorities.subspan(first, std::min(kNumbersPerMessage, priorities.size() - first));
       request.mutable_priorities()->Add(page.begin(), page.end());
     }
-    const absl::Status sent = outgoing.WriteTo(*stream, std::move(request), connection.pool());
-    if (!sent.ok()) return context.Abandon(*stream, sent);
-    GW_RETURN_IF_ERROR(context.Translate(stream->Finish()));
-    return PutResult{response.first_id(), wire::FromProto(response.table())};
-  });
+    return request;
+  };
+  GW_ASSIGN_OR_RETURN(
+      const v1::PutResponse response,
+      outgoing.SendTo(connection, connection.data(), &v1::Data::Stub::Put, 0, begin));
+  return PutResult{response.first_id(), wire::FromProto(response.table())};
 }
 
 }  // namespace internal
@@ -79,17 +78,17 @@ absl::Status OpenTable(internal::Connection& connection, std::string_view name,
 
 absl::StatusOr<Queue> Client::OpenQueue(std::string_view name, const QueueOptions& options) const {
   GW_RETURN_IF_ERROR(OpenTable(
-      *connection_, name,
+      shards_->first(), name,
       {options.capacity, options.max_bytes, QueueSettings{options.drop_oldest}, options.durable}));
-  return Queue(connection_, std::string(name));
+  return Queue(shards_->share(0), std::string(name));
 }
 
 absl::StatusOr<Replay> Client::OpenReplay(std::string_view name,
                                           const ReplayOptions& options) const {
   GW_RETURN_IF_ERROR(OpenTable(
-      *connection_, name,
+      shards_->first(), name,
       {options.capacity, options.max_bytes, ReplaySettings{options.alpha}, options.durable}));
-  return Replay(connection_, std::string(name));
+  return Replay(shards_->share(0), std::string(name));
 }
 
 absl::StatusOr<std::vector<TableInfo>> Client::ListTables() const {
@@ -98,7 +97,7 @@ absl::StatusOr<std::vector<TableInfo>> Client::ListTables() const {
   do {
     GW_ASSIGN_OR_RETURN(
         const v1::ListTablesResponse page,
-        Ask(*connection_, connection_->data(), &v1::Data::Stub::ListTables, request));
+        Ask(shards_->first(), shards_->first().data(), &v1::Data::Stub::ListTables, request));
     for (const v1::TableInfo& info : page.tables()) tables.push_back(wire::FromProto(info));
     request.set_page_token(page.next_page_token());
   } while (!request.page_token().empty());
@@ -108,7 +107,7 @@ absl::StatusOr<std::vector<TableInfo>> Client::ListTables() const {
 absl::Status Client::DeleteTable(std::string_view name) const {
   v1::DeleteTableRequest request;
   request.set_table(name);
-  return Delete(*connection_, connection_->data(), &v1::Data::Stub::DeleteTable, request);
+  return Delete(shards_->first(), shards_->first().data(), &v1::Data::Stub::DeleteTable, request);
 }
 
 }  // namespace gradwire

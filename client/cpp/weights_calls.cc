@@ -1,31 +1,152 @@
+#include <algorithm>
+#include <map>
+
 #include "client/cpp/outgoing.h"
 #include "client/cpp/pull.h"
 #include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "common/wire/messages.h"
 #include "gradwire/client.h"
 
 namespace gradwire {
+namespace {
 
+using internal::Connection;
 using internal::Context;
 using internal::Retries;
+using internal::Shards;
+
+absl::Status WatchOn(Connection& connection, std::string_view name,
+                     const std::function<absl::StatusOr<bool>(const ModelInfo&)>& on_version) {
+  v1::WatchRequest request;
+  request.set_model(name);
+  Retries retries(connection);
+  const auto on_message = [&](const v1::WatchResponse& response) {
+    retries.NoteProgress();
+    return on_version(wire::FromProto(response.model()));
+  };
+  return retries.Run([&] {
+    Context context(connection);
+    return ReadAll(context, connection.weights().Watch(context.get(), request), on_message);
+  });
+}
+
+// A shard's part of the model, once that has reached `number`.
+absl::StatusOr<ModelInfo> AwaitPart(const Shards& shards, uint32_t shard, std::string_view model,
+                                    uint64_t number) {
+  ModelInfo part;
+  GW_RETURN_IF_ERROR(
+      WatchOn(shards[shard], shards.NameOn(shard, model), [&](const ModelInfo& info) {
+        part = info;
+        return part.version.number < number;
+      }));
+  return part;
+}
+
+// Before a change, so that a wrong list does not get as far as the shards that it has right.
+absl::Status CheckList(const Shards& shards, std::string_view model) {
+  if (!shards.several()) return absl::OkStatus();
+  return shards.ForEach([&](uint32_t shard) {
+    const absl::Status status = AwaitPart(shards, shard, model, 0).status();
+    return absl::IsNotFound(status) ? absl::OkStatus() : status;
+  });
+}
+
+absl::Status DeleteOn(const Shards& shards, uint32_t shard, std::string_view model) {
+  v1::DeleteModelRequest request;
+  request.set_model(shards.NameOn(shard, model));
+  return Delete(shards[shard], shards[shard].weights(), &v1::Weights::Stub::DeleteModel, request);
+}
+
+absl::StatusOr<std::vector<ModelInfo>> ListOn(Connection& connection) {
+  std::vector<ModelInfo> models;
+  v1::ListModelsRequest request;
+  do {
+    GW_ASSIGN_OR_RETURN(
+        const v1::ListModelsResponse page,
+        Ask(connection, connection.weights(), &v1::Weights::Stub::ListModels, request));
+    for (const v1::ModelInfo& info : page.models()) models.push_back(wire::FromProto(info));
+    request.set_page_token(page.next_page_token());
+  } while (!request.page_token().empty());
+  return models;
+}
+
+// Shards that were apart before a push are as far apart after it.
+absl::Status LevelAfterPush(const Shards& shards, std::vector<ModelInfo>& parts) {
+  const ModelInfo ahead =
+      std::ranges::max(parts, {}, [](const ModelInfo& part) { return part.version.number; });
+  return shards.ForEach([&](uint32_t shard) {
+    ModelInfo& part = parts[shard];
+    if (part.version.number == ahead.version.number) return absl::OkStatus();
+    // One that is busy with a worker's upload stays behind, until that worker has it catch up.
+    GW_ASSIGN_OR_RETURN(part, CatchUp(shards[shard], part.name, ahead));
+    return absl::OkStatus();
+  });
+}
+
+using PushOn = absl::FunctionRef<absl::StatusOr<PushResult>(uint32_t shard)>;
+
+// The first shard decides who creates the model.
+absl::StatusOr<PushResult> Create(const Shards& shards, std::string_view model, PushOn push_on) {
+  absl::StatusOr<PushResult> first = push_on(0);
+  if (!first.ok()) return shards.From(0, first.status());
+  if (!first->accepted) {
+    first->model.name = model;
+    first->model.metadata.erase(internal::kPushKey);
+    return first;
+  }
+  GW_ASSIGN_OR_RETURN(
+      const std::vector<PushResult> results,
+      shards.Map<PushResult>([&](uint32_t shard) { return shard == 0 ? first : push_on(shard); }));
+  std::vector<ModelInfo> parts;
+  for (const PushResult& result : results) parts.push_back(result.model);
+  if (std::ranges::all_of(results, &PushResult::accepted))
+    return PushResult{true, internal::Join(parts)};
+  GW_RETURN_IF_ERROR(shards.ForEach([&](uint32_t shard) {
+    return results[shard].accepted ? DeleteOn(shards, shard, model) : absl::OkStatus();
+  }));
+  return Error(Reason::kModelNotFound, "shard 0 has no part of model ", Quoted(model),
+               " and another has, as after a restart with no state: push the whole model again, or "
+               "delete it");
+}
+
+}  // namespace
 
 absl::StatusOr<PushResult> Client::Push(std::string_view model, std::span<const TensorView> tensors,
                                         const PushOptions& options) const {
-  internal::Outgoing outgoing(options.compression, options.progress);
+  const Shards& shards = *shards_;
+  if (shards.several() && (options.partial || options.expected.value_or(Version()).number != 0)) {
+    return Error(Reason::kInvalidRequest, options.partial ? "a partial push" : "compare-and-swap",
+                 " needs one order of pushes, and each shard has its own: push the whole model "
+                 "with no `expected`, or use one server");
+  }
+  internal::Outgoing outgoing(
+      {.compression = options.compression, .shards = shards.size(), .progress = options.progress});
   GW_RETURN_IF_ERROR(outgoing.Add(tensors));
-  v1::PushRequest request;
-  v1::PushHeader& header = *request.mutable_header();
-  header.set_model(model);
+  v1::PushHeader header;
   if (options.expected) *header.mutable_expected() = wire::ToProto(*options.expected);
   header.mutable_metadata()->insert(options.metadata.begin(), options.metadata.end());
   header.set_partial(options.partial);
   header.set_keep_versions(options.keep_versions);
-  header.set_request_id(connection_->NewRequestId());
-
-  GW_ASSIGN_OR_RETURN(
-      const v1::PushResponse response,
-      outgoing.SendTo(*connection_, connection_->weights(), &v1::Weights::Stub::Push, request));
-  return PushResult{response.accepted(), wire::FromProto(response.model())};
+  header.set_request_id(shards.first().NewRequestId());
+  if (shards.several()) (*header.mutable_metadata())[internal::kPushKey] = header.request_id();
+  const auto push_on = [&](uint32_t shard) -> absl::StatusOr<PushResult> {
+    v1::PushRequest request;
+    (*request.mutable_header() = header).set_model(shards.NameOn(shard, model));
+    GW_ASSIGN_OR_RETURN(
+        const v1::PushResponse response,
+        outgoing.SendTo(shards[shard], shards[shard].weights(), &v1::Weights::Stub::Push, shard,
+                        [&](auto& /*stream*/) { return request; }));
+    return PushResult{response.accepted(), wire::FromProto(response.model())};
+  };
+  if (!shards.several()) return push_on(0);
+  GW_RETURN_IF_ERROR(CheckList(shards, model));
+  if (options.expected) return Create(shards, model, push_on);
+  GW_ASSIGN_OR_RETURN(const std::vector<PushResult> results, shards.Map<PushResult>(push_on));
+  std::vector<ModelInfo> parts;
+  for (const PushResult& result : results) parts.push_back(result.model);
+  GW_RETURN_IF_ERROR(LevelAfterPush(shards, parts));
+  return PushResult{true, internal::Join(parts)};
 }
 
 absl::StatusOr<PushResult> Client::PushOrLoad(std::string_view model,
@@ -45,7 +166,7 @@ absl::StatusOr<PushResult> Client::PushOrLoad(std::string_view model,
 
 absl::StatusOr<std::optional<Snapshot>> Client::Pull(std::string_view model,
                                                      const PullOptions& options) const {
-  return internal::Pull(*connection_, model, options, nullptr);
+  return internal::Pull(*shards_, model, options, {});
 }
 
 absl::StatusOr<std::optional<ModelInfo>> Client::PullInto(
@@ -53,7 +174,7 @@ absl::StatusOr<std::optional<ModelInfo>> Client::PullInto(
     const PullOptions& options) const {
   GW_ASSIGN_OR_RETURN(const internal::Targets targets, internal::Targets::Of(tensors));
   GW_ASSIGN_OR_RETURN(std::optional<Snapshot> pulled,
-                      internal::Pull(*connection_, model, options, &targets));
+                      internal::Pull(*shards_, model, options, {.targets = &targets}));
   if (!pulled) return std::nullopt;
   return std::move(pulled->model);
 }
@@ -62,45 +183,54 @@ absl::StatusOr<std::optional<ModelInfo>> Client::PullTo(std::string_view model,
                                                         const Placement& place,
                                                         const PullOptions& options) const {
   GW_ASSIGN_OR_RETURN(std::optional<Snapshot> pulled,
-                      internal::Pull(*connection_, model, options, nullptr, "", place));
+                      internal::Pull(*shards_, model, options, {.place = place}));
   if (!pulled) return std::nullopt;
   return std::move(pulled->model);
 }
 
 absl::Status Client::Watch(std::string_view model,
                            const std::function<bool(const ModelInfo&)>& on_version) const {
-  v1::WatchRequest request;
-  request.set_model(model);
-  Retries retries(*connection_);
+  const Shards& shards = *shards_;
   Version announced;
-  const auto on_message = [&](const v1::WatchResponse& response) {
-    retries.NoteProgress();
-    const ModelInfo info = wire::FromProto(response.model());
-    return std::exchange(announced, info.version) == info.version || on_version(info);
-  };
-  return retries.Run([&] {
-    Context context(*connection_);
-    return ReadAll(context, connection_->weights().Watch(context.get(), request), on_message);
-  });
+  return WatchOn(
+      shards.first(), shards.NameOn(0, model), [&](const ModelInfo& first) -> absl::StatusOr<bool> {
+        GW_ASSIGN_OR_RETURN(
+            const std::vector<ModelInfo> parts, shards.Map<ModelInfo>([&](uint32_t shard) {
+              return shard == 0 ? first : AwaitPart(shards, shard, model, first.version.number);
+            }));
+        // If they have moved on, the first will too.
+        if (!internal::Match(parts)) return true;
+        const ModelInfo whole = internal::Join(parts);
+        return std::exchange(announced, whole.version) == whole.version || on_version(whole);
+      });
 }
 
 absl::StatusOr<std::vector<ModelInfo>> Client::ListModels() const {
+  const Shards& shards = *shards_;
+  if (!shards.several()) return ListOn(shards.first());
+  std::map<std::string, std::vector<ModelInfo>, std::less<>> by_name;
+  for (uint32_t shard = 0; shard < shards.size(); ++shard) {
+    GW_ASSIGN_OR_RETURN(const std::vector<ModelInfo> parts, ListOn(shards[shard]));
+    for (const ModelInfo& part : parts) {
+      const std::string name(WholeName(part.name));
+      if (part.name == shards.NameOn(shard, name)) by_name[name].push_back(part);
+    }
+  }
   std::vector<ModelInfo> models;
-  v1::ListModelsRequest request;
-  do {
-    GW_ASSIGN_OR_RETURN(
-        const v1::ListModelsResponse page,
-        Ask(*connection_, connection_->weights(), &v1::Weights::Stub::ListModels, request));
-    for (const v1::ModelInfo& info : page.models()) models.push_back(wire::FromProto(info));
-    request.set_page_token(page.next_page_token());
-  } while (!request.page_token().empty());
+  for (const auto& [name, parts] : by_name) {
+    if (parts.size() == shards.size()) models.push_back(internal::Join(parts));
+  }
   return models;
 }
 
 absl::Status Client::DeleteModel(std::string_view model) const {
-  v1::DeleteModelRequest request;
-  request.set_model(model);
-  return Delete(*connection_, connection_->weights(), &v1::Weights::Stub::DeleteModel, request);
+  GW_RETURN_IF_ERROR(CheckList(*shards_, model));
+  std::vector<absl::Status> outcomes(shards_->size());
+  GW_RETURN_IF_ERROR(shards_->ForEach([&](uint32_t shard) {
+    outcomes[shard] = DeleteOn(*shards_, shard, model);
+    return absl::IsNotFound(outcomes[shard]) ? absl::OkStatus() : outcomes[shard];
+  }));
+  return std::ranges::any_of(outcomes, &absl::Status::ok) ? absl::OkStatus() : outcomes[0];
 }
 
 }  // namespace gradwire

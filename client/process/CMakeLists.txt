@@ -1,1 +1,1 @@
-gradwire_library(process SOURCES process.cc PUBLIC gradwire_base)
+gradwire_library(process SOURCES network_namespace.cc process.cc PUBLIC gradwire_base)

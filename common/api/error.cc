@@ -50,6 +50,8 @@ constexpr auto kEntries = std::to_array<Entry>({
     {Reason::kNotSaved, "NOT_SAVED", Code::kResourceExhausted},
     {Reason::kBadToken, "BAD_TOKEN", Code::kUnauthenticated},
     {Reason::kReadOnly, "READ_ONLY", Code::kPermissionDenied},
+    {Reason::kWrongShard, "WRONG_SHARD", Code::kFailedPrecondition},
+    {Reason::kShardsDiffer, "SHARDS_DIFFER", Code::kAborted},
     {Reason::kInternal, "INTERNAL", Code::kInternal},
 });
 

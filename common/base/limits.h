@@ -11,6 +11,8 @@ inline constexpr size_t kMiB = 1024 * kKiB;
 
 inline constexpr size_t kMaxMessageBytes = 4 * kMiB;
 inline constexpr size_t kChunkBytes = 2 * kMiB;
+// With overlap nothing comes down until a chunk has gone up, so a smaller one starts it sooner.
+inline constexpr size_t kOverlapChunkBytes = 512 * kKiB;
 // Of tensor specs, models or round records in one message.
 inline constexpr size_t kListBytesPerMessage = kMiB;
 // Configure's reply repeats the groups beside the model's metadata.
@@ -30,6 +32,9 @@ inline constexpr size_t kMaxParameterGroups = 4096;
 // Seats of a round, and members of a model or group: their names fit half a mebibyte.
 inline constexpr size_t kMaxWorkers = 4096;
 inline constexpr size_t kMaxMetrics = 64;
+inline constexpr size_t kMaxShards = 256;
+// Of version and round numbers that a caller sets: far from overflow, and exact in JSON.
+inline constexpr uint64_t kMaxNumber = uint64_t{1} << 53;
 
 // Of one Put or Sample.
 inline constexpr size_t kMaxRows = size_t{1} << 20;

@@ -4,7 +4,11 @@
 
 #include "absl/random/random.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "common/base/limits.h"
+#include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
 
@@ -21,10 +25,47 @@ absl::Status CheckName(std::string_view kind, std::string_view name) {
                kMaxNameBytes, " of A-Z a-z 0-9 _ . : - and start with a letter, a digit or _");
 }
 
+std::string NameOn(Shard shard, std::string_view name) {
+  if (shard.count == 1) return std::string(name);
+  return absl::StrCat(name, "@", shard.index, "of", shard.count);
+}
+
+absl::Status CheckShardableName(std::string_view kind, std::string_view name) {
+  const std::string_view whole = WholeName(name);
+  GW_RETURN_IF_ERROR(CheckName(kind, whole));
+  if (whole == name) return absl::OkStatus();
+  const std::pair<std::string_view, std::string_view> numbers =
+      absl::StrSplit(name.substr(whole.size() + 1), "of");
+  Shard shard;
+  if (absl::SimpleAtoi(numbers.first, &shard.index) &&
+      absl::SimpleAtoi(numbers.second, &shard.count) && shard.index < shard.count &&
+      shard.count <= kMaxShards && NameOn(shard, whole) == name) {
+    return absl::OkStatus();
+  }
+  return Error(
+      Reason::kInvalidName, Quoted(name), " is not a valid ", kind,
+      " name: leave out the @, which only comes before a shard's index and count, as in @0of4");
+}
+
+absl::Status WrongShard(std::string_view kind, std::string_view held, std::string_view asked) {
+  const auto describe = [](std::string_view name) -> std::string {
+    if (!NamesShard(name)) return "the whole";
+    return "shard " + absl::StrReplaceAll(name.substr(name.find('@') + 1), {{"of", " of "}});
+  };
+  return Error(Reason::kWrongShard, "this server is asked for ", describe(asked), " of ", kind, " ",
+               Quoted(WholeName(asked)), ", and holds ", describe(held), ", as ", Quoted(held),
+               ": connect to the same servers, in the same order, as the client that made it");
+}
+
 absl::Status CheckLabel(std::string_view kind, std::string_view label) {
   if (label.size() <= kMaxNameBytes) return absl::OkStatus();
   return Error(Reason::kLimitExceeded, kind, " ", Quoted(label), " has ", label.size(),
                " bytes: shorten it to ", kMaxNameBytes);
+}
+
+absl::Status CheckNumber(std::string_view field, uint64_t number) {
+  if (number <= kMaxNumber) return absl::OkStatus();
+  return Error(Reason::kLimitExceeded, field, " is ", number, ": use at most ", kMaxNumber);
 }
 
 size_t SizeOf(const Metadata& metadata) {

@@ -60,7 +60,11 @@ std::string ParseSize(std::string& text) {
 }
 
 std::string FormatType(const TensorSpec& spec) {
-  return absl::StrCat(NameOf(spec.dtype), " (", absl::StrJoin(spec.shape, ", "), ")");
+  const Shape& shape = spec.part ? spec.part->shape : spec.shape;
+  std::string text = absl::StrCat(NameOf(spec.dtype), " (", absl::StrJoin(shape, ", "), ")");
+  if (!spec.part) return text;
+  return absl::StrCat(text, " [", absl::StrJoin(spec.shape, ", "), " elements from ",
+                      spec.part->first_element, "]");
 }
 
 std::string FormatNames(std::span<const std::string> names) {
@@ -72,8 +76,10 @@ std::string FormatNames(std::span<const std::string> names) {
 }
 
 const std::map<std::string, Encoding>& EncodingsByName() {
-  static const std::map<std::string, Encoding> kEncodings = {
-      {"none", Encoding::kNone}, {"fp16", Encoding::kFp16}, {"bf16", Encoding::kBf16}};
+  static const std::map<std::string, Encoding> kEncodings = {{"none", Encoding::kNone},
+                                                             {"fp16", Encoding::kFp16},
+                                                             {"bf16", Encoding::kBf16},
+                                                             {"int8", Encoding::kInt8}};
   return kEncodings;
 }
 

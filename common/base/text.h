@@ -35,7 +35,7 @@ std::string FormatType(const TensorSpec& spec);
 // "a, b, c and 12 more", or "nobody".
 std::string FormatNames(std::span<const std::string> names);
 
-// "none", "fp16" and "bf16", as flags spell them.
+// "none", "fp16", "bf16" and "int8", as flags spell them.
 const std::map<std::string, Encoding>& EncodingsByName();
 
 // "a queue (capacity 8, drop_oldest)"

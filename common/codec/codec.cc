@@ -26,6 +26,9 @@ HWY_EXPORT(EncodeFp16);
 HWY_EXPORT(DecodeFp16);
 HWY_EXPORT(EncodeBf16);
 HWY_EXPORT(DecodeBf16);
+HWY_EXPORT(EncodeInt8);
+HWY_EXPORT(DecodeInt8);
+HWY_EXPORT(PeakInt8);
 HWY_EXPORT(PeakBits16);
 HWY_EXPORT(PeakBits32);
 HWY_EXPORT(PeakBits64);
@@ -48,9 +51,12 @@ double HalfValue(uint16_t bits) {
 
 double OrInfinity(double value) { return std::isnan(value) ? kInfinity : value; }
 
-void EncodeFloats(Encoding encoding, const std::byte* plain, size_t count, std::byte* wire) {
+void EncodeFloats(Encoding encoding, const std::byte* plain, size_t count, std::byte* wire,
+                  float* residual) {
   if (encoding == Encoding::kFp16) {
     HWY_DYNAMIC_DISPATCH(EncodeFp16)(plain, count, wire);
+  } else if (encoding == Encoding::kInt8) {
+    HWY_DYNAMIC_DISPATCH(EncodeInt8)(plain, count, wire, residual);
   } else {
     HWY_DYNAMIC_DISPATCH(EncodeBf16)(plain, count, wire);
   }
@@ -58,29 +64,39 @@ void EncodeFloats(Encoding encoding, const std::byte* plain, size_t count, std::
 
 bool DecodeFloats(Encoding encoding, const std::byte* wire, size_t count, std::byte* plain) {
   if (encoding == Encoding::kFp16) return HWY_DYNAMIC_DISPATCH(DecodeFp16)(wire, count, plain);
+  if (encoding == Encoding::kInt8) return HWY_DYNAMIC_DISPATCH(DecodeInt8)(wire, count, plain);
   HWY_DYNAMIC_DISPATCH(DecodeBf16)(wire, count, plain);
   return true;
 }
 
-double PeakOfBlocks(const std::byte* wire, size_t count) {
+// Before the block's scale.
+double PeakOfBlock(Encoding encoding, const std::byte* wire, size_t length) {
+  if (encoding == Encoding::kFp16)
+    return HalfValue(HWY_DYNAMIC_DISPATCH(PeakBits16)(wire + kScaleBytes, length));
+  const int peak = HWY_DYNAMIC_DISPATCH(PeakInt8)(wire + kScaleBytes, length);
+  const bool decodes = std::isfinite(Load<float>(wire) * kLargestInt8);
+  return decodes && peak != -kInt8NotFinite ? peak : kInfinity;
+}
+
+double PeakOfBlocks(Format format, const std::byte* wire, size_t count) {
   double peak = 0;
-  for (size_t done = 0; done < count; done += kBlockElements, wire += kBlockBytes) {
+  for (size_t done = 0; done < count; done += kBlockElements, wire += format.unit_bytes()) {
     const size_t length = std::min<size_t>(kBlockElements, count - done);
-    const uint16_t half = HWY_DYNAMIC_DISPATCH(PeakBits16)(wire + kScaleBytes, length);
-    peak = std::max(peak, OrInfinity(HalfValue(half) * std::abs(Load<float>(wire))));
+    peak = std::max(
+        peak, OrInfinity(PeakOfBlock(format.encoding, wire, length) * std::abs(Load<float>(wire))));
   }
   return peak > kLargestFloat ? kInfinity : peak;
 }
 
 }  // namespace
 
-bool Encode(Format format, const std::byte* plain, size_t count, std::byte* wire) {
+bool Encode(Format format, const std::byte* plain, size_t count, std::byte* wire, float* residual) {
   if (format.encoding == Encoding::kNone) {
     std::memcpy(wire, plain, format.Bytes(count));
     return true;
   }
   if (format.dtype == DataType::kFloat32) {
-    EncodeFloats(format.encoding, plain, count, wire);
+    EncodeFloats(format.encoding, plain, count, wire, residual);
     return true;
   }
   std::array<float, kBlockElements> block;
@@ -92,7 +108,7 @@ bool Encode(Format format, const std::byte* plain, size_t count, std::byte* wire
       block[i] = static_cast<float>(value);
     }
     EncodeFloats(format.encoding, reinterpret_cast<const std::byte*>(block.data()), length,
-                 wire + format.Bytes(done));
+                 wire + format.Bytes(done), residual != nullptr ? residual + done : nullptr);
   }
   return true;
 }
@@ -119,7 +135,7 @@ bool Decode(Format format, const std::byte* wire, size_t count, std::byte* plain
 }
 
 double PeakMagnitude(Format format, const std::byte* wire, size_t count) {
-  if (format.encoding == Encoding::kFp16) return PeakOfBlocks(wire, count);
+  if (format.has_blocks()) return PeakOfBlocks(format, wire, count);
   switch (format.encoding == Encoding::kBf16 ? DataType::kBFloat16 : format.dtype) {
     case DataType::kFloat32:
       return OrInfinity(std::bit_cast<float>(HWY_DYNAMIC_DISPATCH(PeakBits32)(wire, count)));

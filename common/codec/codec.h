@@ -1,7 +1,8 @@
 // SIMD kernels for the wire encodings, chosen for the processor at run time.
 //
 // Each works on `count` elements that start at a unit boundary. No pointer needs any alignment.
-// Every processor gives the same bits. NaN and infinity pass through as they are.
+// Every processor gives the same bits. NaN and infinity pass through as they are, but for INT8,
+// which makes both NaN.
 #pragma once
 
 #include <cstddef>
@@ -12,9 +13,11 @@
 namespace gradwire {
 
 // False when a finite float64 is beyond float32's range, which the encodings share.
-[[nodiscard]] bool Encode(Format format, const std::byte* plain, size_t count, std::byte* wire);
+// For error feedback in INT8, `residual` is added to the values, and gets what rounding then took.
+[[nodiscard]] bool Encode(Format format, const std::byte* plain, size_t count, std::byte* wire,
+                          float* residual = nullptr);
 
-// False when a block's scale is not finite, or takes a finite half beyond float32's range.
+// False when a block's scale is not finite, or takes a finite half or 127 beyond float32's range.
 [[nodiscard]] bool Decode(Format format, const std::byte* wire, size_t count, std::byte* plain);
 
 // The largest magnitude among a float tensor's elements: infinity if any is not finite.

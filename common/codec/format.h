@@ -8,29 +8,36 @@
 
 namespace gradwire {
 
-// An FP16 block is a float32 scale, then this many halves; a tensor's last block is shorter.
+// A block is a float32 scale, then this many halves or bytes; a tensor's last block is shorter.
 inline constexpr uint64_t kBlockElements = 1024;
 inline constexpr uint64_t kScaleBytes = sizeof(float);
-inline constexpr uint64_t kBlockBytes = kScaleBytes + 2 * kBlockElements;
+inline constexpr uint64_t kFp16BlockBytes = kScaleBytes + 2 * kBlockElements;
+inline constexpr uint64_t kInt8BlockBytes = kScaleBytes + kBlockElements;
 
 inline constexpr float kLargestHalf = 65504;
+inline constexpr float kLargestInt8 = 127;
+// In INT8, what a NaN or an infinity becomes.
+inline constexpr int8_t kInt8NotFinite = -128;
 
 // How one tensor's elements are laid out as bytes.
 struct Format {
   DataType dtype = DataType::kFloat32;
   Encoding encoding = Encoding::kNone;
 
-  // A unit is the smallest run that can be decoded alone: a block, or one element.
-  constexpr uint64_t unit_elements() const {
-    return encoding == Encoding::kFp16 ? kBlockElements : 1;
+  constexpr bool has_blocks() const {
+    return encoding == Encoding::kFp16 || encoding == Encoding::kInt8;
   }
+
+  // A unit is the smallest run that can be decoded alone: a block, or one element.
+  constexpr uint64_t unit_elements() const { return has_blocks() ? kBlockElements : 1; }
   constexpr uint64_t unit_bytes() const { return Bytes(unit_elements()); }
 
   // The size of `elements` elements, which is also the offset of the unit that starts there.
   constexpr uint64_t Bytes(uint64_t elements) const {
     if (encoding == Encoding::kNone) return elements * SizeOf(dtype);
     const uint64_t blocks = (elements + kBlockElements - 1) / kBlockElements;
-    return 2 * elements + (encoding == Encoding::kFp16 ? blocks * kScaleBytes : 0);
+    return (encoding == Encoding::kInt8 ? 1 : 2) * elements +
+           (has_blocks() ? blocks * kScaleBytes : 0);
   }
 
   bool operator==(const Format&) const = default;

@@ -105,7 +105,7 @@ inline void EncodeFp16(const std::byte* plain, size_t count, std::byte* wire) {
   const hn::ScalableTag<float> floats;
   const hn::Rebind<hwy::float16_t, decltype(floats)> halves;
   constexpr int kTopExponent = 254;
-  for (size_t done = 0; done < count; done += kBlockElements, wire += kBlockBytes) {
+  for (size_t done = 0; done < count; done += kBlockElements, wire += kFp16BlockBytes) {
     const std::byte* block = plain + done * sizeof(float);
     const size_t length = std::min<size_t>(kBlockElements, count - done);
     int exponent = PeakBits<int32_t>(block, length) >> 23;
@@ -157,16 +157,95 @@ HWY_INLINE hn::Vec<D> Widen(D floats, Halves halves) {
 inline bool DecodeFp16(const std::byte* wire, size_t count, std::byte* plain) {
   const hn::ScalableTag<float> floats;
   const hn::Rebind<hwy::float16_t, decltype(floats)> halves;
-  for (size_t done = 0; done < count; done += kBlockElements, wire += kBlockBytes) {
+  for (size_t done = 0; done < count; done += kBlockElements, wire += kFp16BlockBytes) {
     const size_t length = std::min<size_t>(kBlockElements, count - done);
     float scale = 0;
     std::memcpy(&scale, wire, kScaleBytes);
     const bool safe = std::isfinite(scale * kLargestHalf);
     if (!safe && !BlockStaysFinite(wire + kScaleBytes, length, scale)) return false;
     ForEachVector(floats, length, [&](size_t first, size_t lanes) HWY_ATTR {
-      hwy::Prefetch(wire + kBlockBytes + 2 * first);
+      hwy::Prefetch(wire + kFp16BlockBytes + 2 * first);
       const auto values = Widen(floats, Read(halves, wire + kScaleBytes, first, lanes));
       Write(hn::Mul(values, hn::Set(floats, scale)), floats, plain, done + first, lanes);
+    });
+  }
+  return true;
+}
+
+inline float Int8Scale(float peak) {
+  const float scale = std::max(peak / kLargestInt8, std::numeric_limits<float>::min());
+  // The quotient may have been rounded up.
+  return std::isinf(scale * kLargestInt8) ? std::nextafter(scale, 0.0F) : scale;
+}
+
+// `lost`, unless null, gets what rounding took from each value.
+inline void EncodeInt8Block(const std::byte* block, size_t length, std::byte* wire,
+                            std::byte* lost) {
+  const hn::ScalableTag<float> floats;
+  const hn::Rebind<int8_t, decltype(floats)> bytes;
+  const float scale = Int8Scale(std::bit_cast<float>(FinitePeakBits(block, length)));
+  std::memcpy(wire, &scale, kScaleBytes);
+  const auto inverse = hn::Set(floats, 1 / scale);
+  ForEachVector(floats, length, [&](size_t first, size_t lanes) HWY_ATTR {
+    hwy::Prefetch(block + (kBlockElements + first) * sizeof(float));
+    const auto values = Read(floats, block, first, lanes);
+    const auto finite = hn::IsFinite(values);
+    const auto steps = hn::NearestInt(
+        hn::IfThenElse(finite, hn::Mul(values, inverse), hn::Set(floats, kInt8NotFinite)));
+    Write(hn::DemoteTo(bytes, steps), bytes, wire + kScaleBytes, first, lanes);
+    if (lost == nullptr) return;
+    const auto sent = hn::Mul(hn::ConvertTo(floats, steps), hn::Set(floats, scale));
+    Write(hn::IfThenElseZero(finite, hn::Sub(values, sent)), floats, lost, first, lanes);
+  });
+}
+
+inline void EncodeInt8(const std::byte* plain, size_t count, std::byte* wire, float* residual) {
+  const hn::ScalableTag<float> floats;
+  for (size_t done = 0; done < count; done += kBlockElements, wire += kInt8BlockBytes) {
+    const std::byte* block = plain + done * sizeof(float);
+    const size_t length = std::min<size_t>(kBlockElements, count - done);
+    if (residual == nullptr) {
+      EncodeInt8Block(block, length, wire, nullptr);
+      continue;
+    }
+    auto* owed = reinterpret_cast<std::byte*>(residual + done);
+    ForEachVector(floats, length, [&](size_t first, size_t lanes) HWY_ATTR {
+      const auto values = Read(floats, block, first, lanes);
+      const auto sum = hn::Add(values, Read(floats, owed, first, lanes));
+      // What is owed must not take a finite value to infinity.
+      Write(hn::IfThenElse(hn::IsFinite(sum), sum, values), floats, owed, first, lanes);
+    });
+    EncodeInt8Block(owed, length, wire, owed);
+  }
+}
+
+// 128 if any is not finite.
+inline int PeakInt8(const std::byte* values, size_t count) {
+  const hn::ScalableTag<int8_t> d;
+  const hn::RebindToUnsigned<decltype(d)> magnitudes;
+  auto peak = hn::Zero(magnitudes);
+  ForEachVector(d, count, [&](size_t first, size_t lanes) HWY_ATTR {
+    peak = hn::Max(peak, hn::BitCast(magnitudes, hn::Abs(Read(d, values, first, lanes))));
+  });
+  return hn::ReduceMax(magnitudes, peak);
+}
+
+inline bool DecodeInt8(const std::byte* wire, size_t count, std::byte* plain) {
+  const hn::ScalableTag<float> floats;
+  const hn::Rebind<int32_t, decltype(floats)> words;
+  const hn::Rebind<int8_t, decltype(floats)> bytes;
+  const auto not_a_number = hn::Set(floats, std::numeric_limits<float>::quiet_NaN());
+  for (size_t done = 0; done < count; done += kBlockElements, wire += kInt8BlockBytes) {
+    float scale = 0;
+    std::memcpy(&scale, wire, kScaleBytes);
+    if (!std::isfinite(scale * kLargestInt8)) return false;
+    const size_t length = std::min<size_t>(kBlockElements, count - done);
+    ForEachVector(floats, length, [&](size_t first, size_t lanes) HWY_ATTR {
+      const auto steps = hn::ConvertTo(
+          floats, hn::PromoteTo(words, Read(bytes, wire + kScaleBytes, first, lanes)));
+      const auto marked = hn::Eq(steps, hn::Set(floats, kInt8NotFinite));
+      Write(hn::IfThenElse(marked, not_a_number, hn::Mul(steps, hn::Set(floats, scale))), floats,
+            plain, done + first, lanes);
     });
   }
   return true;

@@ -20,7 +20,7 @@ using nlohmann::json;
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 constexpr std::string_view kMetadataKey = "__metadata__";
-// A list of [name, alias_of, is_buffer], in the model's order.
+// A list of [name, alias_of, is_buffer], in the model's order. A shard adds [shape, first_element].
 constexpr const char* kRolesKey = "gradwire.tensors.v1";
 // In the order of DataType.
 constexpr std::array<std::string_view, 16> kTypeNames = {
@@ -104,6 +104,7 @@ void ApplyRoles(const std::string& list, std::vector<Entry>& entries) try {
     ordered.back().spec.name = name;
     ordered.back().spec.alias_of = alias_of;
     ordered.back().spec.is_buffer = is_buffer;
+    if (role.size() > 3) ordered.back().spec.part = {role.at(3).at(0), role.at(3).at(1)};
   }
   if (unused.empty()) entries = std::move(ordered);
 } catch (const std::exception&) {
@@ -155,7 +156,8 @@ absl::StatusOr<Plan> PlanFile(std::span<const TensorSpec> specs, Metadata metada
     Entry& entry = plan.entries[index];
     const TensorSpec& spec = entry.spec;
     GW_ASSIGN_OR_RETURN(entry.size, spec.alias_of.empty() ? SizeOf(spec) : 0);
-    plain = plain && entry.size > 0 && !spec.is_buffer && KeyOf(spec.name) == spec.name;
+    plain =
+        plain && entry.size > 0 && !spec.is_buffer && !spec.part && KeyOf(spec.name) == spec.name;
     if (!spec.alias_of.empty()) continue;
     entry.offset = std::exchange(plan.file_size, plan.file_size + entry.size);
     fields[KeyOf(spec.name)] = {{"dtype", kTypeNames.at(static_cast<size_t>(spec.dtype) - 1)},
@@ -166,8 +168,11 @@ absl::StatusOr<Plan> PlanFile(std::span<const TensorSpec> specs, Metadata metada
   metadata.erase(kRolesKey);
   if (!plain) {
     json roles = json::array();
-    for (const TensorSpec& spec : specs)
+    for (const TensorSpec& spec : specs) {
       roles.push_back(json::array({spec.name, spec.alias_of, spec.is_buffer}));
+      if (spec.part)
+        roles.back().push_back(json::array({spec.part->shape, spec.part->first_element}));
+    }
     metadata[kRolesKey] = roles.dump();
   }
   fields[kMetadataKey] = metadata;

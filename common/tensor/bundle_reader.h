@@ -41,7 +41,7 @@ class BundleReader {
   Sink sink_;
   Position next_;
   uint64_t received_ = 0;
-  std::array<std::byte, kBlockBytes> straddler_;
+  std::array<std::byte, kFp16BlockBytes> straddler_;
   size_t straddler_size_ = 0;
 };
 

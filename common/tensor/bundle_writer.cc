@@ -54,8 +54,9 @@ absl::StatusOr<absl::Cord> BundleWriter::Next() {
       Append(chunk, tensor.plain, offset, size);
       continue;
     }
-    if (!Encode(tensor.format, tensor.plain.get() + offset, span.elements,
-                encoded.get() + filled)) {
+    float* residual = tensor.residual != nullptr ? tensor.residual + span.start.element : nullptr;
+    if (!Encode(tensor.format, tensor.plain.get() + offset, span.elements, encoded.get() + filled,
+                residual)) {
       return Error(Reason::kNotEncodable, "tensor ", Quoted(tensor.name),
                    " holds a value beyond float32's range, which compression would make "
                    "infinite: send and fetch it with no encoding");

@@ -19,6 +19,8 @@ struct OutgoingTensor {
   // 0 for an alias.
   uint64_t elements = 0;
   ConstBuffer plain;
+  // As in Encode: one for each element, or null.
+  float* residual = nullptr;
 };
 
 // Cuts tensors into the chunks of a bundle.

@@ -32,6 +32,17 @@ absl::StatusOr<uint64_t> CountElements(const TensorSpec& spec) {
   return std::ranges::count(spec.shape, 0U) > 0 ? 0 : product;
 }
 
+absl::Status CheckPart(const TensorSpec& spec) {
+  if (!spec.part) return absl::OkStatus();
+  GW_ASSIGN_OR_RETURN(const uint64_t whole,
+                      CountElements({spec.name, spec.dtype, spec.part->shape}));
+  const uint64_t first = spec.part->first_element;
+  if (spec.shape.size() == 1 && first <= whole && spec.shape[0] <= whole - first)
+    return absl::OkStatus();
+  return Error(Reason::kInvalidTensor, "tensor ", Quoted(spec.name), " is ", FormatType(spec),
+               ": a part has one dimension, and lies within its tensor");
+}
+
 // An upper bound on the edit distance that takes linear time, as a model may have many names.
 size_t Distance(std::string_view a, std::string_view b) {
   const size_t prefix = std::ranges::mismatch(a, b).in1 - a.begin();
@@ -56,6 +67,7 @@ absl::Status Layout::Add(TensorSpec spec, Encoding encoding) {
                  " cannot be encoded: only float32 and float64 tensors that are not buffers can");
   }
   GW_ASSIGN_OR_RETURN(const uint64_t elements, CountElements(spec));
+  GW_RETURN_IF_ERROR(CheckPart(spec));
   const auto index = static_cast<uint32_t>(size());
   Entry entry{std::move(spec), encoding, elements, index};
   if (entry.is_alias()) {
@@ -72,6 +84,7 @@ absl::Status Layout::Add(TensorSpec spec, Encoding encoding) {
     }
     entry.spec.alias_of = owner.spec.name;
     entry.spec.is_buffer = owner.spec.is_buffer;
+    entry.spec.part = owner.spec.part;
     entry.encoding = owner.encoding;
     entry.owner = owner.owner;
   }
@@ -82,7 +95,7 @@ absl::Status Layout::Add(TensorSpec spec, Encoding encoding) {
   wire_bytes_ += entry.wire_bytes();
   plain_bytes_ += entry.plain_bytes();
   footprint_ += kBytesPerEntry + 2 * entry.spec.name.size() + entry.spec.alias_of.size() +
-                entry.spec.shape.size() * sizeof(uint64_t);
+                DimensionsOf(entry.spec) * sizeof(uint64_t);
   index_.emplace(entry.spec.name, index);
   entries_.push_back(std::move(entry));
   return absl::OkStatus();

@@ -22,6 +22,11 @@ struct Position {
   auto operator<=>(const Position&) const = default;
 };
 
+// How many numbers describe its shape and its part.
+inline size_t DimensionsOf(const TensorSpec& spec) {
+  return spec.shape.size() + (spec.part ? spec.part->shape.size() + 2 : 0);
+}
+
 // The checked specs of a bundle, in order. No size computed from one can overflow.
 class Layout {
  public:

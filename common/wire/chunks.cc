@@ -8,7 +8,7 @@
 namespace gradwire::wire {
 
 static_assert(static_cast<int>(DataType::kComplex64) == v1::DATA_TYPE_COMPLEX64);
-static_assert(static_cast<int>(Encoding::kBf16) == v1::ENCODING_BF16);
+static_assert(static_cast<int>(Encoding::kInt8) == v1::ENCODING_INT8);
 
 absl::Status AddSpecs(const v1::TensorChunk& chunk, Layout& layout) {
   for (const v1::TensorSpec& message : chunk.tensors()) {
@@ -19,6 +19,10 @@ absl::Status AddSpecs(const v1::TensorChunk& chunk, Layout& layout) {
     TensorSpec spec{message.name(), static_cast<DataType>(message.dtype()),
                     Shape(message.shape().begin(), message.shape().end()), message.alias_of(),
                     message.is_buffer()};
+    if (message.has_part()) {
+      const v1::TensorPart& part = message.part();
+      spec.part = {Shape(part.shape().begin(), part.shape().end()), part.first_element()};
+    }
     if (message.dtype() == v1::DATA_TYPE_UNSPECIFIED) {
       // An alias need not repeat its owner's type and shape.
       const std::optional<uint32_t> owner = layout.Find(spec.alias_of);
@@ -36,7 +40,7 @@ absl::Status AddSpecs(const v1::TensorChunk& chunk, Layout& layout) {
 
 bool SpecPacker::Add(const TensorSpec& spec, Encoding encoding) {
   // An upper bound: a dimension is a varint of at most 10 bytes, and the rest is tags and lengths.
-  bytes_ += spec.name.size() + spec.alias_of.size() + 10 * spec.shape.size() + 20;
+  bytes_ += spec.name.size() + spec.alias_of.size() + 10 * DimensionsOf(spec) + 20;
   if (bytes_ > kListBytesPerMessage) return false;
   v1::TensorSpec& message = *chunk_.add_tensors();
   message.set_name(spec.name);
@@ -45,6 +49,10 @@ bool SpecPacker::Add(const TensorSpec& spec, Encoding encoding) {
   message.set_encoding(static_cast<v1::Encoding>(encoding));
   message.set_alias_of(spec.alias_of);
   message.set_is_buffer(spec.is_buffer);
+  if (spec.part) {
+    message.mutable_part()->mutable_shape()->Add(spec.part->shape.begin(), spec.part->shape.end());
+    message.mutable_part()->set_first_element(spec.part->first_element);
+  }
   return true;
 }
 

@@ -10,7 +10,7 @@ namespace {
 
 using google::protobuf::util::TimeUtil;
 
-static_assert(static_cast<int>(Outcome::kSkipped) == v1::OUTCOME_SKIPPED);
+static_assert(static_cast<int>(Outcome::kPartial) == v1::OUTCOME_PARTIAL);
 static_assert(static_cast<int>(Reply::kNone) == v1::REPLY_NONE);
 
 template <typename AnyAdam>
@@ -124,11 +124,15 @@ v1::RoundPolicy ToProto(const RoundPolicy& policy) {
   message.set_min_size(policy.min_size);
   *message.mutable_timeout() = ToProto(policy.timeout);
   message.set_sum(policy.sum);
+  message.set_overlap(policy.overlap);
   return message;
 }
 
 RoundPolicy FromProto(const v1::RoundPolicy& message) {
-  RoundPolicy policy{.size = message.size(), .min_size = message.min_size(), .sum = message.sum()};
+  RoundPolicy policy{.size = message.size(),
+                     .min_size = message.min_size(),
+                     .sum = message.sum(),
+                     .overlap = message.overlap()};
   if (message.has_timeout()) policy.timeout = FromProto(message.timeout());
   return policy;
 }
@@ -163,6 +167,8 @@ v1::RoundRecord ToProto(const RoundRecord& record) {
   message.mutable_metrics()->insert(record.metrics.begin(), record.metrics.end());
   if (record.gradient_norm) message.set_gradient_norm(*record.gradient_norm);
   message.set_summed_on_arrival(record.summed_on_arrival);
+  message.mutable_partial_workers()->Add(record.partial_workers.begin(),
+                                         record.partial_workers.end());
   return message;
 }
 
@@ -176,7 +182,8 @@ RoundRecord FromProto(const v1::RoundRecord& message) {
       .workers = ToVector(message.workers()),
       .total_weight = message.total_weight(),
       .metrics = {message.metrics().begin(), message.metrics().end()},
-      .summed_on_arrival = message.summed_on_arrival()};
+      .summed_on_arrival = message.summed_on_arrival(),
+      .partial_workers = ToVector(message.partial_workers())};
   if (message.has_gradient_norm()) record.gradient_norm = message.gradient_norm();
   return record;
 }

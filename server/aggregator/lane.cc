@@ -25,21 +25,21 @@ at::Tensor Front(const at::Tensor& bytes, int64_t count, at::ScalarType type) {
   return bytes.narrow(0, 0, count * static_cast<int64_t>(at::elementSize(type))).view(type);
 }
 
-// `blocks` FP16 blocks of `length` elements each, the first of them at `first_block`.
-void DecodeBlocks(const at::Tensor& wire, int64_t first_block, int64_t blocks, int64_t length,
-                  const at::Tensor& values) {
+// `blocks` blocks of `length` elements each, the first of them at `first_block`.
+void DecodeBlocks(Format format, const at::Tensor& wire, int64_t first_block, int64_t blocks,
+                  int64_t length, const at::Tensor& values) {
   if (blocks == 0 || length == 0) return;
-  constexpr auto kScale = static_cast<int64_t>(kScaleBytes);
-  const int64_t block_bytes = kScale + 2 * length;
-  const at::Tensor rows =
-      wire.narrow(0, first_block * static_cast<int64_t>(kBlockBytes), blocks * block_bytes);
-  const at::Tensor halves = rows.view(at::kHalf).view({blocks, -1}).narrow(1, kScale / 2, length);
-  // A last block of odd length is no whole number of floats, but then it is the only one here.
+  const at::ScalarType type = format.encoding == Encoding::kFp16 ? at::kHalf : at::kChar;
+  const auto scale_width = static_cast<int64_t>(kScaleBytes / at::elementSize(type));
+  const at::Tensor rows = wire.narrow(0, first_block * static_cast<int64_t>(format.unit_bytes()),
+                                      blocks * static_cast<int64_t>(format.Bytes(length)));
+  const at::Tensor unscaled = rows.view(type).view({blocks, -1}).narrow(1, scale_width, length);
+  // A short last block may be no whole number of floats, but then it is the only one here.
   const at::Tensor scales =
       rows.narrow(0, 0, rows.numel() / 4 * 4).view(at::kFloat).view({blocks, -1}).narrow(1, 0, 1);
   values.narrow(0, first_block * static_cast<int64_t>(kBlockElements), blocks * length)
       .view({blocks, length})
-      .copy_(halves)
+      .copy_(unscaled)
       .mul_(scales);
 }
 
@@ -79,12 +79,12 @@ at::Tensor Lane::Load(const std::byte* wire, Format format, int64_t count, at::S
     return Front(loaded_, count, type);
   }
   const auto size = static_cast<int64_t>(format.Bytes(count));
-  if (format.encoding == Encoding::kFp16) {
+  if (format.has_blocks()) {
     constexpr auto kBlock = static_cast<int64_t>(kBlockElements);
     const at::Tensor bytes = in_place ? HostView(wire, size, at::kByte) : Upload(wire, size);
     at::Tensor values = Front(loaded_, count, type);
-    DecodeBlocks(bytes, 0, count / kBlock, kBlock, values);
-    DecodeBlocks(bytes, count / kBlock, 1, count % kBlock, values);
+    DecodeBlocks(format, bytes, 0, count / kBlock, kBlock, values);
+    DecodeBlocks(format, bytes, count / kBlock, 1, count % kBlock, values);
     return values;
   }
   const at::ScalarType sent_as =

@@ -25,7 +25,10 @@ constexpr std::array<Keys, std::variant_size_v<Algorithm>> kKeys = {{
 TensorSpec SpecOf(std::string_view key, const TensorSpec& parameter) {
   const std::string name = std::string(key) + "/" + parameter.name;
   if (key == "step") return {name, DataType::kInt64};
-  return {name, SumType(parameter.dtype), parameter.shape};
+  return {.name = name,
+          .dtype = SumType(parameter.dtype),
+          .shape = parameter.shape,
+          .part = parameter.part};
 }
 
 bool IsNarrow(const Parameter& parameter) {

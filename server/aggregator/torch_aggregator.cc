@@ -87,6 +87,7 @@ class TorchAggregator final : public Aggregator {
   std::unique_ptr<Pass> Combine(std::vector<Reduction> reductions) override {
     return NewTorchPass(device_, std::move(reductions), {}, no_training_);
   }
+  uint64_t slice_elements() const override { return device_.slice_elements(); }
   std::string device() const override { return device_.id().str(); }
   std::optional<GpuMemory> gpu_memory() const override { return device_.gpu_memory(); }
 

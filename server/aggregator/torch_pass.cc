@@ -22,6 +22,10 @@ struct Piece {
   int64_t count;
   // A gradient's place among its slice's sums.
   int64_t offset;
+  // In place of the pass's own, when some of its terms are missing.
+  std::optional<Reduction> narrowed;
+  // It is neither summed nor stepped.
+  bool idle = false;
 };
 
 struct Slice {
@@ -57,6 +61,16 @@ std::vector<Slice> CutIntoSlices(const std::vector<Reduction>& reductions, uint6
     }
   }
   return slices;
+}
+
+Reduction Narrowed(Reduction reduction, const Presence& presence) {
+  std::erase_if(reduction.terms,
+                [&](const Term& term) { return term.seat && !presence.seats[*term.seat]; });
+  if (!reduction.divisor) return reduction;
+  double weight = 0;
+  for (const Term& term : reduction.terms) weight += term.weight;
+  reduction.divisor = reduction.parameter ? presence.weight : weight;
+  return reduction;
 }
 
 // `sum` gets the weighted sum of the piece's terms, over the divisor.
@@ -120,8 +134,13 @@ class TorchPass final : public Pass {
     });
   }
 
-  void Apply(size_t index, double gradient_scale) override {
+  void Apply(size_t index, double gradient_scale, const Presence* presence) override {
     Slice& slice = slices_[index];
+    for (Piece& piece : slice.pieces) {
+      if (presence == nullptr) break;
+      piece.idle =
+          piece.narrowed.emplace(Narrowed(reductions_[piece.reduction], *presence)).terms.empty();
+    }
     device_.Run([&](Lane& lane) {
       if (slice.gradient_elements > 0) {
         const at::Tensor sums =
@@ -129,8 +148,13 @@ class TorchPass final : public Pass {
         if (gradient_scale != 1) sums.mul_(gradient_scale);
         StepParameters(lane, slice, sums);
       }
-      for (const Piece& piece : slice.pieces) {
-        if (!reductions_[piece.reduction].parameter) Combine(lane, piece);
+      for (Piece& piece : slice.pieces) {
+        if (piece.idle) {
+          CarryOver(piece);
+        } else if (!reductions_[piece.reduction].parameter) {
+          Combine(lane, piece);
+        }
+        piece.narrowed.reset();
       }
     });
     slice.kept_sums.reset();
@@ -143,8 +167,15 @@ class TorchPass final : public Pass {
   }
 
   void Commit() override {
-    for (const Reduction& reduction : reductions_) {
-      if (!reduction.parameter) continue;
+    std::vector<bool> stepped(reductions_.size());
+    for (const Slice& slice : slices_) {
+      for (const Piece& piece : slice.pieces) {
+        if (!piece.idle) stepped[piece.reduction] = true;
+      }
+    }
+    for (size_t i = 0; i < reductions_.size(); ++i) {
+      const Reduction& reduction = reductions_[i];
+      if (!reduction.parameter || (!stepped[i] && reduction.elements > 0)) continue;
       ParameterState& state = states_[*reduction.parameter];
       ++state.steps;
       state.has_momentum |= SlotsOf(training_.groups[state.group].algorithm)[kMomentum];
@@ -157,13 +188,35 @@ class TorchPass final : public Pass {
                           ? slice.kept_sums
                           : lane.Sums(slice.gradient_elements, slice.gradient_type);
     for (const Piece& piece : slice.pieces) {
-      const Reduction& reduction = reductions_[piece.reduction];
-      if (reduction.parameter) {
-        Sum(lane, reduction, piece, sums.narrow(0, piece.offset, piece.count));
+      const Reduction& reduction = ReductionOf(piece);
+      if (!reduction.parameter) continue;
+      at::Tensor sum = sums.narrow(0, piece.offset, piece.count);
+      if (piece.idle) {
+        sum.zero_();
+      } else {
+        Sum(lane, reduction, piece, sum);
       }
     }
     slice.norm = Norm(sums);
+    // With overlap there is no first sweep to find this.
+    for (Piece& piece : slice.pieces)
+      piece.idle |= !std::isfinite(slice.norm) && ReductionOf(piece).parameter;
     return sums;
+  }
+
+  const Reduction& ReductionOf(const Piece& piece) const {
+    return piece.narrowed ? *piece.narrowed : reductions_[piece.reduction];
+  }
+
+  void CarryOver(const Piece& piece) const {
+    const Reduction& reduction = reductions_[piece.reduction];
+    const size_t size = SizeOf(reduction.dtype);
+    std::byte* output = reduction.output + piece.first * size;
+    if (reduction.current == nullptr) {
+      std::memset(output, 0, piece.count * size);
+    } else {
+      std::memcpy(output, reduction.current + piece.first * size, piece.count * size);
+    }
   }
 
   // The tensor to step: the master's, or a copy of the current weights in the next version.
@@ -171,10 +224,9 @@ class TorchPass final : public Pass {
     const Reduction& reduction = reductions_[piece.reduction];
     const at::Tensor& master = states_[reduction.parameter.value_or(0)].master;
     if (master.defined()) return master.narrow(0, piece.first, piece.count);
-    const size_t size = SizeOf(reduction.dtype);
-    std::byte* next = reduction.output + piece.first * size;
-    std::memcpy(next, reduction.current + piece.first * size, piece.count * size);
-    return HostView(next, piece.count, ScalarTypeOf(reduction.dtype));
+    CarryOver(piece);
+    return HostView(reduction.output + piece.first * SizeOf(reduction.dtype), piece.count,
+                    ScalarTypeOf(reduction.dtype));
   }
 
   void StepParameters(Lane& lane, const Slice& slice, const at::Tensor& sums) const {
@@ -182,7 +234,7 @@ class TorchPass final : public Pass {
     std::vector<std::pair<const Piece*, at::Tensor>> masters;
     for (const Piece& piece : slice.pieces) {
       const std::optional<size_t> parameter = reductions_[piece.reduction].parameter;
-      if (!parameter) continue;
+      if (!parameter || piece.idle) continue;
       const ParameterState& state = states_[*parameter];
       const Algorithm& algorithm = training_.groups[state.group].algorithm;
       Batch& batch = batches[{state.group, state.steps, state.has_momentum}];
@@ -206,7 +258,7 @@ class TorchPass final : public Pass {
   }
 
   void Combine(Lane& lane, const Piece& piece) const {
-    const Reduction& reduction = reductions_[piece.reduction];
+    const Reduction& reduction = ReductionOf(piece);
     if (!IsFloat(reduction.dtype)) {
       CombineIntegers(reduction, piece.first, piece.count);
       return;

@@ -1,5 +1,7 @@
 #include "server/app/server.h"
 
+#include <thread>
+
 #include "common/base/text.h"
 #include "common/codec/codec.h"
 #include "server/aggregator/torch_aggregator.h"
@@ -12,6 +14,7 @@ namespace {
 // Longer than most steps take, so that training keeps its buffers and an idle server does not.
 constexpr std::chrono::seconds kKeepSpareFor{30};
 constexpr std::chrono::seconds kReadTokensEvery{1};
+constexpr std::chrono::seconds kFinishOverlapWithin{5};
 
 }  // namespace
 
@@ -104,6 +107,12 @@ Server::~Server() {
 
 absl::Status Server::Stop() {
   environment_.stopping = true;
+  // Cutting their uploads off would leave these rounds counted in part.
+  const Time patience_ends = Clock::now() + kFinishOverlapWithin;
+  while (environment_.overlapping > 0 && Clock::now() < patience_ends) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    Tick();
+  }
   monitor_.reset();
   if (listener_) listener_->Stop();
   if (!state_) return absl::OkStatus();

@@ -1,4 +1,5 @@
 gradwire_library(reduce
-  SOURCES checkpoint.cc contribution.cc group.cc history.cc plan.cc quorum.cc reducers.cc roster.cc
-    round.cc seniority.cc settings.cc stepper.cc sweep.cc trainer.cc trainer_state.cc
+  SOURCES checkpoint.cc contribution.cc delivery.cc group.cc history.cc intake.cc overlap.cc plan.cc
+    quorum.cc reducers.cc roster.cc round.cc seniority.cc settings.cc stepper.cc sweep.cc trainer.cc
+    trainer_state.cc
   PUBLIC gradwire_weights absl::btree PRIVATE spdlog::spdlog)

@@ -50,6 +50,15 @@ struct Term {
   const std::byte* wire = nullptr;
   Format format;
   double weight = 1;
+  // Whose it is, as Presence counts them. Unset: it is always there.
+  std::optional<uint32_t> seat;
+};
+
+// Who has delivered a slice, in a round that has lost somebody on the way.
+struct Presence {
+  std::vector<bool> seats;
+  // Of those who have. It takes the place of a gradient's divisor.
+  double weight = 0;
 };
 
 // What a round does to one tensor.
@@ -86,8 +95,10 @@ class Pass {
 
   // An optional first sweep, which finds the norm and changes nothing.
   virtual void Measure(size_t slice) = 0;
-  // Writes the slice's outputs, with its gradients multiplied by `gradient_scale`.
-  virtual void Apply(size_t slice, double gradient_scale) = 0;
+  // Writes the slice's outputs, with its gradients multiplied by `gradient_scale`. With a
+  // `presence`, the others' terms are left out. Elements that have no term left, and gradients
+  // whose sum overflows, get `current`, or zero if there is none.
+  virtual void Apply(size_t slice, double gradient_scale, const Presence* presence) = 0;
   // Before scaling. Known once either sweep has covered every slice.
   virtual double GradientNorm() const = 0;
   // Counts the step, once every slice is applied.
@@ -135,6 +146,8 @@ class Aggregator {
   // For reductions that step no parameter.
   virtual std::unique_ptr<Pass> Combine(std::vector<Reduction> reductions) = 0;
 
+  // The most in one slice.
+  virtual uint64_t slice_elements() const = 0;
   // "cpu" or "cuda:N".
   virtual std::string device() const = 0;
   virtual std::optional<GpuMemory> gpu_memory() const = 0;

@@ -6,26 +6,26 @@
 
 #include "absl/status/statusor.h"
 #include "gradwire/training.h"
+#include "server/reduce/delivery.h"
 #include "server/reduce/history.h"
 #include "server/runtime/download.h"
 #include "server/runtime/future.h"
 
 namespace gradwire::server {
 
-// What became of a contribution, and why if it was not counted.
-struct Fate {
-  Outcome outcome = Outcome::kApplied;
-  std::string reason;
-};
-
 // The reply to a Step or an AllReduce. It may come while the round is still being computed:
-// `round` can be read only once the last chunk of `tensors` has been.
+// `round` and FinalFate can be read only once the last chunk of `tensors` has been.
 struct Answer {
   Fate fate;
   RecordPtr round;
   // Step only.
   std::shared_ptr<const ModelInfo> model;
   std::optional<Excerpt> tensors;
+  std::shared_ptr<const Delivery> delivery;
+
+  Fate FinalFate() const {
+    return delivery && fate.outcome == Outcome::kApplied ? delivery->fate() : fate;
+  }
 };
 
 using AnswerFuture = Future<absl::StatusOr<Answer>>;
@@ -36,6 +36,8 @@ struct Caller {
   Reply reply = Reply::kWait;
   std::optional<Version> base;
   Fate fate;
+  // Its seat's, with overlap.
+  std::shared_ptr<const Delivery> delivery;
 
   bool waits() const { return reply == Reply::kWait; }
 };

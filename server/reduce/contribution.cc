@@ -7,7 +7,6 @@
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "common/codec/codec.h"
 #include "gradwire/error.h"
 #include "server/reduce/aggregator.h"
 
@@ -20,7 +19,7 @@ constexpr double kMaxWeight = 1e30;
 absl::Status CheckFits(const TensorSpec& sent, const TensorSpec& held) {
   GW_RETURN_IF_ERROR(CheckReducible(sent));
   const bool types_agree = sent.dtype == held.dtype || (IsFloat(sent.dtype) && IsFloat(held.dtype));
-  if (sent.shape != held.shape || !types_agree) {
+  if (sent.shape != held.shape || sent.part != held.part || !types_agree) {
     return Error(Reason::kTensorMismatch, "tensor ", Quoted(sent.name), " was sent as ",
                  FormatType(sent), " but the model's is ", FormatType(held));
   }
@@ -87,28 +86,6 @@ absl::StatusOr<std::vector<uint32_t>> MatchToModel(const Layout& sent, const Lay
     places.push_back(owner);
   }
   return places;
-}
-
-void Contribution::Stage(const Run& run) {
-  if (!counts()) return;
-  const Layout::Entry& entry = (*sent.layout)[run.tensor];
-  const Format format = entry.format();
-  Buffer& tensor = sent.tensors[run.tensor];
-  if (!tensor) tensor = reservation.Allocate(entry.wire_bytes());
-  Copy(run.wire, format.Bytes(run.elements), tensor.get() + format.Bytes(run.first_element),
-       StoreFor(sent.layout->wire_bytes()));
-  if (entry.spec.is_buffer) return;
-
-  const double magnitude = PeakMagnitude(format, run.wire, run.elements);
-  peak = std::max(peak, magnitude);
-  if (magnitude <= std::numeric_limits<float>::max()) return;
-  const DataType held = table ? (*table)[places[run.tensor]].spec.dtype : format.dtype;
-  if (std::isinf(magnitude)) {
-    fault = absl::StrCat("tensor ", Quoted(entry.spec.name), " holds a NaN or an infinity");
-  } else if (SumType(held) == DataType::kFloat32) {
-    fault =
-        absl::StrCat("tensor ", Quoted(entry.spec.name), " holds a value beyond float32's range");
-  }
 }
 
 void Contribution::DropTensors() {

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "common/tensor/bundle_reader.h"
 #include "gradwire/training.h"
+#include "server/reduce/delivery.h"
 #include "server/runtime/memory_budget.h"
 #include "server/runtime/shared_bundle.h"
 
@@ -38,8 +39,6 @@ struct Contribution {
   // The memory that staging a bundle takes.
   static uint64_t BytesToStage(const Layout& sent) { return sent.wire_bytes() + sent.footprint(); }
 
-  // Copies a run in, and looks for values that are not finite while it is in the cache.
-  void Stage(const Run& run);
   // It adds to the round's sums. If not, it still fills a seat.
   bool counts() const { return who.weight > 0 && fault.empty(); }
   void DropTensors();
@@ -57,6 +56,8 @@ struct Contribution {
   std::string fault;
   // The largest magnitude outside its buffers.
   double peak = 0;
+  // Set if it took its seat during its upload. `fault` and `peak` then say nothing.
+  std::shared_ptr<Delivery> delivery;
 };
 
 }  // namespace gradwire::server

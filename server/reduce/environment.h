@@ -18,6 +18,10 @@ struct Environment {
   std::function<Moment()> now = Moment::Now;
   // Members are leaving because the server is, so no round may close without them.
   std::atomic<bool> stopping = false;
+  // Rounds that have begun their arithmetic and wait for the rest of their uploads.
+  std::atomic<size_t> overlapping = 0;
+  // Raised whenever rounds should look at the time.
+  Signal ticks;
 };
 
 }  // namespace gradwire::server

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/cleanup/cleanup.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/codec/codec.h"
@@ -37,6 +38,16 @@ std::string DescribeOverflow(const Bundle& sums) {
     }
   }
   return "";
+}
+
+// Not those that only a worker who lost its seat had sent.
+std::shared_ptr<const Selection> SelectSent(const Layout& table,
+                                            const std::vector<uint32_t>& places) {
+  auto selection = std::make_shared<Selection>();
+  for (uint32_t tensor = 0; tensor < table.size(); ++tensor) {
+    if (std::ranges::binary_search(places, table[tensor].owner)) selection->push_back(tensor);
+  }
+  return selection;
 }
 
 std::string FormatRole(const TensorSpec& spec) {
@@ -84,16 +95,18 @@ Group::Group(Environment& environment, std::string name, size_t max_tensors)
       max_tensors_(max_tensors),
       turns_(environment.executor) {}
 
-AnswerFuture Group::Contribute(Order order, Contribution contribution, Reservation room) {
-  AnswerFuture future;
+void Group::Contribute(Order order, Contribution contribution, Reservation room, Caller caller) {
   ContributeInTurn(shared_from_this(), std::move(order), std::move(contribution), std::move(room),
-                   {future.promise()});
-  return future;
+                   std::move(caller));
 }
 
 Future<absl::StatusOr<GroupStatus>> Group::Describe() {
   Future<absl::StatusOr<GroupStatus>> future;
-  DescribeInTurn(shared_from_this(), future.promise());
+  if (std::optional<GroupStatus> status = bulletin_.Read()) {
+    future.promise().Set(*std::move(status));
+  } else {
+    DescribeInTurn(shared_from_this(), future.promise());
+  }
   return future;
 }
 
@@ -105,6 +118,8 @@ Detached Group::ContributeInTurn(Self /*self*/, Order order, Contribution contri
                                  Reservation room, Caller caller) {
   const Turns::Turn turn = co_await turns_.Take();
   idle_ = false;
+  closed_rounds_ = std::max(closed_rounds_, order.after_round);
+  DropLost(order.tag, &contribution.who);
   const absl::Status status = Place(order, std::move(contribution), std::move(room), caller);
   if (!status.ok()) caller.promise.Set(status);
   if (open_.contains(order.tag)) (co_await Advance(order.tag)).IgnoreError();
@@ -131,9 +146,16 @@ Detached Group::ReviewInTurn(Self /*self*/) {
   TrimKept();
   for (auto open = open_.begin(); open != open_.end();) {
     const std::string tag = (open++)->first;
-    (co_await Advance(tag)).IgnoreError();
+    DropLost(tag, nullptr);
+    if (open_.contains(tag)) (co_await Advance(tag)).IgnoreError();
   }
   idle_ = open_.empty() && kept_.empty();
+}
+
+void Group::DropLost(const std::string& tag, const Contributor* retrying) {
+  const auto found = open_.find(tag);
+  if (found != open_.end() && !found->second.round->DropLost(retrying)) open_.erase(found);
+  has_open_round_ = !open_.empty();
 }
 
 absl::Status Group::Place(const Order& order, Contribution contribution, Reservation room,
@@ -228,14 +250,14 @@ Task<absl::Status> Group::Advance(std::string tag) {
   const Time now = environment_.now().steady;
   const Verdict verdict = round.Review(roster_.members(), now);
   absl::Status status;
-  if (environment_.stopping && verdict != Verdict::kFull) co_return status;
+  if (environment_.stopping && (verdict != Verdict::kFull || round.overlapped())) co_return status;
   if (Closes(verdict)) {
     status = co_await CloseRound(tag, open);
   } else if (round.Overdue(now)) {
     // Even when nobody waits: a tag that everyone has left would hold its memory for ever.
     status = round.Expiry(
         absl::StrCat("group ", Quoted(name_), tag.empty() ? "" : ", tag " + Quoted(tag) + ","));
-  } else if (round.has_staged() && environment_.memory.waiting() != Claimant::kNobody) {
+  } else if (environment_.memory.waiting() != Claimant::kNobody && round.CanFold()) {
     status = co_await round.Fold(environment_, [&](uint32_t tensor) { return open.sums[tensor]; });
   }
   if (!status.ok()) {
@@ -248,8 +270,17 @@ Task<absl::Status> Group::Advance(std::string tag) {
 }
 
 Task<absl::Status> Group::CloseRound(const std::string& tag, Open& open) {
-  co_await ResumeOn(environment_.executor);
   Round& round = *open.round;
+  if (round.overlapped()) {
+    const GroupStatus status{name_, NamesOf(*roster_.members()), closed_rounds_,
+                             static_cast<uint32_t>(open_.size())};
+    bulletin_.Post([this, status = status, tag, describe = round.Describer()]() mutable {
+      status.oldest_open_round.emplace(describe(environment_.now().steady)).tag = tag;
+      return status;
+    });
+  }
+  const absl::Cleanup take_down = [this] { bulletin_.Post(nullptr); };
+  co_await ResumeOn(environment_.executor);
   const Moment now = environment_.now();
   const std::shared_ptr<RoundRecord> record = round.Close(closed_rounds_ + 1, now);
   Round::Work work = round.Gather();
@@ -261,18 +292,21 @@ Task<absl::Status> Group::CloseRound(const std::string& tag, Open& open) {
       Guarded([&] { pass = environment_.aggregator.Combine(std::move(work.reductions)); }));
 
   const auto result = std::make_shared<SharedBundle>(Bundle{open.table, std::move(open.results)});
-  Answer answer{.round = record, .tensors = Excerpt{result, SelectAll(*open.table)}};
+  Answer answer{.round = record, .tensors = Excerpt{result, SelectSent(*open.table, work.places)}};
   const auto answer_all = [&] {
     round.ForEachCaller([&](Caller& caller) {
-      caller.promise.Set(Answer{caller.fate, record, nullptr, answer.tensors});
+      caller.promise.Set(Answer{caller.fate, record, nullptr, answer.tensors, caller.delivery});
     });
   };
   std::string skipped = record->total_weight == 0 ? "the round's total weight is 0" : "";
   // A mean always fits. A sum that may not is held back until it has been looked at.
-  const bool may_overflow = round.policy().sum && round.MayPass(kLargestHalf);
+  const bool may_overflow =
+      round.policy().sum && !round.overlapped() && round.MayPass(kLargestHalf);
   if (skipped.empty() && !may_overflow) answer_all();
   const absl::Status status =
-      co_await ApplyInto(environment_.executor, *pass, 1, work.places, *result);
+      co_await (round.overlapped()
+                    ? ApplyAsDelivered(environment_, round, *record, *pass, work.places, *result)
+                    : ApplyInto(environment_.executor, *pass, 1, work.places, *result));
   if (!status.ok()) {
     result->Withdraw(status);
     co_return status;
@@ -284,6 +318,7 @@ Task<absl::Status> Group::CloseRound(const std::string& tag, Open& open) {
   closed_tags_.Add(tag, closed_rounds_);
   kept_.push_back({!tag.empty(), now.steady, answer});
   TrimKept();
+  bulletin_.Post(nullptr);
   result->Advance(result->end());
   answer_all();
   co_return absl::OkStatus();

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "server/reduce/overlap.h"
 #include "server/reduce/round.h"
 #include "server/runtime/turns.h"
 
@@ -18,6 +19,7 @@ class Group final : public std::enable_shared_from_this<Group> {
   struct Order {
     std::string tag;
     RoundPolicy policy;
+    uint64_t after_round = 0;
   };
 
   // Refuses what can be told from the specs alone. Otherwise, the memory that a contribution must
@@ -32,7 +34,7 @@ class Group final : public std::enable_shared_from_this<Group> {
   Roster& roster() { return roster_; }
   bool has_open_round() const { return has_open_round_; }
 
-  AnswerFuture Contribute(Order order, Contribution contribution, Reservation room);
+  void Contribute(Order order, Contribution contribution, Reservation room, Caller caller);
   Future<absl::StatusOr<GroupStatus>> Describe();
   // Has the open rounds and kept results look again at the time, the members and the memory.
   void Review();
@@ -59,6 +61,7 @@ class Group final : public std::enable_shared_from_this<Group> {
   Detached DescribeInTurn(Self self, Promise<absl::StatusOr<GroupStatus>> promise);
   Detached ReviewInTurn(Self self);
 
+  void DropLost(const std::string& tag, const Contributor* retrying);
   absl::Status Place(const Order& order, Contribution contribution, Reservation room,
                      Caller& caller);
   absl::Status ExtendTable(Open& open, Contribution& contribution, Reservation& room) const;
@@ -73,6 +76,7 @@ class Group final : public std::enable_shared_from_this<Group> {
   Roster roster_;
   Signal::Subscription roster_subscription_;
   Turns turns_;
+  Bulletin<GroupStatus> bulletin_;
   std::atomic<bool> has_open_round_ = false;
   // No round is open and no result is kept, so there is nothing to review.
   std::atomic<bool> idle_ = true;

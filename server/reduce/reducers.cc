@@ -17,20 +17,24 @@ std::shared_ptr<Trainer> Reducers::TrainerOf(const std::shared_ptr<Model>& model
 }
 
 absl::StatusOr<std::shared_ptr<Roster>> Reducers::RosterOfModel(const std::string& name) {
-  GW_RETURN_IF_ERROR(CheckName("model", name));
+  GW_RETURN_IF_ERROR(CheckShardableName("model", name));
   absl::MutexLock lock(mutex_);
   return RosterOf(name);
 }
 
 absl::StatusOr<std::shared_ptr<Group>> Reducers::FindGroup(const std::string& name) {
-  GW_RETURN_IF_ERROR(CheckName("group", name));
+  GW_RETURN_IF_ERROR(CheckShardableName("group", name));
   absl::MutexLock lock(mutex_);
+  if (const auto sibling = FindSibling(groups_, name); sibling != groups_.end()) {
+    if (sibling->second.in_use()) return WrongShard("group", sibling->first, name);
+    groups_.erase(sibling);
+  }
   if (groups_.size() >= limits_.groups && !groups_.contains(name)) {
     auto oldest = groups_.end();
     for (auto entry = groups_.begin(); entry != groups_.end(); ++entry) {
-      const auto& [group, last_use] = entry->second;
-      const bool unused = group.use_count() == 1 && !group->has_open_round();
-      if (unused && (oldest == groups_.end() || last_use < oldest->second.last_use)) oldest = entry;
+      if (entry->second.in_use()) continue;
+      if (oldest == groups_.end() || entry->second.last_use < oldest->second.last_use)
+        oldest = entry;
     }
     if (oldest == groups_.end()) {
       return Error(Reason::kLimitExceeded, "the server has ", groups_.size(),
@@ -53,6 +57,7 @@ std::vector<std::shared_ptr<Group>> Reducers::groups() const {
 }
 
 void Reducers::Review() {
+  environment_.ticks.Raise();
   std::vector<std::shared_ptr<Trainer>> trainers;
   {
     absl::MutexLock lock(mutex_);

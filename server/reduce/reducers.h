@@ -28,6 +28,8 @@ class Reducers {
   absl::StatusOr<std::shared_ptr<Group>> FindGroup(const std::string& name);
   std::vector<std::shared_ptr<Group>> groups() const;
 
+  uint64_t slice_elements() const { return environment_.aggregator.slice_elements(); }
+
   // Reviews every open round. Call it often: it is what makes timeouts happen.
   void Review();
 
@@ -35,6 +37,8 @@ class Reducers {
   struct GroupEntry {
     std::shared_ptr<Group> group;
     uint64_t last_use = 0;
+
+    bool in_use() const { return group.use_count() > 1 || group->has_open_round(); }
   };
 
   std::shared_ptr<Roster> RosterOf(const std::string& model) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

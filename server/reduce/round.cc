@@ -16,6 +16,11 @@ DataType FoldedType(DataType dtype) { return IsFloat(dtype) ? SumType(dtype) : d
 
 bool StillWaits(const Caller& caller) { return caller.waits() && !caller.promise.abandoned(); }
 
+Delivery::State StateOf(const Round::Seat& seat) {
+  const std::shared_ptr<Delivery>& delivery = seat.contribution.delivery;
+  return delivery ? delivery->progress().state : Delivery::State::kWhole;
+}
+
 Metrics MeanMetrics(const std::vector<Round::Seat>& seats) {
   Metrics sums;
   Metrics weights;
@@ -78,6 +83,7 @@ void Round::Rejoin(Seat& seat, Caller caller, Outcome outcome) {
 void Round::Attend(Seat& seat, Caller caller) {
   std::erase_if(seat.callers, [](const Caller& earlier) { return earlier.promise.abandoned(); });
   caller.fate = seat.fate;
+  caller.delivery = seat.contribution.delivery;
   seat.callers.push_back(std::move(caller));
 }
 
@@ -90,12 +96,32 @@ Round::Seat& Round::Add(Contribution contribution, bool waits, Time now) {
   seats_by_worker_[contribution.who.worker].push_back(seats_.size());
   Fate fate;
   if (!contribution.fault.empty()) fate = {Outcome::kNotFinite, contribution.fault};
-  if (contribution.counts()) {
-    ++staged_;
-  } else {
-    contribution.DropTensors();
+  if (!contribution.counts()) contribution.DropTensors();
+  if (contribution.delivery) {
+    overlapped_ = true;
+    if (seats_.empty()) opened_at_ = contribution.delivery->began();
   }
   return seats_.emplace_back(std::move(contribution), std::move(fate), waits);
+}
+
+bool Round::DropLost(const Contributor* retrying) {
+  if (!overlapped_) return true;
+  const Seat* earlier = retrying != nullptr ? FindRequest(*retrying) : nullptr;
+  if (earlier != nullptr && earlier->contribution.delivery)
+    earlier->contribution.delivery->Lose("");
+  const size_t dropped = std::erase_if(seats_, [](Seat& seat) {
+    if (StateOf(seat) != Delivery::State::kLost) return false;
+    for (Caller& caller : seat.callers) {
+      caller.promise.Set(Error(Reason::kTakenOver, "a retry of this request has taken its seat"));
+    }
+    return true;
+  });
+  if (dropped == 0) return true;
+  seats_by_worker_.clear();
+  for (size_t i = 0; i < seats_.size(); ++i)
+    seats_by_worker_[seats_[i].contribution.who.worker].push_back(i);
+  members_ = nullptr;
+  return !seats_.empty();
 }
 
 Verdict Round::Review(const std::shared_ptr<const Members>& members, Time now) {
@@ -129,12 +155,47 @@ OpenRound Round::Describe(Time now) const {
       .age = now - opened_at_, .size = policy_.size, .arrived = Arrived(), .awaited = Awaited()};
 }
 
+std::function<OpenRound(Time)> Round::Describer() const {
+  std::map<std::string, std::shared_ptr<Delivery>> deliveries;
+  for (const Seat& seat : seats_)
+    deliveries.emplace(seat.contribution.who.worker, seat.contribution.delivery);
+  return [deliveries, opened_at = opened_at_, size = policy_.size](Time now) {
+    OpenRound round{.age = now - opened_at, .size = size};
+    for (const auto& [worker, delivery] : deliveries) {
+      const bool coming = delivery && delivery->progress().state == Delivery::State::kComing;
+      (coming ? round.awaited : round.arrived).push_back(worker);
+    }
+    return round;
+  };
+}
+
+bool Round::CanFold() const {
+  return std::ranges::any_of(seats_, [](const Seat& seat) {
+    const Delivery::State state = StateOf(seat);
+    return seat.contribution.sent.layout && state != Delivery::State::kComing &&
+           state != Delivery::State::kLost;
+  });
+}
+
 Task<absl::Status> Round::Fold(Environment& environment,
                                std::function<Buffer(uint32_t)> memory_for) {
   co_await ResumeOn(environment.executor);
+  // What is folded counts whole, so those who are still uploading stay as they are.
+  for (Seat& seat : seats_) {
+    Contribution& contribution = seat.contribution;
+    const Delivery::State state = StateOf(seat);
+    if (state == Delivery::State::kNotFinite) {
+      contribution.delivery->MarkShort();
+      seat.fate = contribution.delivery->fate();
+      contribution.fault = seat.fate.reason;
+      contribution.DropTensors();
+    }
+    if (state == Delivery::State::kWhole || state == Delivery::State::kNotFinite)
+      contribution.delivery.reset();
+  }
   std::unique_ptr<Pass> pass;
   GW_CO_RETURN_IF_ERROR(Guarded([&] {
-    Work work = Gather();
+    Work work = Gather(/*whole_only=*/true);
     for (size_t i = 0; i < work.places.size(); ++i) {
       Reduction& reduction = work.reductions[i];
       Folded& folded = folded_[work.places[i]];
@@ -147,9 +208,10 @@ Task<absl::Status> Round::Fold(Environment& environment,
     pass = environment.aggregator.Combine(std::move(work.reductions));
   }));
   GW_CO_RETURN_IF_ERROR(co_await Sweep(environment.executor, pass->slice_count(),
-                                       [&](size_t slice) { pass->Apply(slice, 1); }));
-  for (Seat& seat : seats_) seat.contribution.DropTensors();
-  staged_ = 0;
+                                       [&](size_t slice) { pass->Apply(slice, 1, nullptr); }));
+  for (Seat& seat : seats_) {
+    if (!seat.contribution.delivery) seat.contribution.DropTensors();
+  }
   co_return absl::OkStatus();
 }
 
@@ -170,19 +232,20 @@ std::shared_ptr<RoundRecord> Round::Close(uint64_t number, Moment now) {
   return record;
 }
 
-Round::Work Round::Gather() const {
+Round::Work Round::Gather(bool whole_only) const {
   std::vector<std::vector<Term>> terms(table_->size());
   for (const auto& [place, folded] : folded_) {
     const Format format{FoldedType((*table_)[place].spec.dtype)};
     terms[place].push_back({folded.values.get(), format, folded.weight});
   }
-  for (const Seat& seat : seats_) {
-    const Contribution& contribution = seat.contribution;
+  for (uint32_t seat = 0; seat < seats_.size(); ++seat) {
+    const Contribution& contribution = seats_[seat].contribution;
+    if (whole_only && contribution.delivery) continue;
     for (size_t i = 0; i < contribution.places.size(); ++i) {
       const Layout::Entry& entry = (*contribution.sent.layout)[i];
       if (entry.is_alias() || contribution.places[i] == Contribution::kNowhere) continue;
       terms[contribution.places[i]].push_back(
-          {contribution.sent.tensors[i].get(), entry.format(), contribution.who.weight});
+          {contribution.sent.tensors[i].get(), entry.format(), contribution.who.weight, seat});
     }
   }
   Work work;

@@ -58,21 +58,29 @@ class Round {
   // The seat is valid until the next.
   Seat& Add(Contribution contribution, bool waits, Time now);
 
+  // Until the round closes, an upload that is lost gives up its seat. So does one that `retrying`
+  // repeats. False if no seat is left.
+  bool DropLost(const Contributor* retrying = nullptr);
+  // Somebody took a seat during its upload, so the values are not known beforehand.
+  bool overlapped() const { return overlapped_; }
+
   // `members` is the roster as it stands now.
   Verdict Review(const std::shared_ptr<const Members>& members, Time now);
   bool Overdue(Time now) const { return now - opened_at_ >= policy_.timeout; }
   // For a round that expired: who came and who did not.
   absl::Status Expiry(std::string_view owner) const;
   OpenRound Describe(Time now) const;
+  // For any thread, once the round has closed: it awaits those who are still uploading.
+  std::function<OpenRound(Time)> Describer() const;
 
   // Frees the staged tensors by combining them into one running result for each tensor.
   // `memory_for` gives a tensor's FoldedBytes, the first time that it is needed.
   Task<absl::Status> Fold(Environment& environment, std::function<Buffer(uint32_t)> memory_for);
-  bool has_staged() const { return staged_ > 0; }
+  bool CanFold() const;
 
   // Puts the seats in name order, which is the order of the sums. No seat is added afterwards.
   std::shared_ptr<RoundRecord> Close(uint64_t number, Moment now);
-  Work Gather() const;
+  Work Gather(bool whole_only = false) const;
   // False when the weighted sum of the contributions is certainly below `largest`.
   bool MayPass(double largest) const;
   void DropTensors();
@@ -101,7 +109,7 @@ class Round {
   absl::flat_hash_set<std::string> awaited_;
   std::vector<Seat> seats_;
   absl::flat_hash_map<std::string, std::vector<size_t>> seats_by_worker_;
-  size_t staged_ = 0;
+  bool overlapped_ = false;
   absl::flat_hash_map<uint32_t, Folded> folded_;
 };
 

@@ -102,7 +102,26 @@ absl::Status CheckTraining(const Training& training) {
   }
   GW_RETURN_IF_ERROR(CheckGroups(training.groups));
   GW_RETURN_IF_ERROR(NotNegative("clip_norm", training.clip_norm));
+  if (training.clip_norm > 0 && training.round.overlap) {
+    return Error(Reason::kInvalidRequest,
+                 "clip_norm needs the whole gradient before any of it is stepped, and overlap does "
+                 "not wait for that: leave one out, or clip on each worker");
+  }
   return CheckPolicy(training.round);
+}
+
+absl::Status CheckShardTraining(const Training& training, size_t members) {
+  if (training.clip_norm > 0) {
+    return Error(Reason::kInvalidRequest,
+                 "clip_norm needs the whole gradient, and a shard has only a part: clip on each "
+                 "worker, or use one server");
+  }
+  if (training.max_staleness.value_or(0) > 0 || (training.round.size == 1 && members > 1)) {
+    return Error(Reason::kInvalidRequest,
+                 "shards would each put asynchronous rounds in another order: give a round a seat "
+                 "for every worker and leave out max_staleness, or use one server");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckStepSettings(const std::vector<ParameterGroup>& sent,
@@ -125,12 +144,13 @@ absl::Status CheckStepSettings(const std::vector<ParameterGroup>& sent,
 
 bool SamePolicy(const RoundPolicy& a, const RoundPolicy& b) {
   return a.size == b.size && FewestSeats(a) == FewestSeats(b) && a.timeout == b.timeout &&
-         a.sum == b.sum;
+         a.sum == b.sum && a.overlap == b.overlap;
 }
 
 std::string FormatPolicy(const RoundPolicy& policy) {
   return absl::StrCat("size ", policy.size, ", min_size ", FewestSeats(policy), ", timeout ",
-                      policy.timeout.count(), " s, ", policy.sum ? "sum" : "mean");
+                      policy.timeout.count(), " s, ", policy.sum ? "sum" : "mean",
+                      policy.overlap ? ", overlap" : "");
 }
 
 }  // namespace gradwire::server

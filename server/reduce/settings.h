@@ -11,6 +11,8 @@ namespace gradwire::server {
 
 absl::Status CheckPolicy(const RoundPolicy& policy);
 absl::Status CheckTraining(const Training& training);
+// Refuses what needs one decision for the whole model.
+absl::Status CheckShardTraining(const Training& training, size_t members);
 
 // The groups sent with a step: one for each that is configured, with its algorithm and no names.
 absl::Status CheckStepSettings(const std::vector<ParameterGroup>& sent,

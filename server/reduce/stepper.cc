@@ -7,6 +7,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
+#include "server/reduce/overlap.h"
 #include "server/reduce/sweep.h"
 
 namespace gradwire::server {
@@ -136,7 +137,8 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   }));
 
   double scale = 1;
-  if (plan.training.clip_norm > 0 || round.MayPass(std::numeric_limits<float>::max())) {
+  if (!round.overlapped() &&
+      (plan.training.clip_norm > 0 || round.MayPass(std::numeric_limits<float>::max()))) {
     GW_CO_RETURN_IF_ERROR(
         co_await Sweep(executor, pass->slice_count(), [&](size_t slice) { pass->Measure(slice); }));
     if (!std::isfinite(pass->GradientNorm())) {
@@ -148,7 +150,9 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   const SnapshotPtr next = model_.DraftStep(std::move(tensors), bytes);
   on_start(next);
   const absl::Status status =
-      co_await ApplyInto(executor, *pass, scale, work.places, *next->bundle);
+      co_await (round.overlapped() ? ApplyAsDelivered(environment_, round, record, *pass,
+                                                      work.places, *next->bundle)
+                                   : ApplyInto(executor, *pass, scale, work.places, *next->bundle));
   if (!status.ok()) {
     next->bundle->Withdraw(status);
     // Some master weights have moved, and go back to the published ones.

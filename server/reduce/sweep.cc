@@ -82,20 +82,28 @@ Task<absl::Status> Sweep(Executor& executor, size_t slices, std::function<void(s
   co_return co_await Await(done, executor);
 }
 
-Task<absl::Status> ApplyInto(Executor& executor, Pass& pass, double gradient_scale,
-                             const std::vector<uint32_t>& places, SharedBundle& output) {
+Task<absl::Status> FillSlices(Executor& executor, const Pass& pass, size_t first, size_t stop,
+                              const std::vector<uint32_t>& places, SharedBundle& output,
+                              std::function<void(size_t)> apply) {
   absl::Mutex mutex;
-  std::vector<bool> applied(pass.slice_count());
+  std::vector<bool> applied(stop - first);
   size_t filled = 0;
-  co_return co_await Sweep(executor, pass.slice_count(), [&](size_t slice) {
-    pass.Apply(slice, gradient_scale);
+  co_return co_await Sweep(executor, applied.size(), [&](size_t index) {
+    apply(first + index);
     absl::MutexLock lock(mutex);
-    applied[slice] = true;
-    if (slice != filled) return;
+    applied[index] = true;
+    if (index != filled) return;
     while (filled < applied.size() && applied[filled]) ++filled;
-    const Pass::End end = pass.SliceEnd(filled - 1);
+    const Pass::End end = pass.SliceEnd(first + filled - 1);
     output.Advance({places[end.reduction], end.element});
   });
+}
+
+Task<absl::Status> ApplyInto(Executor& executor, Pass& pass, double gradient_scale,
+                             const std::vector<uint32_t>& places, SharedBundle& output) {
+  return FillSlices(
+      executor, pass, 0, pass.slice_count(), places, output,
+      [&pass, gradient_scale](size_t slice) { pass.Apply(slice, gradient_scale, nullptr); });
 }
 
 }  // namespace gradwire::server

@@ -21,6 +21,12 @@ absl::Status Guarded(absl::FunctionRef<void()> work);
 // executor.
 Task<absl::Status> Sweep(Executor& executor, size_t slices, std::function<void(size_t)> work);
 
+// Calls `apply` for the slices from `first` to before `stop`, and lets the readers of `output`
+// follow.
+Task<absl::Status> FillSlices(Executor& executor, const Pass& pass, size_t first, size_t stop,
+                              const std::vector<uint32_t>& places, SharedBundle& output,
+                              std::function<void(size_t)> apply);
+
 // Applies a pass whose reduction i fills tensor `places[i]` of `output`, and lets readers follow.
 // It leaves `output` short of its end, for the caller to complete.
 Task<absl::Status> ApplyInto(Executor& executor, Pass& pass, double gradient_scale,

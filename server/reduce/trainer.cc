@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
+#include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
@@ -31,17 +33,17 @@ Future<absl::StatusOr<ConfigureResult>> Trainer::Configure(Training training, bo
   return future;
 }
 
-AnswerFuture Trainer::Contribute(Contribution contribution, Reply reply,
-                                 std::optional<Version> base) {
-  AnswerFuture future;
-  ContributeInTurn(shared_from_this(), std::move(contribution),
-                   {future.promise(), reply, std::move(base)});
-  return future;
+void Trainer::Contribute(Contribution contribution, Caller caller) {
+  ContributeInTurn(shared_from_this(), std::move(contribution), std::move(caller));
 }
 
 Future<absl::StatusOr<ModelStatus>> Trainer::Describe() {
   Future<absl::StatusOr<ModelStatus>> future;
-  DescribeInTurn(shared_from_this(), future.promise());
+  if (std::optional<ModelStatus> status = bulletin_.Read()) {
+    future.promise().Set(*std::move(status));
+  } else {
+    DescribeInTurn(shared_from_this(), future.promise());
+  }
   return future;
 }
 
@@ -58,6 +60,7 @@ Detached Trainer::ConfigureInTurn(Self /*self*/, Training training, bool replace
 
 Detached Trainer::ContributeInTurn(Self /*self*/, Contribution contribution, Caller caller) {
   const Turns::Turn turn = co_await model_->turns().Take();
+  if (round_ && !round_->DropLost(&contribution.who)) EndRound();
   Round::Seat* seat = Place(std::move(contribution), caller);
   if (seat == nullptr) co_return;
   const bool waits = caller.waits();
@@ -74,15 +77,20 @@ Detached Trainer::ContributeInTurn(Self /*self*/, Contribution contribution, Cal
 Detached Trainer::DescribeInTurn(Self /*self*/, Promise<absl::StatusOr<ModelStatus>> promise) {
   const Turns::Turn turn = co_await model_->turns().Take();
   if (model_->deleted()) co_return promise.Set(ModelNotFound(model_->name()));
+  promise.Set(Status());
+}
+
+ModelStatus Trainer::Status() const {
   ModelStatus status{model_->current()->info, configured_, NamesOf(*roster_->members())};
   status.closed_rounds = history_.last_number();
   if (round_) status.open_round = round_->Describe(environment_.now().steady);
-  promise.Set(std::move(status));
+  return status;
 }
 
 Detached Trainer::ReviewInTurn(Self /*self*/) {
   const Turns::Turn turn = co_await model_->turns().Take();
   review_is_queued_ = false;
+  if (round_ && !round_->DropLost()) EndRound();
   if (!round_) co_return;
   (co_await Advance(round_->Review(roster_->members(), environment_.now().steady))).IgnoreError();
 }
@@ -91,6 +99,8 @@ absl::StatusOr<ConfigureResult> Trainer::Adopt(Training training, bool replace) 
   if (model_->deleted()) return ModelNotFound(model_->name());
   const SnapshotPtr current = model_->current();
   GW_RETURN_IF_ERROR(CheckTraining(training));
+  if (NamesShard(model_->name()))
+    GW_RETURN_IF_ERROR(CheckShardTraining(training, roster_->members()->size()));
   GW_ASSIGN_OR_RETURN(Plan plan,
                       Plan::Make(std::move(training), current->bundle->contents().layout));
   if (plan_ && !replace) {
@@ -123,7 +133,7 @@ absl::Status Trainer::Install(Plan plan) {
                plan.parameters.size(), NameOf(plan.training.groups[0].algorithm),
                FormatPolicy(plan.training.round));
   (round_ ? next_plan_ : plan_) = std::make_unique<Plan>(std::move(plan));
-  if (!round_) SelectChanging(*current, /*since_push=*/false);
+  if (!round_) FollowPlan(*current, /*since_push=*/false);
   model_->SetObserver(weak_from_this());
   model_->NoteChange();
   configured_ = true;
@@ -153,7 +163,8 @@ absl::Status Trainer::AdoptStepSettings(const std::vector<ParameterGroup>& group
   return status;
 }
 
-void Trainer::SelectChanging(const Snapshot& snapshot, bool since_push) {
+void Trainer::FollowPlan(const Snapshot& snapshot, bool since_push) {
+  overlaps_ = plan_->training.round.overlap;
   auto changing = std::make_shared<Selection>();
   for (const uint32_t tensor : *snapshot.all) {
     const bool earlier = !since_push && changing_ && std::ranges::binary_search(*changing_, tensor);
@@ -170,7 +181,7 @@ absl::Status Trainer::OnPush(const SnapshotPtr& next, const Layout& pushed, Publ
   stepper_->NotePush(pushed, *next);
   plan_ = std::move(plan);
   next_plan_.reset();
-  SelectChanging(*next, /*since_push=*/true);
+  FollowPlan(*next, /*since_push=*/true);
   if (!round_) return absl::OkStatus();
   round_->DropTensors();
   round_->ForEachCaller([&](Caller& caller) {
@@ -208,6 +219,10 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
       !status.ok()) {
     return answer(std::move(status));
   }
+  if (!caller.waits() && (overlaps_ || NamesShard(model_->name()))) {
+    return answer(Error(Reason::kInvalidRequest, overlaps_ ? "with overlap" : "on shards",
+                        " every step waits for its round: leave `reply` unset"));
+  }
   if (std::optional<Fate> fate = ReasonNotToCount(contribution, caller, *current)) {
     caller.fate = *std::move(fate);
     return answer(AnswerFor(caller, current, nullptr));
@@ -240,6 +255,9 @@ std::optional<Fate> Trainer::ReasonNotToCount(const Contribution& contribution,
   if (contribution.table != plan_->layout) {
     return Fate{Outcome::kStale, "a push changed the model's tensors during the upload"};
   }
+  if (contribution.delivery && !training.round.overlap) {
+    return Fate{Outcome::kStale, "overlap was turned off during the upload"};
+  }
   if (!caller.base) return std::nullopt;
   if (!current.InEpoch(*caller.base)) {
     return Fate{
@@ -249,7 +267,7 @@ std::optional<Fate> Trainer::ReasonNotToCount(const Contribution& contribution,
                      "; the gradient is of epoch ", Quoted(caller.base->epoch))};
   }
   const uint64_t number = current.info.version.number;
-  const bool in_step = caller.waits() && training.round.size != 1;
+  const bool in_step = caller.waits() && (training.round.size != 1 || NamesShard(model_->name()));
   const uint64_t allowed = training.max_staleness.value_or(in_step ? 0 : number);
   if (caller.base->number <= number && number - caller.base->number <= allowed) return std::nullopt;
   return Fate{Outcome::kStale, absl::StrCat("the gradient is of version ", caller.base->number,
@@ -258,12 +276,13 @@ std::optional<Fate> Trainer::ReasonNotToCount(const Contribution& contribution,
 
 Task<absl::Status> Trainer::Advance(Verdict verdict) {
   absl::Status status;
-  if (environment_.stopping && verdict != Verdict::kFull) co_return status;
+  if (environment_.stopping && (verdict != Verdict::kFull || round_->overlapped()))
+    co_return status;
   if (verdict == Verdict::kExpired) {
     status = round_->Expiry(absl::StrCat("model ", Quoted(model_->name())));
   } else if (Closes(verdict)) {
     status = co_await CloseRound();
-  } else if (round_->has_staged() && environment_.memory.waiting() != Claimant::kNobody) {
+  } else if (environment_.memory.waiting() != Claimant::kNobody && round_->CanFold()) {
     status = co_await round_->Fold(environment_, [&](uint32_t tensor) {
       return environment_.memory.pool().Allocate(FoldedBytes((*plan_->layout)[tensor]));
     });
@@ -277,6 +296,13 @@ Task<absl::Status> Trainer::Advance(Verdict verdict) {
 }
 
 Task<absl::Status> Trainer::CloseRound() {
+  if (round_->overlapped()) {
+    bulletin_.Post([this, status = Status(), describe = round_->Describer()]() mutable {
+      status.open_round = describe(environment_.now().steady);
+      return status;
+    });
+  }
+  const absl::Cleanup take_down = [this] { bulletin_.Post(nullptr); };
   co_await ResumeOn(environment_.executor);
   const std::shared_ptr<RoundRecord> record =
       round_->Close(history_.last_number() + 1, environment_.now());
@@ -297,6 +323,7 @@ Task<absl::Status> Trainer::CloseRound() {
   round_->Count(record->number, result.skipped, counted_);
   history_.Add(record);
   model_->NoteChange();
+  bulletin_.Post(nullptr);
   if (result.next) {
     model_->PublishStep(result.next);
     result.next->bundle->Advance(result.next->bundle->end());
@@ -314,12 +341,15 @@ void Trainer::EndRound() {
   if (!next_plan_) return;
   plan_ = std::move(next_plan_);
   stepper_->NoteNewPlan();
-  SelectChanging(*model_->current(), /*since_push=*/false);
+  FollowPlan(*model_->current(), /*since_push=*/false);
 }
 
 Answer Trainer::AnswerFor(const Caller& caller, const SnapshotPtr& snapshot,
                           RecordPtr record) const {
-  Answer answer{caller.fate, std::move(record), {snapshot, &snapshot->info}};
+  Answer answer{.fate = caller.fate,
+                .round = std::move(record),
+                .model = {snapshot, &snapshot->info},
+                .delivery = caller.delivery};
   const std::optional<Version>& base = caller.base;
   if (caller.reply == Reply::kNone ||
       (caller.reply == Reply::kLatest && base && snapshot->Is(*base))) {

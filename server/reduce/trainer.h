@@ -8,6 +8,7 @@
 #include "gradwire/server_status.h"
 #include "server/reduce/checkpoint.h"
 #include "server/reduce/history.h"
+#include "server/reduce/overlap.h"
 #include "server/reduce/seniority.h"
 #include "server/reduce/stepper.h"
 
@@ -25,11 +26,16 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   Model& model() const { return *model_; }
   History& history() { return history_; }
   bool configured() const { return configured_; }
+  bool overlaps() const { return overlaps_; }
+  // To hold while a contribution is coming in.
+  std::shared_ptr<const void> NoteUpload() const { return uploads_; }
   // Where contributions reserve their memory. One always fits.
   Account& staging() const { return *staging_; }
 
   Future<absl::StatusOr<ConfigureResult>> Configure(Training training, bool replace);
-  AnswerFuture Contribute(Contribution contribution, Reply reply, std::optional<Version> base);
+  void Contribute(Contribution contribution, Caller caller);
+  // For a shard that others have left behind, as reduce.proto says.
+  Future<absl::StatusOr<ModelInfo>> CatchUp(uint64_t number, uint64_t steps);
   Future<absl::StatusOr<ModelStatus>> Describe();
   // Has the open round, if there is one, look again at the time, the members and the memory.
   void Review();
@@ -57,6 +63,7 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   // Runs `work` on the executor, in a turn that lasts as long as any copy of its Hold.
   template <typename Result, typename... Arguments>
   Future<Result> InTurn(Task<Result> (Trainer::*work)(Hold, Arguments...), Arguments... arguments);
+  Task<absl::StatusOr<ModelInfo>> CatchUpInTurn(Hold hold, uint64_t number, uint64_t steps);
   Task<absl::StatusOr<Checkpoint>> CaptureInTurn(Hold hold);
   Task<absl::StatusOr<OptimizerState>> GetStateInTurn(Hold hold);
   Task<absl::StatusOr<PushResult>> SetStateInTurn(Hold hold, Bundle state,
@@ -71,10 +78,11 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   Detached DescribeInTurn(Self self, Promise<absl::StatusOr<ModelStatus>> promise);
   Detached ReviewInTurn(Self self);
 
+  ModelStatus Status() const;
   absl::StatusOr<ConfigureResult> Adopt(Training training, bool replace);
   absl::Status Install(Plan plan);
   absl::Status AdoptStepSettings(const std::vector<ParameterGroup>& groups);
-  void SelectChanging(const Snapshot& snapshot, bool since_push);
+  void FollowPlan(const Snapshot& snapshot, bool since_push);
 
   // The seat that the contribution takes or already has. Null when it has been dealt with.
   Round::Seat* Place(Contribution contribution, Caller& caller);
@@ -92,6 +100,9 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   Signal::Subscription roster_subscription_;
   History history_;
   std::atomic<bool> configured_ = false;
+  std::atomic<bool> overlaps_ = false;
+  const std::shared_ptr<const void> uploads_ = std::make_shared<int>();
+  Bulletin<ModelStatus> bulletin_;
   std::atomic<bool> round_is_open_ = false;
   std::atomic<bool> review_is_queued_ = false;
 

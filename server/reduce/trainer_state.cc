@@ -1,10 +1,11 @@
-// A trainer's state, out to checkpoints and callers and back in.
+// A trainer's state, out to checkpoints and callers, back in, and level with other shards'.
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
 #include "server/reduce/settings.h"
 #include "server/reduce/sweep.h"
 #include "server/reduce/trainer.h"
+#include "spdlog/spdlog.h"
 
 namespace gradwire::server {
 namespace {
@@ -42,6 +43,10 @@ Future<absl::StatusOr<PushResult>> Trainer::SetState(Bundle state,
   return InTurn(&Trainer::SetStateInTurn, std::move(state), std::move(expected));
 }
 
+Future<absl::StatusOr<ModelInfo>> Trainer::CatchUp(uint64_t number, uint64_t steps) {
+  return InTurn(&Trainer::CatchUpInTurn, number, steps);
+}
+
 absl::Status Trainer::Restore(const Checkpoint& checkpoint) {
   for (const RecordPtr& record : checkpoint.history) history_.Add(record);
   for (const auto& [key, counted] : checkpoint.counted) counted_.Add(key, counted);
@@ -68,6 +73,22 @@ Future<Result> Trainer::InTurn(Task<Result> (Trainer::*work)(Hold, Arguments...)
     promise.Set(co_await (*self.*work)(hold, std::move(arguments)...));
   }(shared_from_this(), work, future.promise(), std::move(arguments)...);
   return future;
+}
+
+Task<absl::StatusOr<ModelInfo>> Trainer::CatchUpInTurn(Hold /*hold*/, uint64_t number,
+                                                       uint64_t steps) {
+  const auto own_number = [this] { return model_->current()->info.version.number; };
+  if (own_number() >= number || uploads_.use_count() > 1) co_return model_->current()->info;
+  if (round_ && !round_->DropLost()) EndRound();
+  if (round_) GW_CO_RETURN_IF_ERROR(co_await Advance(Verdict::kEveryMemberIn));
+  if (own_number() < number && !environment_.stopping) {
+    spdlog::warn(
+        "model {}: other shards are at version {}, so version {} takes that number, without what "
+        "lay between",
+        model_->name(), number, own_number());
+    model_->Renumber(number, steps);
+  }
+  co_return model_->current()->info;
 }
 
 Task<absl::StatusOr<Checkpoint>> Trainer::CaptureInTurn(Hold hold) {

@@ -32,7 +32,8 @@ size_t Calls::size() const {
 void Calls::Tick(Time now) {
   absl::MutexLock lock(mutex_);
   for (Call* call : open_) {
-    if (shutting_down_ || call->deadline_.load() <= now) call->waker()();
+    const Time deadline = std::min<Time>(call->for_reads_.deadline, call->for_the_rest_.deadline);
+    if (shutting_down_ || deadline <= now) call->waker()();
   }
 }
 
@@ -69,24 +70,37 @@ Waker Call::waker() {
   };
 }
 
-Task<absl::Status> Call::Sleep(Time deadline) {
+void Call::ReadBeside(Task<absl::Status> reading) {
+  reading_beside_ = true;
+  RunBeside(shared_from_this(), std::move(reading));
+}
+
+Task<absl::Status> Call::AwaitReading() {
+  while (reading_beside_) GW_CO_RETURN_IF_ERROR(co_await Sleep());
+  co_return reading_failed_ ? reading_failure_ : absl::OkStatus();
+}
+
+Task<absl::Status> Call::Sleep(Time deadline) { return SleepIn(for_the_rest_, deadline); }
+
+Task<absl::Status> Call::SleepIn(Bed& bed, Time deadline) {
   GW_CO_RETURN_IF_ERROR(Interruption());
-  co_await NextEvent{{}, this, std::min(deadline, alarm_)};
+  co_await NextEvent{{}, &bed, std::min(deadline, alarm_)};
   co_return absl::OkStatus();
 }
 
 Task<absl::StatusOr<bool>> Call::Complete(Operation& operation, Patience patience, Check check) {
   const Seconds timeout = calls_.limits_.idle_timeout;
-  const Time deadline =
-      patience == Patience::kUnlimited ? Time::max() : After(Clock::now(), timeout);
+  Time deadline = patience == Patience::kUnlimited ? Time::max() : After(Clock::now(), timeout);
   while (operation.pending) {
     if (check) GW_CO_RETURN_IF_ERROR(check());
+    // A caller may write all before it reads.
+    if (&operation == &write_ && reading_beside_) deadline = After(Clock::now(), timeout);
     if (Clock::now() >= deadline) {
       co_return Error(Reason::kIdle, "the caller ", &operation == &read_ ? "sent" : "read",
                       " nothing for ", timeout.count(),
                       " s: try again, or raise the server's --idle-timeout");
     }
-    GW_CO_RETURN_IF_ERROR(co_await Sleep(deadline));
+    GW_CO_RETURN_IF_ERROR(co_await SleepIn(BedFor(operation), deadline));
   }
   co_return operation.ok;
 }
@@ -94,7 +108,7 @@ Task<absl::StatusOr<bool>> Call::Complete(Operation& operation, Patience patienc
 void Call::OnOperationDone(Operation& operation, bool ok) {
   operation.ok = ok;
   operation.pending = false;
-  Resume();
+  BedFor(operation).Wake();
 }
 
 void Call::OnCancelled() {
@@ -105,10 +119,10 @@ void Call::OnCancelled() {
 void Call::OnFinished() { const std::shared_ptr<Call> last = std::move(self_); }
 
 bool Call::NextEvent::await_suspend(std::coroutine_handle<> handle) const {
-  absl::MutexLock lock(call->mutex_);
-  if (std::exchange(call->event_missed_, false)) return false;
-  call->deadline_ = deadline;
-  call->sleeper_ = handle;
+  absl::MutexLock lock(bed->mutex);
+  if (std::exchange(bed->event_missed, false)) return false;
+  bed->deadline = deadline;
+  bed->sleeper = handle;
   return true;
 }
 
@@ -117,11 +131,16 @@ Detached Call::Run(std::shared_ptr<Call> /*self*/, Task<absl::Status> handler) {
   status.Update(Interruption());
   if (status.ok()) status = co_await Caught(std::move(handler));
 
+  if (reading_beside_) {
+    cancelled_ = true;
+    for_reads_.Wake();
+    while (reading_beside_) co_await NextEvent{{}, &for_the_rest_, Time::max()};
+  }
   const Time patience_ends = After(Clock::now(), kLastWriteGrace);
   while (write_.pending && Clock::now() < patience_ends)
-    co_await NextEvent{{}, this, patience_ends};
+    co_await NextEvent{{}, &for_the_rest_, patience_ends};
   if (write_.pending) context_.TryCancel();
-  while (write_.pending) co_await NextEvent{{}, this, Time::max()};
+  while (write_.pending) co_await NextEvent{{}, &for_the_rest_, Time::max()};
 
   if (const std::optional<Reason> reason = ReasonOf(status)) metrics().Count(*reason);
   if (!status.ok()) {
@@ -135,7 +154,17 @@ Detached Call::Run(std::shared_ptr<Call> /*self*/, Task<absl::Status> handler) {
   SendStatus(wire::ToGrpc(status, context_));
 }
 
+Detached Call::RunBeside(std::shared_ptr<Call> /*self*/, Task<absl::Status> reading) {
+  if (absl::Status status = co_await Caught(std::move(reading)); !status.ok()) {
+    reading_failure_ = std::move(status);
+    reading_failed_ = true;
+  }
+  reading_beside_ = false;
+  for_the_rest_.Wake();
+}
+
 absl::Status Call::Interruption() const {
+  if (reading_failed_) return reading_failure_;
   if (calls_.shutting_down_) {
     return Error(Reason::kShuttingDown, "the server is shutting down: try again when it is back");
   }
@@ -143,14 +172,19 @@ absl::Status Call::Interruption() const {
 }
 
 void Call::Resume() {
-  std::coroutine_handle<> sleeper;
+  for_reads_.Wake();
+  for_the_rest_.Wake();
+}
+
+void Call::Bed::Wake() {
+  std::coroutine_handle<> woken;
   {
-    absl::MutexLock lock(mutex_);
-    sleeper = std::exchange(sleeper_, nullptr);
-    event_missed_ = !sleeper;
-    deadline_ = Time::max();
+    absl::MutexLock lock(mutex);
+    woken = std::exchange(sleeper, nullptr);
+    event_missed = !woken;
+    deadline = Time::max();
   }
-  if (sleeper) sleeper.resume();
+  if (woken) woken.resume();
 }
 
 }  // namespace gradwire::server

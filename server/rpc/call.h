@@ -59,6 +59,7 @@ enum class Patience : uint8_t { kIdleTimeout, kUnlimited };
 
 // One RPC, served by one coroutine on gRPC's threads. The coroutine has a single way to wait: it
 // sleeps until anything at all happens, then looks again. The call is finished when it returns.
+// With overlap a second coroutine reads beside it, perhaps on another thread.
 class Call : public std::enable_shared_from_this<Call> {
  public:
   // An error ends a wait.
@@ -76,6 +77,12 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // No sleep lasts beyond `time`, so that a wait's Check sees it come.
   void SetAlarm(Time time) { alarm_ = time; }
+
+  // Starts a coroutine that waits for nothing but reads, and owns all that it uses but the call.
+  // If it fails, so does the handler's next wait.
+  void ReadBeside(Task<absl::Status> reading);
+  // Until that has ended, if there is one.
+  Task<absl::Status> AwaitReading();
 
   // The value of a future whose own type is a Status or a StatusOr.
   template <typename Result>
@@ -106,16 +113,31 @@ class Call : public std::enable_shared_from_this<Call> {
  private:
   friend class Calls;
 
+  // Where a coroutine sleeps.
+  struct Bed {
+    std::atomic<Time> deadline = Time::max();
+    absl::Mutex mutex;
+    std::coroutine_handle<> sleeper ABSL_GUARDED_BY(mutex);
+    bool event_missed ABSL_GUARDED_BY(mutex) = false;
+
+    void Wake();
+  };
+
   struct NextEvent : std::suspend_always {
     bool await_suspend(std::coroutine_handle<> handle) const;
 
-    Call* call;
+    Bed* bed;
     Time deadline;
   };
 
   virtual void SendStatus(grpc::Status status) = 0;
 
   Detached Run(std::shared_ptr<Call> self, Task<absl::Status> handler);
+  Detached RunBeside(std::shared_ptr<Call> self, Task<absl::Status> reading);
+  Task<absl::Status> SleepIn(Bed& bed, Time deadline);
+  Bed& BedFor(const Operation& operation) {
+    return &operation == &read_ ? for_reads_ : for_the_rest_;
+  }
   absl::Status Interruption() const;
   void Resume();
 
@@ -125,10 +147,12 @@ class Call : public std::enable_shared_from_this<Call> {
   std::shared_ptr<Call> self_;
   Time alarm_ = Time::max();
   std::atomic<bool> cancelled_ = false;
-  std::atomic<Time> deadline_ = Time::max();
-  absl::Mutex mutex_;
-  std::coroutine_handle<> sleeper_ ABSL_GUARDED_BY(mutex_);
-  bool event_missed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::atomic<bool> reading_beside_ = false;
+  // Written before `reading_failed_` is set, and read after.
+  absl::Status reading_failure_;
+  std::atomic<bool> reading_failed_ = false;
+  Bed for_reads_;
+  Bed for_the_rest_;
 };
 
 }  // namespace gradwire::server

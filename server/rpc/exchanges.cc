@@ -4,6 +4,7 @@
 #include "common/base/text.h"
 #include "common/wire/messages.h"
 #include "common/wire/training_messages.h"
+#include "server/reduce/intake.h"
 #include "server/reduce/settings.h"
 #include "server/rpc/sender.h"
 #include "server/rpc/state_calls.h"
@@ -21,21 +22,21 @@ absl::StatusOr<Contributor> ContributorOf(const v1::Contributor& message) {
   return who;
 }
 
-// Waits for memory, and then reads the bytes. `extra` is reserved with them.
-Task<absl::Status> Stage(Call& call, Upload& upload, Account& account, uint64_t extra,
-                         Contribution& contribution) {
-  const Layout& sent = *contribution.sent.layout;
+// `extra` is reserved with it.
+Task<absl::Status> AwaitMemory(Call& call, Account& account, uint64_t extra,
+                               Contribution& contribution) {
   const Time began = Clock::now();
   GW_CO_ASSIGN_OR_RETURN(contribution.reservation,
                          co_await call.Wait(account.Reserve(
-                             Contribution::BytesToStage(sent) + extra, Claimant::kUpload,
-                             "the contribution of " + contribution.who.worker)));
+                             Contribution::BytesToStage(*contribution.sent.layout) + extra,
+                             Claimant::kUpload, "the contribution of " + contribution.who.worker)));
   call.metrics().memory_wait.Observe(Seconds(Clock::now() - began).count());
-  contribution.sent.tensors.resize(sent.size());
-  co_return co_await upload.ReadBytes(sent, [&](const Run& run) {
-    contribution.Stage(run);
-    return absl::OkStatus();
-  });
+  co_return absl::OkStatus();
+}
+
+std::optional<Intake::Overlap> OverlapIf(bool wanted, const Backend& backend) {
+  if (!wanted) return std::nullopt;
+  return Intake::Overlap{backend.reducers.slice_elements(), Clock::now()};
 }
 
 absl::StatusOr<std::shared_ptr<Trainer>> TrainerFor(Backend& backend,
@@ -55,7 +56,6 @@ Task<absl::StatusOr<Answer>> AwaitAnswer(Call& call, AnswerFuture future) {
   const Time began = Clock::now();
   absl::StatusOr<Answer> answer = co_await call.Wait(std::move(future));
   call.metrics().round_wait.Observe(Seconds(Clock::now() - began).count());
-  if (answer.ok()) call.metrics().Count(answer->fate.outcome);
   co_return answer;
 }
 
@@ -68,46 +68,66 @@ absl::Status MatchToCurrent(const Model& model, Contribution& contribution) {
   return absl::OkStatus();
 }
 
-Task<absl::StatusOr<Answer>> Contribute(Backend& backend, StepCall& call,
-                                        const v1::StepHeader& header) {
+// These read the specs, and wait for memory.
+Task<absl::StatusOr<Intake>> Admit(Backend& backend, Call& call, const v1::StepHeader& header,
+                                   Upload& upload, Caller caller) {
   Contribution contribution;
   GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer, TrainerFor(backend, header));
+  const std::optional<Intake::Overlap> overlap = OverlapIf(trainer->overlaps(), backend);
+  caller.reply = static_cast<Reply>(header.reply());
+  caller.base = wire::VersionIf(header.has_base(), header.base());
+  Intake::Seat seat = [trainer, caller, under_way = trainer->NoteUpload()](Contribution staged) {
+    trainer->Contribute(std::move(staged), caller);
+  };
   GW_CO_ASSIGN_OR_RETURN(contribution.who, ContributorOf(header.contributor()));
   GW_CO_ASSIGN_OR_RETURN(contribution.groups, wire::FromProto(header.groups()));
-  Upload upload(call, backend.max_tensors);
   GW_CO_ASSIGN_OR_RETURN(contribution.sent.layout, co_await upload.ReadSpecs(trainer->staging()));
   GW_CO_RETURN_IF_ERROR(MatchToCurrent(trainer->model(), contribution));
-  GW_CO_RETURN_IF_ERROR(co_await Stage(call, upload, trainer->staging(), 0, contribution));
-  co_return co_await AwaitAnswer(
-      call, trainer->Contribute(std::move(contribution), static_cast<Reply>(header.reply()),
-                                wire::VersionIf(header.has_base(), header.base())));
+  GW_CO_RETURN_IF_ERROR(co_await AwaitMemory(call, trainer->staging(), 0, contribution));
+  co_return Intake(std::move(contribution), std::move(seat), overlap);
 }
 
-Task<absl::StatusOr<Answer>> Contribute(Backend& backend, AllReduceCall& call,
-                                        const v1::AllReduceHeader& header) {
+Task<absl::StatusOr<Intake>> Admit(Backend& backend, Call& call, const v1::AllReduceHeader& header,
+                                   Upload& upload, Caller caller) {
   Contribution contribution;
-  const Group::Order order{header.tag(), wire::FromProto(header.round())};
+  const Group::Order order{header.tag(), wire::FromProto(header.round()), header.after_round()};
+  const std::optional<Intake::Overlap> overlap = OverlapIf(order.policy.overlap, backend);
   GW_CO_ASSIGN_OR_RETURN(contribution.who, ContributorOf(header.contributor()));
   GW_CO_RETURN_IF_ERROR(CheckLabel("the tag", order.tag));
+  GW_CO_RETURN_IF_ERROR(CheckNumber("after_round", order.after_round));
   GW_CO_RETURN_IF_ERROR(CheckPolicy(order.policy));
   GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Group> group,
                          backend.reducers.FindGroup(header.group()));
   Account& account = backend.memory.general();
-  Upload upload(call, backend.max_tensors);
   GW_CO_ASSIGN_OR_RETURN(contribution.sent.layout, co_await upload.ReadSpecs(account));
   GW_CO_ASSIGN_OR_RETURN(const uint64_t room,
                          Group::RoomForResult(order, contribution.who, *contribution.sent.layout,
                                               backend.memory.limit()));
-  GW_CO_RETURN_IF_ERROR(co_await Stage(call, upload, account, room, contribution));
-  Reservation for_result = contribution.reservation.Split(room);
-  co_return co_await AwaitAnswer(
-      call, group->Contribute(order, std::move(contribution), std::move(for_result)));
+  GW_CO_RETURN_IF_ERROR(co_await AwaitMemory(call, account, room, contribution));
+  Intake::Seat seat = [group, order, caller, for_result = contribution.reservation.Split(room)](
+                          Contribution staged) mutable {
+    group->Contribute(order, std::move(staged), std::move(for_result), caller);
+  };
+  co_return Intake(std::move(contribution), std::move(seat), overlap);
+}
+
+Task<absl::Status> Receive(Upload upload, Intake intake) {
+  const auto stage = [&](const Run& run) {
+    intake.Stage(run);
+    return absl::OkStatus();
+  };
+  GW_CO_RETURN_IF_ERROR(
+      co_await upload.ReadBytes(intake.layout(), stage, [&] { intake.Report(); }));
+  intake.Finish();
+  co_return absl::OkStatus();
 }
 
 template <typename Result>
-void SetResult(const Answer& answer, Result& result) {
-  result.set_outcome(static_cast<v1::Outcome>(answer.fate.outcome));
-  result.set_reason(answer.fate.reason);
+void SetResult(Call& call, const Answer& answer, Result& result) {
+  const Fate fate = answer.FinalFate();
+  call.metrics().Count(fate.outcome);
+  result.set_outcome(static_cast<v1::Outcome>(fate.outcome));
+  result.set_reason(fate.reason);
   if (answer.round) *result.mutable_round() = wire::ToProto(*answer.round);
   if constexpr (std::is_same_v<Result, v1::StepResult>) {
     *result.mutable_model() = wire::ToProto(*answer.model);
@@ -115,20 +135,36 @@ void SetResult(const Answer& answer, Result& result) {
 }
 
 template <typename CallType>
+Task<absl::Status> ServeExchange(Backend& backend, CallType& call) {
+  const auto header = std::move(*call.request().mutable_header());
+  AnswerFuture future;
+  Upload upload(call, backend.max_tensors);
+  GW_CO_ASSIGN_OR_RETURN(Intake intake,
+                         co_await Admit(backend, call, header, upload, Caller{future.promise()}));
+  const bool overlaps = intake.overlaps();
+  if (overlaps) {
+    call.ReadBeside(Receive(upload, std::move(intake)));
+  } else {
+    GW_CO_RETURN_IF_ERROR(co_await Receive(upload, std::move(intake)));
+  }
+  GW_CO_ASSIGN_OR_RETURN(Answer answer, co_await AwaitAnswer(call, std::move(future)));
+  const auto set_result = [&] { SetResult(call, answer, *call.response().mutable_result()); };
+  if (!answer.tensors) {
+    GW_CO_RETURN_IF_ERROR(co_await call.AwaitReading());
+    set_result();
+    co_return co_await call.Write();
+  }
+  if (overlaps) answer.tensors->chunk_bytes = kOverlapChunkBytes;
+  Sender sender(call, *answer.tensors, header.reply_encoding(), backend.memory);
+  co_return co_await sender.SendTo(call, set_result);
+}
+
+template <typename CallType>
 Task<absl::Status> ServeExchanges(Backend& backend, CallType& call) {
   for (bool first = true;; first = false) {
     GW_CO_ASSIGN_OR_RETURN(const bool more, co_await ReadHeader(call, first));
     if (!more) co_return absl::OkStatus();
-    const auto header = std::move(*call.request().mutable_header());
-    GW_CO_ASSIGN_OR_RETURN(const Answer answer, co_await Contribute(backend, call, header));
-    const auto set_result = [&] { SetResult(answer, *call.response().mutable_result()); };
-    if (answer.tensors) {
-      Sender sender(call, *answer.tensors, header.reply_encoding(), backend.memory);
-      GW_CO_RETURN_IF_ERROR(co_await sender.SendTo(call, set_result));
-    } else {
-      set_result();
-      GW_CO_RETURN_IF_ERROR(co_await call.Write());
-    }
+    GW_CO_RETURN_IF_ERROR(co_await ServeExchange(backend, call));
   }
 }
 

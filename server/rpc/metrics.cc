@@ -35,7 +35,7 @@ CallMetrics::CallMetrics()
   auto& family = Counters(*registry, "gradwire_contributions_total", "To steps and all-reduces");
   // In the order of Outcome.
   for (const char* outcome :
-       {"applied", "accepted", "stale", "not_finite", "finished", "late", "skipped"}) {
+       {"applied", "accepted", "stale", "not_finite", "finished", "late", "skipped", "partial"}) {
     outcomes_.push_back(&family.Add({{"outcome", outcome}}));
   }
 }

@@ -70,6 +70,7 @@ Task<absl::StatusOr<PutResult>> PutItem(Backend& backend, PutCall& call, Queue& 
   Account& account = backend.memory.general();
   Upload upload(call, backend.max_tensors, no_priorities);
   GW_CO_ASSIGN_OR_RETURN(const auto sent, co_await upload.ReadSpecs(account));
+  GW_CO_RETURN_IF_ERROR(RefuseParts(*sent));
   GW_CO_ASSIGN_OR_RETURN(const auto layout, Decoded(sent));
   item.size = Queue::SizeOf(*layout, item.info.metadata);
 

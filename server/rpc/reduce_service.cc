@@ -1,5 +1,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "common/base/limits.h"
+#include "common/base/names.h"
 #include "common/base/text.h"
 #include "common/wire/messages.h"
 #include "common/wire/training_messages.h"
@@ -32,6 +33,23 @@ Task<absl::Status> ServeConfigure(Backend& backend, UnaryCall& call,
   *response.mutable_training() = wire::ToProto(result.training);
   // So that workers find the settings after a crash. A full disk is no reason not to train.
   if (changes_settings) (co_await AwaitSaved(backend, call, request.model())).IgnoreError();
+  co_return absl::OkStatus();
+}
+
+Task<absl::Status> ServeCatchUp(Backend& backend, UnaryCall& call,
+                                const v1::CatchUpRequest& request, v1::CatchUpResponse& response) {
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                         backend.models.FindModel(request.model()));
+  if (!NamesShard(model->name())) {
+    co_return Error(Reason::kInvalidRequest, "model ", Quoted(model->name()),
+                    " is whole, and has no other shards to catch up with");
+  }
+  GW_CO_RETURN_IF_ERROR(CheckNumber("number", request.number()));
+  GW_CO_RETURN_IF_ERROR(CheckNumber("steps", request.steps()));
+  GW_CO_ASSIGN_OR_RETURN(const ModelInfo info,
+                         co_await call.Wait(backend.reducers.TrainerOf(model)->CatchUp(
+                             request.number(), request.steps())));
+  *response.mutable_model() = wire::ToProto(info);
   co_return absl::OkStatus();
 }
 
@@ -121,6 +139,11 @@ class ReduceService final : public v1::Reduce::CallbackService {
   grpc::ServerReadReactor<v1::SetOptimizerStateRequest>* SetOptimizerState(
       Context* context, v1::SetOptimizerStateResponse* response) override {
     return Serve(Access::kWrite, ServeSetState, backend_, context, response);
+  }
+
+  grpc::ServerUnaryReactor* CatchUp(Context* context, const v1::CatchUpRequest* request,
+                                    v1::CatchUpResponse* response) override {
+    return Serve(Access::kWrite, ServeCatchUp, backend_, context, request, response);
   }
 
  private:

@@ -48,6 +48,7 @@ Task<absl::StatusOr<PutResult>> PutRows(Backend& backend, PutCall& call, Replay&
   GW_CO_RETURN_IF_ERROR(collect_priorities());
   Upload upload(call, backend.max_tensors, collect_priorities);
   GW_CO_ASSIGN_OR_RETURN(const auto sent, co_await upload.ReadSpecs(backend.memory.general()));
+  GW_CO_RETURN_IF_ERROR(RefuseParts(*sent));
   GW_CO_RETURN_IF_ERROR(replay.CountRows(*sent).status());
   GW_CO_ASSIGN_OR_RETURN(Reservation reservation,
                          co_await ReserveRows(backend, call, replay, *sent));

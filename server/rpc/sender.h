@@ -16,11 +16,12 @@ class Sender {
          Call::Check check = nullptr);
 
   // Sends every chunk. `on_last` adds to the last message, which is built only when the whole
-  // bundle is final.
+  // bundle is final, and the caller's own has been read.
   template <typename CallType>
   Task<absl::Status> SendTo(CallType& call, std::function<void()> on_last = nullptr) {
     for (bool last = false; !last;) {
       GW_CO_ASSIGN_OR_RETURN(last, co_await Fill(*call.response().mutable_chunk()));
+      if (last) GW_CO_RETURN_IF_ERROR(co_await call.AwaitReading());
       if (last && on_last) on_last();
       GW_CO_RETURN_IF_ERROR(co_await call.Write(
           Patience::kIdleTimeout, [this] { return check_ ? check_() : download_.status(); }));

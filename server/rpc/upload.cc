@@ -15,6 +15,15 @@ absl::StatusOr<std::shared_ptr<const Layout>> Decoded(std::shared_ptr<const Layo
   return decoded;
 }
 
+absl::Status RefuseParts(const Layout& sent) {
+  for (const Layout::Entry& entry : sent) {
+    if (!entry.spec.part) continue;
+    return Error(Reason::kInvalidTensor, "tensor ", Quoted(entry.spec.name),
+                 " has a `part`, and a table holds whole tensors: leave it out");
+  }
+  return absl::OkStatus();
+}
+
 Task<absl::StatusOr<std::shared_ptr<const Layout>>> Upload::ReadSpecs(Account& account) {
   auto layout = std::make_shared<Layout>();
   Reservation charge;
@@ -52,7 +61,8 @@ Task<absl::StatusOr<Upload::Whole>> Upload::ReadWhole(Account& account, Claimant
   co_return whole;
 }
 
-Task<absl::Status> Upload::ReadBytes(const Layout& layout, BundleReader::Sink sink) {
+Task<absl::Status> Upload::ReadBytes(const Layout& layout, BundleReader::Sink sink,
+                                     std::function<void()> between_chunks) {
   BundleReader reader(layout, std::move(sink));
   while (true) {
     if (chunk_->data().size() > kChunkBytes) {
@@ -63,6 +73,7 @@ Task<absl::Status> Upload::ReadBytes(const Layout& layout, BundleReader::Sink si
     GW_CO_RETURN_IF_ERROR(reader.Consume(chunk_->data()));
     chunk_->clear_data();
     if (chunk_->last()) co_return reader.Finish();
+    if (between_chunks) between_chunks();
     GW_CO_ASSIGN_OR_RETURN(chunk_, co_await read_());
     if (chunk_->tensors_size() > 0) {
       co_return Error(Reason::kInvalidRequest, "the spec of ", Quoted(chunk_->tensors(0).name()),

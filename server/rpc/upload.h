@@ -28,6 +28,9 @@ Task<absl::StatusOr<bool>> ReadHeader(CallType& call, bool first) {
 // Versions and items are stored decoded, however they travelled.
 absl::StatusOr<std::shared_ptr<const Layout>> Decoded(std::shared_ptr<const Layout> sent);
 
+// For a table, which is never cut into shards.
+absl::Status RefuseParts(const Layout& sent);
+
 // A bundle on its way in, from the chunk that came with the header to the last.
 class Upload {
  public:
@@ -41,7 +44,9 @@ class Upload {
 
   // A list of specs too long for one message is charged to `account` while it comes in.
   Task<absl::StatusOr<std::shared_ptr<const Layout>>> ReadSpecs(Account& account);
-  Task<absl::Status> ReadBytes(const Layout& layout, BundleReader::Sink sink);
+  // `between_chunks` is called after each chunk but the last.
+  Task<absl::Status> ReadBytes(const Layout& layout, BundleReader::Sink sink,
+                               std::function<void()> between_chunks = nullptr);
 
   struct Whole {
     Bundle bundle;

@@ -13,8 +13,10 @@ namespace gradwire::server {
 class ChunkSource {
  public:
   ChunkSource(std::vector<OutgoingTensor> tensors, std::vector<uint32_t> owners,
-              const BufferPool& pool, std::optional<Reservation> kept)
-      : owners_(std::move(owners)), kept_(std::move(kept)), writer_(std::move(tensors), pool) {}
+              const BufferPool& pool, size_t chunk_bytes, std::optional<Reservation> kept)
+      : owners_(std::move(owners)),
+        kept_(std::move(kept)),
+        writer_(std::move(tensors), pool, chunk_bytes) {}
 
   absl::StatusOr<std::optional<Download::Chunk>> Get(size_t index, SharedBundle& bundle) {
     absl::MutexLock lock(mutex_);
@@ -84,7 +86,7 @@ Download::Download(Excerpt excerpt, Encoding encoding, MemoryBudget& memory, Wak
     std::optional<Reservation> kept = keep ? memory.general().TryReserve(bytes) : std::nullopt;
     if (keep && !kept) return nullptr;
     return std::make_shared<ChunkSource>(std::move(tensors), std::move(owners), memory.pool(),
-                                         std::move(kept));
+                                         excerpt_.chunk_bytes, std::move(kept));
   };
   if (encoding != Encoding::kNone && excerpt_.popular) {
     source_ =

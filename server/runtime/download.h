@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
+#include "common/base/limits.h"
 #include "server/runtime/memory_budget.h"
 #include "server/runtime/shared_bundle.h"
 
@@ -17,6 +18,7 @@ struct Excerpt {
   std::shared_ptr<const Selection> selection;
   // Other readers will come with this same selection, so its encoding is worth keeping.
   bool popular = true;
+  size_t chunk_bytes = kChunkBytes;
 };
 
 // One reader's way through an excerpt.

@@ -29,7 +29,8 @@ CheckpointFolder::CheckpointFolder(FileSystem& files, const Path& root, size_t k
 absl::StatusOr<std::vector<std::string>> CheckpointFolder::ListModels() {
   GW_RETURN_IF_ERROR(RemoveLeftovers(models_));
   GW_ASSIGN_OR_RETURN(std::vector<std::string> names, files_.List(models_));
-  std::erase_if(names, [](const std::string& name) { return !CheckName("model", name).ok(); });
+  std::erase_if(names,
+                [](const std::string& name) { return !CheckShardableName("model", name).ok(); });
   return names;
 }
 
@@ -63,7 +64,7 @@ absl::StatusOr<std::optional<CheckpointFolder::Found>> CheckpointFolder::Open(
 
 absl::StatusOr<Path> CheckpointFolder::Add(Checkpoint checkpoint) {
   const std::string model = checkpoint.model.info.name;
-  GW_RETURN_IF_ERROR(CheckName("model", model));
+  GW_RETURN_IF_ERROR(CheckShardableName("model", model));
   const Path folder = models_ / model;
   GW_ASSIGN_OR_RETURN(const std::vector<Path> earlier, List(model));
   const uint64_t number = earlier.empty() ? 1 : std::stoull(earlier.back().filename()) + 1;
@@ -96,7 +97,7 @@ absl::Status CheckpointFolder::MarkCleanStop(const Path& checkpoint, const std::
 }
 
 absl::Status CheckpointFolder::Remove(const std::string& model) {
-  GW_RETURN_IF_ERROR(CheckName("model", model));
+  GW_RETURN_IF_ERROR(CheckShardableName("model", model));
   absl::Status status = Discard(models_ / model);
   // An earlier call may have got as far as renaming it.
   if (!absl::IsNotFound(status)) return status;

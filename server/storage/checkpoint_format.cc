@@ -45,7 +45,8 @@ Json ToJson(const std::optional<Training>& training) {
            {{"size", round.size},
             {"min_size", round.min_size},
             {"timeout", round.timeout.count()},
-            {"sum", round.sum}}},
+            {"sum", round.sum},
+            {"overlap", round.overlap}}},
           {"max_staleness", OrNull(training->max_staleness)},
           {"clip_norm", training->clip_norm},
           {"max_steps", training->max_steps}};
@@ -54,11 +55,12 @@ Json ToJson(const std::optional<Training>& training) {
 std::optional<Training> TrainingOf(const Json& json) {
   if (json.is_null()) return std::nullopt;
   const Json& round = json.at("round");
-  Training training{.round = {round.at("size"), round.at("min_size"),
-                              Seconds(round.at("timeout").get<double>()), round.at("sum")},
-                    .max_staleness = OptionalOf<uint64_t>(json.at("max_staleness")),
-                    .clip_norm = json.at("clip_norm"),
-                    .max_steps = json.at("max_steps")};
+  Training training{
+      .round = {round.at("size"), round.at("min_size"), Seconds(round.at("timeout").get<double>()),
+                round.at("sum"), round.at("overlap")},
+      .max_staleness = OptionalOf<uint64_t>(json.at("max_staleness")),
+      .clip_norm = json.at("clip_norm"),
+      .max_steps = json.at("max_steps")};
   for (const Json& group : json.at("groups")) {
     training.groups.push_back(
         {.names = group.at("names"),
@@ -81,7 +83,8 @@ Json ToJson(const RoundRecord& record) {
           {"total_weight", record.total_weight},
           {"metrics", std::move(metrics)},
           {"gradient_norm", record.gradient_norm ? AnyNumber(*record.gradient_norm) : Json()},
-          {"summed_on_arrival", record.summed_on_arrival}};
+          {"summed_on_arrival", record.summed_on_arrival},
+          {"partial_workers", record.partial_workers}};
 }
 
 RecordPtr RecordOf(const Json& json) {
@@ -92,7 +95,8 @@ RecordPtr RecordOf(const Json& json) {
                   .duration = Seconds(json.at("duration").get<double>()),
                   .workers = json.at("workers"),
                   .total_weight = json.at("total_weight"),
-                  .summed_on_arrival = json.at("summed_on_arrival")});
+                  .summed_on_arrival = json.at("summed_on_arrival"),
+                  .partial_workers = json.at("partial_workers")});
   for (const auto& [name, value] : json.at("metrics").items())
     record->metrics[name] = NumberOf(value);
   if (const Json& norm = json.at("gradient_norm"); !norm.is_null())

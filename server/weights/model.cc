@@ -147,6 +147,17 @@ void Model::PublishStep(const SnapshotPtr& next) {
   Install(std::move(kept), "");
 }
 
+void Model::Renumber(uint64_t number, uint64_t steps) {
+  Snapshot next = *current();
+  // A bundle of its own, because that is what is withdrawn from a version's slow readers.
+  next.bundle = std::make_shared<SharedBundle>(next.bundle->contents());
+  next.bundle->Advance(next.bundle->end());
+  next.own_bytes = 0;
+  next.info.version.number = number - 1;
+  next.info.steps = std::max(next.info.steps, steps);
+  PublishStep(Draft(std::move(next), keep_));
+}
+
 void Model::Delete() {
   deleted_ = true;
   if (const std::shared_ptr<Observer> observer = observer_.lock()) observer->OnDelete();

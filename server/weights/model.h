@@ -83,6 +83,8 @@ class Model {
   // The version after a round. It is not published, and its bundle is not filled.
   SnapshotPtr DraftStep(std::vector<Buffer> tensors, uint64_t own_bytes) const;
   void PublishStep(const SnapshotPtr& next);
+  // Publishes the same weights under a higher number.
+  void Renumber(uint64_t number, uint64_t steps);
   void Delete();
   void NoteChange();
   Saved Save() const;

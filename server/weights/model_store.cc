@@ -11,10 +11,11 @@ ModelStore::ModelStore(Executor& executor, MemoryBudget& memory, Limits limits)
     : executor_(executor), memory_(memory), limits_(limits) {}
 
 absl::StatusOr<ModelStore::Found> ModelStore::Find(std::string_view name) const {
-  GW_RETURN_IF_ERROR(CheckName("model", name));
+  GW_RETURN_IF_ERROR(CheckShardableName("model", name));
   absl::MutexLock lock(mutex_);
   const auto found = models_.find(name);
   SnapshotPtr snapshot = found == models_.end() ? nullptr : found->second->current();
+  if (!snapshot) GW_RETURN_IF_ERROR(CheckNoSibling(name));
   if (!snapshot) return ModelNotFound(name);
   return Found{found->second, std::move(snapshot)};
 }
@@ -36,16 +37,16 @@ std::vector<ModelStore::Found> ModelStore::List(std::string_view after) const {
 }
 
 absl::StatusOr<std::optional<PushResult>> ModelStore::Screen(const PushOrder& order) const {
-  GW_RETURN_IF_ERROR(CheckName("model", order.model));
+  GW_RETURN_IF_ERROR(CheckShardableName("model", order.model));
   GW_RETURN_IF_ERROR(CheckLabel("the request id", order.request_id));
   GW_RETURN_IF_ERROR(CheckMetadata(order.metadata));
   if (order.keep_versions > kMaxKeptVersions) {
     return Error(Reason::kLimitExceeded, "keep_versions is ", order.keep_versions, ": use at most ",
                  kMaxKeptVersions);
   }
-  if (const absl::StatusOr<Found> found = Find(order.model); found.ok()) {
-    return found->model->ForegoneAnswer(order);
-  }
+  const absl::StatusOr<Found> found = Find(order.model);
+  if (found.ok()) return found->model->ForegoneAnswer(order);
+  if (!absl::IsNotFound(found.status())) return found.status();
   if (order.expected && order.expected->number != 0) return ModelNotFound(order.model);
   absl::MutexLock lock(mutex_);
   GW_RETURN_IF_ERROR(CheckRoomFor(order.model));
@@ -122,7 +123,13 @@ Detached ModelStore::DeleteInTurn(std::shared_ptr<Model> model, Promise<absl::St
   promise.Set(absl::OkStatus());
 }
 
+absl::Status ModelStore::CheckNoSibling(std::string_view name) const {
+  const auto sibling = FindSibling(models_, name);
+  return sibling == models_.end() ? absl::OkStatus() : WrongShard("model", sibling->first, name);
+}
+
 absl::Status ModelStore::CheckRoomFor(std::string_view name) const {
+  GW_RETURN_IF_ERROR(CheckNoSibling(name));
   if (models_.size() < limits_.models || models_.contains(name)) return absl::OkStatus();
   return Error(Reason::kLimitExceeded, "the server holds ", models_.size(),
                " models: delete one, or raise its --max-models");

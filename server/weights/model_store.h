@@ -52,6 +52,7 @@ class ModelStore {
   Detached PushInTurn(PushOrder order, Bundle bundle, Reservation reservation,
                       Promise<absl::StatusOr<PushResult>> promise);
   Detached DeleteInTurn(std::shared_ptr<Model> model, Promise<absl::Status> promise);
+  absl::Status CheckNoSibling(std::string_view name) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   absl::Status CheckRoomFor(std::string_view name) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::shared_ptr<Model>> FindOrAdd(const std::string& name);
   void Remove(const std::shared_ptr<Model>& model);

@@ -131,16 +131,18 @@ TEST_P(AggregatorTest, DecodesEveryEncodingAtEveryLength) {
     const at::Tensor values = at::randint(-100, 100, {length}, at::kFloat);
     const at::Tensor fp16 = EncodeForWire(values, Encoding::kFp16);
     const at::Tensor bf16 = EncodeForWire(values, Encoding::kBf16);
+    const at::Tensor int8 = EncodeForWire(values, Encoding::kInt8);
     const at::Tensor half = values.to(at::kHalf);
     const at::Tensor sum = at::empty({length}, at::kFloat);
-    RunPass(
-        *aggregator_->Combine({{.terms = {{BytesOf(fp16), {DataType::kFloat32, Encoding::kFp16}, 1},
-                                          {BytesOf(bf16), {DataType::kFloat32, Encoding::kBf16}, 2},
-                                          {BytesOf(half), {DataType::kFloat16}, 4},
-                                          {BytesOf(values), {DataType::kFloat32}, 8}},
-                                .elements = static_cast<uint64_t>(length),
-                                .output = BytesOf(sum)}}));
-    EXPECT_TRUE(sum.equal(values.mul(15))) << length;
+    RunPass(*aggregator_->Combine(
+        {{.terms = {{BytesOf(fp16), {DataType::kFloat32, Encoding::kFp16}, 1},
+                    {BytesOf(bf16), {DataType::kFloat32, Encoding::kBf16}, 2},
+                    {BytesOf(half), {DataType::kFloat16}, 4},
+                    {BytesOf(int8), {DataType::kFloat32, Encoding::kInt8}, 16},
+                    {BytesOf(values), {DataType::kFloat32}, 8}},
+          .elements = static_cast<uint64_t>(length),
+          .output = BytesOf(sum)}}));
+    EXPECT_TRUE(sum.equal(values.mul(31))) << length;
   }
 }
 

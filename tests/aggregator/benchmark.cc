@@ -40,7 +40,7 @@ double MedianMs(Aggregator& aggregator, size_t threads, const Algorithm& algorit
     std::atomic<size_t> next = 0;
     const auto work = [&] {
       for (size_t slice = next++; slice < pass->slice_count(); slice = next++)
-        pass->Apply(slice, 1);
+        pass->Apply(slice, 1, nullptr);
     };
     std::vector<std::jthread> team(threads);
     for (std::jthread& thread : team) thread = std::jthread(work);

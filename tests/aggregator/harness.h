@@ -23,9 +23,10 @@ inline at::Tensor EncodeForWire(const at::Tensor& values, Encoding encoding) {
   if (encoding == Encoding::kBf16) return values.to(at::kBFloat16);
   std::vector<at::Tensor> parts;
   for (const at::Tensor& block : values.split(kBlockElements)) {
-    const double scale = parts.size() % 4 == 0 ? 0.25 : 4;
+    const bool to_bytes = encoding == Encoding::kInt8;
+    const double scale = parts.size() % 4 == 0 ? (to_bytes ? 1 : 0.25) : (to_bytes ? -1 : 4);
     parts.push_back(at::full({1}, scale, at::kFloat).view(at::kByte));
-    parts.push_back(block.div(scale).to(at::kHalf).view(at::kByte));
+    parts.push_back(block.div(scale).to(to_bytes ? at::kChar : at::kHalf).view(at::kByte));
   }
   return at::cat(parts);
 }
@@ -38,7 +39,7 @@ inline void RunPass(Pass& pass, double clip_norm = 0) {
     scale = std::min(1.0, clip_norm / (pass.GradientNorm() + 1e-6));
   }
   // Backwards, since slices must not depend on their order.
-  for (size_t slice = pass.slice_count(); slice-- > 0;) pass.Apply(slice, scale);
+  for (size_t slice = pass.slice_count(); slice-- > 0;) pass.Apply(slice, scale, nullptr);
   pass.Commit();
 }
 

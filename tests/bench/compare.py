@@ -14,7 +14,9 @@ from pathlib import Path
 
 MIB = 2**20
 BENCH = ["gradwire", "bench", "--json"]
-PEERS = Path(__file__).with_name("peers.py")
+HERE = Path(__file__).parent
+PEERS = HERE / "peers.py"
+PYTHON_WORKERS = [sys.executable, HERE / "python_workers.py"]
 
 
 def report(command, flags):
@@ -27,7 +29,7 @@ def bench(flags):
 
 
 def python(flags):
-    return report([sys.executable, Path(__file__).with_name("python_workers.py")], flags)
+    return report(PYTHON_WORKERS, flags)
 
 
 def against(ours, theirs, scale=1.0):
@@ -56,7 +58,7 @@ def extra(result):
 
 def beside_reverb(reverb_python, row_bytes):
     """Reverb's rate over Gradwire's, for the worse of putting and sampling."""
-    script, flags = Path(__file__).with_name("python_replay.py"), f"--row-bytes {row_bytes}"
+    script, flags = HERE / "python_replay.py", f"--row-bytes {row_bytes}"
     ours = report([sys.executable, script, "gradwire"], flags)
     theirs = report([reverb_python, script, "reverb"], flags)
     details = "; ".join(f"{what} {ours[what]:.0f} against {theirs[what]:.0f}" for what in ours)
@@ -97,67 +99,118 @@ def overhead(result):
     return result["overhead_bytes_per_row"], f"at {result['rows']} rows"
 
 
-def rows(peer, reverb_python):
+def on_links(options, flags, peer, ours=(*BENCH, "--netns-prefix=host"), hosts=8, through=()):
+    """Both sides on a network whose every port has the same rate."""
+    network = [options.links, options.rate, str(hosts), *through]
+    workers = "--workers 1" if hosts == 2 else ""
+    first = report([*network, *ours], f"{flags} {workers} --steps 5")
+    return against(
+        first, report([*network, sys.executable, options.peers], f"{peer} {workers} --steps 5")
+    )
+
+
+def link_rows(options):
+    """These need root."""
+    shards = "--shards 4 --overlap"
+    far = {"hosts": 2, "through": [sys.executable, HERE / "long_link.py"]}
+    return {
+        "links-overlap": (0.56, lambda: on_links(options, "--overlap", "wire")),
+        "links-shards": (0.8, lambda: on_links(options, shards, "gloo")),
+        "links-shards-fp16": (
+            0.8,
+            lambda: on_links(options, f"{shards} --compression fp16", "gloo-fp16"),
+        ),
+        "links-shards-int8": (
+            0.3,
+            lambda: on_links(options, f"{shards} --compression int8", "gloo"),
+        ),
+        "links-shards-python": (0.95, lambda: on_links(options, shards, "gloo", PYTHON_WORKERS)),
+        "long-link": (None, lambda: on_links(options, "", "wire", **far)),
+        "long-link-python": (None, lambda: on_links(options, "", "wire", PYTHON_WORKERS, **far)),
+    }
+
+
+def rows(options):
     """Each row's target, which is an upper bound, and how to measure it."""
+
+    def peer(flags):
+        return report([sys.executable, options.peers], flags)
+
     mlp = "--model mlp --steps 1000"
     replay = "--scenario replay --steps 3000 --rows"
     many = "--model mlp --steps 40 --workers"
-    return {
-        "fp32-vs-wire": (1.6, lambda: against(bench(""), peer("wire"))),
-        "fp16-vs-gloo": (0.85, lambda: against(bench("--compression fp16"), peer("gloo"))),
-        "mlp-vs-torch-rpc": (0.35, lambda: against(bench(mlp), peer(f"torch-rpc {mlp}"))),
-        "gpt2-per-byte": (1.2, lambda: per_byte(bench("--model gpt2 --steps 5"), bench(""))),
-        "memory-in-models": (8, lambda: added(bench("--steps 200"))),
-        "failover-seconds": (1, lambda: failover(bench("--scenario failover"))),
-        "256-vs-16-workers": (
-            1.5,
-            lambda: against(bench(f"{many} 256"), bench(f"{many} 16"), 1 / 16),
-        ),
-        "32-workers-in-1GiB": (
-            1.25,
-            lambda: added(bench("--workers 32 --steps 3 --memory-limit 1GiB"), unit=2**30),
-        ),
-        "16-readers-in-models": (1, lambda: added(bench("--scenario pull --workers 16"), "loaded")),
-        "pull-vs-half-wire": (
-            1.5,
-            lambda: against(
-                bench("--scenario pull --workers 1 --steps 30"),
-                peer("wire --workers 1 --steps 30"),
-                2,
+    return (
+        {
+            "fp32-vs-wire": (1.6, lambda: against(bench(""), peer("wire"))),
+            "overlap-vs-wire": (1.45, lambda: against(bench("--overlap"), peer("wire"))),
+            "fp16-vs-gloo": (0.85, lambda: against(bench("--compression fp16"), peer("gloo"))),
+            "mlp-vs-torch-rpc": (0.35, lambda: against(bench(mlp), peer(f"torch-rpc {mlp}"))),
+            "gpt2-per-byte": (1.2, lambda: per_byte(bench("--model gpt2 --steps 5"), bench(""))),
+            "memory-in-models": (8, lambda: added(bench("--steps 200"))),
+            "failover-seconds": (1, lambda: failover(bench("--scenario failover"))),
+            "256-vs-16-workers": (
+                1.5,
+                lambda: against(bench(f"{many} 256"), bench(f"{many} 16"), 1 / 16),
             ),
-        ),
-        "python-fp32": (1.5, lambda: against(python(""), peer("torch-rpc"))),
-        "python-fp16": (1.0, lambda: against(python("--compression fp16"), peer("torch-rpc"))),
-        "python-mlp": (0.8, lambda: against(python(mlp), peer(f"torch-rpc {mlp}"))),
-        "python-memory-in-models": (1, lambda: extra(python("--compression fp16"))),
-        "queue-vs-tcp": (1.6, queue),
-        "10M-vs-1M-rows": (
-            1.5,
-            lambda: against(bench(f"{replay} 10000000"), bench(f"{replay} 1000000")),
-        ),
-        "checkpoints": (1.1, lambda: cost("--state-dir=s --checkpoint-seconds=10", "--steps 65")),
-        "tls": (None, lambda: cost("--tls-cert=cert --tls-key=key", "")),
-        "durable-queue": (
-            None,
-            lambda: cost("--state-dir=s", "--scenario queue --steps 100", "--durable"),
-        ),
-        "durable-replay": (None, lambda: cost("--state-dir=s", f"{replay} 100000", "--durable")),
-        "bytes-a-row": (32, lambda: overhead(bench(f"{replay} 10000000"))),
-    } | {
-        f"reverb-{size}": (0.333, lambda size=size: beside_reverb(reverb_python, size))
-        for size in (400, 28000)
-        if reverb_python
-    }
+            "32-workers-in-1GiB": (
+                1.25,
+                lambda: added(bench("--workers 32 --steps 3 --memory-limit 1GiB"), unit=2**30),
+            ),
+            "16-readers-in-models": (
+                1,
+                lambda: added(bench("--scenario pull --workers 16"), "loaded"),
+            ),
+            "pull-vs-half-wire": (
+                1.5,
+                lambda: against(
+                    bench("--scenario pull --workers 1 --steps 30"),
+                    peer("wire --workers 1 --steps 30"),
+                    2,
+                ),
+            ),
+            "python-fp32": (1.5, lambda: against(python(""), peer("torch-rpc"))),
+            "python-fp16": (1.0, lambda: against(python("--compression fp16"), peer("torch-rpc"))),
+            "python-mlp": (0.8, lambda: against(python(mlp), peer(f"torch-rpc {mlp}"))),
+            "python-memory-in-models": (1, lambda: extra(python("--compression fp16"))),
+            "queue-vs-tcp": (1.6, queue),
+            "10M-vs-1M-rows": (
+                1.5,
+                lambda: against(bench(f"{replay} 10000000"), bench(f"{replay} 1000000")),
+            ),
+            "checkpoints": (
+                1.1,
+                lambda: cost("--state-dir=s --checkpoint-seconds=10", "--steps 65"),
+            ),
+            "tls": (None, lambda: cost("--tls-cert=cert --tls-key=key", "")),
+            "durable-queue": (
+                None,
+                lambda: cost("--state-dir=s", "--scenario queue --steps 100", "--durable"),
+            ),
+            "durable-replay": (
+                None,
+                lambda: cost("--state-dir=s", f"{replay} 100000", "--durable"),
+            ),
+            "bytes-a-row": (32, lambda: overhead(bench(f"{replay} 10000000"))),
+        }
+        | {
+            f"reverb-{size}": (0.333, lambda size=size: beside_reverb(options.reverb, size))
+            for size in (400, 28000)
+            if options.reverb
+        }
+        | link_rows(options)
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(rows(None, True)))
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="by default, all")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--peers", default=PEERS, help="another peers script")
     parser.add_argument("--reverb", metavar="PYTHON", help="one that has dm-reverb[tensorflow]")
+    parser.add_argument("--links", default=HERE / "links", help="another network script")
+    parser.add_argument("--rate", default="1gbit", help="of each port, in the rows on links")
     options = parser.parse_args()
-    table = rows(lambda flags: report([sys.executable, options.peers], flags), options.reverb)
+    table = rows(options)
     if unknown := set(options.rows) - set(table):
         parser.error(f"no such row: {shlex.join(unknown)}; choose from {', '.join(table)}")
     for name in options.rows or table:

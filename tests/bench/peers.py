@@ -5,6 +5,7 @@ momentum is applied, and each worker ends with the new weights in its own tensor
 """
 
 import argparse
+import functools
 import json
 import math
 import multiprocessing
@@ -22,15 +23,23 @@ from torch.distributed import rpc
 
 WARM_UP = 2
 CHUNK = 2 << 20
-HOST = "127.0.0.1"
+# Under `links` each process has a host of its own, and the one that listens has the first.
+ON_LINKS = "LINK_RATE" in os.environ
+HOST = "10.77.0.1" if ON_LINKS else "127.0.0.1"
 # Peers keep freed memory too. Without this they spend much of their time on page faults.
 TUNING = {
     "MALLOC_TRIM_THRESHOLD_": str(4 * 10**9),
     "MALLOC_MMAP_THRESHOLD_": str(10**9),
     "MALLOC_TOP_PAD_": str(64 << 20),
-    "GLOO_SOCKET_IFNAME": "lo",
-    "TP_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "eth0" if ON_LINKS else "lo",
+    "TP_SOCKET_IFNAME": "eth0" if ON_LINKS else "lo",
 }
+
+
+def move_to_host(number):
+    if ON_LINKS:
+        with open(f"/run/netns/host{number}") as namespace:
+            os.setns(namespace, os.CLONE_NEWNET)
 
 
 def median_ms(job, exchange):
@@ -116,17 +125,23 @@ def relay(job, rank):
         return 1e3 * (time.perf_counter() - began) / (job.steps - 1)
 
 
-def gloo(job, rank):
+def gloo(job, rank, wire_type=torch.float32):
     """As DistributedDataParallel: a ring all-reduce of 25 MiB buckets, then a step on each."""
     if rank == job.workers:
         return None
     dist.init_process_group("gloo", f"tcp://{HOST}:{job.port}", rank=rank, world_size=job.workers)
     replica = Replica(job)
     buckets = replica.flat.split(25 * 2**20 // 4)
+    # In float32 these are the buckets themselves, and copying between them costs nothing.
+    pairs = [(bucket, bucket.to(wire_type)) for bucket in buckets]
 
     def exchange():
-        for work in [dist.all_reduce(b.div_(job.workers), async_op=True) for b in buckets]:
+        works = [
+            dist.all_reduce(sent.copy_(b).div_(job.workers), async_op=True) for b, sent in pairs
+        ]
+        for work, (bucket, sent) in zip(works, pairs, strict=True):
             work.wait()
+            bucket.copy_(sent)
         replica.optimizer.step()
 
     result = median_ms(job, exchange)
@@ -182,11 +197,19 @@ def torch_rpc(job, rank):
     return result
 
 
-PEERS = {"wire": wire, "relay": relay, "gloo": gloo, "torch-rpc": torch_rpc}
+PEERS = {
+    "wire": wire,
+    "relay": relay,
+    "gloo": gloo,
+    "gloo-fp16": functools.partial(gloo, wire_type=torch.float16),
+    "torch-rpc": torch_rpc,
+}
 
 
 def take_part(job, rank):
     torch.set_num_threads(1)
+    listener = job.workers if job.peer in ("wire", "relay") else 0
+    move_to_host((rank - listener) % (job.workers + 1))
     milliseconds = PEERS[job.peer](job, rank)
     if rank == 0:
         print(json.dumps({"ms": milliseconds}), flush=True)
@@ -203,7 +226,7 @@ def main():
     job.shapes = json.loads(subprocess.check_output(["gradwire", "bench-shapes", job.model]))
     job.shapes = [[job.bytes // 4]] if job.bytes else job.shapes
     job.elements = sum(map(math.prod, job.shapes))
-    with socket.create_server((HOST, 0)) as probe:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
         job.port = probe.getsockname()[1]
     os.environ.update(TUNING)
     context = multiprocessing.get_context("spawn")

@@ -1,6 +1,7 @@
 """Times one training exchange of Python workers, as `gradwire bench` does for C++ ones."""
 
 import argparse
+import contextlib
 import json
 import math
 import multiprocessing
@@ -8,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import torch
-from peers import WARM_UP, median_ms
+from peers import ON_LINKS, WARM_UP, median_ms, move_to_host
 
 import gradwire
 
@@ -19,6 +20,7 @@ def kibibytes(field):
 
 
 def work(job, rank):
+    move_to_host(job.shards + rank)
     torch.set_num_threads(1)
     model = torch.nn.ParameterList(torch.zeros(shape) for shape in job.shapes)
     for parameter in model:
@@ -29,7 +31,7 @@ def work(job, rank):
     Path("/proc/self/clear_refs").write_text("5")
     before = kibibytes("VmRSS")
     optimizer = client.optimizer(
-        "bench", model, sgd, workers=job.workers, compression=job.compression
+        "bench", model, sgd, workers=job.workers, compression=job.compression, overlap=job.overlap
     )
     milliseconds = median_ms(job, optimizer.step)
     extra = 1024 * (kibibytes("VmHWM") - before)
@@ -39,10 +41,26 @@ def work(job, rank):
     for parameter in model:
         seeds = map(torch.manual_seed, range(job.workers))
         mean = sum(torch.randn(parameter.shape, generator=seed) for seed in seeds) / job.workers
-        tolerance = {"none": 1e-4, "fp16": 1e-2, "bf16": 5e-2}[job.compression] * travelled
+        tolerance = {"none": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "int8": 5e-2}[
+            job.compression
+        ] * travelled
         torch.testing.assert_close(parameter.detach(), -travelled * mean, rtol=0, atol=tolerance)
     size = 4 * sum(map(math.prod, job.shapes))
     print(json.dumps({"ms": milliseconds, "worker_extra_bytes": extra, "model_bytes": size}))
+
+
+@contextlib.contextmanager
+def server_on(host):
+    move_to_host(host)
+    flags = (
+        [f"--listen=10.77.0.{host + 1}:0", "--insecure"] if ON_LINKS else ["--listen=127.0.0.1:0"]
+    )
+    command = ["gradwire-server", "--log-level=warn", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stdout.readline().split()[-1]
+        finally:
+            server.terminate()
 
 
 def main():
@@ -51,18 +69,18 @@ def main():
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--compression", default="none")
+    parser.add_argument("--shards", type=int, default=1)
+    parser.add_argument("--overlap", action="store_true")
     job = parser.parse_args()
     job.shapes = json.loads(subprocess.check_output(["gradwire", "bench-shapes", job.model]))
-    command = ["gradwire-server", "--listen=127.0.0.1:0", "--log-level=warn"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        job.server = server.stdout.readline().split()[-1]
+    with contextlib.ExitStack() as servers:
+        job.server = [servers.enter_context(server_on(host)) for host in range(job.shards)]
         context = multiprocessing.get_context("spawn")
         workers = [context.Process(target=work, args=(job, rank)) for rank in range(job.workers)]
         for worker in workers:
             worker.start()
         for worker in workers:
             worker.join()
-        server.terminate()
     raise SystemExit(any(worker.exitcode for worker in workers))
 
 

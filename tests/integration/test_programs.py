@@ -9,9 +9,11 @@ import socket
 import subprocess
 
 import pytest
-from support.server import BIN, run
+from support.server import BIN, ROOT, run
 
 ZERO = {"w": [0.0]}
+
+LINKS = ROOT / "tests/bench/links"
 
 
 def gradwire(api, *arguments):
@@ -79,7 +81,7 @@ def test_errors_say_what_to_do(api):
             assert words in result.stderr
 
 
-@pytest.mark.parametrize("compression", ["none", "fp16", "bf16"])
+@pytest.mark.parametrize("compression", ["none", "fp16", "bf16", "int8"])
 @pytest.mark.parametrize("scenario", ["train", "failover", "pull"])
 def test_the_benchmark_gets_the_right_weights_and_tidies_up(api, scenario, compression):
     flags = [f"--scenario={scenario}", f"--compression={compression}", "--workers=3", "--steps=6"]
@@ -90,8 +92,14 @@ def test_the_benchmark_gets_the_right_weights_and_tidies_up(api, scenario, compr
     assert not any(part.HasField("model") for part in api.status())
 
 
-def test_the_benchmark_starts_its_own_server():
-    result = run("gradwire", "bench", "--model=resnet50", "--workers=2", "--steps=1")
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--shards=3 --overlap --compression=int8", "--shards=2 --overlap --scenario=failover"],
+)
+def test_the_benchmark_starts_its_own_servers(flags):
+    result = run(
+        "gradwire", "bench", "--model=resnet50", "--workers=2", "--steps=1", *flags.split()
+    )
     assert result.returncode == 0, result.stderr
     assert "97.5 MiB" in result.stdout
 
@@ -101,6 +109,37 @@ def test_the_table_benchmarks_check_their_bytes_and_tidy_up(api, flags):
     result = run("gradwire", "bench", "--server", api.address, "--scenario", *flags.split())
     assert (result.returncode, "median" in result.stdout) == (0, True), result.stderr
     assert api.memory().table_bytes == 0
+
+
+def test_the_benchmark_names_a_network_namespace_that_is_missing():
+    assert (
+        "no network namespace" in run("gradwire", "bench", "--netns-prefix=gradwire-absent-").stderr
+    )
+
+
+@pytest.mark.skipif(
+    subprocess.run([LINKS, "1gbit", "1", "true"], capture_output=True).returncode != 0,
+    reason="needs root, iproute2 and network namespaces",
+)
+def test_the_benchmark_runs_on_separate_hosts():
+    bench = [
+        BIN / "gradwire",
+        "bench",
+        "--model=mlp",
+        "--shards=2",
+        "--workers=2",
+        "--netns-prefix=host",
+    ]
+    assert "2 shards" in subprocess.check_output([LINKS, "1gbit", "4", *bench], text=True)
+
+
+@pytest.mark.parametrize("compression", ["fp16", "int8"])
+def test_the_demo_ends_within_a_point_of_float32(compression):
+    result = run("gradwire-demo", f"--compression={compression}")
+    assert result.returncode == 0, result.stderr
+    compressed, exact = map(float, re.findall(r"([\d.]+)% \(", result.stdout))
+    assert exact > 95
+    assert compressed >= exact - 1
 
 
 def test_the_demo_learns_and_equals_one_process():

@@ -6,7 +6,19 @@ import zlib
 
 import pytest
 import torch
-from support.bundles import BF16, CHUNK, DTYPES, FP16, Alias, Buffer, chunks, pack, same_bits, spec
+from support.bundles import (
+    BF16,
+    CHUNK,
+    DTYPES,
+    FP16,
+    INT8,
+    Alias,
+    Buffer,
+    chunks,
+    pack,
+    same_bits,
+    spec,
+)
 from support.server import ROOT, eventually
 from support.stubs import refused, sgd
 
@@ -216,7 +228,7 @@ def test_a_terabyte_is_refused_before_any_of_it_is_sent(api):
 def test_the_protocol_pages_example_is_what_the_server_sends(api):
     api.push({"w": [1.0, -2.0]})
     page = (ROOT / "docs/protocol.md").read_text()
-    for name, encoding in [("none", 0), ("BF16", BF16), ("FP16", FP16)]:
+    for name, encoding in [("none", 0), ("BF16", BF16), ("FP16", FP16), ("INT8", INT8)]:
         shown = re.search(rf"^{name}((?: {{1,3}}[0-9a-f]{{2}})+)", page, re.M)[1]
         assert next(api.start_pull(encoding=encoding)).chunk.data == bytes.fromhex(shown)
 
@@ -224,8 +236,9 @@ def test_the_protocol_pages_example_is_what_the_server_sends(api):
 def test_compression_never_makes_a_value_infinite(api):
     largest = torch.finfo(torch.float32).max
     api.push({"w": [largest, -largest, 1e38], "wide": torch.tensor([1e300], dtype=torch.float64)})
-    for encoding in (FP16, BF16):
+    for encoding in (FP16, BF16, INT8):
+        tolerance = {"abs": largest / 254} if encoding == INT8 else {"rel": 2**-8}
         pulled = api.pull(names=["w"], encoding=encoding).tensors["w"]
-        assert pulled.tolist() == pytest.approx([largest, -largest, 1e38], rel=2**-8)
+        assert pulled.tolist() == pytest.approx([largest, -largest, 1e38], **tolerance)
         with refused("OUT_OF_RANGE", "NOT_ENCODABLE", '"wide"'):
             api.pull(encoding=encoding)

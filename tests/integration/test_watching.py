@@ -1,37 +1,22 @@
-import http.client
 import json
 
 import grpc
 import pytest
 import torch
+from support.metrics import get, http_address, scrape
 from support.server import run
 from support.tables import queue
 
 
-def get(address, path):
-    connection = http.client.HTTPConnection(address, timeout=20)
-    connection.request("GET", path)
-    response = connection.getresponse()
-    return response.status, response.read().decode()
-
-
 def test_metrics_count_what_happened_and_health_answers(start):
     api = start("--http-listen=127.0.0.1:0")
-    address = api.server.process.stdout.readline().split("/")[2]
+    address = http_address(api.server)
     first = api.train({"w": torch.zeros(10)})
     for _ in range(3):
         api.step({"w": torch.ones(10)}, base=first)
     queue(api).put({"x": 1})
     with pytest.raises(grpc.RpcError):
         api.pull("other")
-
-    def scrape():
-        lines = [
-            line.rsplit(" ", 1)
-            for line in get(address, "/metrics")[1].splitlines()
-            if line[0] != "#"
-        ]
-        return {name.removeprefix("gradwire_"): float(value) for name, value in lines}
 
     expected = {
         'model_rounds_total{model="m"}': 3,
@@ -43,12 +28,12 @@ def test_metrics_count_what_happened_and_health_answers(start):
         "received_bytes_total": 4 * 40 + 8,
         "sent_bytes_total": 3 * 40,
     }
-    found = scrape()
+    found = scrape(api.server)
     assert {name: found[name] for name in expected} == expected
     assert found["memory_resident_bytes"] > 0
-    assert [get(address, path)[0] for path in ("/healthz", "/other")] == [200, 404]
+    assert [get(api.server, path)[0] for path in ("/healthz", "/other")] == [200, 404]
     api.delete()
-    assert not any("model=" in name for name in scrape())
+    assert not any("model=" in name for name in scrape(api.server))
     taken = run("gradwire-server", "--listen=127.0.0.1:0", f"--http-listen={address}")
     assert (taken.returncode, "--http-listen" in taken.stderr) == (1, True)
 

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support.bundles import BF16, DTYPES, FP16, Buffer, same_bits
+from support.bundles import BF16, DTYPES, FP16, INT8, Buffer, same_bits
 from torch import nn
 
 import gradwire
@@ -41,7 +41,9 @@ def test_random_bundles_cross_chunk_boundaries(client, api):
 
 
 @pytest.mark.parametrize("with_torch", [True, False])
-@pytest.mark.parametrize(("compression", "encoding"), [("fp16", FP16), ("bf16", BF16)])
+@pytest.mark.parametrize(
+    ("compression", "encoding"), [("fp16", FP16), ("bf16", BF16), ("int8", INT8)]
+)
 def test_the_codecs_give_the_servers_bits(
     client, api, monkeypatch, compression, encoding, with_torch
 ):

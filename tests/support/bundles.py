@@ -8,7 +8,7 @@ import torch
 from gradwire.v1 import tensor_pb2 as pb
 
 CHUNK = 2 << 20
-FP16, BF16 = pb.ENCODING_FP16, pb.ENCODING_BF16
+FP16, BF16, INT8 = pb.ENCODING_FP16, pb.ENCODING_BF16, pb.ENCODING_INT8
 DTYPES = {
     getattr(torch, name.removeprefix("DATA_TYPE_").lower()): number
     for name, number in pb.DataType.items()
@@ -38,6 +38,10 @@ def encode(tensor, encoding):
         return raw(tensor.to(torch.bfloat16))
     parts = []
     for block in tensor.float().flatten().split(1024) if tensor.numel() else []:
+        if encoding == INT8:
+            scale = block.abs().max().div(127).clamp(min=2.0**-126)
+            parts += [raw(scale), raw((block / scale).round().to(torch.int8))]
+            continue
         scale = 2.0 ** (math.frexp(block.abs().max().item())[1] - 15)
         parts += [np.float32(scale).tobytes(), raw((block / scale).half())]
     return b"".join(parts)
@@ -80,6 +84,10 @@ def spec(name, *shape, dtype=pb.DATA_TYPE_FLOAT32, **fields):
     return pb.TensorSpec(name=name, dtype=dtype, shape=shape, **fields)
 
 
+def widened(values):
+    return values.float().masked_fill((values == -128) & (values.dtype == torch.int8), torch.nan)
+
+
 def unpack(received):
     """A dict of tensors. The names of a tie share one object."""
     assert [chunk.last for chunk in received] == [False] * (len(received) - 1) + [True]
@@ -98,9 +106,10 @@ def unpack(received):
         if item.alias_of:
             tensors[item.name] = tensors[item.alias_of]
             continue
-        if item.encoding == FP16 and count:
+        if item.encoding in (FP16, INT8) and count:
             sizes = [min(1024, count - first) for first in range(0, count, 1024)]
-            flat = torch.cat([take(1, torch.float32) * take(n, torch.half).float() for n in sizes])
+            kind = torch.half if item.encoding == FP16 else torch.int8
+            flat = torch.cat([take(1, torch.float32) * widened(take(n, kind)) for n in sizes])
         else:
             flat = take(count, torch.bfloat16 if item.encoding == BF16 else dtype)
         tensors[item.name] = flat.to(dtype).reshape(tuple(item.shape))

@@ -47,7 +47,7 @@ TEST(BundleTest, SurvivesAnyChunkSizeAndAnyCuts) {
     while (!writer.done()) {
       ASSERT_FALSE(reader.Finish().ok());
       absl::Cord chunk = writer.Next().value();
-      ASSERT_LE(chunk.size(), std::max(chunk_bytes, kBlockBytes));
+      ASSERT_LE(chunk.size(), std::max(chunk_bytes, kFp16BlockBytes));
       while (!chunk.empty()) {
         const size_t cut = 1 + random() % chunk.size();
         ASSERT_TRUE(reader.Consume(chunk.Subcord(0, cut)).ok());

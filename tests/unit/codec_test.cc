@@ -74,12 +74,54 @@ TEST_P(CodecTest, FiniteValuesStayFiniteAndOthersStayAsTheyAre) {
   }
 }
 
+TEST_P(CodecTest, Int8IsWithinHalfAStepAndMarksWhatIsNotFinite) {
+  std::mt19937 random(5);
+  std::uniform_real_distribution<float> mantissa(-2, 2);
+  for (int exponent = -100; exponent <= 126; ++exponent) {
+    std::vector<float> values(1 + random() % 2100);
+    for (float& value : values) value = std::ldexp(mantissa(random), exponent);
+    const size_t bad = random() % values.size();
+    values[bad] = exponent % 2 == 0 ? NAN : -kInfinite;
+    const std::vector<float> decoded = RoundTrip(Encoding::kInt8, values);
+    for (size_t i = 0; i < values.size(); ++i) {
+      ASSERT_EQ(std::isnan(decoded[i]), i == bad);
+      if (i != bad) {
+        ASSERT_NEAR(decoded[i], values[i], std::ldexp(1.0001 / 127, exponent));
+      }
+    }
+    EXPECT_EQ(PeakMagnitude({DataType::kFloat32, Encoding::kInt8},
+                            Encoded(Encoding::kInt8, values).data() + 1, values.size()),
+              kInfinite);
+  }
+}
+
+TEST_P(CodecTest, ErrorFeedbackSendsInTheEndWhatInt8AloneWouldRoundAway) {
+  const Format format{DataType::kFloat32, Encoding::kInt8};
+  std::vector<float> values(1500, 0.001F);
+  values[0] = values[1024] = 1;
+  std::vector<float> residual(values.size());
+  std::vector<float> decoded(values.size());
+  std::vector<std::byte> wire(format.Bytes(values.size()));
+  double total = 0;
+  for (int step = 0; step < 1000; ++step) {
+    values[7] = step == 500 ? NAN : 0;
+    ASSERT_TRUE(Encode(format, std::as_bytes(std::span(values)).data(), values.size(), wire.data(),
+                       residual.data()));
+    ASSERT_TRUE(Decode(format, wire.data(), values.size(),
+                       std::as_writable_bytes(std::span(decoded)).data()));
+    total += decoded.back();
+  }
+  EXPECT_EQ(RoundTrip(Encoding::kInt8, values).back(), 0);
+  EXPECT_NEAR(total, 1, 1.0 / 254);
+  EXPECT_EQ(decoded[7], 0);
+}
+
 TEST_P(CodecTest, GivesTheSameBitsAsTheBestInstructionSet) {
   std::mt19937 random(3);
   std::vector<float> values = AnyBits(random, 3000);
   std::normal_distribution<float> normal;
   for (int i = 0; i < 50001; ++i) values.push_back(std::ldexp(normal(random), -(i % 44)));
-  for (const Encoding encoding : {Encoding::kFp16, Encoding::kBf16}) {
+  for (const Encoding encoding : {Encoding::kFp16, Encoding::kBf16, Encoding::kInt8}) {
     hwy::SetSupportedTargetsForTest(GetParam());
     const std::vector<std::byte> ours = Encoded(encoding, values);
     hwy::SetSupportedTargetsForTest(0);

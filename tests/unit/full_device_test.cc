@@ -6,6 +6,7 @@
 
 #include "gradwire/error.h"
 #include "server/aggregator/torch_aggregator.h"
+#include "server/reduce/intake.h"
 #include "server/reduce/reducers.h"
 
 namespace gradwire::server {
@@ -46,8 +47,14 @@ class FullDeviceTest : public testing::Test {
                               .reservation = Room(),
                               .table = layout_,
                               .places = {0}};
-    contribution.Stage({0, 0, 1, reinterpret_cast<const std::byte*>(&one)});
-    return Get(trainer_->Contribute(std::move(contribution), Reply::kNone, {})).status();
+    const AnswerFuture answer;
+    const auto seat = [&](Contribution staged) {
+      trainer_->Contribute(std::move(staged), {answer.promise(), Reply::kNone});
+    };
+    Intake intake(std::move(contribution), seat, std::nullopt);
+    intake.Stage({0, 0, 1, reinterpret_cast<const std::byte*>(&one)});
+    intake.Finish();
+    return Get(answer).status();
   }
 
   float Weight() const {

@@ -93,6 +93,9 @@ struct AllReduceOptions {
   // Both ways, unless `reply_encoding` is set.
   Encoding compression = Encoding::kNone;
   std::optional<Encoding> reply_encoding;
+  // With INT8, what is rounded off a tensor is added to the next of its name in this group. Turn it
+  // off unless they are a series, as gradients are.
+  bool error_feedback = true;
 };
 
 struct Snapshot {
@@ -107,7 +110,7 @@ struct Reduced : AllReduceResult {
 // Null if there is none of that name.
 const Tensor* Find(std::span<const Tensor> tensors, std::string_view name);
 
-// One worker's connection to a server. Copies share it, and any thread may call it.
+// One worker's connection to a server, or to shards. Copies share it, and any thread may call it.
 //
 // Calls block. When the connection is lost they reconnect and send again, which never counts
 // anything twice. Tensors are borrowed only until the call returns.
@@ -182,15 +185,23 @@ class Client {
   void Close() const;
 
  private:
-  friend absl::StatusOr<Client> Connect(std::string_view address, const ClientOptions& options);
+  friend absl::StatusOr<Client> Connect(const std::vector<std::string>& shards,
+                                        const ClientOptions& options);
 
-  explicit Client(std::shared_ptr<internal::Connection> connection)
-      : connection_(std::move(connection)) {}
+  explicit Client(std::shared_ptr<internal::Shards> shards) : shards_(std::move(shards)) {}
 
-  std::shared_ptr<internal::Connection> connection_;
+  std::shared_ptr<internal::Shards> shards_;
 };
 
-// `address` is HOST:PORT.
+// `address` is HOST:PORT, or those of shards with commas between.
 absl::StatusOr<Client> Connect(std::string_view address, const ClientOptions& options = {});
+// Every client of a model lists the same shards in the same order.
+absl::StatusOr<Client> Connect(const std::vector<std::string>& shards,
+                               const ClientOptions& options = {});
+// Without this, a list of two would be taken for a string's two ends.
+inline absl::StatusOr<Client> Connect(std::initializer_list<std::string> shards,
+                                      const ClientOptions& options = {}) {
+  return Connect(std::vector(shards), options);
+}
 
 }  // namespace gradwire

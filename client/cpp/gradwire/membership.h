@@ -11,7 +11,8 @@ namespace gradwire {
 
 namespace internal {
 class Connection;
-}
+class Shards;
+}  // namespace internal
 
 // A worker's place in a model or a group, for as long as this lives. Rounds wait for members, and
 // stop waiting for one that dies. After a lost connection it joins again by itself.
@@ -30,9 +31,10 @@ class Membership {
   friend class Client;
   class State;
 
-  explicit Membership(std::unique_ptr<State> state);
+  Membership();
 
-  std::unique_ptr<State> state_;
+  // One for each shard.
+  std::vector<std::unique_ptr<State>> states_;
 };
 
 }  // namespace gradwire

@@ -19,7 +19,8 @@ struct OptimizerOptions {
   // False: settings that the server has already stay, and must agree in all but the groups'
   // numbers, such as learning rates. True: these take their place.
   bool replace = false;
-  // Both ways, unless `reply_encoding` is set.
+  // Both ways, unless `reply_encoding` is set. What INT8 rounds off a gradient is added to the
+  // next.
   Encoding compression = Encoding::kNone;
   std::optional<Encoding> reply_encoding;
   Reply reply = Reply::kWait;

@@ -1,41 +1,118 @@
 from __future__ import annotations
 
-from gradwire import _messages
-from gradwire._connection import Connection
-from gradwire._placement import Destination, Into, NewTensors
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from gradwire import _joined, _messages
+from gradwire._parts import Assembly, cut
+from gradwire._placement import Into, NewTensors
 from gradwire._progress import Progress, meters_for
+from gradwire._shards import GroupMemory, Shards
 from gradwire._tensors import Slot, Tensors, choose_framework, framework_of, new_slot, slots_of
-from gradwire._transport import Spec, Upload
-from gradwire.results import Reduced
+from gradwire._transport import Meter, Source, Spec, Upload
+from gradwire.errors import ConflictError
+from gradwire.results import Outcome, Reduced
 from gradwire.v1 import reduce_pb2
 
+# Each brings the shards that are behind up to those that were ahead. More than one is rare.
+_MOST_CATCH_UPS = 4
 
-def all_reduce(
-    connection: Connection,
-    header: reduce_pb2.AllReduceHeader,
-    tensors: Tensors,
-    into: Tensors | None,
-    encoding: int,
-    progress: Progress,
-) -> Reduced:
-    slots = slots_of(tensors, tie_dicts=False)
-    destination: Destination
-    if into is None:
-        destination = _like(slots)
-    else:
-        targets = slots_of(into, writable=True, tie_dicts=False)
-        destination = Into(targets, fill_all=False)
-    request = reduce_pb2.AllReduceRequest(header=header)
-    sent = slots if header.contributor.weight else []
-    kind = reduce_pb2.AllReduceResponse
-    with meters_for(progress, "up", "down") as (up, down):
-        upload = Upload(request, sent, encoding, up)
-        response = connection.retry(
-            lambda: connection.exchange("Reduce/AllReduce", upload, kind, destination.place, down)
+
+@dataclasses.dataclass
+class AllReduce:
+    """One call."""
+
+    shards: Shards
+    header: reduce_pb2.AllReduceHeader
+    memory: GroupMemory
+    encoding: int
+    error_feedback: bool
+
+    def run(self, tensors: Tensors, into: Tensors | None, progress: Progress) -> Reduced:
+        shards, header = self.shards, self.header
+        slots = slots_of(tensors, tie_dicts=False)
+        targets = None if into is None else slots_of(into, writable=True, tie_dicts=False)
+        destination = _like(slots) if targets is None else Into(targets, fill_all=False)
+        self._assembly = Assembly(destination, len(shards))
+        # A tag says which round is meant. Without one, only their numbers tie shards' rounds.
+        counts_rounds = shards.several and not header.tag
+        header.after_round = self.memory.last_round if counts_rounds else 0
+        sent = slots if header.contributor.weight else []
+        fed_back = self.encoding if self.error_feedback else 0
+
+        def contribute(shard: int) -> dict[str, Any]:
+            with self.memory.residuals.fed_into(cut(sent, shard, len(shards)), fed_back) as parts:
+                return self._exchange(shard, header, parts, ups[shard], downs[shard])
+
+        with meters_for(progress, "up", "down") as (up, down):
+            ups, downs = _joined.meters(up, len(shards)), _joined.meters(down, len(shards))
+            results = shards.each(contribute)
+        if counts_rounds:
+            self._bring_level(results)
+        skipped = any(
+            each["outcome"] is Outcome.SKIPPED or each["round"].total_weight == 0
+            for each in results
         )
-    reduced = Reduced(destination.tensors or {})
-    vars(reduced).update(_messages.fields_of(response.result))
-    return reduced
+        if not skipped:
+            self._assembly.check_same_tensors("their results")
+        reduced = Reduced({} if skipped else destination.tensors or {})
+        vars(reduced).update(_joined.result(results))
+        return reduced
+
+    def _exchange(
+        self,
+        shard: int,
+        header: reduce_pb2.AllReduceHeader,
+        parts: Sequence[Source] = (),
+        up: Meter | None = None,
+        down: Meter | None = None,
+    ) -> dict[str, Any]:
+        request = reduce_pb2.AllReduceRequest(header=header)
+        request.header.group = self.shards.name_on(shard, header.group)
+        upload = Upload(request, parts, self.encoding, up, overlap=header.round.overlap)
+        connection, place = self.shards[shard], self._assembly.placement(shard)
+        kind = reduce_pb2.AllReduceResponse
+        response = connection.retry(
+            lambda: connection.exchange("Reduce/AllReduce", upload, kind, place, down)
+        )
+        return _messages.fields_of(response.result)
+
+    def _bring_level(self, results: list[dict[str, Any]]) -> None:
+        """A worker who comes as a round closes may be in it on one shard and miss it on another.
+
+        It then takes an empty seat in the later round on the others too.
+        """
+        numbers = [result["round"].number for result in results]
+        empty = self.header
+        empty.contributor.weight = 0
+
+        def catch_up(shard: int) -> None:
+            if numbers[shard] > empty.after_round:
+                return
+            later = self._exchange(shard, empty)["round"]
+            numbers[shard] = later.number
+            if later.total_weight > 0:
+                results[shard]["round"] = later
+            # If all were behind alike, as after a shard's restart, the earlier result stands.
+            elif later.workers != results[shard]["round"].workers:
+                raise self._out_of_step()
+
+        for _ in range(_MOST_CATCH_UPS + 1):
+            self.memory.last_round = max(numbers)
+            if min(numbers) == max(numbers):
+                return
+            empty.after_round = max(numbers) - 1
+            empty.contributor.request_id = self.shards[0].request_id(None)
+            self.shards.each(catch_up)
+        raise self._out_of_step()
+
+    def _out_of_step(self) -> ConflictError:
+        return ConflictError(
+            f"the shards of group {self.header.group!r} gave the results of different rounds: try "
+            "again, or give each round a tag",
+            "SHARDS_DIFFER",
+        )
 
 
 def _like(slots: list[Slot]) -> NewTensors:

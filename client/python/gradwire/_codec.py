@@ -16,14 +16,17 @@ from gradwire.v1 import tensor_pb2
 
 Array = NDArray[Any]
 
-_BLOCK = 1024
+BLOCK = 1024
 # Elements at a time: few enough that each pass finds them in the cache.
-_BATCH = 128 * _BLOCK
+_BATCH = 128 * BLOCK
 _WIDE: dict[int, Any] = {
     tensor_pb2.DATA_TYPE_FLOAT32: np.float32,
     tensor_pb2.DATA_TYPE_FLOAT64: np.float64,
 }
 _TOP_EXPONENT = 254
+_LARGEST_INT8 = np.float32(127)
+_INT8_NOT_FINITE = -128
+_SMALLEST_SCALE = np.finfo(np.float32).smallest_normal
 _LARGEST_BF16 = np.uint32(0x7F7F0000).view(np.float32)
 
 
@@ -32,11 +35,15 @@ def encoding_for(spec: Spec, asked: int) -> int:
 
 
 def encoded_size(encoding: int, count: int) -> int:
-    scales = math.ceil(count / _BLOCK) if encoding == tensor_pb2.ENCODING_FP16 else 0
-    return 2 * count + 4 * scales
+    scales = 0 if encoding == tensor_pb2.ENCODING_BF16 else math.ceil(count / BLOCK)
+    return (1 if encoding == tensor_pb2.ENCODING_INT8 else 2) * count + 4 * scales
 
 
-def encode(spec: Spec, encoding: int, plain: memoryview) -> Iterator[memoryview]:
+def encode(
+    spec: Spec, encoding: int, plain: memoryview, residual: Array | None = None
+) -> Iterator[memoryview]:
+    """In INT8, `residual` is added to the values, and gets what rounding then took."""
+    owed = None if residual is None else _batches(residual)
     for rows in _batches(np.frombuffer(plain, _WIDE[spec.dtype])):
         with np.errstate(all="ignore"):
             floats = rows.astype(np.float32, copy=False)
@@ -46,7 +53,10 @@ def encode(spec: Spec, encoding: int, plain: memoryview) -> Iterator[memoryview]
                     "would make infinite: send it with no compression",
                     "NOT_ENCODABLE",
                 )
-            wire = _to_fp16(floats) if encoding == tensor_pb2.ENCODING_FP16 else _to_bf16(floats)
+            if encoding == tensor_pb2.ENCODING_INT8:
+                wire = _to_int8(floats, next(owed) if owed else None)
+            else:
+                wire = (_to_fp16 if encoding == tensor_pb2.ENCODING_FP16 else _to_bf16)(floats)
         yield wire.reshape(-1).view(np.uint8).data
 
 
@@ -54,22 +64,24 @@ def decode(spec: Spec, encoding: int, take: Callable[[int], memoryview], plain: 
     """`take` gives the next so many bytes of the wire."""
     for rows in _batches(np.frombuffer(plain, _WIDE[spec.dtype])):
         encoded = take(encoded_size(encoding, rows.size))
-        wire = np.frombuffer(encoded, np.uint16).reshape(len(rows), -1)
+        wire = np.frombuffer(encoded, np.uint8).reshape(len(rows), -1)
         floats = rows if rows.dtype == np.float32 else np.empty(rows.shape, np.float32)
         with np.errstate(all="ignore"):
             if encoding == tensor_pb2.ENCODING_FP16:
-                _from_fp16(wire.copy(), floats)
+                _from_fp16(wire.view(np.uint16).copy(), floats)
+            elif encoding == tensor_pb2.ENCODING_INT8:
+                _from_int8(wire.view(np.int8), floats)
             else:
-                np.left_shift(wire, 16, out=floats.view(np.uint32), dtype=np.uint32)
+                np.left_shift(wire.view(np.uint16), 16, out=floats.view(np.uint32), dtype=np.uint32)
             if floats is not rows:
                 rows[:] = floats
 
 
 def _batches(values: Array) -> Iterator[Array]:
     """The values with a block in each row. A short last block comes alone."""
-    whole = len(values) - len(values) % _BLOCK
+    whole = len(values) - len(values) % BLOCK
     for first in range(0, whole, _BATCH):
-        yield values[first : min(first + _BATCH, whole)].reshape(-1, _BLOCK)
+        yield values[first : min(first + _BATCH, whole)].reshape(-1, BLOCK)
     if whole < len(values):
         yield values[None, whole:]
 
@@ -96,6 +108,38 @@ def _to_fp16(rows: Array) -> Array:
 def _from_fp16(wire: Array, rows: Array) -> None:
     _convert(wire[:, 2:].view(np.float16), rows)
     _multiply(rows, wire[:, :2].view(np.float32), rows)
+
+
+def _to_int8(rows: Array, residual: Array | None) -> Array:
+    values = rows if residual is None else np.add(rows, residual, out=residual)
+    steps = np.abs(values)
+    peaks = steps.view(np.int32).max(axis=1, keepdims=True).view(np.float32)
+    marked = None
+    if not np.isfinite(peaks).all():
+        # What is owed must not take a finite value to infinity.
+        values = np.where(np.isfinite(values), values, rows)
+        marked = ~np.isfinite(values)
+        values[marked] = 0
+        peaks = np.abs(values).max(axis=1, keepdims=True)
+    scales = np.maximum(peaks / _LARGEST_INT8, _SMALLEST_SCALE)
+    # The quotient may have been rounded up.
+    np.nextafter(scales, 0, out=scales, where=np.isinf(scales * _LARGEST_INT8))
+    np.rint(np.multiply(values, 1 / scales, out=steps), out=steps)
+    wire = np.empty((len(rows), 4 + rows.shape[1]), np.int8)
+    wire[:, :4] = scales.view(np.int8)
+    wire[:, 4:] = steps
+    if marked is not None:
+        wire[:, 4:][marked] = _INT8_NOT_FINITE
+    if residual is not None:
+        np.subtract(values, np.multiply(steps, scales, out=steps), out=residual)
+    return wire
+
+
+def _from_int8(wire: Array, rows: Array) -> None:
+    steps = wire[:, 4:]
+    np.multiply(steps, wire[:, :4].copy().view(np.float32), out=rows)
+    if steps.min() == _INT8_NOT_FINITE:
+        rows[steps == _INT8_NOT_FINITE] = np.nan
 
 
 def _to_bf16(rows: Array) -> Array:

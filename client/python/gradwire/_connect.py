@@ -1,19 +1,25 @@
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import secrets
 import socket
+import time
+from collections.abc import Sequence
 
 from gradwire import _messages, _process
 from gradwire._connection import Connection, Settings
+from gradwire._shards import Shards
 from gradwire.client import Client
 from gradwire.errors import InvalidArgumentError
 from gradwire.tls import FilePath, Tls
 
+_MAX_SHARDS = 256
+
 
 def connect(
-    address: str | None = None,
+    address: str | Sequence[str] | None = None,
     *,
     worker: str | None = None,
     token: str | None = None,
@@ -24,6 +30,8 @@ def connect(
     keep_freed_memory: bool = True,
 ) -> Client:
     """Connects to the server at "HOST:PORT": by default $GRADWIRE_SERVER, or 127.0.0.1:50051.
+
+    A list, or a string with commas, names shards. Every client of a model gives the same order.
 
     worker: This worker's name. Rounds are summed in name order, so fixed names give repeatable
         bits. By default the host's name, the process id and a random part.
@@ -38,27 +46,52 @@ def connect(
     """
     if address is None:
         address = os.environ.get("GRADWIRE_SERVER") or "127.0.0.1:50051"
-    if not isinstance(address, str) or not re.fullmatch(r"(?!https?:)\S+:\S+", address.strip()):
-        raise _messages.invalid(
-            f"the server's address, {address!r}, is not HOST:PORT, such as '127.0.0.1:50051'"
-        )
+    addresses = _addresses(address)
     settings = Settings(
-        address.strip(),
+        "",
         _worker_name(worker),
         _messages.seconds("retry_timeout", retry_timeout),
         _messages.seconds("keepalive", keepalive),
         _tls(tls),
         _token(token),
     )
-    connection = Connection(settings)
+    shards = Shards(Connection(dataclasses.replace(settings, address=each)) for each in addresses)
     if keep_freed_memory:
         _process.keep_freed_memory()
     try:
-        connection.await_server(_messages.seconds("connect_timeout", connect_timeout))
+        deadline = time.monotonic() + (
+            timeout := _messages.seconds("connect_timeout", connect_timeout)
+        )
+        for connection in shards:
+            connection.await_server(timeout)
+            timeout = max(round(deadline - time.monotonic()), 1)
     except BaseException:
-        connection.close()
+        shards.close()
         raise
-    return Client(connection)
+    return Client(shards)
+
+
+def _addresses(given: object) -> list[str]:
+    listed = (
+        [each for each in given.split(",") if each.strip()] if isinstance(given, str) else given
+    )
+    if not isinstance(listed, list | tuple) or not 0 < len(listed) <= _MAX_SHARDS:
+        raise _messages.invalid(
+            f"the server's address cannot be {given!r}: give HOST:PORT, or a list of those of up "
+            f"to {_MAX_SHARDS} shards"
+        )
+    addresses: list[str] = []
+    for each in listed:
+        if not isinstance(each, str) or not re.fullmatch(
+            r"(?!https?:)[^\s,]+:[^\s,]+", each.strip()
+        ):
+            raise _messages.invalid(
+                f"the server's address, {each!r}, is not HOST:PORT, such as '127.0.0.1:50051'"
+            )
+        if each.strip() in addresses:
+            raise _messages.invalid(f"{each!r} is listed twice: give each shard its own server")
+        addresses.append(each.strip())
+    return addresses
 
 
 def _tls(given: bool | FilePath | Tls | None) -> Tls | None:

@@ -62,6 +62,41 @@ class Settings:
     token: str = dataclasses.field(repr=False)
 
 
+class Scope:
+    """Calls that can be ended together: those that threads make while they have entered it."""
+
+    _entered = threading.local()
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self._streams: list[Stream] = []
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        outer, self._entered.scope = self.current(), self
+        try:
+            yield
+        finally:
+            self._entered.scope = outer
+
+    @classmethod
+    def current(cls) -> Scope | None:
+        return getattr(cls._entered, "scope", None)
+
+    @classmethod
+    def track(cls, stream: Stream) -> Stream:
+        if scope := cls.current():
+            scope._streams.append(stream)
+            if scope.cancelled:
+                stream.close()
+        return stream
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        for stream in self._streams[:]:
+            stream.close()
+
+
 class Connection:
     """Thread-safe."""
 
@@ -112,14 +147,15 @@ class Connection:
 
     def check_open(self) -> None:
         _process.check_not_forked()
-        if self.closed.is_set():
+        if self.closed.is_set() or ((scope := Scope.current()) and scope.cancelled):
             raise errors.ClosedError("the client is closed: call gradwire.connect again") from None
 
     def open(self, method: str, upload: Upload | None = None) -> Stream:
         """A call that sends `upload` and no more, or one that stays open."""
         self.check_open()
         try:
-            return self._transport.call(method, upload) if upload else self._transport.open(method)
+            transport = self._transport
+            return Scope.track(transport.call(method, upload) if upload else transport.open(method))
         except ValueError:
             self.check_open()
             raise
@@ -136,8 +172,9 @@ class Connection:
         with contextlib.closing(self.open(method, upload)) as stream:
             return expect(stream.receive(kind, place, meter))
 
-    def retry(self, attempt: Callable[[], T]) -> T:
-        retries = Retries(self)
+    def retry(self, attempt: Callable[[], T], server: str = "") -> T:
+        """`server` is what an error says was lost, if that need not be this one."""
+        retries = Retries(self, server)
         while True:
             try:
                 return attempt()
@@ -185,8 +222,9 @@ class Connection:
 class Retries:
     """Decides whether a failed attempt is made again, and waits before it is."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, server: str = "") -> None:
         self._connection = connection
+        self._server = server or f"the server at {connection.address}"
         self._failing_since: float | None = None
         self._pause = _FIRST_PAUSE
         self._started = time.monotonic()
@@ -206,7 +244,7 @@ class Retries:
             if error.reason:
                 raise error
             raise errors.UnavailableError(
-                f"lost the server at {self._connection.address}, and it was not back within "
+                f"lost {self._server}, and it was not back within "
                 f"{timeout:g} s: check that it is running ({error})"
             ) from None
         # Jitter, so that workers who lost the server together do not return together. It leaves

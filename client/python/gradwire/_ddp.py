@@ -61,7 +61,8 @@ class _Buckets:
                 filled.synchronize()
             result = self._average_in_place(tensors)
             # As with DDP's own all-reduce, every worker's GradScaler must see an overflow.
-            if not result.round or result.round.total_weight < len(result.workers):
+            closed = result.round
+            if not closed or closed.partial_workers or closed.total_weight < len(closed.workers):
                 buffer.fill_(math.nan)
 
         self._pending.append(concurrent.futures.Future())

@@ -9,17 +9,18 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gradwire._transport import Spec
+from gradwire._transport import Part, Spec
 from gradwire.errors import InvalidArgumentError
 from gradwire.v1 import tensor_pb2
 
 CHUNK_BYTES = 2 << 20
+OVERLAP_CHUNK_BYTES = 512 << 10
 _SPEC_BYTES = 1 << 20
 _VARINT, _FIXED64, _BYTES = 0, 1, 2
 _DATA = tensor_pb2.TensorChunk.DATA_FIELD_NUMBER
 _LAST = tensor_pb2.TensorChunk.LAST_FIELD_NUMBER
 # Training sends and gets the same few lists of specs at every step.
-_REMEMBERED_LISTS = 16
+_REMEMBERED_LISTS = 64
 
 Piece = bytes | memoryview
 
@@ -42,7 +43,10 @@ def pack_specs(specs: tuple[Spec, ...], encodings: tuple[int, ...]) -> list[byte
     """One TensorChunk's `tensors` after another."""
     lists = [bytearray()]
     for spec, encoding in zip(specs, encodings, strict=True):
-        chunk = tensor_pb2.TensorChunk(tensors=[{**spec._asdict(), "encoding": encoding}])
+        part = spec.part._asdict() if spec.part else None
+        chunk = tensor_pb2.TensorChunk(
+            tensors=[{**spec._asdict(), "encoding": encoding, "part": part}]
+        )
         packed = chunk.SerializeToString()
         if len(packed) > _SPEC_BYTES:
             raise InvalidArgumentError(
@@ -57,12 +61,18 @@ def pack_specs(specs: tuple[Spec, ...], encodings: tuple[int, ...]) -> list[byte
 @functools.lru_cache(_REMEMBERED_LISTS)
 def unpack_specs(packed: bytes) -> tuple[tuple[Spec, ...], tuple[int, ...]]:
     tensors = tensor_pb2.TensorChunk.FromString(packed).tensors
-    specs = (Spec(t.name, t.dtype, tuple(t.shape), t.alias_of, t.is_buffer) for t in tensors)
+    specs = (
+        Spec(t.name, t.dtype, tuple(t.shape), t.alias_of, t.is_buffer, _part(t)) for t in tensors
+    )
     return tuple(specs), tuple(tensor.encoding for tensor in tensors)
 
 
+def _part(spec: tensor_pb2.TensorSpec) -> Part | None:
+    return Part(tuple(spec.part.shape), spec.part.first_element) if spec.HasField("part") else None
+
+
 def frames(
-    header: bytes, chunk_field: int, spec_lists: list[bytes], pieces: Iterable[Piece]
+    header: bytes, chunk_field: int, spec_lists: list[bytes], pieces: Iterable[Piece], most: int
 ) -> Iterator[Frame]:
     """A bundle's messages, the first with `header`."""
     for specs in spec_lists[:-1]:
@@ -71,10 +81,10 @@ def frames(
     specs, size = spec_lists[-1], 0
     data: list[Piece] = []
     for piece in pieces:
-        while size + len(piece) > CHUNK_BYTES:
-            data.append(piece[: CHUNK_BYTES - size])
-            piece = piece[CHUNK_BYTES - size :]
-            yield _frame(header, chunk_field, specs, data, CHUNK_BYTES, last=False)
+        while size + len(piece) > most:
+            data.append(piece[: most - size])
+            piece = piece[most - size :]
+            yield _frame(header, chunk_field, specs, data, most, last=False)
             header, specs, data, size = b"", b"", [], 0
         data.append(piece)
         size += len(piece)

@@ -15,7 +15,7 @@ from google.protobuf.message import Message
 
 from gradwire import _codec, _framing, _process
 from gradwire._dtypes import size_in_bytes
-from gradwire._transport import Meter, Placement, Response, Spec, Target, Upload
+from gradwire._transport import Encoded, Meter, Placement, Response, Spec, Target, Upload
 from gradwire.errors import Error, UnavailableError
 
 _PREFIX = "/gradwire.v1."
@@ -81,12 +81,22 @@ class _Stream:
         self._call = _process.keep_from_children(call)
         self._translate = translate
         self._outbox = outbox or _Outbox()
+        self._peeked: list[bytes] = []
 
     def send(self, upload: Upload) -> None:
         self._outbox.put(_frames(upload))
 
     def end_sending(self) -> None:
         self._outbox.put(None)
+
+    def peek(self, kind: type[Response]) -> Response | None:
+        if (message := self._next()) is None:
+            return None
+        self._peeked.append(message)
+        response = kind()
+        if _Inbox(response, message, self._next).has_bundle:
+            getattr(response, "chunk").last = True  # noqa: B009
+        return response
 
     def receive(
         self, kind: type[Response], place: Placement[Response] | None, meter: Meter | None = None
@@ -109,6 +119,8 @@ class _Stream:
             self._outbox.put(None)
 
     def _next(self) -> bytes | None:
+        if self._peeked:
+            return self._peeked.pop()
         try:
             message: bytes | None = next(self._call, None)
             return message
@@ -127,7 +139,7 @@ def _wire_size(spec: Spec, encoding: int) -> int:
 
 
 def _frames(upload: Upload) -> Iterator[_framing.Frame]:
-    request, tensors, asked, meter, preface = upload
+    request, tensors, asked, meter, preface, overlap = upload
     for message in preface:
         yield _framing.Frame(message.SerializeToString(), 0, last=False)
     header = request.SerializeToString()
@@ -141,14 +153,17 @@ def _frames(upload: Upload) -> Iterator[_framing.Frame]:
         for tensor, spec, encoding in zip(tensors, specs, encodings, strict=True):
             if spec.alias_of or 0 in spec.shape:
                 continue
-            if encoding:
-                yield from _codec.encode(spec, encoding, tensor.read())
-            else:
+            if not encoding:
                 yield tensor.read()
+            elif isinstance(tensor, Encoded):
+                yield from tensor.encoded()
+            else:
+                yield from _codec.encode(spec, encoding, tensor.read())
 
     spec_lists = _framing.pack_specs(specs, encodings)
     done, total = 0, sum(map(_wire_size, specs, encodings)) if meter else 0
-    for frame in _framing.frames(header, _chunk_field(request), spec_lists, pieces()):
+    size = _framing.OVERLAP_CHUNK_BYTES if overlap else _framing.CHUNK_BYTES
+    for frame in _framing.frames(header, _chunk_field(request), spec_lists, pieces(), size):
         if meter:
             meter(done := done + frame.size, total)
         yield frame
@@ -186,7 +201,10 @@ class _Inbox:
             self._report = lambda: meter(self._received, total)
             self._report()
         for spec, encoding, target in zip(specs, encodings, targets, strict=True):
-            if target is None or 0 in spec.shape:
+            if spec.alias_of or 0 in spec.shape:
+                continue
+            if target is None:
+                self._take(_wire_size(spec, encoding))
                 continue
             memory = target.open()
             if encoding:

@@ -21,7 +21,7 @@ from gradwire.v1 import reduce_pb2, tensor_pb2
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
-Compression = Literal["none", "fp16", "bf16"] | None
+Compression = Literal["none", "fp16", "bf16", "int8"] | None
 Reply = Literal["wait", "latest", "none"]
 
 _CENTURY = 100 * 365 * 86400
@@ -29,6 +29,7 @@ _ENCODINGS = {
     "none": tensor_pb2.ENCODING_UNSPECIFIED,
     "fp16": tensor_pb2.ENCODING_FP16,
     "bf16": tensor_pb2.ENCODING_BF16,
+    "int8": tensor_pb2.ENCODING_INT8,
 }
 _REPLIES = {
     "wait": reduce_pb2.REPLY_UNSPECIFIED,
@@ -122,12 +123,17 @@ def version(value: results.Version | int | None) -> tensor_pb2.Version | None:
 
 
 def round_policy(
-    workers: int | None, min_workers: int | None, timeout: float | None, sum: bool
+    workers: int | None, min_workers: int | None, timeout: float | None, sum: bool, overlap: bool
 ) -> reduce_pb2.RoundPolicy:
     workers, min_workers = count("workers", workers), count("min_workers", min_workers)
     timeout_message = duration("timeout", timeout)
     return build(
-        reduce_pb2.RoundPolicy, size=workers, min_size=min_workers, timeout=timeout_message, sum=sum
+        reduce_pb2.RoundPolicy,
+        size=workers,
+        min_size=min_workers,
+        timeout=timeout_message,
+        sum=sum,
+        overlap=overlap,
     )
 
 

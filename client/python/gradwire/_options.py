@@ -16,6 +16,7 @@ class TrainingOptions(TypedDict, total=False):
     min_workers: int | None
     timeout: float | None
     sum: bool
+    overlap: bool
     max_staleness: int | None
     clip_norm: float | None
     max_steps: int | None

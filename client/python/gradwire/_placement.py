@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -35,7 +36,8 @@ class NewTensors(Destination):
     """The names of a tie share one object."""
 
     def __init__(self, allocate: Callable[[Spec], Slot]) -> None:
-        self._allocate = allocate
+        # Shards may list the same tensors in different orders.
+        self._allocate = functools.cache(allocate)
 
     def _place(self, specs: tuple[Spec, ...], tensors: dict[str, Any]) -> Sequence[Target | None]:
         slots = [None if spec.alias_of else self._allocate(spec) for spec in specs]
@@ -90,6 +92,9 @@ class _Both:
 
     def __init__(self, first: Target, second: Target) -> None:
         self._first, self._second = first, second
+
+    def part(self, first: int, stop: int) -> Target:
+        return _Both(self._first.part(first, stop), self._second.part(first, stop))
 
     def open(self) -> memoryview:
         return self._first.open()

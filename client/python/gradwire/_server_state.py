@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from gradwire import _messages
-from gradwire._connection import Connection
+from gradwire._parts import Assembly, cut
 from gradwire._placement import NewTensors
+from gradwire._pull import model_replaced
+from gradwire._shards import Shards
 from gradwire._tensors import new_slot, slots_of
-from gradwire._transport import Upload
-from gradwire._weights import model_replaced
+from gradwire._transport import Spec, Upload
 from gradwire.results import ModelInfo
 from gradwire.v1 import reduce_pb2
 
@@ -21,18 +22,25 @@ MASTER_WEIGHTS = "master_weights"
 
 
 def fetch(
-    connection: Connection, model: ModelInfo, module: torch.nn.Module, local: torch.optim.Optimizer
+    shards: Shards, model: ModelInfo, module: torch.nn.Module, local: torch.optim.Optimizer
 ) -> dict[str, Any]:
-    upload = Upload(reduce_pb2.GetOptimizerStateRequest(model=model.name))
-    found, kind = (
-        NewTensors(lambda spec: new_slot(spec, "torch")),
-        reduce_pb2.GetOptimizerStateResponse,
-    )
-    response = connection.retry(
-        lambda: connection.exchange("Reduce/GetOptimizerState", upload, kind, found.place)
-    )
-    if response.model.id != model.id:
+    found = NewTensors(lambda spec: new_slot(spec, "torch"))
+    assembly, kind = Assembly(found, len(shards)), reduce_pb2.GetOptimizerStateResponse
+
+    def fetch_part(shard: int) -> ModelInfo:
+        connection, place = shards[shard], assembly.placement(shard)
+        upload = Upload(
+            reduce_pb2.GetOptimizerStateRequest(model=shards.name_on(shard, model.name))
+        )
+        response = connection.retry(
+            lambda: connection.exchange("Reduce/GetOptimizerState", upload, kind, place)
+        )
+        part: ModelInfo = _messages.result_of(response.model)
+        return part
+
+    if shards.at_one_version(fetch_part).id != model.id:
         raise model_replaced(model.name)
+    assembly.check_same_tensors("their optimizer state")
     numbers = {name: number for number, (name, _) in enumerate(_parameters(module, local))}
     saved: dict[str, Any] = {"state": {}, "param_groups": local.state_dict()["param_groups"]}
     for name, value in (found.tensors or {}).items():
@@ -46,7 +54,7 @@ def fetch(
 
 
 def send(
-    connection: Connection,
+    shards: Shards,
     model: ModelInfo,
     module: torch.nn.Module,
     local: torch.optim.Optimizer,
@@ -72,16 +80,29 @@ def send(
             if value is not None:
                 dtype = torch.int64 if key == "step" else wide
                 tensors[f"{key}/{name}"] = torch.as_tensor(value).to(dtype)
-    header = reduce_pb2.SetOptimizerStateHeader(
-        model=model.name, expected=_messages.version(model.version)
-    )
-    upload = Upload(
-        reduce_pb2.SetOptimizerStateRequest(header=header), slots_of(tensors, tie_dicts=False)
-    )
-    kind = reduce_pb2.SetOptimizerStateResponse
-    return connection.retry(
-        lambda: connection.exchange("Reduce/SetOptimizerState", upload, kind)
-    ).accepted
+    slots, kind = slots_of(tensors, tie_dicts=False), reduce_pb2.SetOptimizerStateResponse
+
+    def send_part(shard: int) -> bool:
+        header = reduce_pb2.SetOptimizerStateHeader(
+            model=shards.name_on(shard, model.name),
+            expected=shards.version_on(shard, model.version),
+        )
+        parts = cut(slots, shard, len(shards), _parameter_of)
+        upload, connection = (
+            Upload(reduce_pb2.SetOptimizerStateRequest(header=header), parts),
+            shards[shard],
+        )
+        return connection.retry(
+            lambda: connection.exchange("Reduce/SetOptimizerState", upload, kind)
+        ).accepted
+
+    return all(shards.each(send_part))
+
+
+def _parameter_of(state: Spec) -> str | None:
+    """None for a step count, which every shard keeps."""
+    key, parameter = state.name.split("/", 1)
+    return None if key == "step" else parameter
 
 
 def _parameters(module: torch.nn.Module, local: torch.optim.Optimizer) -> list[tuple[str, Any]]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import math
 import sys
-from collections.abc import Hashable, Mapping
+import threading
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
 from gradwire import _dtypes, _messages
-from gradwire._transport import Source, Spec, Target
+from gradwire._transport import Divisible, Spec, Target
 from gradwire.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -20,9 +23,11 @@ Tensors: TypeAlias = "torch.nn.Module | Mapping[str, Any]"
 Framework = Literal["torch", "numpy"]
 
 
-class Slot(Source, Target, Protocol):
+class Slot(Divisible, Target, Protocol):
     spec: Spec
     value: Any
+
+    def part(self, first: int, stop: int) -> Slot: ...
 
     def identity(self) -> Hashable:
         """Equal for two views of the same elements, which are tied."""
@@ -37,6 +42,12 @@ class ArraySlot:
     def identity(self) -> Hashable:
         return self.value.ctypes.data, self.value.strides, self.value.shape, self.value.dtype
 
+    def part(self, first: int, stop: int) -> Slot:
+        slot_of = functools.partial(ArraySlot, self.spec.name)
+        if self.value.flags.c_contiguous:
+            return slot_of(self.value.reshape(-1)[first:stop])
+        return ScatteredRun(slot_of, self.value, first, stop)
+
     def read(self) -> memoryview:
         plain = np.ascontiguousarray(self.value, self.value.dtype.newbyteorder("="))
         return plain.reshape(-1).view(np.uint8).data
@@ -48,6 +59,37 @@ class ArraySlot:
         if not (self.value.flags.c_contiguous and self.value.dtype.isnative):
             plain = np.frombuffer(memory, self.value.dtype.newbyteorder("="))
             self.value[...] = plain.reshape(self.spec.shape)
+
+
+class ScatteredRun:
+    """A run of the elements of a tensor that is not contiguous, by way of the rows it touches."""
+
+    # Neighbouring runs may share a row.
+    _lock = threading.Lock()
+
+    def __init__(self, slot_of: Callable[[Any], Slot], value: Any, first: int, stop: int) -> None:
+        row = math.prod(value.shape[1:])
+        self._slot_of, self._first = slot_of, first % row
+        self._rows = slot_of(value[first // row : -(-stop // row)])
+        self.value, self.identity = self._rows.value, self._rows.identity
+        self.spec = self._rows.spec._replace(shape=(stop - first,))
+        start = _dtypes.size_in_bytes(self.spec._replace(shape=(self._first,)))
+        self._bytes = slice(start, start + _dtypes.size_in_bytes(self.spec))
+
+    def part(self, first: int, stop: int) -> Slot:
+        return ScatteredRun(self._slot_of, self.value, self._first + first, self._first + stop)
+
+    def read(self) -> memoryview:
+        return self._rows.read()[self._bytes]
+
+    def open(self) -> memoryview:
+        return memoryview(bytearray(self._bytes.stop - self._bytes.start))
+
+    def commit(self, memory: memoryview) -> None:
+        with self._lock:
+            rows = self._rows.read()
+            rows[self._bytes] = memory
+            self._rows.commit(rows)
 
 
 def slots_of(tensors: Tensors, *, writable: bool = False, tie_dicts: bool = True) -> list[Slot]:

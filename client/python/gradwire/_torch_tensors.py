@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
 from gradwire import _dtypes
-from gradwire._tensors import Slot
-from gradwire._transport import Source, Spec
+from gradwire._tensors import ScatteredRun, Slot
+from gradwire._transport import Divisible, Source, Spec
 from gradwire.errors import InvalidArgumentError
 
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
@@ -28,6 +29,9 @@ class TorchSlot:
         value = self.value
         flags = value.dtype, value.device, value.is_conj(), value.is_neg()
         return value.data_ptr(), self.spec.shape, value.stride(), flags
+
+    def part(self, first: int, stop: int) -> Slot:
+        return part_of(self.spec.name, self.value, first, stop)
 
     def read(self) -> memoryview:
         return self._in_place or _memory_of(self._new_plain().copy_(self.value.detach()))
@@ -54,12 +58,21 @@ class Gradient:
     def __init__(self, spec: Spec, value: torch.Tensor) -> None:
         self.spec, self._value = spec, value
 
+    def part(self, first: int, stop: int) -> Source:
+        return part_of(self.spec.name, self._value, first, stop)
+
     def read(self) -> memoryview:
         value = self._value
         return _memory_of(value) if _is_plain(value) else TorchSlot(self.spec.name, value).read()
 
 
-def gradient_of(parameter: Slot) -> Source | None:
+def part_of(name: str, value: torch.Tensor, first: int, stop: int) -> Slot:
+    if value.is_contiguous():
+        return TorchSlot(name, value.detach().view(-1)[first:stop])
+    return ScatteredRun(functools.partial(TorchSlot, name), value.detach(), first, stop)
+
+
+def gradient_of(parameter: Slot) -> Divisible | None:
     value = parameter.value
     if (gradient := value.grad) is None:
         return None

@@ -9,14 +9,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from gradwire import _dtypes, _messages, _server_state, _settings, _weights
-from gradwire._connection import Connection, expect
+from gradwire import _dtypes, _joined, _messages, _pull, _server_state, _settings, _weights
+from gradwire._connection import Connection, Scope, expect
+from gradwire._feedback import Residuals
 from gradwire._options import TrainingOptions
+from gradwire._parts import Assembly, cut
 from gradwire._placement import Into
 from gradwire._progress import Progress, meters_for
+from gradwire._shards import Shards
 from gradwire._tensors import Slot, slots_of
 from gradwire._torch_tensors import fingerprint
-from gradwire._transport import Meter, Source, Stream, Upload
+from gradwire._transport import Divisible, Meter, Placement, Stream, Upload
 from gradwire.errors import ConflictError, NotFoundError
 from gradwire.membership import Membership
 from gradwire.results import ModelInfo, StepResult, Version
@@ -30,7 +33,7 @@ class Trainee:
 
     def __init__(
         self,
-        connection: Connection,
+        shards: Shards,
         name: str,
         module: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
@@ -41,7 +44,8 @@ class Trainee:
             raise TypeError(f"there is no keyword {min(unknown)!r}: the options are {known}")
         optimizer = optimizer._optimizer if isinstance(optimizer, Trainee) else optimizer
         _settings.check_supported(module, optimizer)
-        self._connection = connection
+        self._shards = shards
+        self._residuals = Residuals()
         self._module = module
         self._optimizer: torch.optim.Optimizer = optimizer
         self._stepped: set[str] = set()
@@ -56,17 +60,15 @@ class Trainee:
         self._fingerprint: list[object] | None = None
         training = self._training(slots)
         # Before the pull, so that an elastic round cannot leave this worker behind from the start.
-        self._membership = Membership(connection, model=name, group=None)
-        self._call = _StepCall(connection)
-        self._leave = weakref.finalize(self, _leave, self._membership, self._call)
+        self._membership = Membership(shards, name, "model")
+        self._calls = [_StepCall(connection) for connection in shards]
+        self._leave = weakref.finalize(self, _leave, self._membership, self._calls)
         try:
             self._held = self._push_or_load(name, slots)
             self._configure(training, options.get("replace", False))
             # A model that has taken steps has the state to go with its weights.
             if self.steps == 0 and _settings.has_stepped(optimizer):
-                _server_state.send(
-                    connection, self._held, module, optimizer, optimizer.state_dict()
-                )
+                _server_state.send(shards, self._held, module, optimizer, optimizer.state_dict())
         except BaseException:
             self.close()
             raise
@@ -87,20 +89,16 @@ class Trainee:
 
     def pull(self, *, wait: float = 0, progress: Progress = False) -> bool:
         """Loads the newest version. False if the model still holds that after `wait` seconds."""
-        weights = Into(slots_of(self._module), fill_all=True)
-        held = self._held
-        fields: dict[str, Any] = {"model": held.name, "have": _messages.version(held.version)}
-        self._held = _weights.pull(self._connection, weights, wait, progress, held.id, **fields)
-        return weights.specs is not None
+        return self._load(have=self.version, wait=wait, progress=progress)
 
     def state_dict(self) -> dict[str, Any]:
         """The server's state, as the local optimizer would give it. Its tensors are on the CPU."""
-        return _server_state.fetch(self._connection, self._held, self._module, self._optimizer)
+        return _server_state.fetch(self._shards, self._held, self._module, self._optimizer)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Replaces the server's state, for every worker, and this worker's settings."""
         local = self._optimizer
-        if not _server_state.send(self._connection, self._held, self._module, local, state_dict):
+        if not _server_state.send(self._shards, self._held, self._module, local, state_dict):
             raise ConflictError(
                 f"model {self._held.name!r} has moved on from version {self.version.number}, and "
                 "keeps its state: load it before any worker steps, or call pull first"
@@ -118,21 +116,28 @@ class Trainee:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _load(self, **fields: Any) -> bool:
+        weights, held = Into(slots_of(self._module), fill_all=True), self._held
+        order = _pull.Order(held.name, model_id=held.id, trains=True, **fields)
+        self._held = _pull.pull(self._shards, order, weights)
+        return weights.specs is not None
+
     def _exchange(
         self,
-        gradient_of: Callable[[Slot], Source | None],
+        gradient_of: Callable[[Slot], Divisible | None],
         weight: float,
         metrics: Mapping[str, Any] | None,
         reply: _messages.Reply | None,
         request_id: str | None,
         progress: Progress,
     ) -> StepResult:
-        connection = self._connection
+        shards, held, connection = self._shards, self._held, self._shards[0]
         connection.check_open()
         self._membership.check()
         if (marks := fingerprint(self._module)) != self._fingerprint:
             self._slots = slots_of(self._module)
-            self._weights, self._fingerprint = Into(self._slots, fill_all=False), marks
+            self._weights = Assembly(Into(self._slots, fill_all=False), len(shards))
+            self._fingerprint = marks
         slots = self._slots
         if _settings.count_parameters(self._optimizer) != self._configured_parameters:
             self._configure(self._training(slots), replace=True)
@@ -141,34 +146,53 @@ class Trainee:
         )
         header = _messages.build(
             reduce_pb2.StepHeader,
-            model=self._held.name,
-            model_id=self._held.id,
             contributor=who,
-            base=_messages.version(self._held.version),
             reply=self._reply if reply is None else _messages.reply(reply),
             reply_encoding=self._reply_encoding,
             groups=_settings.current_settings(self._optimizer),
         )
         sent = self._contribution(slots, gradient_of) if who.weight else []
+        overlap = self._options.get("overlap", False)
+
+        def step_on(shard: int) -> reduce_pb2.StepResponse:
+            request = reduce_pb2.StepRequest(header=header)
+            request.header.model = shards.name_on(shard, held.name)
+            request.header.model_id = shards.id_on(shard, held.id)
+            request.header.base.number = held.version.number
+            request.header.base.epoch = shards.id_on(shard, held.version.epoch)
+            call, place = self._calls[shard], self._weights.placement(shard)
+            with self._residuals.fed_into(cut(sent, shard, len(shards)), self._encoding) as parts:
+                upload = Upload(request, parts, self._encoding, ups[shard], overlap=overlap)
+                return shards[shard].retry(lambda: call.attempt(upload, place, downs[shard]))
+
         try:
             with meters_for(progress, "gradients", "weights") as (up, down):
-                upload = Upload(reduce_pb2.StepRequest(header=header), sent, self._encoding, up)
-                response = connection.retry(lambda: self._call.attempt(upload, self._weights, down))
+                ups, downs = _joined.meters(up, len(shards)), _joined.meters(down, len(shards))
+                responses = shards.each(step_on)
         except NotFoundError as error:
+            server, mend = ("a shard", "push them, and ") if shards.several else ("the server", "")
             raise NotFoundError(
-                f"the server no longer has model {self._held.name!r}: it restarted, or the model "
-                "was deleted. This worker keeps its weights: wrap the optimizer again to go on",
+                f"{server} no longer has model {held.name!r}: it restarted, or the model was "
+                f"deleted. This worker keeps its weights: {mend}wrap the optimizer again to go on",
                 error.reason,
             ) from None
-        result = StepResult(**_messages.fields_of(response.result))
-        if response.HasField("chunk"):
-            self._held = result.model
-        return result
+        return self._result_of(responses)
+
+    def _result_of(self, responses: list[reduce_pb2.StepResponse]) -> StepResult:
+        results = [_messages.fields_of(response.result) for response in responses]
+        parts = [result.pop("model") for result in results]
+        if not _joined.match(parts):
+            self._load(encoding=self._reply_encoding)
+            return StepResult(model=self._held, **_joined.result(results))
+        model = _joined.model(parts)
+        if responses[0].HasField("chunk"):
+            self._held = model
+        return StepResult(model=model, **_joined.result(results))
 
     def _contribution(
-        self, slots: list[Slot], gradient_of: Callable[[Slot], Source | None]
-    ) -> Sequence[Source]:
-        sent: list[Source] = []
+        self, slots: list[Slot], gradient_of: Callable[[Slot], Divisible | None]
+    ) -> Sequence[Divisible]:
+        sent: list[Divisible] = []
         for slot in slots:
             if slot.spec.alias_of:
                 continue
@@ -176,6 +200,10 @@ class Trainee:
                 sent.append(slot)
             elif slot.spec.name in self._stepped and (gradient := gradient_of(slot)):
                 sent.append(gradient)
+        if self._options.get("overlap"):
+            # A slice waits for all that is sent before it, so they go in the server's order.
+            ranks = {spec.name: i for i, spec in enumerate(self._weights.destination.specs or ())}
+            sent.sort(key=lambda source: ranks.get(source.spec.name, 0))
         return sent
 
     def _push_or_load(self, name: str, slots: list[Slot]) -> ModelInfo:
@@ -184,20 +212,19 @@ class Trainee:
         buffers = {slot.spec.name for slot in slots if slot.spec.is_buffer}
         while True:
             pushed = _weights.push(
-                self._connection,
+                self._shards,
+                name,
                 slots,
                 progress=options.get("progress", False),
-                model=name,
-                expected=_messages.version(expected),
+                expected=expected,
                 metadata=metadata,
                 keep_versions=options.get("keep_versions"),
             )
             if pushed.accepted:
                 return pushed.model
             weights = Into(slots, fill_all=True)
-            loaded = _weights.pull(
-                self._connection, weights, progress=options.get("progress", False), model=name
-            )
+            order = _pull.Order(name, progress=options.get("progress", False), trains=True)
+            loaded = _pull.pull(self._shards, order, weights)
             if buffers <= {spec.name for spec in weights.specs or () if spec.is_buffer}:
                 return loaded
             # It came from a dict or a file, which cannot tell buffers from parameters.
@@ -214,6 +241,7 @@ class Trainee:
                 options.get("min_workers"),
                 options.get("timeout"),
                 options.get("sum", False),
+                options.get("overlap", False),
             ),
             max_staleness=options.get("max_staleness"),
             clip_norm=options.get("clip_norm"),
@@ -221,15 +249,19 @@ class Trainee:
         )
 
     def _configure(self, training: reduce_pb2.Training, replace: bool) -> None:
-        request = _messages.build(
-            reduce_pb2.ConfigureRequest, model=self._held.name, training=training, replace=replace
-        )
-        found = self._connection.ask("Reduce/Configure", request, reduce_pb2.ConfigureResponse)
+        shards, name = self._shards, self._held.name
+
+        def configure(shard: int) -> reduce_pb2.ConfigureResponse:
+            model, kind = shards.name_on(shard, name), reduce_pb2.ConfigureRequest
+            request = _messages.build(kind, model=model, training=training, replace=replace)
+            return shards[shard].ask("Reduce/Configure", request, reduce_pb2.ConfigureResponse)
+
+        found = shards.each(configure)[0]
         # The server itself compares the algorithms, the groups and the round policy.
         theirs, ours = _limits(found.training), _limits(training)
         if differences := [f"{k}={v}, not {ours[k]}" for k, v in theirs.items() if v != ours[k]]:
             raise ConflictError(
-                f"model {request.model!r} is configured already, with {differences[0]}: use the "
+                f"model {name!r} is configured already, with {differences[0]}: use the "
                 "same settings, or set replace to change them",
                 "SETTINGS_CONFLICT",
             )
@@ -243,11 +275,13 @@ class _StepCall:
         self._connection = connection
         self._stream: Stream | None = None
 
-    def attempt(self, upload: Upload, into: Into, meter: Meter | None) -> reduce_pb2.StepResponse:
+    def attempt(
+        self, upload: Upload, place: Placement[Any], meter: Meter | None
+    ) -> reduce_pb2.StepResponse:
         try:
             stream = self._stream = self._stream or self._connection.open("Reduce/Step")
-            stream.send(upload)
-            return expect(stream.receive(reduce_pb2.StepResponse, into.place, meter))
+            Scope.track(stream).send(upload)
+            return expect(stream.receive(reduce_pb2.StepResponse, place, meter))
         except BaseException:
             self.close()
             raise
@@ -258,9 +292,10 @@ class _StepCall:
             stream.close()
 
 
-def _leave(membership: Membership, call: _StepCall) -> None:
+def _leave(membership: Membership, calls: list[_StepCall]) -> None:
     membership.close()
-    call.close()
+    for call in calls:
+        call.close()
 
 
 def _limits(training: reduce_pb2.Training) -> dict[str, float | None]:

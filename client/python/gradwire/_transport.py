@@ -5,8 +5,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from google.protobuf.message import Message
 
@@ -15,12 +15,20 @@ Response = TypeVar("Response", bound=Message)
 Meter = Callable[[int, int], None]
 
 
+class Part(NamedTuple):
+    """Where a shard's run of elements lies in the whole tensor."""
+
+    shape: tuple[int, ...]
+    first_element: int
+
+
 class Spec(NamedTuple):
     name: str
     dtype: int
     shape: tuple[int, ...]
     alias_of: str = ""
     is_buffer: bool = False
+    part: Part | None = None
 
 
 class Source(Protocol):
@@ -31,12 +39,27 @@ class Source(Protocol):
         """The row-major bytes, on the host. Not called for an alias or an empty tensor."""
 
 
+class Divisible(Source, Protocol):
+    def part(self, first: int, stop: int) -> Source:
+        """A run of its elements, for a shard."""
+
+
+@runtime_checkable
+class Encoded(Protocol):
+    """A source that gives its own bytes for the wire."""
+
+    def encoded(self) -> Iterator[memoryview]: ...
+
+
 class Target(Protocol):
     def open(self) -> memoryview:
         """Host memory for the row-major bytes."""
 
     def commit(self, memory: memoryview) -> None:
         """Called with that memory, once it is filled."""
+
+    def part(self, first: int, stop: int) -> Target:
+        """A run of its elements, for a shard. Different runs may be filled at once."""
 
 
 class Upload(NamedTuple):
@@ -48,10 +71,12 @@ class Upload(NamedTuple):
     meter: Meter | None = None
     # Requests that go before it.
     preface: Sequence[Message] = ()
+    # The result comes down meanwhile, and the sooner for smaller chunks.
+    overlap: bool = False
 
 
 # Given a response's fields so far and its bundle's specs, says where each tensor goes: nowhere for
-# an alias. It is called before any byte is written.
+# one that is not wanted. It is called before any byte is written.
 Placement = Callable[[Response, tuple[Spec, ...]], Sequence[Target | None]]
 
 
@@ -62,6 +87,9 @@ class Stream(Protocol):
         """Only starts to send it: `receive` reports a failure."""
 
     def end_sending(self) -> None: ...
+
+    def peek(self, kind: type[Response]) -> Response | None:
+        """The next message without its tensors. It is left for `receive`."""
 
     def receive(
         self, kind: type[Response], place: Placement[Response] | None, meter: Meter | None = None

@@ -1,71 +1,149 @@
-"""Pushes and pulls, on slots."""
+"""Pushing, watching, listing and deleting models, on one server or on all their shards."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gradwire import _messages
-from gradwire._connection import Connection
-from gradwire._placement import Destination
+from gradwire import _joined, _messages, _pull
+from gradwire._parts import cut
 from gradwire._progress import Progress, meters_for
-from gradwire._transport import Source, Spec, Target, Upload
-from gradwire.errors import ConflictError
-from gradwire.results import ModelInfo, PushResult
+from gradwire._shards import Shards
+from gradwire._transport import Divisible, Upload
+from gradwire.errors import NotFoundError
+from gradwire.results import ModelInfo, PushResult, Version
 from gradwire.v1 import weights_pb2
 
 
 def push(
-    connection: Connection,
-    tensors: Sequence[Source],
+    shards: Shards,
+    name: str,
+    tensors: Sequence[Divisible],
+    *,
+    expected: Version | int | None = None,
     encoding: int = 0,
     progress: Progress = False,
     request_id: str | None = None,
     **fields: Any,
 ) -> PushResult:
-    request_id = connection.request_id(request_id)
-    header = _messages.build(weights_pb2.PushHeader, request_id=request_id, **fields)
-    with meters_for(progress, up=f"push {header.model}") as (meter, _):
-        upload = Upload(weights_pb2.PushRequest(header=header), tensors, encoding, meter)
+    """With `expected`, the first shard decides."""
+    request_id = shards[0].request_id(request_id)
+
+    def push_on(shard: int) -> PushResult:
+        header = _messages.build(
+            weights_pb2.PushHeader,
+            model=shards.name_on(shard, name),
+            expected=shards.version_on(shard, expected),
+            request_id=request_id,
+            **fields,
+        )
+        if shards.several:
+            header.metadata[_joined.PUSH_KEY] = stamp
+        parts, connection = cut(tensors, shard, len(shards)), shards[shard]
+        upload = Upload(weights_pb2.PushRequest(header=header), parts, encoding, meters[shard])
         response = connection.retry(
             lambda: connection.exchange("Weights/Push", upload, weights_pb2.PushResponse)
         )
-    return PushResult(**_messages.fields_of(response))
+        return PushResult(**_messages.fields_of(response))
+
+    stamp = request_id or shards[0].request_id(None)
+    with meters_for(progress, up=f"push {name}") as (meter, _):
+        meters = _joined.meters(meter, len(shards))
+        if not shards.several:
+            return push_on(0)
+        _check_list(shards, name)
+        first = None if expected is None else push_on(0)
+        if first and not first.accepted:
+            return PushResult(False, _joined.unstamped(first.model))
+        results = shards.each(lambda shard: first if first and shard == 0 else push_on(shard))
+    if all(result.accepted for result in results):
+        return PushResult(True, _level(shards, [result.model for result in results]))
+    if results[0].version.number > 1:
+        raise _joined.shards_differ([result.model for result in results])
+    # The first shard had lost what another still holds.
+    shards.each(lambda shard: results[shard].accepted and _delete_on(shards, shard, name))
+    raise _pull.part_missing(0, name)
 
 
-def pull(
-    connection: Connection,
-    destination: Destination,
-    wait: float = 0,
-    progress: Progress = False,
-    model_id: str = "",
-    **fields: Any,
-) -> ModelInfo:
-    """With a `model_id`, a model that has another is refused before anything is written."""
-    request = _messages.build(weights_pb2.PullRequest, **fields)
-    countdown = _messages.Countdown(wait)
-
-    def place(
-        response: weights_pb2.PullResponse, specs: tuple[Spec, ...]
-    ) -> Sequence[Target | None]:
-        if model_id not in ("", response.model.id):
-            raise model_replaced(request.model)
-        return destination.place(response, specs)
-
-    def attempt() -> weights_pb2.PullResponse:
-        countdown.set(request.wait)
-        kind = weights_pb2.PullResponse
-        return connection.exchange("Weights/Pull", Upload(request), kind, place, meter)
-
-    with meters_for(progress, down=f"pull {request.model}") as (_, meter):
-        info: ModelInfo = _messages.result_of(connection.retry(attempt).model)
-    return info
+def watch(shards: Shards, name: str) -> Iterator[ModelInfo]:
+    announced = None
+    for first in _watch_on(shards, 0, name):
+        number = first.version.number
+        parts = [first, *(_await_part(shards, i, name, number) for i in range(1, len(shards)))]
+        # If the others have moved on, the first will too.
+        if _joined.match(parts) and (whole := _joined.model(parts)).version != announced:
+            announced = whole.version
+            yield whole
 
 
-def model_replaced(model: str) -> ConflictError:
-    return ConflictError(
-        f"model {model!r} is not the one that this worker was training: the server restarted or "
-        "the model was deleted. This worker's weights are unchanged: push them, or pull the new "
-        "ones, and start again",
-        "MODEL_REPLACED",
+def list_models(shards: Shards) -> list[ModelInfo]:
+    kind = weights_pb2.ListModelsResponse
+    lists = shards.each(
+        lambda shard: shards[shard].list_all(
+            "Weights/ListModels", weights_pb2.ListModelsRequest(), kind, "models"
+        )
     )
+    if not shards.several:
+        return lists[0]
+    by_name: Mapping[str, list[ModelInfo]] = collections.defaultdict(list)
+    for shard, parts in enumerate(lists):
+        for part in parts:
+            if part.name == shards.name_on(shard, name := _joined.whole_name(part.name)):
+                by_name[name].append(part)
+    return [
+        _joined.model(parts) for _, parts in sorted(by_name.items()) if len(parts) == len(shards)
+    ]
+
+
+def delete(shards: Shards, name: str) -> None:
+    def delete_part(shard: int) -> NotFoundError | None:
+        try:
+            _delete_on(shards, shard, name)
+        except NotFoundError as error:
+            return error
+        return None
+
+    _check_list(shards, name)
+    if (absences := shards.each(delete_part))[0] and all(absences):
+        raise absences[0]
+
+
+def _delete_on(shards: Shards, shard: int, name: str) -> bool:
+    request = _messages.build(weights_pb2.DeleteModelRequest, model=shards.name_on(shard, name))
+    shards[shard].delete("Weights/DeleteModel", request, weights_pb2.DeleteModelResponse)
+    return True
+
+
+def _watch_on(shards: Shards, shard: int, name: str) -> Iterator[ModelInfo]:
+    request = _messages.build(weights_pb2.WatchRequest, model=shards.name_on(shard, name))
+    for news in shards[shard].follow("Weights/Watch", request, weights_pb2.WatchResponse):
+        yield _messages.result_of(news.model)
+
+
+def _await_part(shards: Shards, shard: int, name: str, number: int) -> ModelInfo:
+    return next(part for part in _watch_on(shards, shard, name) if part.version.number >= number)
+
+
+def _check_list(shards: Shards, name: str) -> None:
+    """Before a change, so that a wrong list does not get as far as the shards that it has right."""
+
+    def check(shard: int) -> None:
+        with contextlib.suppress(NotFoundError):
+            _await_part(shards, shard, name, 0)
+
+    if shards.several:
+        shards.each(check)
+
+
+def _level(shards: Shards, parts: Sequence[ModelInfo]) -> ModelInfo:
+    """Shards that were apart before a push are as far apart after it."""
+    ahead = max(parts, key=lambda part: part.version.number)
+
+    def level(shard: int) -> ModelInfo:
+        # One that is busy with a worker's upload stays behind, until that worker has it catch up.
+        behind = parts[shard].version.number < ahead.version.number
+        return _pull.catch_up(shards, shard, parts[shard], ahead) if behind else parts[shard]
+
+    return _joined.model(shards.each(level))

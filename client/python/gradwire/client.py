@@ -6,12 +6,13 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from gradwire import _all_reduce, _messages, _weights
-from gradwire._connection import Connection
+from gradwire import _joined, _messages, _pull, _reports, _weights
+from gradwire._all_reduce import AllReduce
 from gradwire._messages import Compression, build
 from gradwire._options import PullOptions, TrainingOptions
 from gradwire._placement import Destination, Into, NewTensors
 from gradwire._progress import Progress
+from gradwire._shards import GroupMemory, Shards
 from gradwire._tensors import Framework, Tensors, choose_framework, new_slot, slots_of
 from gradwire.membership import Membership
 from gradwire.queue import Queue
@@ -27,7 +28,7 @@ from gradwire.results import (
     TableInfo,
     Version,
 )
-from gradwire.v1 import admin_pb2, data_pb2, reduce_pb2, weights_pb2
+from gradwire.v1 import data_pb2, reduce_pb2
 
 if TYPE_CHECKING:
     import torch
@@ -38,17 +39,20 @@ if TYPE_CHECKING:
 
 
 class Client:
-    """One worker's connection to a server. Any thread may call it.
+    """One worker's connection to a server, or to shards. Any thread may call it.
 
     Calls block, and Ctrl-C ends them. When the connection is lost they reconnect and send again,
     which never counts anything twice. Tensors are a module, or a dict of tensors, arrays or bytes.
     `progress` is True for a bar, or a function of the bytes moved so far and in all.
     """
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+        # It has the tables.
+        self._connection = shards[0]
         self._lock = threading.Lock()
         self._groups: dict[str, Membership] = {}
+        self._memories: dict[str, GroupMemory] = {}
 
     @property
     def worker(self) -> str:
@@ -69,10 +73,13 @@ class Client:
         min_workers: The fewest that may close it, when all that are there are in, or at `timeout`.
         timeout: Seconds from a round's first contribution; by default 10 minutes.
         sum: Sum the weighted gradients instead of averaging them.
+        overlap: Weights come down while gradients still go up. A worker that is lost on the way
+            then counts in the slices that it delivered.
         max_staleness: How many versions old a gradient may be.
         clip_norm: As `clip_grad_norm_`, on the combined gradient.
         max_steps: After this many, every step's outcome is "finished".
-        compression: "fp16" or "bf16" on the wire: both ways, unless `reply_encoding` is set.
+        compression: "fp16", "bf16" or "int8" on the wire: both ways, unless `reply_encoding` is
+            set. What INT8 rounds off a gradient is added to the next.
         reply: "wait" for the round, or go on at once with the "latest" weights or "none".
         replace: Put these settings in place of the server's, instead of checking that they agree.
         metadata, keep_versions: As in `push`, if this worker creates the model.
@@ -80,7 +87,7 @@ class Client:
         """
         from gradwire.optimizer import Optimizer
 
-        return Optimizer(self._connection, name, model, optimizer, options)
+        return Optimizer(self._shards, name, model, optimizer, options)
 
     def local_steps(
         self,
@@ -95,7 +102,7 @@ class Client:
         """
         from gradwire.local_steps import LocalSteps
 
-        return LocalSteps(self._connection, name, model, optimizer, options)
+        return LocalSteps(self._shards, name, model, optimizer, options)
 
     def all_reduce(
         self,
@@ -106,12 +113,14 @@ class Client:
         weight: float = 1.0,
         into: Tensors | None = None,
         sum: bool = False,
+        overlap: bool = False,
         min_workers: int | None = None,
         timeout: float | None = None,
         tag: str = "",
         metrics: Mapping[str, Any] | None = None,
         compression: Compression = None,
         reply_encoding: Compression = None,
+        error_feedback: bool = True,
         request_id: str | None = None,
         progress: Progress = False,
     ) -> Reduced:
@@ -122,6 +131,8 @@ class Client:
         workers: None is elastic: this worker joins the group, and stays as if by `join`.
         into: Where to put the result, such as `tensors` itself. By default, in new tensors.
         tag: Callers meet only those with the same tag, which is used once.
+        error_feedback: With INT8, what is rounded off a tensor is added to the next of its name in
+            this group. Turn it off unless they are a series, as gradients are.
         """
         connection = self._connection
         header = build(
@@ -130,14 +141,16 @@ class Client:
             contributor=_messages.contributor(
                 connection.worker, connection.request_id(request_id), weight, metrics
             ),
-            round=_messages.round_policy(workers, min_workers, timeout, sum),
+            round=_messages.round_policy(workers, min_workers, timeout, sum, overlap),
             reply_encoding=_messages.encoding(reply_encoding, compression),
             tag=tag,
         )
         encoding = _messages.encoding(compression)
         if workers is None:
             self.join(group)
-        return _all_reduce.all_reduce(connection, header, tensors, into, encoding, progress)
+        memory = self._memories.setdefault(group, GroupMemory())
+        call = AllReduce(self._shards, header, memory, encoding, error_feedback)
+        return call.run(tensors, into, progress)
 
     def join(self, group: str) -> Membership:
         """Makes this worker a member of an all-reduce group, until it or the client is closed."""
@@ -146,7 +159,7 @@ class Client:
             if not (group in self._groups and self._groups[group].active):
                 if ended := self._groups.pop(group, None):
                     ended.check_not_ousted()
-                self._groups[group] = Membership(self._connection, model=None, group=group)
+                self._groups[group] = Membership(self._shards, group, "group")
             return self._groups[group]
 
     def register_ddp_hook(
@@ -156,6 +169,7 @@ class Client:
         *,
         timeout: float | None = None,
         compression: Compression = None,
+        overlap: bool = False,
     ) -> None:
         """Has DistributedDataParallel average its gradients here. Call it on every rank."""
         from gradwire import _ddp
@@ -171,6 +185,7 @@ class Client:
                 workers=workers,
                 timeout=timeout,
                 compression=compression,
+                overlap=overlap,
             ),
         )
 
@@ -183,6 +198,7 @@ class Client:
         """
         from gradwire import _optimizer_state
 
+        options.setdefault("error_feedback", False)
         reduced = self.all_reduce(group, _optimizer_state.flatten(optimizer), **options)
         _optimizer_state.load(optimizer, reduced)
         return reduced
@@ -206,14 +222,21 @@ class Client:
         partial: Add or replace what is sent, and keep the rest.
         keep_versions: How many versions stay pullable. A new model keeps 1.
         """
+        swaps = (message := _messages.version(expected)) is not None and message.number != 0
+        if self._shards.several and (partial or swaps):
+            raise _messages.invalid(
+                f"{'a partial push' if partial else 'compare-and-swap'} needs one order of pushes, "
+                "and each shard has its own: push the whole model with no `expected`, or use one "
+                "server"
+            )
         return _weights.push(
-            self._connection,
+            self._shards,
+            name,
             slots_of(tensors),
-            _messages.encoding(compression),
-            progress,
-            request_id,
-            model=name,
-            expected=_messages.version(expected),
+            expected=expected,
+            encoding=_messages.encoding(compression),
+            progress=progress,
+            request_id=request_id,
             metadata=metadata,
             partial=partial,
             keep_versions=keep_versions,
@@ -229,7 +252,7 @@ class Client:
             return pushed
         names = [slot.spec.name for slot in slots] if options.get("partial") else []
         weights = Into(slots, fill_all=True)
-        return PushResult(False, _weights.pull(self._connection, weights, model=name, names=names))
+        return PushResult(False, _pull.pull(self._shards, _pull.Order(name, names=names), weights))
 
     @overload
     def pull(
@@ -279,35 +302,20 @@ class Client:
             destination = NewTensors(lambda spec: new_slot(spec, chosen))
         else:
             destination = Into(slots_of(into, writable=True), fill_all=not names)
-        model = _weights.pull(
-            self._connection,
-            destination,
-            wait,
-            progress,
-            model=name,
-            version=_messages.version(version),
-            have=_messages.version(have),
-            names=names,
-            encoding=_messages.encoding(encoding, compression),
-        )
+        asked = _messages.encoding(encoding, compression)
+        order = _pull.Order(name, version, have, wait, names, asked, progress)
+        model = _pull.pull(self._shards, order, destination)
         return None if destination.tensors is None else Snapshot(model, destination.tensors)
 
     def watch(self, name: str) -> Iterator[ModelInfo]:
         """The current version, then newer ones. A slow reader skips to the newest."""
-        request = build(weights_pb2.WatchRequest, model=name)
-        announced = None
-        for news in self._connection.follow("Weights/Watch", request, weights_pb2.WatchResponse):
-            if news.model.version != announced:
-                announced = news.model.version
-                yield _messages.result_of(news.model)
+        return _weights.watch(self._shards, name)
 
     def list_models(self) -> list[ModelInfo]:
-        request, kind = weights_pb2.ListModelsRequest(), weights_pb2.ListModelsResponse
-        return self._connection.list_all("Weights/ListModels", request, kind, "models")
+        return _weights.list_models(self._shards)
 
     def delete_model(self, name: str) -> None:
-        request = build(weights_pb2.DeleteModelRequest, model=name)
-        self._connection.delete("Weights/DeleteModel", request, weights_pb2.DeleteModelResponse)
+        _weights.delete(self._shards, name)
 
     @overload
     def history(
@@ -321,17 +329,8 @@ class Client:
         self, name: str, *, after_round: int = 0, follow: bool = False
     ) -> Iterable[RoundRecord]:
         """A list of a model's rounds. With `follow`, an iterator that goes on as they close."""
-        request = build(
-            reduce_pb2.HistoryRequest, model=name, after_round=after_round, follow=follow
-        )
-
-        def rounds() -> Iterator[RoundRecord]:
-            pages = self._connection.follow("Reduce/History", request, reduce_pb2.HistoryResponse)
-            for record in (record for page in pages for record in page.rounds):
-                request.after_round = record.number
-                yield _messages.result_of(record)
-
-        return rounds() if follow else list(rounds())
+        rounds = _reports.history(self._shards, name, after_round, follow)
+        return rounds if follow else list(rounds)
 
     def queue(
         self,
@@ -378,31 +377,16 @@ class Client:
 
     def status(self) -> ServerStatus:
         """What `gradwire status` shows."""
-        request = admin_pb2.GetStatusRequest()
-        fields: dict[str, Any] = {}
-        for part in self._connection.follow(
-            "Admin/GetStatus", request, admin_pb2.GetStatusResponse
-        ):
-            if (kind := part.WhichOneof("part")) == "server":
-                fields = {
-                    **_messages.fields_of(part.server),
-                    "models": [],
-                    "groups": [],
-                    "tables": [],
-                }
-            elif kind:
-                fields[f"{kind}s"].append(_messages.result_of(getattr(part, kind)))
-        return ServerStatus(**fields)
+        shards = self._shards
+        return _joined.status(shards.each(lambda shard: _reports.status(shards[shard])))
 
     def checkpoint(self, name: str) -> SavedModel:
         """Has the server save a model now, with its optimizer's state."""
-        request = build(admin_pb2.CheckpointRequest, model=name)
-        saved = self._connection.ask("Admin/Checkpoint", request, admin_pb2.CheckpointResponse)
-        return SavedModel(**_messages.fields_of(saved))
+        return _reports.checkpoint(self._shards, name)
 
     def close(self) -> None:
         """Leaves every model and group, and ends every call with ClosedError."""
-        self._connection.close()
+        self._shards.close()
 
     def __enter__(self) -> Client:
         return self

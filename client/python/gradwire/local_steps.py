@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from gradwire._connection import Connection
 from gradwire._messages import Reply
 from gradwire._options import TrainingOptions
 from gradwire._progress import Progress
+from gradwire._shards import Shards
 from gradwire._tensors import Slot, slots_of
 from gradwire._torch_tensors import TorchSlot
 from gradwire._training import Trainee
+from gradwire._transport import Spec
 from gradwire.results import StepResult
 from gradwire.v1 import tensor_pb2
 
@@ -26,13 +27,13 @@ class LocalSteps(Trainee):
 
     def __init__(
         self,
-        connection: Connection,
+        shards: Shards,
         name: str,
         module: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         options: TrainingOptions,
     ) -> None:
-        super().__init__(connection, name, module, optimizer, options)
+        super().__init__(shards, name, module, optimizer, options)
         self._synced: dict[str, torch.Tensor] = {}
         self._remember()
 
@@ -67,18 +68,22 @@ class LocalSteps(Trainee):
         synced = self._synced.get(parameter.spec.name)
         if synced is None or not parameter.value.requires_grad:
             return None
-        return _Drift(parameter, synced)
+        return _Drift(parameter.spec, parameter.value.detach(), synced)
 
 
 class _Drift:
     """Worked out as it is sent, so that only one tensor's is in memory at a time."""
 
-    def __init__(self, parameter: Slot, synced: torch.Tensor) -> None:
-        self._current, self._synced = parameter.value.detach(), synced
+    def __init__(self, spec: Spec, current: torch.Tensor, synced: torch.Tensor) -> None:
+        self._current, self._synced = current, synced
         wide = synced.dtype == torch.float64
         self._dtype = torch.float64 if wide else torch.float32
         number = tensor_pb2.DATA_TYPE_FLOAT64 if wide else tensor_pb2.DATA_TYPE_FLOAT32
-        self.spec = parameter.spec._replace(dtype=number)
+        self.spec = spec._replace(dtype=number)
+
+    def part(self, first: int, stop: int) -> _Drift:
+        current, synced = (each.reshape(-1)[first:stop] for each in (self._current, self._synced))
+        return _Drift(self.spec, current, synced)
 
     def read(self) -> memoryview:
         drift = self._synced.to(self._dtype) - self._current.to("cpu", self._dtype)

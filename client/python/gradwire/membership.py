@@ -1,9 +1,11 @@
 from __future__ import annotations
 
 import threading
+from typing import Literal
 
 from gradwire import _messages, _process
 from gradwire._connection import Connection, expect, is_worth_retrying
+from gradwire._shards import Shards
 from gradwire._transport import Stream, Upload
 from gradwire.errors import ClosedError, Error
 from gradwire.v1 import reduce_pb2
@@ -18,17 +20,59 @@ class Membership:
     again by itself.
     """
 
-    def __init__(self, connection: Connection, model: str | None, group: str | None) -> None:
+    def __init__(self, shards: Shards, name: str, target: Literal["model", "group"]) -> None:
+        self._joins: list[_Join] = []
+        try:
+            for shard, connection in enumerate(shards):
+                self._joins.append(_Join(connection, target, shards.name_on(shard, name)))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def members(self) -> list[str]:
+        """As last heard, in name order."""
+        return self._joins[0].members
+
+    @property
+    def active(self) -> bool:
+        return all(join.active for join in self._joins)
+
+    def check(self) -> None:
+        """Raises why the membership has ended, as when another worker took its name."""
+        for join in self._joins:
+            join.check()
+
+    def check_not_ousted(self) -> None:
+        for join in self._joins:
+            if not isinstance(join.error, ClosedError):
+                self.close()
+                join.check()
+
+    def close(self) -> None:
+        for join in self._joins:
+            join.close()
+
+    def __enter__(self) -> Membership:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Join:
+    """Holds the call to one server open, on a thread of its own."""
+
+    def __init__(self, connection: Connection, target: str, name: str) -> None:
         self._connection = connection
         self._request = _messages.build(
-            reduce_pb2.JoinRequest, model=model, group=group, worker=connection.worker
+            reduce_pb2.JoinRequest, worker=connection.worker, **{target: name}
         )
         self._lock = threading.Lock()
         self._ended = threading.Event()
-        self._error: Error = ClosedError(f"this worker has left {model or group!r}")
+        self.error: Error = ClosedError(f"this worker has left {name!r}")
         self._stream: Stream | None = None
         self.members: list[str] = []
-        """As last heard, in name order."""
         try:
             connection.retry(self._join)
         except BaseException:
@@ -41,13 +85,8 @@ class Membership:
         return not self._ended.is_set()
 
     def check(self) -> None:
-        """Raises why the membership has ended, as when another worker took its name."""
         if not self.active:
-            raise self._error.with_traceback(None)
-
-    def check_not_ousted(self) -> None:
-        if not isinstance(self._error, ClosedError):
-            self.check()
+            raise self.error.with_traceback(None)
 
     def close(self) -> None:
         if _process.is_forked():
@@ -56,12 +95,6 @@ class Membership:
             self._ended.set()
             if self._stream:
                 self._stream.close()
-
-    def __enter__(self) -> Membership:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _join(self) -> None:
         with self._lock:
@@ -82,7 +115,7 @@ class Membership:
                 hear = self._listen
             except Error as error:
                 if not is_worth_retrying(error):
-                    self._error = error
+                    self.error = error
                     self._ended.set()
                 self._ended.wait(_REJOIN_PAUSE)
                 hear = self._join

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from gradwire._connection import Connection
 from gradwire._messages import Reply
 from gradwire._options import TrainingOptions
 from gradwire._progress import Progress
+from gradwire._shards import Shards
 from gradwire._torch_tensors import gradient_of
 from gradwire._training import Trainee
 from gradwire.errors import UnsupportedError
@@ -36,13 +36,13 @@ class Optimizer(Trainee, torch.optim.Optimizer):
 
     def __init__(
         self,
-        connection: Connection,
+        shards: Shards,
         name: str,
         module: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         options: TrainingOptions,
     ) -> None:
-        Trainee.__init__(self, connection, name, module, optimizer, options)
+        Trainee.__init__(self, shards, name, module, optimizer, options)
         torch.optim.Optimizer.__init__(self, [{"params": []}], self._optimizer.defaults)
         self._watched = [each for group in self.param_groups for each in group["params"]]
         self._writes = self._count_writes()

@@ -64,6 +64,7 @@ class Outcome(str, enum.Enum):
     FINISHED = "finished"
     LATE = "late"
     SKIPPED = "skipped"
+    PARTIAL = "partial"
 
     __str__ = str.__str__
 
@@ -78,6 +79,7 @@ class RoundRecord:
     metrics: dict[str, float]
     gradient_norm: float | None
     summed_on_arrival: bool
+    partial_workers: list[str]
 
 
 class _AboutRound:
@@ -189,7 +191,7 @@ class ModelStatus:
 
 @dataclass(frozen=True)
 class SavedModel(_AboutModel):
-    """`path` is the checkpoint's folder, on the server."""
+    """`path` is the checkpoint's folder, on the server; or the shards', with commas between."""
 
     model: ModelInfo
     path: str

@@ -45,6 +45,8 @@ enum class Reason : uint8_t {
   kNotSaved,
   kBadToken,
   kReadOnly,
+  kWrongShard,
+  kShardsDiffer,
   kInternal,
 };
 

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <ranges>
 #include <span>
 #include <string>
@@ -37,7 +38,7 @@ enum class DataType : uint8_t {
 };
 
 // How float32 and float64 tensors travel. Buffers and other types always travel exactly.
-enum class Encoding : uint8_t { kNone, kFp16, kBf16 };
+enum class Encoding : uint8_t { kNone, kFp16, kBf16, kInt8 };
 
 namespace internal {
 struct DataTypeTraits {
@@ -98,6 +99,14 @@ constexpr DataType DataTypeOf() {
 // Empty for a scalar. A dimension may be 0.
 using Shape = std::vector<uint64_t>;
 
+// Where a shard's run of elements lies in the whole tensor.
+struct TensorPart {
+  Shape shape;
+  uint64_t first_element = 0;
+
+  bool operator==(const TensorPart&) const = default;
+};
+
 struct TensorSpec {
   std::string name;
   DataType dtype = DataType::kFloat32;
@@ -106,6 +115,8 @@ struct TensorSpec {
   std::string alias_of;
   // State that no optimizer touches, such as batch-norm statistics.
   bool is_buffer = false;
+  // Set on what a shard holds. A client of all the shards takes and gives whole tensors.
+  std::optional<TensorPart> part = std::nullopt;
 
   bool operator==(const TensorSpec&) const = default;
 };

@@ -85,6 +85,9 @@ struct RoundPolicy {
   Seconds timeout = std::chrono::minutes(10);
   // Sum the weighted contributions instead of averaging them.
   bool sum = false;
+  // Results come down while contributions still go up. A worker that is lost during its upload
+  // then counts in the slices that it delivered.
+  bool overlap = false;
 
   bool operator==(const RoundPolicy&) const = default;
 };
@@ -125,6 +128,7 @@ enum class Outcome : uint8_t {
   kFinished,
   kLate,
   kSkipped,
+  kPartial,
 };
 
 struct RoundRecord {
@@ -136,6 +140,8 @@ struct RoundRecord {
   Metrics metrics;
   std::optional<double> gradient_norm;
   bool summed_on_arrival = false;
+  // Those of `workers` who count in some slices or shards only.
+  std::vector<std::string> partial_workers;
 };
 
 struct StepResult {

@@ -29,6 +29,7 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTCOME_FINISHED: _ClassVar[Outcome]
     OUTCOME_LATE: _ClassVar[Outcome]
     OUTCOME_SKIPPED: _ClassVar[Outcome]
+    OUTCOME_PARTIAL: _ClassVar[Outcome]
 REPLY_UNSPECIFIED: Reply
 REPLY_LATEST: Reply
 REPLY_NONE: Reply
@@ -40,6 +41,7 @@ OUTCOME_NOT_FINITE: Outcome
 OUTCOME_FINISHED: Outcome
 OUTCOME_LATE: Outcome
 OUTCOME_SKIPPED: Outcome
+OUTCOME_PARTIAL: Outcome
 
 class Sgd(_message.Message):
     __slots__ = ("momentum", "dampening", "nesterov")
@@ -110,16 +112,18 @@ class ParameterGroup(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ..., learning_rate: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: _Optional[bool] = ..., sgd: _Optional[_Union[Sgd, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[Adam, _Mapping]] = ..., rmsprop: _Optional[_Union[RmsProp, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., all_remaining: _Optional[bool] = ...) -> None: ...
 
 class RoundPolicy(_message.Message):
-    __slots__ = ("size", "min_size", "timeout", "sum")
+    __slots__ = ("size", "min_size", "timeout", "sum", "overlap")
     SIZE_FIELD_NUMBER: _ClassVar[int]
     MIN_SIZE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     SUM_FIELD_NUMBER: _ClassVar[int]
+    OVERLAP_FIELD_NUMBER: _ClassVar[int]
     size: int
     min_size: int
     timeout: _duration_pb2.Duration
     sum: bool
-    def __init__(self, size: _Optional[int] = ..., min_size: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., sum: _Optional[bool] = ...) -> None: ...
+    overlap: bool
+    def __init__(self, size: _Optional[int] = ..., min_size: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., sum: _Optional[bool] = ..., overlap: _Optional[bool] = ...) -> None: ...
 
 class Training(_message.Message):
     __slots__ = ("groups", "round", "max_staleness", "clip_norm", "max_steps")
@@ -199,7 +203,7 @@ class StepRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[StepHeader, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
 
 class RoundRecord(_message.Message):
-    __slots__ = ("number", "closed_at", "duration", "workers", "total_weight", "metrics", "gradient_norm", "summed_on_arrival")
+    __slots__ = ("number", "closed_at", "duration", "workers", "total_weight", "metrics", "gradient_norm", "summed_on_arrival", "partial_workers")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -215,6 +219,7 @@ class RoundRecord(_message.Message):
     METRICS_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_NORM_FIELD_NUMBER: _ClassVar[int]
     SUMMED_ON_ARRIVAL_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_WORKERS_FIELD_NUMBER: _ClassVar[int]
     number: int
     closed_at: _timestamp_pb2.Timestamp
     duration: _duration_pb2.Duration
@@ -223,7 +228,8 @@ class RoundRecord(_message.Message):
     metrics: _containers.ScalarMap[str, float]
     gradient_norm: float
     summed_on_arrival: bool
-    def __init__(self, number: _Optional[int] = ..., closed_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., workers: _Optional[_Iterable[str]] = ..., total_weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., gradient_norm: _Optional[float] = ..., summed_on_arrival: _Optional[bool] = ...) -> None: ...
+    partial_workers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, number: _Optional[int] = ..., closed_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., workers: _Optional[_Iterable[str]] = ..., total_weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., gradient_norm: _Optional[float] = ..., summed_on_arrival: _Optional[bool] = ..., partial_workers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("outcome", "reason", "model", "round")
@@ -246,18 +252,20 @@ class StepResponse(_message.Message):
     def __init__(self, result: _Optional[_Union[StepResult, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
 
 class AllReduceHeader(_message.Message):
-    __slots__ = ("group", "contributor", "round", "reply_encoding", "tag")
+    __slots__ = ("group", "contributor", "round", "reply_encoding", "tag", "after_round")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     CONTRIBUTOR_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     REPLY_ENCODING_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
+    AFTER_ROUND_FIELD_NUMBER: _ClassVar[int]
     group: str
     contributor: Contributor
     round: RoundPolicy
     reply_encoding: _tensor_pb2.Encoding
     tag: str
-    def __init__(self, group: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., round: _Optional[_Union[RoundPolicy, _Mapping]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., tag: _Optional[str] = ...) -> None: ...
+    after_round: int
+    def __init__(self, group: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., round: _Optional[_Union[RoundPolicy, _Mapping]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., tag: _Optional[str] = ..., after_round: _Optional[int] = ...) -> None: ...
 
 class AllReduceRequest(_message.Message):
     __slots__ = ("header", "chunk")
@@ -354,3 +362,19 @@ class SetOptimizerStateResponse(_message.Message):
     accepted: bool
     model: _weights_pb2.ModelInfo
     def __init__(self, accepted: _Optional[bool] = ..., model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ...) -> None: ...
+
+class CatchUpRequest(_message.Message):
+    __slots__ = ("model", "number", "steps")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    number: int
+    steps: int
+    def __init__(self, model: _Optional[str] = ..., number: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+
+class CatchUpResponse(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: _weights_pb2.ModelInfo
+    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ...) -> None: ...

@@ -50,6 +50,11 @@ class ReduceStub(object):
                 request_serializer=gradwire_dot_v1_dot_reduce__pb2.SetOptimizerStateRequest.SerializeToString,
                 response_deserializer=gradwire_dot_v1_dot_reduce__pb2.SetOptimizerStateResponse.FromString,
                 _registered_method=True)
+        self.CatchUp = channel.unary_unary(
+                '/gradwire.v1.Reduce/CatchUp',
+                request_serializer=gradwire_dot_v1_dot_reduce__pb2.CatchUpRequest.SerializeToString,
+                response_deserializer=gradwire_dot_v1_dot_reduce__pb2.CatchUpResponse.FromString,
+                _registered_method=True)
 
 
 class ReduceServicer(object):
@@ -109,6 +114,15 @@ class ReduceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CatchUp(self, request, context):
+        """For a shard that others have left behind. It closes its open round as that stands, and if it
+        is still behind, publishes its weights under their number. While a contribution is coming in,
+        it does nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ReduceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -146,6 +160,11 @@ def add_ReduceServicer_to_server(servicer, server):
                     servicer.SetOptimizerState,
                     request_deserializer=gradwire_dot_v1_dot_reduce__pb2.SetOptimizerStateRequest.FromString,
                     response_serializer=gradwire_dot_v1_dot_reduce__pb2.SetOptimizerStateResponse.SerializeToString,
+            ),
+            'CatchUp': grpc.unary_unary_rpc_method_handler(
+                    servicer.CatchUp,
+                    request_deserializer=gradwire_dot_v1_dot_reduce__pb2.CatchUpRequest.FromString,
+                    response_serializer=gradwire_dot_v1_dot_reduce__pb2.CatchUpResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -338,6 +357,33 @@ class Reduce(object):
             '/gradwire.v1.Reduce/SetOptimizerState',
             gradwire_dot_v1_dot_reduce__pb2.SetOptimizerStateRequest.SerializeToString,
             gradwire_dot_v1_dot_reduce__pb2.SetOptimizerStateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CatchUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gradwire.v1.Reduce/CatchUp',
+            gradwire_dot_v1_dot_reduce__pb2.CatchUpRequest.SerializeToString,
+            gradwire_dot_v1_dot_reduce__pb2.CatchUpResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18gradwire/v1/tensor.proto\x12\x0bgradwire.v1\"\x9d\x01\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.gradwire.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\'\n\x08\x65ncoding\x18\x04 \x01(\x0e\x32\x15.gradwire.v1.Encoding\x12\x10\n\x08\x61lias_of\x18\x05 \x01(\t\x12\x11\n\tis_buffer\x18\x06 \x01(\x08\"W\n\x0bTensorChunk\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.gradwire.v1.TensorSpec\x12\x10\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x42\x02\x08\x01\x12\x0c\n\x04last\x18\x03 \x01(\x08\"(\n\x07Version\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\t*\x91\x03\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x02\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x03\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x04\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x07\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x08\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\t\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\n\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\x0b\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\x0c\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\r\x12\x1b\n\x17\x44\x41TA_TYPE_FLOAT8_E4M3FN\x10\x0e\x12\x19\n\x15\x44\x41TA_TYPE_FLOAT8_E5M2\x10\x0f\x12\x17\n\x13\x44\x41TA_TYPE_COMPLEX64\x10\x10*J\n\x08\x45ncoding\x12\x18\n\x14\x45NCODING_UNSPECIFIED\x10\x00\x12\x11\n\rENCODING_FP16\x10\x01\x12\x11\n\rENCODING_BF16\x10\x02\x42\x34\n\x0bgradwire.v1B\x0bTensorProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18gradwire/v1/tensor.proto\x12\x0bgradwire.v1\"2\n\nTensorPart\x12\r\n\x05shape\x18\x01 \x03(\x04\x12\x15\n\rfirst_element\x18\x02 \x01(\x04\"\xc4\x01\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.gradwire.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\'\n\x08\x65ncoding\x18\x04 \x01(\x0e\x32\x15.gradwire.v1.Encoding\x12\x10\n\x08\x61lias_of\x18\x05 \x01(\t\x12\x11\n\tis_buffer\x18\x06 \x01(\x08\x12%\n\x04part\x18\x07 \x01(\x0b\x32\x17.gradwire.v1.TensorPart\"W\n\x0bTensorChunk\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.gradwire.v1.TensorSpec\x12\x10\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x42\x02\x08\x01\x12\x0c\n\x04last\x18\x03 \x01(\x08\"(\n\x07Version\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\t*\x91\x03\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x02\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x03\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x04\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x07\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x08\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\t\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\n\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\x0b\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\x0c\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\r\x12\x1b\n\x17\x44\x41TA_TYPE_FLOAT8_E4M3FN\x10\x0e\x12\x19\n\x15\x44\x41TA_TYPE_FLOAT8_E5M2\x10\x0f\x12\x17\n\x13\x44\x41TA_TYPE_COMPLEX64\x10\x10*]\n\x08\x45ncoding\x12\x18\n\x14\x45NCODING_UNSPECIFIED\x10\x00\x12\x11\n\rENCODING_FP16\x10\x01\x12\x11\n\rENCODING_BF16\x10\x02\x12\x11\n\rENCODING_INT8\x10\x03\x42\x34\n\x0bgradwire.v1B\x0bTensorProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,14 +34,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\013gradwire.v1B\013TensorProtoP\001Z\026gradwire/v1;gradwirev1'
   _globals['_TENSORCHUNK'].fields_by_name['data']._loaded_options = None
   _globals['_TENSORCHUNK'].fields_by_name['data']._serialized_options = b'\010\001'
-  _globals['_DATATYPE']._serialized_start=333
-  _globals['_DATATYPE']._serialized_end=734
-  _globals['_ENCODING']._serialized_start=736
-  _globals['_ENCODING']._serialized_end=810
-  _globals['_TENSORSPEC']._serialized_start=42
-  _globals['_TENSORSPEC']._serialized_end=199
-  _globals['_TENSORCHUNK']._serialized_start=201
-  _globals['_TENSORCHUNK']._serialized_end=288
-  _globals['_VERSION']._serialized_start=290
-  _globals['_VERSION']._serialized_end=330
+  _globals['_DATATYPE']._serialized_start=424
+  _globals['_DATATYPE']._serialized_end=825
+  _globals['_ENCODING']._serialized_start=827
+  _globals['_ENCODING']._serialized_end=920
+  _globals['_TENSORPART']._serialized_start=41
+  _globals['_TENSORPART']._serialized_end=91
+  _globals['_TENSORSPEC']._serialized_start=94
+  _globals['_TENSORSPEC']._serialized_end=290
+  _globals['_TENSORCHUNK']._serialized_start=292
+  _globals['_TENSORCHUNK']._serialized_end=379
+  _globals['_VERSION']._serialized_start=381
+  _globals['_VERSION']._serialized_end=421
 # @@protoc_insertion_point(module_scope)

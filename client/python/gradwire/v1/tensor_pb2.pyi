@@ -32,6 +32,7 @@ class Encoding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ENCODING_UNSPECIFIED: _ClassVar[Encoding]
     ENCODING_FP16: _ClassVar[Encoding]
     ENCODING_BF16: _ClassVar[Encoding]
+    ENCODING_INT8: _ClassVar[Encoding]
 DATA_TYPE_UNSPECIFIED: DataType
 DATA_TYPE_FLOAT32: DataType
 DATA_TYPE_FLOAT64: DataType
@@ -52,22 +53,33 @@ DATA_TYPE_COMPLEX64: DataType
 ENCODING_UNSPECIFIED: Encoding
 ENCODING_FP16: Encoding
 ENCODING_BF16: Encoding
+ENCODING_INT8: Encoding
+
+class TensorPart(_message.Message):
+    __slots__ = ("shape", "first_element")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ELEMENT_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    first_element: int
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., first_element: _Optional[int] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "encoding", "alias_of", "is_buffer")
+    __slots__ = ("name", "dtype", "shape", "encoding", "alias_of", "is_buffer", "part")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     ALIAS_OF_FIELD_NUMBER: _ClassVar[int]
     IS_BUFFER_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: DataType
     shape: _containers.RepeatedScalarFieldContainer[int]
     encoding: Encoding
     alias_of: str
     is_buffer: bool
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., alias_of: _Optional[str] = ..., is_buffer: _Optional[bool] = ...) -> None: ...
+    part: TensorPart
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., alias_of: _Optional[str] = ..., is_buffer: _Optional[bool] = ..., part: _Optional[_Union[TensorPart, _Mapping]] = ...) -> None: ...
 
 class TensorChunk(_message.Message):
     __slots__ = ("tensors", "data", "last")

@@ -1,0 +1,86 @@
+#include "client/cpp/destination.h"
+
+#include "client/cpp/outgoing.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "gradwire/error.h"
+
+namespace gradwire::internal {
+
+absl::StatusOr<Targets> Targets::Of(std::span<const MutableTensorView> tensors) {
+  Targets targets;
+  for (const MutableTensorView& tensor : tensors) {
+    GW_RETURN_IF_ERROR(
+        AddChecked(tensor.spec, tensor.bytes.size(), Encoding::kNone, targets.layout));
+    targets.bytes.push_back(tensor.bytes);
+  }
+  return targets;
+}
+
+absl::StatusOr<Destination::Places> Destination::Place(const Layout& layout) {
+  absl::MutexLock lock(mutex_);
+  if (pool_) return Allocate(*pool_, layout);
+  if (targets_ == nullptr) {
+    GW_ASSIGN_OR_RETURN(chosen_, choose_(layout));
+    targets_ = &chosen_;
+  }
+  return MatchToTargets(layout);
+}
+
+std::vector<Tensor> Destination::TensorsOf(const Layout& layout) {
+  absl::MutexLock lock(mutex_);
+  std::vector<Tensor> tensors;
+  if (!pool_) return tensors;
+  for (const Layout::Entry& entry : layout) {
+    const Layout::Entry& owner = layout[entry.owner];
+    const Buffer& memory = allocated_.at({owner.spec.name, owner.plain_bytes()});
+    tensors.push_back({entry.spec, {memory.get(), owner.plain_bytes()}, memory});
+  }
+  return tensors;
+}
+
+Destination::Places Destination::Allocate(const BufferPool& pool, const Layout& layout) {
+  Places places;
+  for (const Layout::Entry& entry : layout) {
+    const Layout::Entry& owner = layout[entry.owner];
+    Buffer& memory = allocated_[{owner.spec.name, owner.plain_bytes()}];
+    if (!memory) memory = pool.Allocate(owner.plain_bytes());
+    places.emplace_back(memory.get(), owner.plain_bytes());
+  }
+  return places;
+}
+
+absl::StatusOr<Destination::Places> Destination::MatchToTargets(const Layout& layout) const {
+  Places places;
+  const Layout& ours = targets_->layout;
+  // For each of our tensors that holds bytes, the server's tensor that fills it.
+  std::vector<std::optional<uint32_t>> sources(ours.size());
+  for (const Layout::Entry& entry : layout) {
+    const std::string& name = entry.spec.name;
+    const std::optional<uint32_t> index = ours.Find(name);
+    if (!index) {
+      return Error(Reason::kTensorMismatch, "the server's model has ", Quoted(name),
+                   " and this one does not", ours.SuggestName(name));
+    }
+    const Layout::Entry& target = ours[*index];
+    if (target.spec.dtype != entry.spec.dtype || target.spec.shape != entry.spec.shape) {
+      return Error(Reason::kTensorMismatch, "tensor ", Quoted(name), " is ", FormatType(entry.spec),
+                   " on the server and ", FormatType(target.spec), " here");
+    }
+    const uint32_t source = sources[target.owner].value_or(entry.owner);
+    if (source != entry.owner) {
+      return Error(Reason::kTensorMismatch, "tensors ", Quoted(name), " and ",
+                   Quoted(layout[source].spec.name), " are tied here but not on the server");
+    }
+    sources[target.owner] = source;
+    places.push_back(targets_->bytes[target.owner]);
+  }
+  for (const Layout::Entry& target : ours) {
+    if (!fill_all_ || sources[target.owner]) continue;
+    return Error(Reason::kTensorMismatch, "this model has ", Quoted(target.spec.name),
+                 " and the server's does not", layout.SuggestName(target.spec.name));
+  }
+  return places;
+}
+
+}  // namespace gradwire::internal

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/synchronization/mutex.h"
+
+namespace gradwire::internal {
+
+// Error feedback: what INT8 rounded off each tensor, to be sent with its next values. Thread-safe.
+class Residuals {
+ public:
+  using Values = std::shared_ptr<std::vector<float>>;
+
+  // Null while another call holds it.
+  Values Borrow(const std::string& name, uint64_t elements) {
+    absl::MutexLock lock(mutex_);
+    Values& values = by_name_[name];
+    if (values.use_count() > 1) return nullptr;
+    if (!values || values->size() != elements)
+      values = std::make_shared<std::vector<float>>(elements);
+    return values;
+  }
+
+ private:
+  absl::Mutex mutex_;
+  absl::flat_hash_map<std::string, Values> by_name_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace gradwire::internal

@@ -1,0 +1,103 @@
+#include "client/cpp/shards.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <thread>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "client/cpp/joined.h"
+#include "common/base/limits.h"
+#include "common/base/text.h"
+
+namespace gradwire::internal {
+namespace {
+
+std::string DefaultWorkerName() {
+  std::array<char, 65> host{};
+  gethostname(host.data(), host.size() - 1);
+  std::string name = absl::StrCat(host.data(), "-", getpid(), "-", RandomId().substr(0, 6));
+  std::ranges::replace_if(name, [](char c) { return !absl::ascii_isalnum(c) && c != '-'; }, '_');
+  return name;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Shards>> Shards::Open(std::span<const std::string> addresses,
+                                                     ClientOptions options) {
+  if (addresses.empty() || addresses.size() > kMaxShards) {
+    return Error(Reason::kInvalidRequest, "there are ", addresses.size(),
+                 " addresses: give one server's HOST:PORT, or those of up to ", kMaxShards,
+                 " shards");
+  }
+  for (const std::string& address : addresses) {
+    if (std::ranges::count(addresses, address) == 1) continue;
+    return Error(Reason::kInvalidRequest, Quoted(address),
+                 " is listed twice: give each shard its own server");
+  }
+  if (options.worker.empty()) options.worker = DefaultWorkerName();
+  auto shards = std::make_shared<Shards>();
+  shards->connections_.resize(addresses.size());
+  GW_RETURN_IF_ERROR(shards->ForEach([&](uint32_t shard) {
+    GW_ASSIGN_OR_RETURN(shards->connections_[shard], Connection::Open(addresses[shard], options));
+    return absl::OkStatus();
+  }));
+  return shards;
+}
+
+std::string Shards::NameOn(uint32_t shard, std::string_view name) const {
+  return gradwire::NameOn({shard, size()}, name);
+}
+
+std::string Shards::IdOn(uint32_t shard, std::string_view id) const {
+  const std::vector<std::string_view> ids = absl::StrSplit(id, ',');
+  return std::string(ids.size() == size() ? ids[shard] : id);
+}
+
+Version Shards::VersionOn(uint32_t shard, const Version& version) const {
+  return {version.number, IdOn(shard, version.epoch)};
+}
+
+absl::Status Shards::ForEach(absl::FunctionRef<absl::Status(uint32_t)> work, Scope* scope) const {
+  absl::Mutex mutex;
+  absl::Status first_failure;
+  const auto run = [&](uint32_t shard) {
+    const absl::Status status = work(shard);
+    if (status.ok()) return;
+    absl::MutexLock lock(mutex);
+    first_failure.Update(From(shard, status));
+    if (scope != nullptr) scope->Cancel();
+  };
+  std::vector<std::jthread> others;
+  for (uint32_t shard = 1; shard < size(); ++shard) others.emplace_back(run, shard);
+  run(0);
+  others.clear();
+  return first_failure;
+}
+
+absl::StatusOr<ModelInfo> Shards::AtOneVersion(
+    absl::FunctionRef<absl::StatusOr<ModelInfo>(uint32_t)> work) const {
+  // Each may move a whole model, so they are few.
+  constexpr int kAttempts = 5;
+  for (int attempt = 1;; ++attempt) {
+    GW_ASSIGN_OR_RETURN(const std::vector<ModelInfo> parts, Map<ModelInfo>(work));
+    if (Match(parts)) return Join(parts);
+    if (attempt == kAttempts) return ShardsDiffer(parts);
+  }
+}
+
+absl::Status Shards::From(uint32_t shard, const absl::Status& status) const {
+  if (status.ok() || !several()) return status;
+  const std::string message = absl::StrCat("shard ", shard, ": ", status.message());
+  const std::optional<Reason> reason = ReasonOf(status);
+  return reason ? MakeError(*reason, message) : absl::Status(status.code(), message);
+}
+
+GroupMemory& Shards::MemoryOf(std::string_view group) {
+  absl::MutexLock lock(mutex_);
+  return groups_[group];
+}
+
+}  // namespace gradwire::internal

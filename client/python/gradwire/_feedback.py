@@ -1,0 +1,69 @@
+"""Error feedback: what INT8 rounded off each tensor is sent with its next values."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gradwire import _codec
+from gradwire._transport import Source, Spec
+from gradwire.v1 import tensor_pb2
+
+_INT8 = tensor_pb2.ENCODING_INT8
+
+
+class Residuals:
+    """Thread-safe: of two calls that send one tensor at once, one starts from nothing."""
+
+    def __init__(self) -> None:
+        self._by_spec: dict[Spec, _codec.Array] = {}
+
+    @contextlib.contextmanager
+    def fed_into(self, sources: Sequence[Source], encoding: int) -> Iterator[Sequence[Source]]:
+        """The sources for one upload, and for its retries."""
+        if encoding != _INT8:
+            yield sources
+            return
+        fed = [
+            _FedBack(source, self._by_spec.pop(source.spec, None))
+            if _codec.encoding_for(source.spec, encoding) and not source.spec.alias_of
+            else source
+            for source in sources
+        ]
+        try:
+            yield fed
+        finally:
+            self._by_spec.update((s.spec, s.residual) for s in fed if isinstance(s, _FedBack))
+
+
+class _FedBack:
+    """Encoding changes the residual, so a retry sends the pieces that were made before."""
+
+    def __init__(self, source: Source, residual: _codec.Array | None) -> None:
+        self.spec, self.read = source.spec, source.read
+        if residual is None:
+            residual = np.zeros(math.prod(self.spec.shape), np.float32)
+        self.residual: _codec.Array = residual
+        self._made: list[memoryview] = []
+        self._rest = _encode(source, residual)
+        # An attempt that has failed may still be encoding, on one of gRPC's threads.
+        self._lock = threading.Lock()
+
+    def encoded(self) -> Iterator[memoryview]:
+        for index in itertools.count():
+            with self._lock:
+                if index == len(self._made):
+                    self._made += itertools.islice(self._rest, 1)
+            if index == len(self._made):
+                return
+            yield self._made[index]
+
+
+def _encode(source: Source, residual: _codec.Array) -> Iterator[memoryview]:
+    """A generator, so that the source is read only when its turn comes."""
+    yield from _codec.encode(source.spec, _INT8, source.read(), residual)

@@ -1,0 +1,104 @@
+"""A client's servers: one, or the shards in their order. docs/shards.md has the rules."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from gradwire import _joined, _messages
+from gradwire._connection import Connection, Scope
+from gradwire._feedback import Residuals
+from gradwire.errors import Error
+from gradwire.results import ModelInfo, Version
+from gradwire.v1 import tensor_pb2
+
+T = TypeVar("T")
+
+# Each may move a whole model, so they are few.
+_ATTEMPTS_AT_ONE_VERSION = 5
+
+
+@dataclasses.dataclass
+class GroupMemory:
+    """What a client remembers of an all-reduce group from one call to the next."""
+
+    residuals: Residuals = dataclasses.field(default_factory=Residuals)
+    last_round: int = 0
+
+
+class Shards(tuple[Connection, ...]):
+    """Thread-safe. The first has the tables, and draws the request ids."""
+
+    @property
+    def several(self) -> bool:
+        return len(self) > 1
+
+    def name_on(self, shard: int, name: str) -> str:
+        return f"{name}@{shard}of{len(self)}" if self.several and isinstance(name, str) else name
+
+    def id_on(self, shard: int, joined: str) -> str:
+        ids = joined.split(",")
+        return ids[shard] if len(ids) == len(self) else joined
+
+    def version_on(self, shard: int, version: Version | int | None) -> tensor_pb2.Version | None:
+        if (message := _messages.version(version)) is not None:
+            message.epoch = self.id_on(shard, message.epoch)
+        return message
+
+    def each(self, work: Callable[[int], T]) -> list[T]:
+        """Runs `work` for all at once. The first failure ends the others' calls, and is raised."""
+        if not self.several:
+            return [work(0)]
+        scope = Scope()
+        values: list[Any] = [None] * len(self)
+        failures: list[BaseException] = []
+
+        def run(shard: int) -> None:
+            try:
+                with scope.entered():
+                    values[shard] = work(shard)
+            except BaseException as failure:
+                failures.append(self.blame(shard, failure))
+                scope.cancel()
+
+        others = [
+            threading.Thread(target=run, args=[shard], name="gradwire-shard", daemon=True)
+            for shard in range(1, len(self))
+        ]
+        try:
+            for thread in others:
+                thread.start()
+            run(0)
+            _join(others)
+        except BaseException:
+            # They must not go on writing to the caller's tensors.
+            scope.cancel()
+            _join(others)
+            raise
+        if failures:
+            raise failures[0]
+        return values
+
+    def at_one_version(self, work: Callable[[int], ModelInfo]) -> ModelInfo:
+        """Runs `work` for all, again if need be, until the parts that it gives match."""
+        for _ in range(_ATTEMPTS_AT_ONE_VERSION):
+            if _joined.match(parts := self.each(work)):
+                return _joined.model(parts)
+        raise _joined.shards_differ(parts)
+
+    def blame(self, shard: int, failure: BaseException) -> BaseException:
+        if isinstance(failure, Error) and self.several:
+            return type(failure)(f"shard {shard}: {failure}", failure.reason)
+        return failure
+
+    def close(self) -> None:
+        for connection in self:
+            connection.close()
+
+
+def _join(threads: Sequence[threading.Thread]) -> None:
+    for thread in threads:
+        if thread.ident:
+            thread.join()

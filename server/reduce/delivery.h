@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/synchronization/mutex.h"
+#include "common/tensor/layout.h"
+#include "gradwire/training.h"
+#include "server/runtime/moment.h"
+#include "server/runtime/signal.h"
+
+namespace gradwire::server {
+
+// What became of a contribution, and why if it was not counted.
+struct Fate {
+  Outcome outcome = Outcome::kApplied;
+  std::string reason;
+};
+
+// How much has come of a contribution that took its seat during its upload. The call that reads it
+// and the round that follows it share this. Thread-safe.
+class Delivery {
+ public:
+  enum class State : uint8_t { kComing, kWhole, kNotFinite, kLost };
+
+  struct Progress {
+    // In the contribution's own layout. All before it is staged and finite.
+    Position reached;
+    State state = State::kComing;
+  };
+
+  explicit Delivery(Time began) : began_(began) {}
+
+  // When its header came.
+  Time began() const { return began_; }
+  Progress progress() const;
+  Signal& changed() { return changed_; }
+
+  // Does nothing once it has ended. `why` is for a state that ends it early.
+  void Update(Progress progress, std::string why = "");
+  void Lose(std::string why);
+
+  // The round has left it out of some slices.
+  void MarkShort();
+  // Final once the round's result is.
+  Fate fate() const;
+
+ private:
+  const Time began_;
+  Signal changed_;
+  mutable absl::Mutex mutex_;
+  Progress progress_ ABSL_GUARDED_BY(mutex_);
+  std::string why_ ABSL_GUARDED_BY(mutex_);
+  bool short_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace gradwire::server

@@ -1,0 +1,133 @@
+#include "server/reduce/overlap.h"
+
+#include <algorithm>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
+#include "server/reduce/sweep.h"
+
+namespace gradwire::server {
+namespace {
+
+// One seat's way through the slices of a pass.
+class Trail {
+ public:
+  Trail(size_t seat, const Contribution& contribution, const Pass& pass,
+        const std::vector<uint32_t>& places)
+      : seat_(seat), delivery_(contribution.delivery) {
+    const Layout& sent = *contribution.sent.layout;
+    absl::flat_hash_map<uint32_t, size_t> sent_as;
+    for (size_t i = 0; i < sent.size(); ++i) {
+      if (sent[i].own_elements() > 0) sent_as[contribution.places[i]] = i;
+    }
+    Position need;
+    for (size_t slice = 0, first = 0; slice < pass.slice_count(); ++slice) {
+      const Pass::End end = pass.SliceEnd(slice);
+      for (size_t reduction = first; reduction <= end.reduction; ++reduction) {
+        const auto found = sent_as.find(places[reduction]);
+        if (found == sent_as.end()) continue;
+        const size_t tensor = found->second;
+        need = std::max(need,
+                        {tensor, reduction == end.reduction ? end.element : sent[tensor].elements});
+      }
+      needs_.push_back(need);
+      first = end.reduction;
+    }
+  }
+
+  // Looks at the delivery again.
+  void Refresh() {
+    const Delivery::Progress progress = delivery_->progress();
+    delivered_ = std::ranges::upper_bound(needs_, progress.reached) - needs_.begin();
+    ended_ = progress.state != Delivery::State::kComing;
+  }
+
+  size_t seat() const { return seat_; }
+  Delivery& delivery() const { return *delivery_; }
+  // It counts in the slices before this one.
+  size_t delivered() const { return delivered_; }
+  // No slice before this one waits for it.
+  size_t settled() const { return ended_ ? needs_.size() : delivered_; }
+
+ private:
+  size_t seat_;
+  std::shared_ptr<Delivery> delivery_;
+  // For each slice, how far its upload must have come.
+  std::vector<Position> needs_;
+  size_t delivered_ = 0;
+  bool ended_ = false;
+};
+
+// Nothing when everybody is there.
+std::optional<Presence> PresenceIn(size_t slice, const std::vector<Trail>& trails,
+                                   const std::vector<Round::Seat>& seats) {
+  const auto is_absent = [&](const Trail& trail) { return trail.delivered() <= slice; };
+  if (std::ranges::none_of(trails, is_absent)) return std::nullopt;
+  Presence presence{std::vector<bool>(seats.size(), true)};
+  for (const Trail& trail : trails) presence.seats[trail.seat()] = !is_absent(trail);
+  for (size_t seat = 0; seat < seats.size(); ++seat) {
+    const Contribution& contribution = seats[seat].contribution;
+    if (presence.seats[seat] && contribution.counts()) presence.weight += contribution.who.weight;
+  }
+  return presence;
+}
+
+// Until the trail has settled `slice`, or the time should be looked at again.
+Task<bool> AwaitNews(Environment& environment, Trail& trail, size_t slice) {
+  const Future<bool> news;
+  const Waker waker = [promise = news.promise()] { Promise(promise).Set(true); };
+  const Signal::Subscription chunks = trail.delivery().changed().Subscribe(waker);
+  const Signal::Subscription ticks = environment.ticks.Subscribe(waker);
+  trail.Refresh();
+  if (trail.settled() > slice) co_return true;
+  co_return co_await Await(news, environment.executor);
+}
+
+}  // namespace
+
+Task<absl::Status> ApplyAsDelivered(Environment& environment, Round& round, RoundRecord& record,
+                                    Pass& pass, const std::vector<uint32_t>& places,
+                                    SharedBundle& output) {
+  ++environment.overlapping;
+  const absl::Cleanup uncount = [&] { --environment.overlapping; };
+  std::vector<Round::Seat>& seats = round.seats();
+  std::vector<Trail> trails;
+  for (size_t seat = 0; seat < seats.size(); ++seat) {
+    const Contribution& contribution = seats[seat].contribution;
+    if (contribution.delivery) trails.emplace_back(seat, contribution, pass, places);
+  }
+  for (size_t done = 0; done < pass.slice_count();) {
+    const bool overdue = round.Overdue(environment.now().steady);
+    for (Trail& trail : trails) {
+      if (overdue) {
+        trail.delivery().Lose(absl::StrCat("its upload outlasted the round's timeout of ",
+                                           round.policy().timeout.count(), " s"));
+      }
+      trail.Refresh();
+    }
+    const auto slowest = std::ranges::min_element(trails, {}, &Trail::settled);
+    const size_t ready = slowest == trails.end() ? pass.slice_count() : slowest->settled();
+    if (ready == done) {
+      co_await AwaitNews(environment, *slowest, done);
+      continue;
+    }
+    GW_CO_RETURN_IF_ERROR(co_await FillSlices(
+        environment.executor, pass, done, ready, places, output, [&](size_t slice) {
+          const std::optional<Presence> presence = PresenceIn(slice, trails, seats);
+          pass.Apply(slice, 1, presence ? &*presence : nullptr);
+        }));
+    done = ready;
+  }
+  for (const Trail& trail : trails) {
+    if (trail.delivered() == pass.slice_count()) continue;
+    Round::Seat& seat = seats[trail.seat()];
+    trail.delivery().MarkShort();
+    seat.fate = trail.delivery().fate();
+    record.partial_workers.push_back(seat.contribution.who.worker);
+  }
+  co_return absl::OkStatus();
+}
+
+}  // namespace gradwire::server

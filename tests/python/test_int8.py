@@ -1,0 +1,63 @@
+"""Error feedback. The codec itself is in test_tensors.py."""
+
+import pytest
+import torch
+from support.relay import UP, Relay
+
+
+def small_beside_large(size=1500):
+    """INT8 alone rounds all but each block's first to zero."""
+    values = torch.full([size], 0.001)
+    values[::1024] = 1
+    return values
+
+
+def train(client, name, steps, size=1500):
+    model = torch.nn.ParameterDict({"w": torch.zeros(size)})
+    sgd = torch.optim.SGD(model.parameters(), lr=1)
+    optimizer = client.optimizer(name, model, sgd, workers=1, compression="int8")
+    model["w"].grad = small_beside_large(size)
+    for _ in steps:
+        optimizer.step()
+    return client.pull(name).tensors["w"]
+
+
+def test_small_gradients_arrive_in_the_end(client):
+    torch.testing.assert_close(
+        train(client, "m", range(100)), -100 * small_beside_large(), rtol=0, atol=1 / 250
+    )
+
+
+def test_a_retry_sends_the_same_bytes(api, connect):
+    relay = Relay(api.address)
+
+    def cutting():
+        for _ in range(6):
+            relay.cut_after(UP, 3_000_000)
+            yield
+
+    retried = train(connect(relay.address), "cut", cutting(), 5_000_000)
+    assert relay.cuts == 6
+    assert torch.equal(retried, train(connect(), "whole", range(6), 5_000_000))
+    relay.close()
+
+
+@pytest.mark.parametrize(("error_feedback", "expected"), [(True, 0.1), (False, 0)])
+def test_an_all_reduce_feeds_back_unless_told_not_to(client, group, error_feedback, expected):
+    options = {"workers": 1, "compression": "int8", "error_feedback": error_feedback}
+    total = sum(
+        client.all_reduce(group, {"w": small_beside_large()}, **options)["w"] for _ in range(100)
+    )
+    assert total[-1].item() == pytest.approx(expected, abs=1 / 250)
+
+
+def test_a_nan_is_refused_and_does_not_stay_in_the_residual(client, group):
+    values = small_beside_large()
+    values[5] = torch.inf
+    assert (
+        client.all_reduce(group, {"w": values}, workers=1, compression="int8").outcome
+        == "not_finite"
+    )
+    assert client.all_reduce(
+        group, {"w": small_beside_large()}, workers=1, compression="int8"
+    ).applied

@@ -1,0 +1,24 @@
+"""A server's HTTP port."""
+
+import contextlib
+import functools
+import http.client
+
+
+@functools.cache
+def http_address(server):
+    return server.process.stdout.readline().split("/")[2]
+
+
+def get(server, path):
+    with contextlib.closing(http.client.HTTPConnection(http_address(server), timeout=20)) as link:
+        link.request("GET", path)
+        response = link.getresponse()
+        return response.status, response.read().decode()
+
+
+def scrape(server):
+    lines = [
+        line.rsplit(" ", 1) for line in get(server, "/metrics")[1].splitlines() if line[0] != "#"
+    ]
+    return {name.removeprefix("gradwire_"): float(value) for name, value in lines}
