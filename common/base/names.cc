@@ -42,9 +42,8 @@ absl::Status CheckShardableName(std::string_view kind, std::string_view name) {
       shard.count <= kMaxShards && NameOn(shard, whole) == name) {
     return absl::OkStatus();
   }
-  return Error(
-      Reason::kInvalidName, Quoted(name), " is not a valid ", kind,
-      " name: leave out the @, which only comes before a shard's index and count, as in @0of4");
+  return Error(Reason::kInvalidName, CheckName(kind, name).message(),
+               ". An @ comes only before a shard's index and count, as in @0of4");
 }
 
 absl::Status WrongShard(std::string_view kind, std::string_view held, std::string_view asked) {
