@@ -28,6 +28,7 @@ class AllReduceCall {
     for (const Exchanges::Answer& answer : answers_) results_.push_back(answer.result());
     if (counts_rounds()) GW_RETURN_IF_ERROR(BringLevel());
     Reduced reduced{internal::Join(results_)};
+    if (feeds_back()) memory().residuals.Note(reduced.outcome);
     for (const Exchanges::Answer& answer : answers_) {
       if (answer.tensors->whole().size() == 0) return reduced;
       GW_RETURN_IF_ERROR(CheckSameTensors(*answers_[0].tensors, *answer.tensors, "their results"));

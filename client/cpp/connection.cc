@@ -27,7 +27,8 @@ constexpr std::chrono::seconds kKeepSpareFor{30};
 
 grpc::ChannelArguments ArgumentsFor(const ClientOptions& options) {
   grpc::ChannelArguments arguments;
-  for (const auto& [name, value] : wire::TransportArguments(options.keepalive)) {
+  for (const auto& [name, value] :
+       wire::TransportArguments(options.keepalive, options.stream_window)) {
     arguments.SetInt(name, value);
   }
   // Its own connection, even beside another client of this process.

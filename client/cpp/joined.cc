@@ -37,6 +37,7 @@ RoundRecord JoinRounds(std::span<const AllReduceResult> parts) {
     for (const std::string& worker : round.partial_workers) --counted[worker];
     if (round.gradient_norm)
       whole.gradient_norm = std::hypot(whole.gradient_norm.value_or(0), *round.gradient_norm);
+    if (round.number > 0) whole.total_weight = std::min(whole.total_weight, round.total_weight);
     whole.summed_on_arrival |= round.summed_on_arrival;
   }
   whole.workers.clear();

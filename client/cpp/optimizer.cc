@@ -140,6 +140,7 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
     parts.push_back(wire::FromProto(answer.last.result().model()));
   }
   AllReduceResult joined = internal::Join(results);
+  state.residuals.Note(joined.outcome);
   StepResult result{joined.outcome, std::move(joined.reason), internal::Join(parts),
                     std::move(joined.round)};
   if (!internal::Match(parts)) {

@@ -94,8 +94,9 @@ BundleWriter& Outgoing::Rewind(Parcel& parcel, const BufferPool& pool) {
                        {loan_, parcel.bytes[i]},
                        parcel.residuals[i]});
   }
-  return parcel.writer.emplace(std::move(tensors), pool,
-                               options_.overlap ? kOverlapChunkBytes : kChunkBytes);
+  return parcel.writer.emplace(
+      std::move(tensors), pool,
+      options_.overlap ? OverlapChunkBytes(options_.compression) : kChunkBytes);
 }
 
 absl::Status Outgoing::ForEachChunk(uint32_t shard, const BufferPool& pool, v1::TensorChunk& chunk,

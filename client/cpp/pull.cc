@@ -17,8 +17,8 @@ constexpr Seconds kPatienceWithLag{0.5};
 // One server's answer to a pull, held after its first message until the shards are known to match.
 class Reader {
  public:
-  Reader(Connection& connection, const v1::PullRequest& request)
-      : context_(connection), stream_(connection.weights().Pull(context_.get(), request)) {}
+  Reader(Connection& connection, Scope& scope, const v1::PullRequest& request)
+      : context_(connection, &scope), stream_(connection.weights().Pull(context_.get(), request)) {}
   ~Reader() {
     if (stream_) context_.Abandon(*stream_, absl::OkStatus()).IgnoreError();
   }
@@ -59,7 +59,7 @@ class Puller {
         parts_(shards.size()) {}
 
   absl::StatusOr<std::optional<Snapshot>> Run(const google::protobuf::Duration& wait) {
-    GW_RETURN_IF_ERROR(shards_.ForEach([&](uint32_t shard) {
+    GW_RETURN_IF_ERROR(ForEach([&](uint32_t shard) {
       const std::optional<Version>& have = options_.have;
       return Ask(shard, have ? std::optional(shards_.VersionOn(shard, *have)) : std::nullopt, wait);
     }));
@@ -78,6 +78,10 @@ class Puller {
  private:
   static bool IsMissing(const ModelInfo& part) { return part.version.number == 0; }
 
+  absl::Status ForEach(absl::FunctionRef<absl::Status(uint32_t)> work) {
+    return shards_.ForEach(work, &scope_);
+  }
+
   const ModelInfo& ahead() const {
     return *std::ranges::max_element(parts_, {},
                                      [](const ModelInfo& part) { return part.version.number; });
@@ -93,7 +97,7 @@ class Puller {
     *request.mutable_wait() = wait;
     request.mutable_names()->Add(options_.names.begin(), options_.names.end());
     request.set_encoding(static_cast<v1::Encoding>(options_.compression));
-    readers_[shard] = std::make_unique<Reader>(shards_[shard], request);
+    readers_[shard] = std::make_unique<Reader>(shards_[shard], scope_, request);
     const absl::StatusOr<ModelInfo> part = readers_[shard]->ReadModel();
     parts_[shard] = part.value_or(ModelInfo());
     if (ReasonOf(part.status()) == Reason::kModelNotFound) {
@@ -128,7 +132,7 @@ class Puller {
     const bool everyone = !one_push && std::ranges::equal(parts_, before_, {}, &ModelInfo::version,
                                                           &ModelInfo::version);
     before_ = parts_;
-    return shards_.ForEach([&](uint32_t shard) {
+    return ForEach([&](uint32_t shard) {
       const Version held = parts_[shard].version;
       if (match)
         return readers_[shard]->has_tensors() ? absl::OkStatus() : Ask(shard, std::nullopt, {});
@@ -153,7 +157,7 @@ class Puller {
                               : aim_.place ? Destination(choose)
                                            : Destination(shards_.first().pool());
     JoinedProgress progress(options_.progress, shards_.size());
-    GW_RETURN_IF_ERROR(shards_.ForEach([&](uint32_t shard) {
+    GW_RETURN_IF_ERROR(ForEach([&](uint32_t shard) {
       Incoming incoming(destination, {shard, shards_.size()}, &progress);
       GW_RETURN_IF_ERROR(readers_[shard]->ReadTensors(incoming));
       if (shard == 0) snapshot.tensors = incoming.TakeTensors();
@@ -166,6 +170,7 @@ class Puller {
   const std::string_view model_;
   const PullOptions& options_;
   const PullAim& aim_;
+  Scope scope_;
   std::vector<std::unique_ptr<Reader>> readers_;
   std::vector<ModelInfo> parts_;
   std::vector<ModelInfo> before_;

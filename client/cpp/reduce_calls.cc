@@ -2,6 +2,7 @@
 #include "client/cpp/outgoing.h"
 #include "client/cpp/shards.h"
 #include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "common/wire/messages.h"
 #include "common/wire/training_messages.h"
 #include "gradwire/client.h"
@@ -98,7 +99,7 @@ absl::StatusOr<PushResult> Client::SetOptimizerState(std::string_view model,
                            ? outgoing.AddUncut(tensor)
                            : outgoing.Add(tensor, name.substr(name.find('/') + 1)));
   }
-  std::atomic<bool> accepted = true;
+  std::atomic<uint32_t> accepted = 0;
   GW_ASSIGN_OR_RETURN(const std::vector<ModelInfo> parts,
                       shards.Map<ModelInfo>([&](uint32_t shard) -> absl::StatusOr<ModelInfo> {
                         v1::SetOptimizerStateRequest request;
@@ -110,10 +111,15 @@ absl::StatusOr<PushResult> Client::SetOptimizerState(std::string_view model,
                             outgoing.SendTo(shards[shard], shards[shard].reduce(),
                                             &v1::Reduce::Stub::SetOptimizerState, shard,
                                             [&](auto& /*stream*/) { return request; }));
-                        if (!response.accepted()) accepted = false;
+                        if (response.accepted()) ++accepted;
                         return wire::FromProto(response.model());
                       }));
-  return PushResult{accepted, internal::Join(parts)};
+  if (accepted > 0 && accepted < shards.size()) {
+    return Error(Reason::kShardsDiffer, "a round of model ", Quoted(model),
+                 " closed meanwhile, so only some shards took the optimizer's state: set it again "
+                 "while no worker steps");
+  }
+  return PushResult{accepted > 0, internal::Join(parts)};
 }
 
 absl::StatusOr<std::vector<RoundRecord>> Client::History(std::string_view model,

@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
+#include "gradwire/training.h"
 
 namespace gradwire::internal {
 
@@ -23,6 +24,12 @@ class Residuals {
     if (!values || values->size() != elements)
       values = std::make_shared<std::vector<float>>(elements);
     return values;
+  }
+
+  // What was rounded off a contribution that did not count must not count later.
+  void Note(Outcome outcome) {
+    absl::MutexLock lock(mutex_);
+    if (outcome != Outcome::kApplied && outcome != Outcome::kAccepted) by_name_.clear();
   }
 
  private:

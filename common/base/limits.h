@@ -11,8 +11,9 @@ inline constexpr size_t kMiB = 1024 * kKiB;
 
 inline constexpr size_t kMaxMessageBytes = 4 * kMiB;
 inline constexpr size_t kChunkBytes = 2 * kMiB;
-// With overlap nothing comes down until a chunk has gone up, so a smaller one starts it sooner.
-inline constexpr size_t kOverlapChunkBytes = 512 * kKiB;
+// Of HTTP/2's window. The smallest lets a chunk arrive whole.
+inline constexpr uint64_t kSmallestWindow = kChunkBytes + 64 * kKiB;
+inline constexpr uint64_t kLargestWindow = 1024 * kMiB;
 // Of tensor specs, models or round records in one message.
 inline constexpr size_t kListBytesPerMessage = kMiB;
 // Configure's reply repeats the groups beside the model's metadata.

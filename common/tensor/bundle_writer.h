@@ -23,6 +23,11 @@ struct OutgoingTensor {
   float* residual = nullptr;
 };
 
+// With overlap nothing comes down until a chunk has gone up, so a smaller one starts it sooner.
+constexpr size_t OverlapChunkBytes(Encoding encoding) {
+  return Format{DataType::kFloat32, encoding}.Bytes(256 * kBlockElements);
+}
+
 // Cuts tensors into the chunks of a bundle.
 //
 // Exact tensors are not copied: a chunk points into them, and holds a share of `plain` for as long

@@ -7,13 +7,15 @@
 
 namespace gradwire::wire {
 
-std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive) {
+std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive,
+                                                            uint64_t stream_window) {
   const int keepalive_ms = static_cast<int>(std::clamp(keepalive.count() * 1e3, 1.0, 1e9));
   return {
-      // A window just over one chunk lets a message arrive whole while it is still in the cache.
-      // Bandwidth probing would override both this and the frame size.
+      // Bandwidth probing would override the window and the frame size, and let every upload that
+      // waits for memory fill tens of MiB.
       {GRPC_ARG_HTTP2_BDP_PROBE, 0},
-      {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kChunkBytes + 64 * kKiB},
+      {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES,
+       static_cast<int>(std::clamp<uint64_t>(stream_window, kSmallestWindow, kLargestWindow))},
       {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxMessageBytes},
 
       {GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms},

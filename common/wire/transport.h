@@ -1,6 +1,7 @@
 // The gRPC settings that both ends share.
 #pragma once
 
+#include <cstdint>
 #include <utility>
 #include <vector>
 
@@ -9,7 +10,8 @@
 namespace gradwire::wire {
 
 // Channel arguments for speed and for noticing a dead peer, which is pinged every `keepalive` and
-// has as long again to answer.
-std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive);
+// has as long again to answer. A call may be sent `stream_window` bytes more than it has read.
+std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive,
+                                                            uint64_t stream_window);
 
 }  // namespace gradwire::wire

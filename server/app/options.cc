@@ -12,6 +12,10 @@ namespace {
 
 // The rest is for LibTorch's code, gRPC's buffers and the system.
 constexpr uint64_t kDefaultMemoryQuarters = 3;
+// It fills 1 Gbit/s at 40 ms of round trip.
+constexpr uint64_t kDefaultWindow = uint64_t{8} << 20;
+// An upload that waits for memory fills its window, which the limit does not count.
+constexpr uint64_t kWindowsInMemoryLimit = 512;
 
 // CLI11's own range lets NaN through.
 std::string CheckSeconds(const std::string& text) {
@@ -73,6 +77,12 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
       ->type_name("SECONDS")
       ->check(seconds);
 
+  add("stream-window", options.stream_window,
+      "What an upload may have on its way; by default 8MiB, or 1/512 of a smaller memory limit")
+      ->type_name("SIZE")
+      ->default_str("")
+      ->transform(CLI::Validator(ParseSize, ""));
+
   section = "State";
   CLI::Option* state = add("state-dir", options.state_dir,
                            "Keep checkpoints and durable tables here, and resume from them")
@@ -119,6 +129,9 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
     return app.exit(error);
   }
   if (options.table_memory == 0) options.table_memory = options.memory_limit / 2;
+  if (options.stream_window == 0) {
+    options.stream_window = std::min(kDefaultWindow, options.memory_limit / kWindowsInMemoryLimit);
+  }
   options.idle_timeout = Seconds(idle_timeout);
   options.checkpoint_interval = Seconds(checkpoint_seconds);
   options.keepalive = Seconds(keepalive);

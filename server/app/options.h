@@ -23,6 +23,7 @@ struct Options {
   size_t max_tensors = 1000000;
   Seconds idle_timeout{60};
   Seconds keepalive{10};
+  uint64_t stream_window = 0;
   std::string state_dir;
   Seconds checkpoint_interval{60};
   uint64_t checkpoint_rounds = 0;

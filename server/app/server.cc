@@ -54,8 +54,9 @@ absl::Status Server::Open(const Options& options) {
     GW_RETURN_IF_ERROR(journal_->RestoreAll(tables_));
   }
   const TlsFiles tls{options.tls_cert, options.tls_key, options.tls_client_ca};
-  GW_ASSIGN_OR_RETURN(listener_, Listener::Start(backend_, {options.listen, options.keepalive, tls,
-                                                            options.insecure}));
+  GW_ASSIGN_OR_RETURN(listener_,
+                      Listener::Start(backend_, {options.listen, options.keepalive,
+                                                 options.stream_window, tls, options.insecure}));
   if (options.http_listen.empty()) return absl::OkStatus();
   GW_ASSIGN_OR_RETURN(monitor_, Monitor::Start(options.http_listen, calls_.metrics().registry,
                                                [this] { return DescribeAll(); }));

@@ -41,6 +41,7 @@ struct Contribution {
 
   // It adds to the round's sums. If not, it still fills a seat.
   bool counts() const { return who.weight > 0 && fault.empty(); }
+  bool lost() const { return delivery && delivery->progress().state == Delivery::State::kLost; }
   void DropTensors();
 
   Contributor who;

@@ -116,7 +116,10 @@ void Group::Review() {
 
 Detached Group::ContributeInTurn(Self /*self*/, Order order, Contribution contribution,
                                  Reservation room, Caller caller) {
+  ++queued_;
   const Turns::Turn turn = co_await turns_.Take();
+  --queued_;
+  if (contribution.lost()) co_return;
   idle_ = false;
   closed_rounds_ = std::max(closed_rounds_, order.after_round);
   DropLost(order.tag, &contribution.who);
@@ -251,6 +254,9 @@ Task<absl::Status> Group::Advance(std::string tag) {
   const Verdict verdict = round.Review(roster_.members(), now);
   absl::Status status;
   if (environment_.stopping && (verdict != Verdict::kFull || round.overlapped())) co_return status;
+  // They may have come in time, while another tag's uploads held the turn.
+  const bool all_in = verdict == Verdict::kFull || verdict == Verdict::kEveryMemberIn;
+  if (queued_ > 0 && !all_in && round.Overdue(now)) co_return status;
   if (Closes(verdict)) {
     status = co_await CloseRound(tag, open);
   } else if (round.Overdue(now)) {

@@ -81,6 +81,8 @@ class Group final : public std::enable_shared_from_this<Group> {
   // No round is open and no result is kept, so there is nothing to review.
   std::atomic<bool> idle_ = true;
   std::atomic<bool> review_is_queued_ = false;
+  // Contributions that wait for the turn.
+  std::atomic<size_t> queued_ = 0;
 
   // Guarded by the turn.
   std::map<std::string, Open> open_;

@@ -99,7 +99,7 @@ Round::Seat& Round::Add(Contribution contribution, bool waits, Time now) {
   if (!contribution.counts()) contribution.DropTensors();
   if (contribution.delivery) {
     overlapped_ = true;
-    if (seats_.empty()) opened_at_ = contribution.delivery->began();
+    if (seats_.empty() || (Overdue(now) && !Watched())) opened_at_ = contribution.delivery->began();
   }
   return seats_.emplace_back(std::move(contribution), std::move(fate), waits);
 }

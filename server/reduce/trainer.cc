@@ -60,6 +60,7 @@ Detached Trainer::ConfigureInTurn(Self /*self*/, Training training, bool replace
 
 Detached Trainer::ContributeInTurn(Self /*self*/, Contribution contribution, Caller caller) {
   const Turns::Turn turn = co_await model_->turns().Take();
+  if (contribution.lost()) co_return;
   if (round_ && !round_->DropLost(&contribution.who)) EndRound();
   Round::Seat* seat = Place(std::move(contribution), caller);
   if (seat == nullptr) co_return;

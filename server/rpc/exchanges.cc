@@ -2,6 +2,7 @@
 
 #include "common/base/names.h"
 #include "common/base/text.h"
+#include "common/tensor/bundle_writer.h"
 #include "common/wire/messages.h"
 #include "common/wire/training_messages.h"
 #include "server/reduce/intake.h"
@@ -154,7 +155,8 @@ Task<absl::Status> ServeExchange(Backend& backend, CallType& call) {
     set_result();
     co_return co_await call.Write();
   }
-  if (overlaps) answer.tensors->chunk_bytes = kOverlapChunkBytes;
+  if (overlaps)
+    answer.tensors->chunk_bytes = OverlapChunkBytes(static_cast<Encoding>(header.reply_encoding()));
   Sender sender(call, *answer.tensors, header.reply_encoding(), backend.memory);
   co_return co_await sender.SendTo(call, set_result);
 }

@@ -58,7 +58,8 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
   grpc::ServerBuilder builder;
   builder.AddListeningPort(address, credentials, &port);
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  for (const auto& [name, value] : wire::TransportArguments(options.keepalive)) {
+  for (const auto& [name, value] :
+       wire::TransportArguments(options.keepalive, options.stream_window)) {
     builder.AddChannelArgument(name, value);
   }
   // Otherwise a second server shares the port in silence.

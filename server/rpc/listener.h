@@ -18,6 +18,7 @@ class Listener {
   struct Options {
     std::string address;
     Seconds keepalive;
+    uint64_t stream_window;
     TlsFiles tls;
     // It may listen beyond loopback with neither TLS nor tokens.
     bool insecure;

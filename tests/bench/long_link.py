@@ -29,6 +29,9 @@ def tunnel_into(host):
         f"tc -netns host{host} qdisc add dev far {shape}",
     ):
         subprocess.run(command.split(), check=True)
+    # Linux's own 4 MiB holds any one connection to about 70 MB/s here. It is the namespace's own.
+    buffers = "net.ipv4.tcp_wmem=4096 16384 33554432"
+    subprocess.run(["ip", "netns", "exec", f"host{host}", "sysctl", "-qw", buffers], check=True)
     return device
 
 

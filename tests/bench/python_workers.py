@@ -73,7 +73,8 @@ def main():
     parser.add_argument("--overlap", action="store_true")
     job = parser.parse_args()
     job.shapes = json.loads(subprocess.check_output(["gradwire", "bench-shapes", job.model]))
-    with contextlib.ExitStack() as servers:
+    # The switch may last only as long as somebody holds the namespace that this process leaves.
+    with open("/proc/self/ns/net"), contextlib.ExitStack() as servers:
         job.server = [servers.enter_context(server_on(host)) for host in range(job.shards)]
         context = multiprocessing.get_context("spawn")
         workers = [context.Process(target=work, args=(job, rank)) for rank in range(job.workers)]

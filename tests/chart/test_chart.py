@@ -23,6 +23,7 @@ FLAGS = {
     "threads": 1,
     "idle-timeout": 1_000_000,
     "keepalive": 7.5,
+    "stream-window": "16MiB",
     "max-models": 1_000_000,
     "max-groups": 1_000_000,
     "max-tables": 1_000_000,
@@ -355,16 +356,17 @@ def test_the_default_shard_starts_with_its_state_on_the_volume(tmp_path, secrets
         assert (tmp_path / "state/gradwire.json").exists()
 
 
-def test_the_example_workers_train_on_a_secure_shard_that_has_every_flag(tmp_path, secrets):
+def test_the_example_workers_train_on_secure_shards_that_have_every_flag(tmp_path, secrets):
     schema = json.loads((CHART / "values.schema.json").read_text())
     assert set(FLAGS) == set(schema["properties"]["flags"]["properties"])
     job = rendered("secure")["Job"]
     move = mount(job, tmp_path / "worker", secrets)
-    with shard("secure", tmp_path / "shard", secrets) as server:
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(shard("secure", tmp_path / name, secrets)) for name in "ab"]
 
         def launch(command, index=0, **changes):
             env = environment(job, move, secrets, index)
-            env |= {"GRADWIRE_SERVER": server.address, **changes}
+            env |= {"GRADWIRE_SERVER": ",".join(each.address for each in servers), **changes}
             words = [re.sub(r"\$\((\w+)\)", lambda name: env[name[1]], word) for word in command]
             return run(*words, env={**os.environ, **env})
 
@@ -373,4 +375,4 @@ def test_the_example_workers_train_on_a_secure_shard_that_has_every_flag(tmp_pat
             for worker in pool.map(launch, [container(job)["command"]] * count, range(count)):
                 assert worker.returncode == 0, worker.stderr
         assert "needs a token" in launch(["gradwire", "status"], GRADWIRE_TOKEN="").stderr
-    assert list(tmp_path.glob("shard/state/models/*/*/weights.safetensors"))
+    assert list(tmp_path.glob("b/state/models/*@1of2/*/weights.safetensors"))

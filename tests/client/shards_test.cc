@@ -1,3 +1,4 @@
+#include <cmath>
 #include <future>
 
 #include "absl/strings/match.h"
@@ -135,6 +136,19 @@ TEST_F(ShardsTest, AnAllReduceWithOverlapGoesOnAfterAShardRestarts) {
 }
 
 using Int8Test = ServerTest;
+
+TEST_F(Int8Test, NothingOfAnExplodedGradientStaysInTheResidual) {
+  OneTensor weights(0, 3);
+  OptimizerOptions options = PlainSgd();
+  options.compression = Encoding::kInt8;
+  Optimizer optimizer = client_.NewOptimizer("m", weights.targets(), options).value();
+  OneTensor gradient(0, 3);
+  gradient.values = {1e30F, 3.3e29F, INFINITY};
+  EXPECT_EQ(optimizer.Step(gradient.sources()).value().outcome, Outcome::kNotFinite);
+  gradient.values = {1, 1, 1};
+  EXPECT_TRUE(optimizer.Step(gradient.sources()).value().applied());
+  EXPECT_TRUE(weights.Holds(-1));
+}
 
 TEST_F(Int8Test, SmallGradientsArriveInTheEndAndARetrySendsTheSameBytes) {
   constexpr size_t kSize = 5'000'000;

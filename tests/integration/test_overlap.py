@@ -150,13 +150,13 @@ def test_a_retry_takes_the_seat_of_an_attempt_that_hangs(api):
 
 def test_once_a_slice_is_stepped_a_retry_only_fetches_and_a_push_waits(api):
     train(api)
-    a, b = begin(api, "a", filled(1), SLICES), begin(api, "b", filled(3), 2, request_id="1")
+    a, b = begin(api, "a", filled(1), SLICES), begin(api, "b", filled(3), 4, request_id="1")
     next(b.call)
     push = background(api.push, {"w": filled(7)}, keep_versions=2)
     time.sleep(0.2)
     assert not push.done()
     b.cancel()
-    assert same_bits(reply_of(a.call).tensors["w"], filled(-2, -2, -1))
+    assert same_bits(reply_of(a.call).tensors["w"], filled(-2, -2, -2, -2, -1))
     assert push.result().model.version.number == 3
     retry = api.step({"w": filled(3)}, "b", request_id="1")
     assert (retry.outcome, retry.round.partial_workers) == ("PARTIAL", ["b"])
@@ -175,15 +175,27 @@ def test_the_timeout_ends_a_stalled_upload_whose_worker_still_gets_the_same_weig
     assert same_bits(reply.tensors["w"], expected)
 
 
+def test_the_worker_who_completes_an_abandoned_round_gets_the_whole_timeout(api):
+    train(api, timeout=seconds(2))
+    gone = begin(api, "a", filled(1), SLICES)
+    eventually(lambda: open_round(api).arrived == ["a"])
+    gone.cancel()
+    eventually(lambda: open_round(api).age.seconds >= 2)
+    late = begin(api, "b", filled(3), 2)
+    reply = reply_of(late.send(*late.rest).call)
+    assert reply.outcome == "APPLIED"
+    assert same_bits(reply.tensors["w"], filled(-2))
+
+
 def test_slices_that_nobody_delivered_are_not_stepped(api):
     decay = sgd(momentum=0.5)
     decay.weight_decay = 1
     api.train({"w": filled(1)}, decay, round={"size": 1, "overlap": True})
-    alone = begin(api, "a", filled(1), 2)
+    alone = begin(api, "a", filled(1), 4)
     next(alone.call)
     alone.cancel()
     eventually(lambda: api.version() == 2)
-    assert same_bits(api.pull().tensors["w"], filled(-1, -1, 1))
+    assert same_bits(api.pull().tensors["w"], filled(-1, -1, -1, -1, 1))
 
 
 def test_a_slice_whose_sum_overflows_is_not_stepped(api):
@@ -220,7 +232,7 @@ def test_a_stop_lets_the_round_finish_whole(start, tmp_path):
     flags = "--device=cpu", "--http-listen=127.0.0.1:0", f"--state-dir={tmp_path}"
     api = start(*flags)
     train(api, size=1)
-    a = begin(api, "a", filled(1), 2)
+    a = begin(api, "a", filled(1), 4)
     next(a.call)
     stopped = background(api.server.stop)
     eventually(lambda: "stopping" in api.server.log())
@@ -263,3 +275,19 @@ def test_an_all_reduce_leaves_out_what_only_a_worker_who_lost_its_seat_had_sent(
         tensors = reply_of(stream.call).tensors
         assert list(tensors) == ["w"]
         assert same_bits(tensors["w"], filled(3))
+
+
+def test_a_tag_whose_workers_came_in_time_outlasts_another_rounds_uploads(api):
+    def contribute(worker):
+        return background(
+            api.all_reduce, {"x": [1.0]}, worker, 3, tag="t", round={"timeout": seconds(1)}
+        )
+
+    first = contribute("a")
+    eventually(lambda: api.group_status().open_rounds == 1)
+    slow = all_reduce(api, "s", {"w": filled(1)}, 4, size=1)
+    next(slow.call)
+    others = [contribute("b"), contribute("c")]
+    time.sleep(1.2)
+    slow.send(*slow.rest)
+    assert [each.result().outcome for each in (first, *others)] == ["APPLIED"] * 3

@@ -51,13 +51,16 @@ def test_an_all_reduce_feeds_back_unless_told_not_to(client, group, error_feedba
     assert total[-1].item() == pytest.approx(expected, abs=1 / 250)
 
 
-def test_a_nan_is_refused_and_does_not_stay_in_the_residual(client, group):
-    values = small_beside_large()
-    values[5] = torch.inf
-    assert (
-        client.all_reduce(group, {"w": values}, workers=1, compression="int8").outcome
-        == "not_finite"
-    )
-    assert client.all_reduce(
-        group, {"w": small_beside_large()}, workers=1, compression="int8"
-    ).applied
+def test_nothing_of_an_exploded_gradient_stays_in_the_residual(client, group):
+    exploded = torch.rand(1500) * 1e30
+    exploded[5] = torch.inf
+    options = {"workers": 1, "compression": "int8"}
+    assert client.all_reduce(group, {"w": exploded}, **options).outcome == "not_finite"
+    assert client.all_reduce(group, {"w": small_beside_large()}, **options)["w"].max() == 1
+
+    model = torch.nn.ParameterDict({"w": torch.zeros(1500)})
+    optimizer = client.optimizer("m", model, torch.optim.SGD(model.parameters(), lr=1), **options)
+    for gradient in exploded, small_beside_large():
+        model["w"].grad = gradient
+        optimizer.step()
+    assert model["w"].abs().max() == 1

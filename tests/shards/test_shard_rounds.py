@@ -170,6 +170,8 @@ def test_a_nan_in_one_part_is_told_and_leaves_the_shards_level(cluster):
     model["w"].grad[0] = torch.nan
     result = optimizer.step()
     assert (result.outcome, result.version.number) == ("not_finite", 2)
+    # The DDP hook tells an overflow by this.
+    assert result.round.total_weight == 0
     assert model["w"].tolist() == [0] * 1024 + [-1] * 2048
     assert same_bits(client.pull("m").tensors["w"], model["w"])
 

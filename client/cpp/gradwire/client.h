@@ -51,6 +51,9 @@ struct ClientOptions {
   Seconds retry_timeout{60};
   // The server is pinged this often, and has as long to answer.
   Seconds keepalive{10};
+  // Bytes that may be on their way here in one call. Make it 1.5 times what the link carries in a
+  // round trip: this fills 1 Gbit/s at 40 ms. It is held to between 2 MiB and 1 GiB.
+  uint64_t stream_window = uint64_t{8} << 20;
   // Has glibc keep some freed memory, for the whole process. Large transfers are slower without.
   bool keep_freed_memory = true;
   // Empty: $GRADWIRE_TOKEN.

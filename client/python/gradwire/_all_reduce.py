@@ -58,6 +58,7 @@ class AllReduce:
             self._assembly.check_same_tensors("their results")
         reduced = Reduced({} if skipped else destination.tensors or {})
         vars(reduced).update(_joined.result(results))
+        self.memory.residuals.note(reduced.outcome)
         return reduced
 
     def _exchange(

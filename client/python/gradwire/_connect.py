@@ -27,6 +27,7 @@ def connect(
     connect_timeout: float = 30,
     retry_timeout: float = 60,
     keepalive: float = 10,
+    stream_window: int = 8 << 20,
     keep_freed_memory: bool = True,
 ) -> Client:
     """Connects to the server at "HOST:PORT": by default $GRADWIRE_SERVER, or 127.0.0.1:50051.
@@ -41,6 +42,8 @@ def connect(
     connect_timeout: How long to wait for the server now.
     retry_timeout: How long a call goes on retrying once the server is out of reach.
     keepalive: The server is pinged this often, and has as long to answer.
+    stream_window: Bytes that may be on their way here in one call, from 2 MiB to 1 GiB. Make it
+        1.5 times what the link carries in a round trip: the default fills 1 Gbit/s at 40 ms.
     keep_freed_memory: Has glibc keep some freed memory, for the whole process. Large transfers
         are slower without.
     """
@@ -52,6 +55,7 @@ def connect(
         _worker_name(worker),
         _messages.seconds("retry_timeout", retry_timeout),
         _messages.seconds("keepalive", keepalive),
+        _messages.count("stream_window", stream_window) or 0,
         _tls(tls),
         _token(token),
     )

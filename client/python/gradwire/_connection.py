@@ -58,6 +58,7 @@ class Settings:
     worker: str
     retry_timeout: float
     keepalive: float
+    stream_window: int
     tls: Tls | None
     token: str = dataclasses.field(repr=False)
 
@@ -106,7 +107,7 @@ class Connection:
         self.retry_timeout = settings.retry_timeout
         self.closed = threading.Event()
         self._branches: weakref.WeakSet[Connection] = weakref.WeakSet()
-        options: dict[str, Any] = _channel_options(settings.keepalive)
+        options: dict[str, Any] = _channel_options(settings.keepalive, settings.stream_window)
         if settings.tls and settings.tls.server_name:
             options["grpc.ssl_target_name_override"] = settings.tls.server_name
         credentials = settings.tls.credentials() if settings.tls else None
@@ -280,12 +281,12 @@ def _close(channel: grpc.Channel, closed: threading.Event, branches: Iterable[Co
             branch.close()
 
 
-def _channel_options(keepalive: float) -> dict[str, int]:
+def _channel_options(keepalive: float, stream_window: int) -> dict[str, int]:
     """Those of the C++ client, which gives the reasons."""
     keepalive_ms = round(min(max(keepalive * 1e3, 1), 1e9))
     return {
         "grpc.http2.bdp_probe": 0,
-        "grpc.http2.lookahead_bytes": CHUNK_BYTES + (64 << 10),
+        "grpc.http2.lookahead_bytes": min(max(stream_window, CHUNK_BYTES + (64 << 10)), 1 << 30),
         "grpc.http2.max_frame_size": 4 << 20,
         "grpc.keepalive_time_ms": keepalive_ms,
         "grpc.keepalive_timeout_ms": keepalive_ms,

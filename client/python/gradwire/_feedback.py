@@ -12,6 +12,7 @@ import numpy as np
 
 from gradwire import _codec
 from gradwire._transport import Source, Spec
+from gradwire.results import Outcome
 from gradwire.v1 import tensor_pb2
 
 _INT8 = tensor_pb2.ENCODING_INT8
@@ -21,7 +22,12 @@ class Residuals:
     """Thread-safe: of two calls that send one tensor at once, one starts from nothing."""
 
     def __init__(self) -> None:
-        self._by_spec: dict[Spec, _codec.Array] = {}
+        self._by_place: dict[tuple[str, int], _codec.Array] = {}
+
+    def note(self, outcome: Outcome) -> None:
+        """What was rounded off a contribution that did not count must not count later."""
+        if outcome not in (Outcome.APPLIED, Outcome.ACCEPTED):
+            self._by_place.clear()
 
     @contextlib.contextmanager
     def fed_into(self, sources: Sequence[Source], encoding: int) -> Iterator[Sequence[Source]]:
@@ -30,7 +36,7 @@ class Residuals:
             yield sources
             return
         fed = [
-            _FedBack(source, self._by_spec.pop(source.spec, None))
+            _FedBack(source, self._by_place.pop(_place_of(source.spec), None))
             if _codec.encoding_for(source.spec, encoding) and not source.spec.alias_of
             else source
             for source in sources
@@ -38,7 +44,13 @@ class Residuals:
         try:
             yield fed
         finally:
-            self._by_spec.update((s.spec, s.residual) for s in fed if isinstance(s, _FedBack))
+            kept = (each for each in fed if isinstance(each, _FedBack))
+            self._by_place.update((_place_of(each.spec), each.residual) for each in kept)
+
+
+def _place_of(spec: Spec) -> tuple[str, int]:
+    """A part with no elements may start where another does, and must not take its residual."""
+    return spec.name, -1 if 0 in spec.shape else spec.part.first_element if spec.part else 0
 
 
 class _FedBack:
@@ -46,7 +58,7 @@ class _FedBack:
 
     def __init__(self, source: Source, residual: _codec.Array | None) -> None:
         self.spec, self.read = source.spec, source.read
-        if residual is None:
+        if residual is None or residual.size != math.prod(self.spec.shape):
             residual = np.zeros(math.prod(self.spec.shape), np.float32)
         self.residual: _codec.Array = residual
         self._made: list[memoryview] = []

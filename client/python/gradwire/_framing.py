@@ -14,7 +14,7 @@ from gradwire.errors import InvalidArgumentError
 from gradwire.v1 import tensor_pb2
 
 CHUNK_BYTES = 2 << 20
-OVERLAP_CHUNK_BYTES = 512 << 10
+OVERLAP_CHUNK_ELEMENTS = 256 << 10
 _SPEC_BYTES = 1 << 20
 _VARINT, _FIXED64, _BYTES = 0, 1, 2
 _DATA = tensor_pb2.TensorChunk.DATA_FIELD_NUMBER

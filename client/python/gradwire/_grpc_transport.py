@@ -17,6 +17,7 @@ from gradwire import _codec, _framing, _process
 from gradwire._dtypes import size_in_bytes
 from gradwire._transport import Encoded, Meter, Placement, Response, Spec, Target, Upload
 from gradwire.errors import Error, UnavailableError
+from gradwire.v1 import tensor_pb2
 
 _PREFIX = "/gradwire.v1."
 
@@ -162,7 +163,8 @@ def _frames(upload: Upload) -> Iterator[_framing.Frame]:
 
     spec_lists = _framing.pack_specs(specs, encodings)
     done, total = 0, sum(map(_wire_size, specs, encodings)) if meter else 0
-    size = _framing.OVERLAP_CHUNK_BYTES if overlap else _framing.CHUNK_BYTES
+    floats = Spec("", tensor_pb2.DATA_TYPE_FLOAT32, (_framing.OVERLAP_CHUNK_ELEMENTS,))
+    size = _wire_size(floats, asked) if overlap else _framing.CHUNK_BYTES
     for frame in _framing.frames(header, _chunk_field(request), spec_lists, pieces(), size):
         if meter:
             meter(done := done + frame.size, total)

@@ -90,6 +90,7 @@ def _round(parts: Sequence[RoundRecord | None]) -> RoundRecord | None:
     return replace(
         max(rounds, key=lambda each: (each.total_weight, each.number)),
         workers=workers,
+        total_weight=min(each.total_weight for each in rounds),
         partial_workers=[worker for worker in workers if counted[worker] < len(parts)],
         gradient_norm=math.hypot(*norms) if norms else None,
         summed_on_arrival=any(each.summed_on_arrival for each in rounds),

@@ -183,7 +183,7 @@ def part_missing(shard: int, model: str) -> NotFoundError:
 def model_replaced(model: str) -> ConflictError:
     return ConflictError(
         f"model {model!r} is not the one that this worker was training: the server restarted or "
-        "the model was deleted. This worker's weights are unchanged: push them, or pull the new "
-        "ones, and start again",
+        "the model was deleted. Nothing of it was loaded: push this worker's weights, or pull the "
+        "new ones, and start again",
         "MODEL_REPLACED",
     )

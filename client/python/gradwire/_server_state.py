@@ -14,6 +14,7 @@ from gradwire._pull import model_replaced
 from gradwire._shards import Shards
 from gradwire._tensors import new_slot, slots_of
 from gradwire._transport import Spec, Upload
+from gradwire.errors import ConflictError
 from gradwire.results import ModelInfo
 from gradwire.v1 import reduce_pb2
 
@@ -96,7 +97,13 @@ def send(
             lambda: connection.exchange("Reduce/SetOptimizerState", upload, kind)
         ).accepted
 
-    return all(shards.each(send_part))
+    if any(accepted := shards.each(send_part)) and not all(accepted):
+        raise ConflictError(
+            f"a round of model {model.name!r} closed meanwhile, so only some shards took the "
+            "optimizer's state: call pull, and load it again while no worker steps",
+            "SHARDS_DIFFER",
+        )
+    return accepted[0]
 
 
 def _parameter_of(state: Spec) -> str | None:

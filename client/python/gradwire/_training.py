@@ -170,13 +170,20 @@ class Trainee:
                 ups, downs = _joined.meters(up, len(shards)), _joined.meters(down, len(shards))
                 responses = shards.each(step_on)
         except NotFoundError as error:
-            server, mend = ("a shard", "push them, and ") if shards.several else ("the server", "")
+            server = "a shard" if shards.several else "the server"
+            mend = (
+                ", in which other shards may have stepped their parts: push them, and"
+                if shards.several
+                else ":"
+            )
             raise NotFoundError(
                 f"{server} no longer has model {held.name!r}: it restarted, or the model was "
-                f"deleted. This worker keeps its weights: {mend}wrap the optimizer again to go on",
+                f"deleted. This worker keeps its weights{mend} wrap the optimizer again to go on",
                 error.reason,
             ) from None
-        return self._result_of(responses)
+        result = self._result_of(responses)
+        self._residuals.note(result.outcome)
+        return result
 
     def _result_of(self, responses: list[reduce_pb2.StepResponse]) -> StepResult:
         results = [_messages.fields_of(response.result) for response in responses]
