@@ -76,6 +76,7 @@ class AllReduceCall {
   // then takes an empty seat in the later round on the others too.
   absl::Status BringLevel() {
     std::vector<uint64_t> numbers;
+    numbers.reserve(results_.size());
     for (const AllReduceResult& result : results_) numbers.push_back(result.round.number);
     for (int attempt = 0; attempt <= kMostCatchUps; ++attempt) {
       const auto [lowest, highest] = std::ranges::minmax(numbers);

@@ -36,7 +36,8 @@ RoundRecord JoinRounds(std::span<const AllReduceResult> parts) {
     for (const std::string& worker : round.workers) ++counted[worker];
     for (const std::string& worker : round.partial_workers) --counted[worker];
     if (round.gradient_norm)
-      whole.gradient_norm = std::hypot(whole.gradient_norm.value_or(0), *round.gradient_norm);
+      whole.gradient_norm =
+          std::hypot(whole.gradient_norm.value_or(0), round.gradient_norm.value_or(0));
     if (round.number > 0) whole.total_weight = std::min(whole.total_weight, round.total_weight);
     whole.summed_on_arrival |= round.summed_on_arrival;
   }
@@ -119,10 +120,11 @@ ServerStatus Join(std::span<const ServerStatus> parts) {
                              &HostMemory::resident_bytes, &HostMemory::peak_resident_bytes}) {
       whole.host_memory.*field += part.host_memory.*field;
     }
+    const GpuMemory gpu = part.gpu_memory.value_or(GpuMemory());
+    const GpuMemory others = whole.gpu_memory.value_or(GpuMemory());
     if (part.gpu_memory) {
-      const GpuMemory others = whole.gpu_memory.value_or(GpuMemory());
-      whole.gpu_memory = {others.allocated_bytes + part.gpu_memory->allocated_bytes,
-                          others.reserved_bytes + part.gpu_memory->reserved_bytes};
+      whole.gpu_memory = {others.allocated_bytes + gpu.allocated_bytes,
+                          others.reserved_bytes + gpu.reserved_bytes};
     }
     Append(whole.models, part.models);
     Append(whole.groups, part.groups);

@@ -84,6 +84,12 @@ absl::Status LevelAfterPush(const Shards& shards, std::vector<ModelInfo>& parts)
   });
 }
 
+std::vector<ModelInfo> PartsOf(const std::vector<PushResult>& results) {
+  std::vector<ModelInfo> parts(results.size());
+  std::ranges::transform(results, parts.begin(), &PushResult::model);
+  return parts;
+}
+
 using PushOn = absl::FunctionRef<absl::StatusOr<PushResult>(uint32_t shard)>;
 
 // The first shard decides who creates the model.
@@ -98,8 +104,7 @@ absl::StatusOr<PushResult> Create(const Shards& shards, std::string_view model, 
   GW_ASSIGN_OR_RETURN(
       const std::vector<PushResult> results,
       shards.Map<PushResult>([&](uint32_t shard) { return shard == 0 ? first : push_on(shard); }));
-  std::vector<ModelInfo> parts;
-  for (const PushResult& result : results) parts.push_back(result.model);
+  std::vector<ModelInfo> parts = PartsOf(results);
   if (std::ranges::all_of(results, &PushResult::accepted))
     return PushResult{true, internal::Join(parts)};
   GW_RETURN_IF_ERROR(shards.ForEach([&](uint32_t shard) {
@@ -143,8 +148,7 @@ absl::StatusOr<PushResult> Client::Push(std::string_view model, std::span<const 
   GW_RETURN_IF_ERROR(CheckList(shards, model));
   if (options.expected) return Create(shards, model, push_on);
   GW_ASSIGN_OR_RETURN(const std::vector<PushResult> results, shards.Map<PushResult>(push_on));
-  std::vector<ModelInfo> parts;
-  for (const PushResult& result : results) parts.push_back(result.model);
+  std::vector<ModelInfo> parts = PartsOf(results);
   GW_RETURN_IF_ERROR(LevelAfterPush(shards, parts));
   return PushResult{true, internal::Join(parts)};
 }

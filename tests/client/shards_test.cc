@@ -132,6 +132,7 @@ TEST_F(ShardsTest, AnAllReduceWithOverlapGoesOnAfterAShardRestarts) {
     if (round == 2) RestartServer();
     auto other = std::async(std::launch::async, reduce, Sharded("b"), 1);
     reduce(Sharded("a"), 3);
+    other.get();
   }
 }
 

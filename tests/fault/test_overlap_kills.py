@@ -25,7 +25,8 @@ def upload(slice_elements, slices, delivered):
         yield pb.StepRequest(chunk={"data": struct.pack("<f", 9) * slice_elements})
     threading.Event().wait()
 
-stub = reduce_pb2_grpc.ReduceStub(grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)]))
+channel = grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)])
+stub = reduce_pb2_grpc.ReduceStub(channel)
 membership = stub.Join(pb.JoinRequest(model="m", worker="victim"))
 next(membership)
 list(stub.Step(upload(*map(int, sys.argv[2:]))))

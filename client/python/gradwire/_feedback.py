@@ -49,8 +49,10 @@ class Residuals:
 
 
 def _place_of(spec: Spec) -> tuple[str, int]:
-    """A part with no elements may start where another does, and must not take its residual."""
-    return spec.name, -1 if 0 in spec.shape else spec.part.first_element if spec.part else 0
+    # A part with no elements may start where another does, and must not take its residual.
+    if 0 in spec.shape:
+        return spec.name, -1
+    return spec.name, spec.part.first_element if spec.part else 0
 
 
 class _FedBack:
