@@ -164,7 +164,8 @@ absl::Status Retries::AfterFailure(const absl::Status& status, Time started) {
   }
   if (now - *failing_since_ >= timeout) {
     if (ReasonOf(status)) return status;
-    return absl::UnavailableError(absl::StrCat("lost ", server_, ", and it was not back within ",
+    const std::string server = of_shards_ ? "a shard" : "the server at " + connection_.address();
+    return absl::UnavailableError(absl::StrCat("lost ", server, ", and it was not back within ",
                                                timeout.count(), " s: check that it is running (",
                                                status.message(), ")"));
   }

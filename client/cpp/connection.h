@@ -91,11 +91,11 @@ class Context {
 class Retries {
  public:
   explicit Retries(Connection& connection, Scope* inner = nullptr)
-      : connection_(connection), inner_(inner), server_("the server at " + connection.address()) {}
+      : connection_(connection), inner_(inner) {}
   // For an attempt that calls several servers, and whose errors say which.
   static Retries OfShards(Connection& any) {
     Retries retries(any);
-    retries.server_ = "a shard";
+    retries.of_shards_ = true;
     return retries;
   }
 
@@ -128,7 +128,7 @@ class Retries {
 
   Connection& connection_;
   Scope* inner_;
-  std::string server_;
+  bool of_shards_ = false;
   std::optional<Time> failing_since_;
   Seconds pause_{};
 };

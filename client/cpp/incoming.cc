@@ -54,6 +54,7 @@ absl::Status Incoming::Place() {
 }
 
 absl::Status CheckSameTensors(const Incoming& a, const Incoming& b, std::string_view what) {
+  if (&a == &b) return absl::OkStatus();
   for (const auto& [ours, theirs] :
        {std::pair(&a.whole(), &b.whole()), std::pair(&b.whole(), &a.whole())}) {
     for (const Layout::Entry& entry : *ours) {

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gradwire import _codec
-from gradwire._transport import Source, Spec
+from gradwire._transport import Encoded, Source, Spec
 from gradwire.results import Outcome
 from gradwire.v1 import tensor_pb2
 
@@ -55,7 +55,7 @@ def _place_of(spec: Spec) -> tuple[str, int]:
     return spec.name, spec.part.first_element if spec.part else 0
 
 
-class _FedBack:
+class _FedBack(Encoded):
     """Encoding changes the residual, so a retry sends the pieces that were made before."""
 
     def __init__(self, source: Source, residual: _codec.Array | None) -> None:

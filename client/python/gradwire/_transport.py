@@ -5,8 +5,9 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar
 
 from google.protobuf.message import Message
 
@@ -44,10 +45,10 @@ class Divisible(Source, Protocol):
         """A run of its elements, for a shard."""
 
 
-@runtime_checkable
-class Encoded(Protocol):
+class Encoded(abc.ABC):
     """A source that gives its own bytes for the wire."""
 
+    @abc.abstractmethod
     def encoded(self) -> Iterator[memoryview]: ...
 
 

@@ -63,7 +63,7 @@ def push(
     if results[0].version.number > 1:
         raise _joined.shards_differ([result.model for result in results])
     # The first shard had lost what another still holds.
-    shards.each(lambda shard: results[shard].accepted and _delete_on(shards, shard, name))
+    shards.each(lambda shard: _delete_on(shards, shard, name) if results[shard].accepted else None)
     raise _pull.part_missing(0, name)
 
 
@@ -98,22 +98,20 @@ def list_models(shards: Shards) -> list[ModelInfo]:
 
 
 def delete(shards: Shards, name: str) -> None:
-    def delete_part(shard: int) -> NotFoundError | None:
-        try:
-            _delete_on(shards, shard, name)
-        except NotFoundError as error:
-            return error
-        return None
-
     _check_list(shards, name)
-    if (absences := shards.each(delete_part))[0] and all(absences):
+    absences = shards.each(lambda shard: _delete_on(shards, shard, name))
+    if absences[0] and all(absences):
         raise absences[0]
 
 
-def _delete_on(shards: Shards, shard: int, name: str) -> bool:
+def _delete_on(shards: Shards, shard: int, name: str) -> NotFoundError | None:
+    """Gives the error, if that shard has no such part."""
     request = _messages.build(weights_pb2.DeleteModelRequest, model=shards.name_on(shard, name))
-    shards[shard].delete("Weights/DeleteModel", request, weights_pb2.DeleteModelResponse)
-    return True
+    try:
+        shards[shard].delete("Weights/DeleteModel", request, weights_pb2.DeleteModelResponse)
+    except NotFoundError as error:
+        return error
+    return None
 
 
 def _watch_on(shards: Shards, shard: int, name: str) -> Iterator[ModelInfo]:
