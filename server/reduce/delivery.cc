@@ -22,6 +22,23 @@ void Delivery::Update(Progress progress, std::string why) {
 
 void Delivery::Lose(std::string why) { Update({.state = State::kLost}, std::move(why)); }
 
+void Delivery::PauseAt(std::optional<Position> position) {
+  absl::MutexLock lock(mutex_);
+  pause_at_ = position;
+  if (resume_ && !IsAhead()) std::exchange(resume_, nullptr)();
+}
+
+bool Delivery::Paused(Waker resume) {
+  absl::MutexLock lock(mutex_);
+  if (!IsAhead()) return false;
+  resume_ = std::move(resume);
+  return true;
+}
+
+bool Delivery::IsAhead() const {
+  return progress_.state == State::kComing && pause_at_ && progress_.reached >= *pause_at_;
+}
+
 void Delivery::MarkShort() {
   absl::MutexLock lock(mutex_);
   short_ = true;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/synchronization/mutex.h"
@@ -40,17 +41,26 @@ class Delivery {
   void Update(Progress progress, std::string why = "");
   void Lose(std::string why);
 
+  // The upload rests once it has come this far, and leaves the link to those behind it.
+  void PauseAt(std::optional<Position> position);
+  // If it should rest, `resume` is called when it may go on.
+  bool Paused(Waker resume);
+
   // The round has left it out of some slices.
   void MarkShort();
   // Final once the round's result is.
   Fate fate() const;
 
  private:
+  bool IsAhead() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   const Time began_;
   Signal changed_;
   mutable absl::Mutex mutex_;
   Progress progress_ ABSL_GUARDED_BY(mutex_);
   std::string why_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Position> pause_at_ ABSL_GUARDED_BY(mutex_);
+  Waker resume_ ABSL_GUARDED_BY(mutex_);
   bool short_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -34,6 +34,8 @@ class Intake {
   void Stage(const Run& run);
   // After each chunk but the last.
   void Report() { Report(/*whole=*/false); }
+  // As in Delivery.
+  bool Paused(Waker resume) { return delivery_ && delivery_->Paused(std::move(resume)); }
   // After the last.
   void Finish();
 

@@ -11,6 +11,12 @@
 namespace gradwire::server {
 namespace {
 
+// No slice comes down before the slowest upload has passed it, so that one should get the link.
+// The others rest when they are this far ahead.
+constexpr uint64_t kLeadElements = 1 << 19;
+// After this share of the timeout nobody rests, so that a stalled worker takes no other with it.
+constexpr double kPacedShareOfTimeout = 0.25;
+
 // One seat's way through the slices of a pass.
 class Trail {
  public:
@@ -42,6 +48,10 @@ class Trail {
     const Delivery::Progress progress = delivery_->progress();
     delivered_ = std::ranges::upper_bound(needs_, progress.reached) - needs_.begin();
     ended_ = progress.state != Delivery::State::kComing;
+  }
+
+  void PauseAfter(size_t slice) const {
+    delivery_->PauseAt(slice < needs_.size() ? std::optional(needs_[slice]) : std::nullopt);
   }
 
   size_t seat() const { return seat_; }
@@ -98,8 +108,14 @@ Task<absl::Status> ApplyAsDelivered(Environment& environment, Round& round, Roun
     const Contribution& contribution = seats[seat].contribution;
     if (contribution.delivery) trails.emplace_back(seat, contribution, pass, places);
   }
+  const auto pause_after = [&](size_t slice) {
+    for (const Trail& trail : trails) trail.PauseAfter(slice);
+  };
+  const absl::Cleanup resume_all = [&] { pause_after(pass.slice_count()); };
+  const size_t lead = kLeadElements / environment.aggregator.slice_elements();
   for (size_t done = 0; done < pass.slice_count();) {
-    const bool overdue = round.Overdue(environment.now().steady);
+    const Time now = environment.now().steady;
+    const bool overdue = round.Overdue(now);
     for (Trail& trail : trails) {
       if (overdue) {
         trail.delivery().Lose(absl::StrCat("its upload outlasted the round's timeout of ",
@@ -109,6 +125,8 @@ Task<absl::Status> ApplyAsDelivered(Environment& environment, Round& round, Roun
     }
     const auto slowest = std::ranges::min_element(trails, {}, &Trail::settled);
     const size_t ready = slowest == trails.end() ? pass.slice_count() : slowest->settled();
+    const bool paced = round.Age(now) < round.policy().timeout * kPacedShareOfTimeout;
+    pause_after(paced ? ready + lead : pass.slice_count());
     if (ready == done) {
       co_await AwaitNews(environment, *slowest, done);
       continue;

@@ -66,7 +66,8 @@ class Round {
 
   // `members` is the roster as it stands now.
   Verdict Review(const std::shared_ptr<const Members>& members, Time now);
-  bool Overdue(Time now) const { return now - opened_at_ >= policy_.timeout; }
+  Seconds Age(Time now) const { return now - opened_at_; }
+  bool Overdue(Time now) const { return Age(now) >= policy_.timeout; }
   // For a round that expired: who came and who did not.
   absl::Status Expiry(std::string_view owner) const;
   OpenRound Describe(Time now) const;

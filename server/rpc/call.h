@@ -81,6 +81,8 @@ class Call : public std::enable_shared_from_this<Call> {
   // Starts a coroutine that waits for nothing but reads, and owns all that it uses but the call.
   // If it fails, so does the handler's next wait.
   void ReadBeside(Task<absl::Status> reading);
+  // As Sleep, for that coroutine.
+  Task<absl::Status> SleepBeside() { return SleepIn(for_reads_, Time::max()); }
   // Until that has ended, if there is one.
   Task<absl::Status> AwaitReading();
 

@@ -112,13 +112,19 @@ Task<absl::StatusOr<Intake>> Admit(Backend& backend, Call& call, const v1::AllRe
   co_return Intake(std::move(contribution), std::move(seat), overlap);
 }
 
-Task<absl::Status> Receive(Upload upload, Intake intake) {
+Task<absl::Status> KeepPace(Call& call, Intake& intake) {
+  intake.Report();
+  while (intake.Paused(call.waker())) GW_CO_RETURN_IF_ERROR(co_await call.SleepBeside());
+  co_return absl::OkStatus();
+}
+
+Task<absl::Status> Receive(Call& call, Upload upload, Intake intake) {
   const auto stage = [&](const Run& run) {
     intake.Stage(run);
     return absl::OkStatus();
   };
   GW_CO_RETURN_IF_ERROR(
-      co_await upload.ReadBytes(intake.layout(), stage, [&] { intake.Report(); }));
+      co_await upload.ReadBytes(intake.layout(), stage, [&] { return KeepPace(call, intake); }));
   intake.Finish();
   co_return absl::OkStatus();
 }
@@ -144,9 +150,9 @@ Task<absl::Status> ServeExchange(Backend& backend, CallType& call) {
                          co_await Admit(backend, call, header, upload, Caller{future.promise()}));
   const bool overlaps = intake.overlaps();
   if (overlaps) {
-    call.ReadBeside(Receive(upload, std::move(intake)));
+    call.ReadBeside(Receive(call, upload, std::move(intake)));
   } else {
-    GW_CO_RETURN_IF_ERROR(co_await Receive(upload, std::move(intake)));
+    GW_CO_RETURN_IF_ERROR(co_await Receive(call, upload, std::move(intake)));
   }
   GW_CO_ASSIGN_OR_RETURN(Answer answer, co_await AwaitAnswer(call, std::move(future)));
   const auto set_result = [&] { SetResult(call, answer, *call.response().mutable_result()); };

@@ -62,7 +62,7 @@ Task<absl::StatusOr<Upload::Whole>> Upload::ReadWhole(Account& account, Claimant
 }
 
 Task<absl::Status> Upload::ReadBytes(const Layout& layout, BundleReader::Sink sink,
-                                     std::function<void()> between_chunks) {
+                                     std::function<Task<absl::Status>()> between_chunks) {
   BundleReader reader(layout, std::move(sink));
   while (true) {
     if (chunk_->data().size() > kChunkBytes) {
@@ -73,7 +73,7 @@ Task<absl::Status> Upload::ReadBytes(const Layout& layout, BundleReader::Sink si
     GW_CO_RETURN_IF_ERROR(reader.Consume(chunk_->data()));
     chunk_->clear_data();
     if (chunk_->last()) co_return reader.Finish();
-    if (between_chunks) between_chunks();
+    if (between_chunks) GW_CO_RETURN_IF_ERROR(co_await between_chunks());
     GW_CO_ASSIGN_OR_RETURN(chunk_, co_await read_());
     if (chunk_->tensors_size() > 0) {
       co_return Error(Reason::kInvalidRequest, "the spec of ", Quoted(chunk_->tensors(0).name()),

@@ -46,7 +46,7 @@ class Upload {
   Task<absl::StatusOr<std::shared_ptr<const Layout>>> ReadSpecs(Account& account);
   // `between_chunks` is called after each chunk but the last.
   Task<absl::Status> ReadBytes(const Layout& layout, BundleReader::Sink sink,
-                               std::function<void()> between_chunks = nullptr);
+                               std::function<Task<absl::Status>()> between_chunks = nullptr);
 
   struct Whole {
     Bundle bundle;
