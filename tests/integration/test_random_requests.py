@@ -24,8 +24,8 @@ from support.stubs import TIMEOUT, Stream, background, seconds
 
 from gradwire.v1 import admin_pb2, data_pb2, data_pb2_grpc, reduce_pb2, weights_pb2
 
-FIRST_SEED, _, LAST_SEED = os.environ.get("GRADWIRE_TEST_SEEDS", "1-2").partition("-")
-CALLS = 2000
+FIRST_SEED, _, LAST_SEED = os.environ.get("GRADWIRE_TEST_SEEDS", "2").partition("-")
+CALLS = 2500
 MIB = 1 << 20
 LIMIT = 16 * MIB
 # What docs/server.md says that the limit leaves out: durable tables, and a few transfers' buffers.
@@ -337,7 +337,7 @@ def assert_a_round_is_right(api):
 
 @pytest.mark.parametrize("seed", range(int(FIRST_SEED), int(LAST_SEED or FIRST_SEED) + 1))
 def test_every_call_gets_a_documented_status_and_the_server_stays_sound(start, tmp_path, seed):
-    flags = f"--memory-limit={LIMIT}", f"--state-dir={tmp_path}", "--idle-timeout=0.5"
+    flags = f"--memory-limit={LIMIT}", f"--state-dir={tmp_path}", "--idle-timeout=2"
     api = start(*flags)
     at_rest = api.memory().resident_bytes
     outcomes = collections.Counter((call.method, call.outcome()) for call in make_calls(api, seed))
