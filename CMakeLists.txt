@@ -22,6 +22,7 @@ endif()
 
 # Packaged Abseil is built without its debug hooks (Mutex::Dtor), so every build type must match.
 add_compile_definitions(NDEBUG)
+include(cmake/Sanitizers.cmake)
 
 # What `./dev build` builds: the programs, without the tests.
 add_custom_target(programs)

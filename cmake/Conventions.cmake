@@ -26,6 +26,7 @@ function(gradwire_configure_target target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
   # GCC takes a source in a unity build for a header, and objects to its coroutines' frames.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:Clang>:-Werror=thread-safety>)
   if(GRADWIRE_WERROR)
     target_compile_options(${target} PRIVATE -Werror)
   endif()

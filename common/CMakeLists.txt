@@ -1,6 +1,7 @@
 add_subdirectory(api)
 add_subdirectory(base)
 add_subdirectory(codec)
+add_subdirectory(flags)
 add_subdirectory(tensor)
 add_subdirectory(safetensors)
 add_subdirectory(wire)

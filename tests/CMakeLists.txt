@@ -21,9 +21,12 @@ gradwire_program(client_test SOURCES client/client_test.cc client/retry_test.cc 
   LIBRARIES gradwire_process gradwire_torch GTest::gtest_main)
 gradwire_add_tests(client_test)
 
-foreach(folder integration fault shards state package python interop examples chart)
+add_subdirectory(fuzz)
+
+set(environment PYTHONPATH=${PROJECT_SOURCE_DIR}/client/python
+  GRADWIRE_TEST_BUILD=${PROJECT_BINARY_DIR} GRADWIRE_TEST_SANITIZER=${GRADWIRE_SANITIZER})
+foreach(folder integration fault shards state package python interop examples chart docs soak)
   add_test(NAME ${folder} COMMAND Python::Interpreter -m pytest -q tests/${folder}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(${folder} PROPERTIES TIMEOUT 900 COST 100 ENVIRONMENT
-    "PYTHONPATH=${PROJECT_SOURCE_DIR}/client/python;GRADWIRE_TEST_BUILD=${PROJECT_BINARY_DIR}")
+  set_tests_properties(${folder} PROPERTIES TIMEOUT 1800 COST 100 ENVIRONMENT "${environment}")
 endforeach()

@@ -1,5 +1,5 @@
-gradwire_program(gradwire SOURCES files.cc history.cc main.cc mapped_file.cc plot.cc
-    status.cc table.cc upkeep.cc
-  LIBRARIES gradwire_bench gradwire_client gradwire_safetensors absl::str_format absl::time
-    CLI11::CLI11 indicators::indicators)
+gradwire_program(gradwire SOURCES history.cc main.cc mapped_file.cc plot.cc pull.cc push.cc
+    status.cc table.cc transfer.cc upkeep.cc
+  LIBRARIES gradwire_bench gradwire_client gradwire_flags gradwire_safetensors absl::str_format
+    absl::time indicators::indicators)
 add_dependencies(programs gradwire)

@@ -28,7 +28,7 @@ struct FileOptions {
   uint32_t keep_versions = 0;
   // Pull only. Version 0 is the newest.
   uint64_t version = 0;
-  uint64_t shard_bytes = 5'000'000'000;
+  uint64_t max_file_bytes = 5'000'000'000;
 };
 absl::Status PushFile(const Client& client, const FileOptions& options);
 absl::Status PullFile(const Client& client, const FileOptions& options);

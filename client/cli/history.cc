@@ -75,9 +75,10 @@ class Printer {
   }
 
   Row Header() const {
-    Row header = options_.csv ? Row{"number",       "closed_at",     "duration",         "workers",
-                                    "total_weight", "gradient_norm", "summed_on_arrival"}
-                              : Row{"ROUND", "CLOSED", "SECONDS", "WORKERS", "WEIGHT", "NORM"};
+    Row header = options_.csv
+                     ? Row{"number",       "closed_at",     "duration",          "workers",
+                           "total_weight", "gradient_norm", "summed_on_arrival", "partial_workers"}
+                     : Row{"ROUND", "CLOSED", "SECONDS", "WORKERS", "WEIGHT", "NORM"};
     // The prefix also keeps a spreadsheet from taking a name for a formula.
     for (const std::string& name : metrics_) {
       header.push_back(options_.csv ? "metrics." + name : Printable(name));
@@ -93,7 +94,10 @@ class Printer {
         options_.csv ? absl::StrJoin(round.workers, " ") : absl::StrCat(round.workers.size()),
         Number(round.total_weight),
         Number(round.gradient_norm)};
-    if (options_.csv) row.emplace_back(round.summed_on_arrival ? "true" : "false");
+    if (options_.csv) {
+      row.emplace_back(round.summed_on_arrival ? "true" : "false");
+      row.push_back(absl::StrJoin(round.partial_workers, " "));
+    }
     for (const std::string& name : metrics_) {
       const auto found = round.metrics.find(name);
       row.push_back(found == round.metrics.end() ? Number(std::nullopt) : Number(found->second));
@@ -123,7 +127,8 @@ absl::Status PrintPlot(std::span<const RoundRecord> rounds, std::string metric) 
     }
   }
   if (series.empty())
-    return absl::NotFoundError("there is nothing to plot yet: no round has stepped");
+    return absl::NotFoundError(
+        "there is nothing to plot yet: no round has stepped. Try again after one");
   for (const char* usual : {"loss", "reward", "gradient_norm", series.begin()->first.c_str()}) {
     if (metric.empty() && series.contains(usual)) metric = usual;
   }

@@ -1,18 +1,16 @@
 #include <functional>
 #include <iostream>
 
-#include "CLI/CLI.hpp"
 #include "client/bench/bench.h"
 #include "client/cli/commands.h"
 #include "common/base/limits.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/base/typed.h"
+#include "common/flags/flags.h"
 
 namespace gradwire::cli {
 namespace {
-
-// Someone is watching, and would rather hear of a wrong address than wait.
-constexpr Seconds kConnectTimeout{3};
 
 class CommandLine {
  public:
@@ -24,6 +22,8 @@ class CommandLine {
     AddFiles();
     AddUpkeep();
     AddBench();
+    app_.footer("`gradwire COMMAND --help` explains each. Start a server with `gradwire-server`.");
+    ReadAsTyped(app_);
   }
 
   int Run(int argc, char** argv) {
@@ -43,17 +43,30 @@ class CommandLine {
         ->type_name("HOST:PORT")
         ->envname("GRADWIRE_SERVER")
         ->capture_default_str();
+    command->add_option("--connect-timeout", connect_timeout_, "How long to wait for the server")
+        ->type_name("SECONDS")
+        ->capture_default_str();
     CLI::Option_group* security = command->add_option_group(
         "Security", "The token is read from GRADWIRE_TOKEN, which `ps` does not show");
     security->add_flag("--tls", use_tls_, "Use TLS, with the system's certificate authorities");
     security->add_option("--tls-ca", tls_.ca, "Use TLS, and trust this PEM file")
+        ->type_name("FILE")
         ->envname("GRADWIRE_TLS_CA");
-    security->add_option("--client-cert", tls_.cert, "For mutual TLS")
+    security
+        ->add_option("--client-cert", tls_.cert,
+                     "This client's PEM certificate, for a server with --tls-client-ca")
+        ->type_name("FILE")
         ->envname("GRADWIRE_CLIENT_CERT");
-    security->add_option("--client-key", tls_.key, "Its key")->envname("GRADWIRE_CLIENT_KEY");
+    security->add_option("--client-key", tls_.key, "The PEM key for --client-cert")
+        ->type_name("FILE")
+        ->envname("GRADWIRE_CLIENT_KEY");
+    security->add_option("--tls-server-name", tls_.server_name,
+                         "Use TLS, and expect this name in the server's certificate");
     security->add_option("--token", options_.token, "In place of GRADWIRE_TOKEN");
     return command->callback([this, run = std::move(run)] {
-      if (use_tls_ || !(tls_.ca + tls_.cert + tls_.key).empty()) options_.tls = tls_;
+      if (use_tls_ || !(tls_.ca + tls_.cert + tls_.key + tls_.server_name).empty())
+        options_.tls = tls_;
+      options_.connect_timeout = Seconds(connect_timeout_);
       const absl::StatusOr<Client> client = Connect(server_, options_);
       status_ = client.ok() ? run(*client) : client.status();
     });
@@ -91,25 +104,28 @@ class CommandLine {
     push->add_option("MODEL", files_.model, "The model's name")->required();
     push->add_option("FILE", files_.file,
                      "A .safetensors file, the index of several, or their folder")
+        ->type_name("FILE")
         ->required();
     push->add_flag("--partial", files_.partial, "Keep the model's other tensors");
-    push->add_option("--keep-versions", files_.keep_versions, "How many versions stay pullable");
+    push->add_option("--keep-versions", files_.keep_versions,
+                     "How many versions stay pullable; by default as before, or 1");
     CLI::App* pull = Add("pull", "Write a model as a safetensors file",
                          [this](const Client& client) { return PullFile(client, files_); });
     pull->add_option("MODEL", files_.model, "The model's name")->required();
     pull->add_option("FILE", files_.file,
-                     "NAME.safetensors, or NAME.safetensors.index.json for shards")
+                     "NAME.safetensors, or NAME.safetensors.index.json for several files")
+        ->type_name("FILE")
         ->required();
     pull->add_option("--version", files_.version, "A kept version's number; by default the newest");
-    pull->add_option("--shard-size", files_.shard_bytes, "The most in one shard; by default 5GB")
-        ->type_name("SIZE")
-        ->transform(CLI::Validator(ParseSize, ""));
+    pull->add_option("--max-file-size", files_.max_file_bytes,
+                     "With an index, the most in one file; by default 5GB")
+        ->type_name("SIZE");
   }
 
   void AddUpkeep() {
-    Add("checkpoint", "Have the server save a model now", [this](const Client& client) {
-      return Checkpoint(client, name_);
-    })->add_option("MODEL", name_, "By default, every model");
+    Add("checkpoint", "Have a server with a --state-dir save a model now",
+        [this](const Client& client) { return Checkpoint(client, name_); })
+        ->add_option("MODEL", name_, "The model to save; by default every one");
     CLI::App* command =
         Add("delete", "Delete a model with its checkpoints, or a table",
             [this](const Client& client) { return Delete(client, name_, is_table_); });
@@ -127,25 +143,28 @@ class CommandLine {
                             const auto& choices) {
       command->add_option(flag, value, help)->transform(CLI::IsMember(choices, CLI::ignore_case));
     };
-    choice("--model", bench_.model, "0.27 MB, 102 MB or 498 MB", models);
+    choice("--model", bench_.model, "Whose tensors to move: 0.27 MB, 102 MB or 498 MB", models);
     command->add_option("--workers", bench_.workers, "Worker processes")
         ->check(CLI::Range(size_t{1}, kMaxWorkers));
     command->add_option("--steps", bench_.steps, "Timed exchanges")->check(CLI::Range(1, 1000000));
-    choice("--compression", bench_.compression, "Both ways", EncodingsByName());
+    choice("--compression", bench_.compression, "Compress both ways", EncodingsByName());
     choice("--scenario", bench_.scenario,
            "Synchronous rounds; elastic rounds with a worker killed half-way; pulls alone; "
            "items through a queue; or a prioritized replay",
            Names{"train", "failover", "pull", "queue", "replay"});
     const auto size = [&](const char* flag, uint64_t& value, const char* help, uint64_t least,
                           uint64_t most) {
-      command->add_option(flag, value, help)->check(CLI::Range(least, most).description(""));
+      return command->add_option(flag, value, help)->check(CLI::Range(least, most).description(""));
     };
-    size("--item-bytes", bench_.item_bytes, "Of a queue's items", 1, 1 << 30);
-    size("--rows", bench_.rows, "In the replay", 1, 1000000000);
-    size("--row-bytes", bench_.row_bytes, "Of the replay's rows", 8, 1 << 22);
+    size("--item-bytes", bench_.item_bytes, "Of each item, with --scenario queue", 1, 1 << 30)
+        ->type_name("BYTES");
+    size("--rows", bench_.rows, "How many, with --scenario replay", 1, 1000000000);
+    size("--row-bytes", bench_.row_bytes, "Of each row, with --scenario replay", 8, 1 << 22)
+        ->type_name("BYTES");
     command
         ->add_option("--server", bench_.server,
-                     "Use this server, or these shards, instead of starting any")
+                     "Use this server, or these shards, instead of starting any. GRADWIRE_SERVER "
+                     "is not read")
         ->type_name("HOST:PORT");
     command->add_flag("--overlap", bench_.overlap, "Weights come down while gradients go up");
     command->add_option("--shards", bench_.shards, "How many servers it starts")
@@ -181,8 +200,10 @@ class CommandLine {
 
   CLI::App app_{"Inspects, loads and benchmarks a Gradwire server.", "gradwire"};
   absl::Status status_;
-  std::string server_ = "127.0.0.1:50051";
-  ClientOptions options_{.connect_timeout = kConnectTimeout};
+  std::string server_ = kDefaultAddress;
+  // Someone is watching, and would rather hear of a wrong address than wait.
+  double connect_timeout_ = 3;
+  ClientOptions options_;
   bool use_tls_ = false;
   Tls tls_;
   bool json_ = false;

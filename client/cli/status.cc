@@ -60,14 +60,15 @@ Json ToJson(const ServerStatus& status) {
   for (const ModelStatus& entry : status.models) {
     const ModelInfo& model = entry.model;
     json["models"].push_back(
-        {{"name", model.name},
-         {"id", model.id},
-         {"version", {{"number", model.version.number}, {"epoch", model.version.epoch}}},
-         {"kept_versions", model.kept_versions},
-         {"steps", model.steps},
-         {"tensor_count", model.tensor_count},
-         {"size_bytes", model.size_bytes},
-         {"metadata", model.metadata},
+        {{"model",
+          {{"name", model.name},
+           {"id", model.id},
+           {"version", {{"number", model.version.number}, {"epoch", model.version.epoch}}},
+           {"kept_versions", model.kept_versions},
+           {"steps", model.steps},
+           {"tensor_count", model.tensor_count},
+           {"size_bytes", model.size_bytes},
+           {"metadata", model.metadata}}},
          {"configured", entry.configured},
          {"closed_rounds", entry.closed_rounds},
          {"saved_version", entry.saved_version},
@@ -135,7 +136,9 @@ std::string Describe(const ServerStatus& status) {
     if (!entry.save_error.empty())
       absl::StrAppend(&text, "NOT SAVED: ", Printable(entry.save_error), "\n");
   }
-  absl::StrAppend(&text, "\n", status.models.empty() ? "No models yet.\n" : Table().Format(models));
+  absl::StrAppend(&text, "\n",
+                  status.models.empty() ? "No models yet. Start a worker, or run `gradwire push`.\n"
+                                        : Table().Format(models));
   std::vector<Row> groups = {{"GROUP", "CLOSED", "OPEN", "MEMBERS", "OLDEST OPEN ROUND"}};
   for (const GroupStatus& group : status.groups) {
     groups.push_back({group.name, absl::StrCat(group.closed_rounds),

@@ -13,12 +13,15 @@ absl::Status Checkpoint(const Client& client, const std::string& model) {
     GW_ASSIGN_OR_RETURN(models, client.ListModels());
     if (models.empty()) std::cout << "No models yet.\n";
   }
+  absl::Status status;
   for (const ModelInfo& each : models) {
-    GW_ASSIGN_OR_RETURN(const SavedModel saved, client.Checkpoint(each.name));
-    std::cout << "saved version " << saved.model.version.number << " of " << each.name << " in "
-              << Printable(saved.path) << '\n';
+    const absl::StatusOr<SavedModel> saved = client.Checkpoint(each.name);
+    status.Update(saved.status());
+    if (!saved.ok()) continue;
+    std::cout << "saved version " << saved->model.version.number << " of " << each.name << " in "
+              << Printable(saved->path) << '\n';
   }
-  return absl::OkStatus();
+  return status;
 }
 
 absl::Status Delete(const Client& client, const std::string& name, bool table) {

@@ -118,6 +118,7 @@ class AllReduceCall {
 absl::StatusOr<Reduced> Client::AllReduce(std::string_view group,
                                           std::span<const TensorView> tensors,
                                           const AllReduceOptions& options) const {
+  if (options.round.size == 0) GW_RETURN_IF_ERROR(StayIn(group));
   return AllReduceCall(*shards_, group, options).Run(tensors);
 }
 

@@ -3,12 +3,12 @@
 
 #include <algorithm>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "client/cpp/joined.h"
 #include "client/cpp/shards.h"
 #include "common/base/status_macros.h"
+#include "common/base/typed.h"
 #include "common/wire/messages.h"
 #include "common/wire/table_messages.h"
 
@@ -41,6 +41,11 @@ const Tensor* Find(std::span<const Tensor> tensors, std::string_view name) {
   return found == tensors.end() ? nullptr : &*found;
 }
 
+absl::StatusOr<Client> Connect(const ClientOptions& options) {
+  const std::string given = Variable("GRADWIRE_SERVER");
+  return Connect(given.empty() ? kDefaultAddress : given, options);
+}
+
 absl::StatusOr<Client> Connect(std::string_view address, const ClientOptions& options) {
   const std::vector<std::string> shards = absl::StrSplit(address, ',', absl::SkipWhitespace());
   return Connect(shards, options);
@@ -49,7 +54,7 @@ absl::StatusOr<Client> Connect(std::string_view address, const ClientOptions& op
 absl::StatusOr<Client> Connect(const std::vector<std::string>& shards,
                                const ClientOptions& options) {
   std::vector<std::string> addresses = shards;
-  for (std::string& address : addresses) absl::StripAsciiWhitespace(&address);
+  for (std::string& address : addresses) address = Trimmed(address);
   GW_ASSIGN_OR_RETURN(auto opened, internal::Shards::Open(addresses, options));
   return Client(std::move(opened));
 }

@@ -4,13 +4,12 @@
 #include <array>
 
 #include "absl/random/random.h"
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "client/cpp/credentials.h"
 #include "common/base/allocator.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/base/typed.h"
 #include "common/wire/errors.h"
 #include "common/wire/messages.h"
 #include "common/wire/transport.h"
@@ -74,9 +73,7 @@ void Scope::Sleep(Seconds time) const {
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view address,
                                                              ClientOptions options) {
-  address = absl::StripAsciiWhitespace(address);
-  if (!absl::StrContains(address, ':') || address.starts_with("http:") ||
-      address.starts_with("https:")) {
+  if (!IsAddress(address)) {
     return Error(Reason::kInvalidRequest, "the server's address, ", Quoted(address),
                  ", is not HOST:PORT, such as 127.0.0.1:50051");
   }
@@ -153,7 +150,7 @@ google::protobuf::Duration Countdown::Left() const {
 absl::Status Retries::AfterFailure(const absl::Status& status, Time started) {
   if (!IsWorthRetrying(status)) return status;
   if (connection_.scope().cancelled() || (inner_ != nullptr && inner_->cancelled())) {
-    return absl::CancelledError("the client was closed");
+    return absl::CancelledError("the client was closed: call Connect again");
   }
   const Time now = Clock::now();
   const Seconds timeout = connection_.options().retry_timeout;

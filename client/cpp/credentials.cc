@@ -1,25 +1,20 @@
 #include "client/cpp/credentials.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/base/text_file.h"
+#include "common/base/typed.h"
 
 namespace gradwire::internal {
 namespace {
 
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 absl::StatusOr<std::string> ReadPem(const std::string& path, std::string_view role) {
   if (path.empty()) return "";
-  GW_ASSIGN_OR_RETURN(std::string text, ReadTextFile(path, role));
+  GW_ASSIGN_OR_RETURN(std::string text, ReadTextFile(ExpandHome(path), role));
   if (absl::StrContains(text, "-----BEGIN ")) return text;
   return Error(Reason::kInvalidRequest, role, " ", Quoted(path),
                " is not a PEM file: convert it with openssl");
@@ -30,7 +25,7 @@ absl::StatusOr<std::string> ReadPem(const std::string& path, std::string_view ro
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ResolveCredentials(
     ClientOptions& options) {
   if (options.token.empty()) options.token = Variable("GRADWIRE_TOKEN");
-  absl::StripAsciiWhitespace(&options.token);
+  options.token = Trimmed(options.token);
   if (!std::ranges::all_of(options.token, absl::ascii_isgraph)) {
     return Error(Reason::kInvalidRequest,
                  "a token is printable ASCII with no spaces: give the token alone");

@@ -7,6 +7,8 @@
 
 namespace gradwire::internal {
 
+constexpr const char* kMatchIt = ". Build the model that was pushed, or use another model name";
+
 absl::StatusOr<Targets> Targets::Of(std::span<const MutableTensorView> tensors) {
   Targets targets;
   for (const MutableTensorView& tensor : tensors) {
@@ -60,17 +62,19 @@ absl::StatusOr<Destination::Places> Destination::MatchToTargets(const Layout& la
     const std::optional<uint32_t> index = ours.Find(name);
     if (!index) {
       return Error(Reason::kTensorMismatch, "the server's model has ", Quoted(name),
-                   " and this one does not", ours.SuggestName(name));
+                   " and this one does not", ours.SuggestName(name), kMatchIt);
     }
     const Layout::Entry& target = ours[*index];
     if (target.spec.dtype != entry.spec.dtype || target.spec.shape != entry.spec.shape) {
       return Error(Reason::kTensorMismatch, "tensor ", Quoted(name), " is ", FormatType(entry.spec),
-                   " on the server and ", FormatType(target.spec), " here");
+                   " on the server and ", FormatType(target.spec), " here", kMatchIt);
     }
     const uint32_t source = sources[target.owner].value_or(entry.owner);
     if (source != entry.owner) {
-      return Error(Reason::kTensorMismatch, "tensors ", Quoted(name), " and ",
-                   Quoted(layout[source].spec.name), " are tied here but not on the server");
+      return Error(
+          Reason::kTensorMismatch, "tensors ", Quoted(name), " and ",
+          Quoted(layout[source].spec.name),
+          " are tied here but not on the server: untie them, or push the model with them tied");
     }
     sources[target.owner] = source;
     places.push_back(targets_->bytes[target.owner]);
@@ -78,7 +82,7 @@ absl::StatusOr<Destination::Places> Destination::MatchToTargets(const Layout& la
   for (const Layout::Entry& target : ours) {
     if (!fill_all_ || sources[target.owner]) continue;
     return Error(Reason::kTensorMismatch, "this model has ", Quoted(target.spec.name),
-                 " and the server's does not", layout.SuggestName(target.spec.name));
+                 " and the server's does not", layout.SuggestName(target.spec.name), kMatchIt);
   }
   return places;
 }

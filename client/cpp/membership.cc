@@ -19,7 +19,7 @@ class Membership::State {
       *(is_group ? request.mutable_group() : request.mutable_model()) = shards.NameOn(shard, name);
       request.set_worker(shards.first().options().worker);
       membership.states_.push_back(
-          std::make_unique<State>(shards.share(shard), std::move(request)));
+          std::make_shared<State>(shards.share(shard), std::move(request)));
     }
     for (uint32_t shard = 0; shard < shards.size(); ++shard) {
       GW_RETURN_IF_ERROR(shards.From(shard, membership.states_[shard]->AwaitFirstAnswer()));
@@ -88,7 +88,7 @@ std::vector<std::string> Membership::members() const { return states_[0]->member
 
 absl::Status Membership::status() const {
   absl::Status status;
-  for (const std::unique_ptr<State>& state : states_) status.Update(state->status());
+  for (const std::shared_ptr<State>& state : states_) status.Update(state->status());
   return status;
 }
 
@@ -97,7 +97,26 @@ absl::StatusOr<Membership> Client::JoinModel(std::string_view model) const {
 }
 
 absl::StatusOr<Membership> Client::JoinGroup(std::string_view group) const {
-  return Membership::State::Start(*shards_, group, /*is_group=*/true);
+  internal::GroupMemory& memory = shards_->MemoryOf(group);
+  absl::MutexLock lock(memory.joining);
+  GW_ASSIGN_OR_RETURN(Membership joined,
+                      Membership::State::Start(*shards_, group, /*is_group=*/true));
+  memory.callers_own = joined.states_[0];
+  memory.membership.reset();
+  return joined;
+}
+
+absl::Status Client::StayIn(std::string_view group) const {
+  internal::GroupMemory& memory = shards_->MemoryOf(group);
+  absl::MutexLock lock(memory.joining);
+  if (!memory.callers_own.expired()) return absl::OkStatus();
+  if (!memory.membership) {
+    GW_ASSIGN_OR_RETURN(memory.membership,
+                        Membership::State::Start(*shards_, group, /*is_group=*/true));
+  }
+  absl::Status status = memory.membership->status();
+  if (!status.ok()) memory.membership.reset();
+  return status;
 }
 
 }  // namespace gradwire

@@ -25,15 +25,46 @@ absl::Status CheckAgreement(std::string_view model, const Training& ours, const 
                ": use the same settings, or set replace to change them");
 }
 
+absl::StatusOr<ModelInfo> CreateOrLoad(const Client& client, const internal::Shards& shards,
+                                       std::string_view model,
+                                       const std::vector<MutableTensorView>& weights,
+                                       const OptimizerOptions& options) {
+  const std::vector<TensorView> sources(weights.begin(), weights.end());
+  PushOptions push{
+      .expected = Version{}, .metadata = options.metadata, .keep_versions = options.keep_versions};
+  while (true) {
+    GW_ASSIGN_OR_RETURN(PushResult pushed, client.Push(model, sources, push));
+    if (pushed.accepted) return std::move(pushed.model);
+    absl::flat_hash_set<std::string> buffers;
+    ModelInfo loaded;
+    const auto place = [&](const ModelInfo& info, std::span<const TensorSpec> specs) {
+      loaded = info;
+      buffers.clear();
+      for (const TensorSpec& spec : specs) {
+        if (spec.is_buffer) buffers.insert(spec.name);
+      }
+      return weights;
+    };
+    GW_RETURN_IF_ERROR(
+        internal::Pull(shards, model, {}, {.place = place, .trains = true}).status());
+    const auto is_marked = [&](const TensorView& ours) {
+      return !ours.spec.is_buffer || buffers.contains(ours.spec.name);
+    };
+    if (std::ranges::all_of(sources, is_marked)) return loaded;
+    // It came from a file, which cannot tell buffers from parameters.
+    push.expected = loaded.version;
+    push.metadata = loaded.metadata;
+  }
+}
+
 }  // namespace
 
 struct Optimizer::State {
   // Fills `weights`, unless they hold `have`. False if they do.
-  absl::StatusOr<bool> Load(std::optional<Version> have, Encoding compression) {
-    GW_ASSIGN_OR_RETURN(
-        std::optional<Snapshot> pulled,
-        internal::Pull(*shards, held.name, {.have = std::move(have), .compression = compression},
-                       {.targets = &weights, .model_id = held.id, .trains = true}));
+  absl::StatusOr<bool> Load(const PullOptions& pull) {
+    GW_ASSIGN_OR_RETURN(std::optional<Snapshot> pulled,
+                        internal::Pull(*shards, held.name, pull,
+                                       {.targets = &weights, .model_id = held.id, .trains = true}));
     if (pulled) held = std::move(pulled->model);
     return pulled.has_value();
   }
@@ -83,17 +114,9 @@ absl::StatusOr<Optimizer> Client::NewOptimizer(std::string_view model,
   GW_ASSIGN_OR_RETURN(internal::Targets targets, internal::Targets::Of(weights));
   // Before the pull, so that an elastic round cannot leave this worker behind from the start.
   GW_ASSIGN_OR_RETURN(Membership membership, JoinModel(model));
-  GW_ASSIGN_OR_RETURN(PushResult start,
-                      Push(model, std::vector<TensorView>(weights.begin(), weights.end()),
-                           {.expected = Version{},
-                            .metadata = options.metadata,
-                            .keep_versions = options.keep_versions}));
+  GW_ASSIGN_OR_RETURN(ModelInfo start, CreateOrLoad(*this, *shards_, model, weights, options));
   std::unique_ptr<Optimizer::State> state(new Optimizer::State{
-      shards_, std::move(membership), options, std::move(targets), std::move(start.model)});
-  if (!start.accepted) {
-    state->held.id.clear();
-    GW_RETURN_IF_ERROR(state->Load(std::nullopt, Encoding::kNone).status());
-  }
+      shards_, std::move(membership), options, std::move(targets), std::move(start)});
   GW_ASSIGN_OR_RETURN(ConfigureResult configured,
                       Configure(model, options.training, options.replace));
   GW_RETURN_IF_ERROR(CheckAgreement(model, options.training, configured.training));
@@ -126,7 +149,7 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
     header.set_model_id(shards.IdOn(shard, state.held.id));
     *header.mutable_contributor() = contributor;
     *header.mutable_base() = wire::ToProto(shards.VersionOn(shard, state.held.version));
-    header.set_reply(static_cast<v1::Reply>(state.options.reply));
+    header.set_reply(static_cast<v1::Reply>(options.reply.value_or(state.options.reply)));
     header.set_reply_encoding(static_cast<v1::Encoding>(reply_encoding));
     *header.mutable_groups() = wire::ToProto(options.groups);
     return std::optional(std::move(request));
@@ -144,7 +167,7 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
   StepResult result{joined.outcome, std::move(joined.reason), internal::Join(parts),
                     std::move(joined.round)};
   if (!internal::Match(parts)) {
-    GW_RETURN_IF_ERROR(state.Load(std::nullopt, reply_encoding).status());
+    GW_RETURN_IF_ERROR(state.Load({.compression = reply_encoding}).status());
     result.model = state.held;
   }
   const internal::Incoming& reply = *answers[0].tensors;
@@ -157,8 +180,8 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
   return result;
 }
 
-absl::StatusOr<bool> Optimizer::Pull() {
-  return state_->Load(state_->held.version, Encoding::kNone);
+absl::StatusOr<bool> Optimizer::Pull(Seconds wait) {
+  return state_->Load({.have = state_->held.version, .wait = wait});
 }
 
 const Version& Optimizer::version() const { return state_->held.version; }

@@ -28,7 +28,7 @@ absl::StatusOr<Batch> Replay::Sample(uint32_t batch_size, const SampleOptions& o
   request.set_min_size(options.min_size);
   request.set_encoding(static_cast<v1::Encoding>(options.compression));
   if (options.seed) request.set_seed(*options.seed);
-  const internal::Countdown wait(options.wait);
+  const internal::Countdown wait(options.wait.value_or(Seconds()));
 
   return internal::Retries(*connection_, scope).Run([&]() -> absl::StatusOr<Batch> {
     *request.mutable_wait() = wait.Left();

@@ -18,6 +18,11 @@ namespace gradwire::internal {
 struct GroupMemory {
   Residuals residuals;
   std::atomic<uint64_t> last_round = 0;
+  absl::Mutex joining;
+  // Lives as long as the newest membership that the caller was given.
+  std::weak_ptr<void> callers_own ABSL_GUARDED_BY(joining);
+  // For an elastic all-reduce with none of those.
+  std::optional<Membership> membership ABSL_GUARDED_BY(joining);
 };
 
 // A client's servers: one, or the shards in their order. Thread-safe.

@@ -71,7 +71,7 @@ absl::Status OpenTable(internal::Connection& connection, std::string_view name,
   GW_ASSIGN_OR_RETURN(const TableInfo info, internal::InfoOf(connection, name));
   if (info.settings.kind.index() == settings.kind.index()) return absl::OkStatus();
   return Error(Reason::kSettingsConflict, "table ", Quoted(name), " is ",
-               FormatSettings(info.settings), ": open it as that");
+               FormatSettings(info.settings), ": open it as that kind, or use another name");
 }
 
 }  // namespace

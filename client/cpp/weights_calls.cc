@@ -160,7 +160,7 @@ absl::StatusOr<PushResult> Client::PushOrLoad(std::string_view model,
       PushResult result,
       Push(model, std::vector<TensorView>(tensors.begin(), tensors.end()), options));
   if (result.accepted) return result;
-  PullOptions pull;
+  PullOptions pull{.progress = options.progress};
   if (options.partial) {
     for (const MutableTensorView& tensor : tensors) pull.names.push_back(tensor.spec.name);
   }

@@ -23,7 +23,8 @@ static_assert(kScalarTypes.size() == internal::kDataTypes.size());
 absl::StatusOr<TensorSpec> SpecOf(const NamedTensor& named) {
   const at::Tensor& tensor = named.tensor;
   if (!tensor.defined() || tensor.is_meta()) {
-    return Error(Reason::kInvalidTensor, "tensor ", Quoted(named.name), " has no values");
+    return Error(Reason::kInvalidTensor, "tensor ", Quoted(named.name),
+                 " has no values: give it some, or leave it out");
   }
   if (tensor.layout() != at::kStrided) {
     return Error(Reason::kInvalidTensor, "tensor ", Quoted(named.name),

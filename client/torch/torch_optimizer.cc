@@ -147,9 +147,9 @@ absl::StatusOr<StepResult> TorchOptimizer::Step(StepOptions options) {
   return result;
 }
 
-absl::StatusOr<bool> TorchOptimizer::Pull() {
+absl::StatusOr<bool> TorchOptimizer::Pull(Seconds wait) {
   GW_RETURN_IF_ERROR(state_->weights.CheckInPlace());
-  GW_ASSIGN_OR_RETURN(const bool changed, state_->remote.Pull());
+  GW_ASSIGN_OR_RETURN(const bool changed, state_->remote.Pull(wait));
   if (changed) state_->weights.WriteBack();
   return changed;
 }

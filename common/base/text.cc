@@ -9,7 +9,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "common/base/limits.h"
 
 namespace gradwire {
 
@@ -39,24 +38,6 @@ std::string FormatBytes(uint64_t bytes) {
   const int power = (63 - std::countl_zero(bytes)) / 10;
   return absl::StrFormat("%.1f %s", std::ldexp(static_cast<double>(bytes), -10 * power),
                          kUnits.at(power - 1));
-}
-
-std::string ParseSize(std::string& text) {
-  std::map<std::string, double> units = {{"", 1}, {"b", 1}};
-  double decimal = 1;
-  double binary = 1;
-  for (const std::string prefix : {"k", "m", "g", "t"}) {
-    units[prefix] = units[prefix + "b"] = decimal *= 1000;
-    units[prefix + "i"] = units[prefix + "ib"] = binary *= 1024;
-  }
-  char* unit = nullptr;
-  const double number = std::strtod(text.c_str(), &unit);
-  const double bytes = number * units[absl::AsciiStrToLower(absl::StripAsciiWhitespace(unit))];
-  if (bytes >= kMiB && bytes <= kMaxBundleBytes) {
-    text = std::to_string(static_cast<uint64_t>(bytes));
-    return "";
-  }
-  return "give a size from 1MiB to 1024TiB with its unit, such as 8GiB";
 }
 
 std::string FormatType(const TensorSpec& spec) {

@@ -25,10 +25,6 @@ std::string Quoted(std::string_view text);
 // "1.5 GiB"
 std::string FormatBytes(uint64_t bytes);
 
-// For a flag: rewrites "1.5 GiB" as its bytes, or says what is wrong. CLI11's sizes take no
-// fractions.
-std::string ParseSize(std::string& text);
-
 // "float32 (2, 3)"
 std::string FormatType(const TensorSpec& spec);
 

@@ -44,7 +44,7 @@ absl::StatusOr<uint64_t> SizeOf(const TensorSpec& spec) {
   uint64_t size = gradwire::SizeOf(spec.dtype);
   for (const uint64_t dimension : spec.shape) {
     if (dimension > kMaxBundleBytes / size)
-      return Bad("gives ", Quoted(spec.name), " an impossible shape");
+      return Bad("gives ", Quoted(spec.name), " an impossible shape: copy or download it again");
     size *= dimension;
   }
   return size;
@@ -81,7 +81,8 @@ absl::StatusOr<Entry> ParseEntry(const std::string& name, const json& fields, ui
   const Shape offsets = numbers("data_offsets");
   if (offsets.size() != 2 || offsets[0] > kMaxBundleBytes ||
       offsets[1] != offsets[0] + entry.size) {
-    return Bad("is damaged: the offsets of ", Quoted(name), " do not fit its shape");
+    return Bad("is damaged: the offsets of ", Quoted(name),
+               " do not fit its shape. Copy or download it again");
   }
   entry.offset = data_start + offsets[0];
   return entry;
@@ -126,7 +127,8 @@ absl::StatusOr<Header> Parse(std::string_view text, uint64_t file_size) try {
                            [](const Entry& e) { return std::pair(e.offset, e.size); });
   for (const Entry& entry : header.entries) {
     if (entry.offset != end)
-      return Bad("is damaged: it has a gap or an overlap at ", Quoted(entry.spec.name));
+      return Bad("is damaged: it has a gap or an overlap at ", Quoted(entry.spec.name),
+                 ". Copy or download it again");
     end += entry.size;
   }
   if (end != file_size) {
@@ -182,7 +184,7 @@ absl::StatusOr<Plan> PlanFile(std::span<const TensorSpec> specs, Metadata metada
   const uint64_t length = text.size();
   if (length > kMaxHeaderBytes) {
     return absl::ResourceExhaustedError(
-        "the tensors' names pass the 100 MB that a safetensors header holds");
+        "the tensors' names pass the 100 MB that a safetensors header holds: shorten them");
   }
   plan.start = std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
   for (Entry& entry : plan.entries) entry.offset += plan.start.size();

@@ -1,5 +1,6 @@
 #include "common/tensor/buffer_pool.h"
 
+#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -62,6 +63,7 @@ class BufferPool::Blocks {
     absl::MutexLock lock(mutex_);
     used_ -= size;
     spare_ += size;
+    ASAN_POISON_MEMORY_REGION(block, size);
     by_age_.push_back({block, size, std::chrono::steady_clock::now()});
     by_size_.emplace(size, std::prev(by_age_.end()));
   }
@@ -87,6 +89,7 @@ class BufferPool::Blocks {
 
   std::byte* Remove(BySize::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     std::byte* block = entry->second->block;
+    ASAN_UNPOISON_MEMORY_REGION(block, entry->first);
     spare_ -= entry->first;
     by_age_.erase(entry->second);
     by_size_.erase(entry);

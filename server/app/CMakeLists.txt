@@ -1,7 +1,7 @@
 gradwire_library(app SOURCES logging.cc machine.cc monitor.cc options.cc server.cc
   PUBLIC gradwire_rpc gradwire_storage prometheus-cpp::pull
-  PRIVATE gradwire_aggregator absl::log_initialize absl::log_globals absl::log_sink_registry
-    CLI11::CLI11 nlohmann_json::nlohmann_json spdlog::spdlog)
+  PRIVATE gradwire_aggregator gradwire_flags absl::log_initialize absl::log_globals absl::log_sink_registry
+    nlohmann_json::nlohmann_json spdlog::spdlog)
 
 gradwire_program(gradwire-server SOURCES main.cc
   LIBRARIES gradwire_app gradwire_health_descriptor spdlog::spdlog)

@@ -40,7 +40,8 @@ int Run(const Options& options) {
   }
   spdlog::info("stopping");
   const absl::Status stopped = (*server)->Stop();
-  if (!stopped.ok()) spdlog::error("the latest changes are lost: {}", stopped.message());
+  if (!stopped.ok())
+    spdlog::error("the next start resumes without the latest changes: {}", stopped.message());
   return stopped.ok() ? 0 : 1;
 }
 

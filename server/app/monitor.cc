@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
+#include "common/base/typed.h"
 #include "prometheus/counter.h"
 #include "prometheus/gauge.h"
 #include "prometheus/registry.h"
@@ -29,12 +30,12 @@ class StatusMetrics final : public prometheus::Collectable {
     };
     const ServerStatus status = describe_();
     const HostMemory& host = status.host_memory;
-    add("open_calls", "gRPC calls", status.open_streams);
+    add("open_streams", "Open gRPC calls", status.open_streams);
     add("memory_limit_bytes", "--memory-limit", host.limit_bytes);
     add("memory_reserved_bytes", "Counted against the limit", host.reserved_bytes);
     add("memory_resident_bytes", "The process's resident set", host.resident_bytes);
-    add("table_memory_limit_bytes", "--table-memory", host.table_limit_bytes);
-    add("table_memory_bytes", "Counted against --table-memory", host.table_bytes);
+    add("memory_table_limit_bytes", "--table-memory", host.table_limit_bytes);
+    add("memory_table_bytes", "Counted against --table-memory", host.table_bytes);
     if (status.gpu_memory) {
       add("gpu_allocated_bytes", "In tensors", status.gpu_memory->allocated_bytes);
       add("gpu_reserved_bytes", "Taken from the driver", status.gpu_memory->reserved_bytes);
@@ -57,7 +58,7 @@ class StatusMetrics final : public prometheus::Collectable {
     for (const TableInfo& table : status.tables) {
       labels = {{"table", table.name}};
       add("table_size", "Items or rows", table.size);
-      add("table_bytes", "Of their tensors", table.size_bytes);
+      add("table_size_bytes", "Of their tensors", table.size_bytes);
       add("table_lent", "Items that are with a consumer", table.lent);
       add("table_added_total", "Items or rows", table.added);
       add("table_removed_total", "Acknowledged items", table.removed);
@@ -75,6 +76,8 @@ class StatusMetrics final : public prometheus::Collectable {
 absl::StatusOr<std::unique_ptr<Monitor>> Monitor::Start(
     const std::string& address, std::shared_ptr<prometheus::Collectable> counters,
     std::function<ServerStatus()> describe) try {
+  // A port alone would mean every interface.
+  if (!IsAddress(address)) throw std::invalid_argument(address);
   std::unique_ptr<Monitor> monitor(new Monitor(address));
   monitor->sources_ = {std::move(counters), std::make_shared<StatusMetrics>(std::move(describe))};
   for (const auto& source : monitor->sources_)

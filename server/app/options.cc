@@ -1,10 +1,10 @@
 #include "server/app/options.h"
 
-#include "CLI/CLI.hpp"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/limits.h"
 #include "common/base/text.h"
+#include "common/flags/flags.h"
 #include "server/app/machine.h"
 
 namespace gradwire::server {
@@ -17,12 +17,6 @@ constexpr uint64_t kDefaultWindow = uint64_t{8} << 20;
 // An upload that waits for memory fills its window, which the limit does not count.
 constexpr uint64_t kWindowsInMemoryLimit = 512;
 
-// CLI11's own range lets NaN through.
-std::string CheckSeconds(const std::string& text) {
-  const double seconds = std::strtod(text.c_str(), nullptr);
-  return seconds >= 0.05 && seconds <= 1e6 ? "" : "give a number of seconds from 0.05 to 1000000";
-}
-
 }  // namespace
 
 std::variant<Options, int> ParseOptions(int argc, char** argv) {
@@ -34,7 +28,8 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
 
   CLI::App app("The Gradwire parameter server.", "gradwire-server");
   app.set_version_flag("--version", GRADWIRE_RELEASE);
-  app.footer("A flag wins over its environment variable.");
+  app.footer(
+      "A flag wins over its environment variable. Once it is listening, try `gradwire status`.");
   std::string section = "Serving";
   const auto add = [&]<typename Value>(const std::string& name, Value& value,
                                        const std::string& help) {
@@ -48,63 +43,72 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
     return option->envname("GRADWIRE_" + variable)->group(section);
   };
   const auto count = CLI::Range(1, 1000000000).description("");
-  const auto seconds = CLI::Validator(CheckSeconds, "");
+  const auto not_zero = CLI::Validator(
+      [](const std::string& text) { return text == "0" ? "give a number of seconds above 0" : ""; },
+      "");
 
   add("listen", options.listen, "Where to listen; port 0 picks a free one")->type_name("HOST:PORT");
-  add("device", options.device, "auto, cpu, cuda or cuda:N")->type_name("DEVICE");
+  add("device", options.device, "auto, cpu, cuda or cuda:N")
+      ->type_name("DEVICE")
+      ->transform([](const std::string& text) { return absl::AsciiStrToLower(text); });
   add("memory-limit", options.memory_limit,
       "Host memory for tensors, such as 8GiB or 1.5G; by default 3/4 of the container's or the "
       "machine's")
       ->type_name("SIZE")
-      ->default_str("")
-      ->transform(CLI::Validator(ParseSize, ""));
+      ->default_str("");
   add("table-memory", options.table_memory,
       "The part of the memory limit that queues and replays may fill; by default half")
       ->type_name("SIZE")
-      ->default_str("")
-      ->transform(CLI::Validator(ParseSize, ""));
+      ->default_str("");
   add("threads", options.threads, "Threads for arithmetic; by default the CPU quota")
       ->check(CLI::Range(1, 1024).description(""));
-  add("max-models", options.max_models, "Most models")->check(count);
-  add("max-groups", options.max_groups, "Most all-reduce groups in use")->check(count);
-  add("max-tables", options.max_tables, "Most queues and replays")->check(count);
-  add("max-streams", options.max_streams, "Most calls open at once")->check(count);
-  add("max-tensors", options.max_tensors, "Most tensors in a model or a round")->check(count);
+  add("max-models", options.max_models, "Refuse more models than this")->check(count);
+  add("max-groups", options.max_groups, "Refuse more all-reduce groups in use than this")
+      ->check(count);
+  add("max-tables", options.max_tables, "Refuse more queues and replays than this")->check(count);
+  add("max-streams", options.max_streams, "Refuse more open calls than this")->check(count);
+  add("max-tensors", options.max_tensors, "Refuse more tensors in a model or a round than this")
+      ->check(count);
   add("idle-timeout", idle_timeout, "Cut off a transfer that makes no progress for this long")
       ->type_name("SECONDS")
-      ->check(seconds);
+      ->check(not_zero);
   add("keepalive", keepalive, "Ping each client this often, and give it as long to answer")
       ->type_name("SECONDS")
-      ->check(seconds);
+      ->check(not_zero);
 
   add("stream-window", options.stream_window,
-      "What an upload may have on its way; by default 8MiB, or 1/512 of a smaller memory limit")
+      "Bytes in flight for one upload, from 2MiB to 1GiB. On a long link, give 1.5 times what it "
+      "carries in a round trip. By default 8MiB, or 1/512 of a smaller memory limit")
       ->type_name("SIZE")
       ->default_str("")
-      ->transform(CLI::Validator(ParseSize, ""));
+      ->check(CLI::Range(uint64_t{kChunkBytes}, kLargestWindow).description(""));
 
   section = "State";
   CLI::Option* state = add("state-dir", options.state_dir,
                            "Keep checkpoints and durable tables here, and resume from them")
                            ->type_name("FOLDER");
   add("checkpoint-seconds", checkpoint_seconds,
-      "Save a model that has changed this often; 0: not by time")
+      "Time between the checkpoints of a model that changes; 0: never by time")
       ->type_name("SECONDS")
-      ->check((seconds | CLI::IsMember({"0"})).description(""))
       ->needs(state);
   add("checkpoint-rounds", options.checkpoint_rounds,
-      "And after this many rounds; 0: not by rounds")
+      "Also save a model after this many rounds; 0: never by rounds")
       ->check(CLI::Range(0, 1000000000).description(""))
       ->needs(state);
-  add("keep-checkpoints", options.keep_checkpoints, "Of each model")->check(count)->needs(state);
-  add("lazy-pushes", options.lazy_pushes, "Acknowledge a push before it is on the disk")
+  add("keep-checkpoints", options.keep_checkpoints, "How many checkpoints of each model to keep")
+      ->check(count)
+      ->needs(state);
+  add("lazy-pushes", options.lazy_pushes,
+      "Acknowledge a push before it is on the disk; a crash may then lose it")
       ->needs(state);
 
   section = "Security";
   CLI::Option* cert = add("tls-cert", options.tls_cert, "Serve TLS with this PEM certificate chain")
                           ->type_name("FILE");
-  cert->needs(add("tls-key", options.tls_key, "Its PEM key")->type_name("FILE")->needs(cert));
-  add("tls-client-ca", options.tls_client_ca, "Take only clients whose certificates this signed")
+  cert->needs(add("tls-key", options.tls_key, "The PEM key for --tls-cert")
+                  ->type_name("FILE")
+                  ->needs(cert));
+  add("tls-client-ca", options.tls_client_ca, "Require client certificates that this CA signed")
       ->type_name("FILE")
       ->needs(cert);
   add("token-file", options.token_file, "Bearer tokens, one a line: TOKEN [read-only]")
@@ -114,10 +118,11 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   section = "Watching";
   add("http-listen", options.http_listen, "Serve /metrics and /healthz here, to anyone")
       ->type_name("HOST:PORT");
-  add("log-format", options.log_format, "One line for each event")
+  add("log-format", options.log_format, "How the log is written, a line for each event")
       ->transform(CLI::IsMember({"text", "json"}, CLI::ignore_case));
-  add("log-level", options.log_level, "The least that is logged")
+  add("log-level", options.log_level, "Log this level and above")
       ->transform(CLI::IsMember({"debug", "info", "warn", "error"}, CLI::ignore_case));
+  ReadAsTyped(app);
   try {
     app.parse(argc, argv);
     if (options.table_memory >= options.memory_limit) {

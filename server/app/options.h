@@ -5,13 +5,14 @@
 #include <string>
 #include <variant>
 
+#include "common/base/typed.h"
 #include "gradwire/model.h"
 
 namespace gradwire::server {
 
 // `gradwire-server --help` explains each.
 struct Options {
-  std::string listen = "127.0.0.1:50051";
+  std::string listen = kDefaultAddress;
   std::string device = "auto";
   uint64_t memory_limit = 0;
   uint64_t table_memory = 0;

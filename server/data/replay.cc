@@ -21,7 +21,8 @@ constexpr size_t kPrefetchRows = 8;
 
 // The specs without their first dimension, which all of them must share.
 absl::StatusOr<Layout> RowOf(const Layout& sent) {
-  if (sent.size() == 0) return Error(Reason::kInvalidRequest, "a replay's rows need a column");
+  if (sent.size() == 0)
+    return Error(Reason::kInvalidRequest, "a replay's rows need a column: put at least one tensor");
   Layout row;
   for (const Layout::Entry& entry : sent) {
     const TensorSpec& spec = entry.spec;

@@ -106,7 +106,9 @@ absl::StatusOr<std::shared_ptr<Table>> TableStore::FindOrAdd(const std::string& 
   GW_RETURN_IF_ERROR(CheckName("table", name));
   GW_RETURN_IF_ERROR(CheckSettings(settings));
   if (settings.durable && journal_ == nullptr) {
-    return Error(Reason::kNoStateFolder, "a durable table needs a server with --state-dir");
+    return Error(Reason::kNoStateFolder,
+                 "a durable table needs a state folder: restart the server with --state-dir "
+                 "FOLDER, or leave out durable");
   }
   absl::MutexLock lock(mutex_);
   if (const auto found = tables_.find(name); found != tables_.end()) return found->second;

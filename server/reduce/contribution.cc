@@ -21,13 +21,14 @@ absl::Status CheckFits(const TensorSpec& sent, const TensorSpec& held) {
   const bool types_agree = sent.dtype == held.dtype || (IsFloat(sent.dtype) && IsFloat(held.dtype));
   if (sent.shape != held.shape || sent.part != held.part || !types_agree) {
     return Error(Reason::kTensorMismatch, "tensor ", Quoted(sent.name), " was sent as ",
-                 FormatType(sent), " but the model's is ", FormatType(held));
+                 FormatType(sent), " but the model's is ", FormatType(held),
+                 ": send it so, or push the new model first");
   }
   if (sent.is_buffer != held.is_buffer) {
     return Error(Reason::kTensorMismatch, "tensor ", Quoted(sent.name),
-                 held.is_buffer
-                     ? " is a buffer in the model: send its value with is_buffer set"
-                     : " is no buffer in the model: send its gradient without is_buffer");
+                 held.is_buffer ? " is a buffer in the model: send its value with is_buffer set"
+                                : " is no buffer in the model: send its gradient without "
+                                  "is_buffer, or push the model again with it marked as one");
   }
   if (!held.is_buffer && !IsFloat(held.dtype)) {
     return Error(Reason::kTensorMismatch, "tensor ", Quoted(sent.name), " is ", NameOf(held.dtype),
@@ -70,13 +71,15 @@ absl::StatusOr<std::vector<uint32_t>> MatchToModel(const Layout& sent, const Lay
     const std::optional<uint32_t> index = model.Find(name);
     if (!index) {
       return Error(Reason::kTensorMismatch, "the model has no tensor ", Quoted(name), ", sent as ",
-                   FormatType(entry.spec), model.SuggestName(name));
+                   FormatType(entry.spec), model.SuggestName(name),
+                   ". Leave it out, or push a model that has it");
     }
     GW_RETURN_IF_ERROR(CheckFits(entry.spec, model[*index].spec));
     const uint32_t owner = model[*index].owner;
     if (entry.is_alias() && places[entry.owner] != owner) {
       return Error(Reason::kTensorMismatch, "tensor ", Quoted(name), " was sent as an alias of ",
-                   Quoted(entry.spec.alias_of), " but is not tied to it in the model");
+                   Quoted(entry.spec.alias_of),
+                   " but is not tied to it in the model: send it with its own bytes");
     }
     if (!entry.is_alias() && taken[owner]) {
       return Error(Reason::kTensorMismatch, "tensor ", Quoted(name),

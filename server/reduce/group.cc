@@ -210,7 +210,7 @@ absl::Status Group::ExtendTable(Open& open, Contribution& contribution, Reservat
     if (known && table[*known].spec != entry.spec) {
       return Error(Reason::kTensorMismatch, "tensor ", Quoted(entry.spec.name), " was sent as ",
                    FormatRole(entry.spec), " but others in the round sent ",
-                   FormatRole(table[*known].spec));
+                   FormatRole(table[*known].spec), ": give it one type and shape on every worker");
     }
     contribution.places.push_back(known.value_or(table.size() + added.size()));
     if (!known) added.push_back(&entry);
@@ -244,7 +244,8 @@ absl::StatusOr<Answer> Group::Recall(uint64_t round, Fate fate) const {
     return answer;
   }
   return Error(Reason::kResultGone, "round ", round, " of group ", Quoted(name_),
-               " has closed and its result is no longer kept: a tag or a request id is used once");
+               " has closed and its result is no longer kept: a tag or a request id is used once, "
+               "so go on with a new one");
 }
 
 Task<absl::Status> Group::Advance(std::string tag) {

@@ -18,7 +18,8 @@ absl::Status Assign(const Layout& layout, const std::string& name, uint32_t grou
   const std::optional<uint32_t> index = layout.Find(name);
   if (!index) {
     return Error(Reason::kTensorMismatch, "parameter group ", group, " names ", Quoted(name),
-                 ", which the model lacks", layout.SuggestName(name));
+                 ", which the model lacks", layout.SuggestName(name),
+                 ". Leave it out, or push a model that has it");
   }
   const Layout::Entry& entry = layout[*index];
   if (!CanBeStepped(entry.spec)) {

@@ -142,12 +142,13 @@ Verdict Round::Review(const std::shared_ptr<const Members>& members, Time now) {
 }
 
 absl::Status Round::Expiry(std::string_view owner) const {
-  return Error(Reason::kRoundTimedOut, "the round of ", owner, " had ", seats_.size(), " of the ",
-               FewestSeats(policy_), " contributions it needs after ", policy_.timeout.count(),
-               " s, and nothing was applied. Came: ", FormatNames(Arrived()), ". ",
-               awaited_.empty() ? "No member is missing, so the others hold no Join"
-                                : absl::StrCat("Missing: ", FormatNames(Awaited())),
-               ". Start more workers, or lower min_size or raise the timeout");
+  return Error(
+      Reason::kRoundTimedOut, "the round of ", owner, " had ", seats_.size(), " of the ",
+      FewestSeats(policy_), " contributions it needs after ", policy_.timeout.count(),
+      " s, and nothing was applied. Came: ", FormatNames(Arrived()), ". ",
+      awaited_.empty() ? "The others have not joined, so they cannot be named"
+                       : absl::StrCat("Missing: ", FormatNames(Awaited())),
+      ". Start more workers, raise the timeout, or lower min_size (min_workers in Python)");
 }
 
 OpenRound Round::Describe(Time now) const {

@@ -29,7 +29,8 @@ absl::Status Fraction(std::string_view name, double value) {
 absl::Status Check(const Sgd& sgd) {
   GW_RETURN_IF_ERROR(NotNegative("momentum", sgd.momentum));
   if (sgd.nesterov && (sgd.momentum == 0 || sgd.dampening != 0)) {
-    return Error(Reason::kInvalidRequest, "nesterov needs a momentum above 0 and no dampening");
+    return Error(Reason::kInvalidRequest,
+                 "nesterov needs a momentum above 0 and no dampening: set them so, or turn it off");
   }
   return NotNegative("dampening", sgd.dampening);
 }
@@ -76,11 +77,12 @@ absl::Status CheckGroups(const std::vector<ParameterGroup>& groups) {
 absl::Status CheckPolicy(const RoundPolicy& policy) {
   if (std::max(policy.size, policy.min_size) > kMaxWorkers) {
     return Error(Reason::kLimitExceeded, "a round has at most ", kMaxWorkers,
-                 " seats: lower its size and min_size");
+                 " seats: lower its size and min_size (workers and min_workers in Python)");
   }
   if (policy.size > 0 && policy.min_size > policy.size) {
     return Error(Reason::kInvalidRequest, "the round's min_size, ", policy.min_size,
-                 ", is above its size, ", policy.size, ": lower it");
+                 ", is above its size, ", policy.size,
+                 ": lower it (they are min_workers and workers in Python)");
   }
   if (policy.timeout <= Seconds::zero()) {
     return Error(Reason::kInvalidRequest,
@@ -91,14 +93,17 @@ absl::Status CheckPolicy(const RoundPolicy& policy) {
 
 absl::Status CheckTraining(const Training& training) {
   if (training.groups.empty()) {
-    return Error(Reason::kInvalidRequest, "training needs at least one parameter group");
+    return Error(Reason::kInvalidRequest,
+                 "training needs at least one parameter group: add one with all_remaining and a "
+                 "learning_rate");
   }
   if (training.groups.size() > kMaxParameterGroups) {
     return Error(Reason::kLimitExceeded, "there are ", training.groups.size(),
                  " parameter groups: merge them into at most ", kMaxParameterGroups);
   }
   if (std::ranges::count(training.groups, true, &ParameterGroup::all_remaining) > 1) {
-    return Error(Reason::kInvalidRequest, "only one parameter group may set all_remaining");
+    return Error(Reason::kInvalidRequest,
+                 "only one parameter group may set all_remaining: list the others' names");
   }
   GW_RETURN_IF_ERROR(CheckGroups(training.groups));
   GW_RETURN_IF_ERROR(NotNegative("clip_norm", training.clip_norm));

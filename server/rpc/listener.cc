@@ -2,9 +2,9 @@
 
 #include <arpa/inet.h>
 
-#include "absl/strings/numbers.h"
 #include "common/base/limits.h"
 #include "common/base/text.h"
+#include "common/base/typed.h"
 #include "common/wire/transport.h"
 #include "gradwire/v1/admin.grpc.pb.h"
 #include "gradwire/v1/data.grpc.pb.h"
@@ -36,9 +36,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
                                                           const Options& options) {
   const std::string& address = options.address;
   const size_t colon = address.rfind(':');
-  int port = 0;
-  if (colon == std::string::npos || colon == 0 ||
-      !absl::SimpleAtoi(address.substr(colon + 1), &port) || port < 0 || port > UINT16_MAX) {
+  if (!IsAddress(address)) {
     return absl::InvalidArgumentError(
         absl::StrCat("--listen ", Quoted(address),
                      " is not HOST:PORT, such as 127.0.0.1:50051 or 0.0.0.0:50051"));
@@ -56,6 +54,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
 
   std::unique_ptr<Listener> listener(new Listener(backend));
   grpc::ServerBuilder builder;
+  int port = 0;
   builder.AddListeningPort(address, credentials, &port);
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   for (const auto& [name, value] :

@@ -31,11 +31,9 @@ CallMetrics::CallMetrics()
                             "How long a contribution waited for room", SecondsBuckets())),
       staleness(Histogram(*registry, "gradwire_staleness_versions", "How far behind a gradient was",
                           {0, 1, 2, 4, 8, 16, 64, 256})),
-      refusals_(Counters(*registry, "gradwire_refusals_total", "Calls that ended in an error")) {
+      refusals_(Counters(*registry, "gradwire_refusals_total", "Calls that the server refused")) {
   auto& family = Counters(*registry, "gradwire_contributions_total", "To steps and all-reduces");
-  // In the order of Outcome.
-  for (const char* outcome :
-       {"applied", "accepted", "stale", "not_finite", "finished", "late", "skipped", "partial"}) {
+  for (const char* outcome : kOutcomeNames) {
     outcomes_.push_back(&family.Add({{"outcome", outcome}}));
   }
 }

@@ -16,7 +16,9 @@ Task<absl::Status> ServeCheckpoint(Backend& backend, UnaryCall& call,
                                    const v1::CheckpointRequest& request,
                                    v1::CheckpointResponse& response) {
   if (backend.keeper == nullptr) {
-    co_return Error(Reason::kNoStateFolder, "a checkpoint needs a server with --state-dir");
+    co_return Error(
+        Reason::kNoStateFolder,
+        "a checkpoint needs a state folder: restart the server with --state-dir FOLDER");
   }
   GW_CO_RETURN_IF_ERROR(backend.models.FindModel(request.model()).status());
   GW_CO_ASSIGN_OR_RETURN(const SavedModel saved,
@@ -68,7 +70,7 @@ absl::StatusOr<std::shared_ptr<Trainer>> ConfiguredTrainer(Backend& backend,
   std::shared_ptr<Trainer> trainer = backend.reducers.TrainerOf(model);
   if (trainer->configured()) return trainer;
   return Error(Reason::kNotConfigured, "model ", Quoted(model->name()),
-               " has no optimizer: call Reduce.Configure first");
+               " has no optimizer: start a worker that trains it, or call Reduce.Configure first");
 }
 
 }  // namespace gradwire::server

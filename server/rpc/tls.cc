@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/base/text_file.h"
 #include "grpcpp/security/tls_certificate_provider.h"
 #include "grpcpp/security/tls_credentials_options.h"
 
@@ -16,6 +17,11 @@ constexpr unsigned kReloadSeconds = 1;
 
 // gRPC would start with unusable files, and fail every handshake.
 absl::Status CheckUsable(const TlsFiles& files) {
+  for (const auto& [flag, path] :
+       {std::pair("--tls-cert", files.cert), std::pair("--tls-key", files.key),
+        std::pair("--tls-client-ca", files.client_ca)}) {
+    if (!path.empty()) GW_RETURN_IF_ERROR(ReadTextFile(path, flag).status());
+  }
   const std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> owner(SSL_CTX_new(TLS_server_method()),
                                                                 SSL_CTX_free);
   SSL_CTX* context = owner.get();

@@ -61,7 +61,8 @@ class Upload {
     GW_CO_ASSIGN_OR_RETURN(const bool more, co_await call.Read());
     if (!more) {
       co_return Error(Reason::kIncompleteUpload,
-                      "the stream ended before a chunk with `last` set: nothing was counted");
+                      "the stream ended before a chunk with `last` set, so nothing was counted: "
+                      "send it again with one");
     }
     if (call.request().has_header()) {
       co_return Error(Reason::kInvalidRequest,

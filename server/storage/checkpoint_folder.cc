@@ -41,10 +41,8 @@ absl::StatusOr<std::optional<CheckpointFolder::Found>> CheckpointFolder::Open(
   for (auto path = paths.rbegin(); path != paths.rend(); ++path) {
     absl::StatusOr<Checkpoint> checkpoint = ReadCheckpoint(files_, *path);
     const absl::Status& status = checkpoint.status();
-    // These say nothing against the checkpoint.
-    if (absl::IsUnimplemented(status) || absl::IsPermissionDenied(status) ||
-        absl::IsResourceExhausted(status))
-      return status;
+    // Any other failure, as of a network volume, may pass and says nothing against the checkpoint.
+    if (!status.ok() && !absl::IsDataLoss(status) && !absl::IsNotFound(status)) return status;
     if (!status.ok()) {
       spdlog::error("model {}: a checkpoint is damaged: {}", model, status.message());
       continue;

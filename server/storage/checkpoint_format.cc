@@ -57,7 +57,7 @@ std::optional<Training> TrainingOf(const Json& json) {
   const Json& round = json.at("round");
   Training training{
       .round = {round.at("size"), round.at("min_size"), Seconds(round.at("timeout").get<double>()),
-                round.at("sum"), round.value("overlap", false)},
+                round.at("sum"), round.at("overlap")},
       .max_staleness = OptionalOf<uint64_t>(json.at("max_staleness")),
       .clip_norm = json.at("clip_norm"),
       .max_steps = json.at("max_steps")};
@@ -96,7 +96,7 @@ RecordPtr RecordOf(const Json& json) {
                   .workers = json.at("workers"),
                   .total_weight = json.at("total_weight"),
                   .summed_on_arrival = json.at("summed_on_arrival"),
-                  .partial_workers = json.value("partial_workers", std::vector<std::string>())});
+                  .partial_workers = json.at("partial_workers")});
   for (const auto& [name, value] : json.at("metrics").items())
     record->metrics[name] = NumberOf(value);
   if (const Json& norm = json.at("gradient_norm"); !norm.is_null())
@@ -233,6 +233,8 @@ absl::StatusOr<Checkpoint> ReadCheckpoint(FileSystem& files, const Path& folder)
   GW_ASSIGN_OR_RETURN(checkpoint.weights, ReadTensors(files, folder / kWeightsFile));
   GW_ASSIGN_OR_RETURN(checkpoint.optimizer, ReadTensors(files, folder / kOptimizerFile));
   return checkpoint;
+} catch (const std::bad_alloc&) {
+  return absl::ResourceExhaustedError("no memory to read " + folder.string() + ": free some");
 } catch (const std::exception& error) {
   return absl::DataLossError(absl::StrCat(folder.string(), " has unreadable JSON: ", error.what()));
 }

@@ -49,7 +49,13 @@ class RocksJournal final : public RestorableJournal {
           folder_.string(), " from a backup, or move it away to start without them"));
     }
     rocksdb::WriteBatch leftovers;
-    GW_RETURN_IF_ERROR(table_format::RestoreAll(*database_, tables, leftovers));
+    const absl::Status restored = table_format::RestoreAll(*database_, tables, leftovers);
+    if (absl::IsDataLoss(restored)) {
+      return absl::DataLossError(
+          absl::StrCat(restored.message(), ". Restore ", folder_.string(),
+                       " from a backup, or move it away to start without the durable tables"));
+    }
+    GW_RETURN_IF_ERROR(restored);
     const rocksdb::Status status = database_->Write({}, &leftovers);
     return status.ok() ? absl::OkStatus() : absl::DataLossError(status.ToString());
   }

@@ -22,7 +22,13 @@ absl::Status CheckFormat(FileSystem& files, const Path& folder) {
   }
   GW_RETURN_IF_ERROR(text.status());
   const Json found = Json::parse(*text, nullptr, /*allow_exceptions=*/false);
-  if (found.is_object() && found.value("format", Json()) == kStateFormat) return absl::OkStatus();
+  const Json format = found.is_object() ? found.value("format", Json()) : Json();
+  if (format == kStateFormat) return absl::OkStatus();
+  if (!format.is_number()) {
+    return absl::DataLossError(
+        path.string() +
+        " is damaged: restore it from a backup, or delete it if this release wrote the folder");
+  }
   return absl::FailedPreconditionError(absl::StrCat(
       path.string(), " does not say format ", kStateFormat,
       ", the newest that this release reads: upgrade the server, or use another folder"));
@@ -41,7 +47,10 @@ absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Claim(const Path& path
   }
   std::unique_ptr<StateFolder> folder(new StateFolder(absolute, lock));
   if (flock(lock, LOCK_EX | LOCK_NB) != 0) {
-    if (errno != EWOULDBLOCK) return absl::ErrnoToStatus(errno, "cannot lock " + absolute.string());
+    if (errno != EWOULDBLOCK)
+      return absl::ErrnoToStatus(
+          errno,
+          "--state-dir needs a file system with flock, and cannot lock " + absolute.string());
     return absl::FailedPreconditionError(
         absl::StrCat("another server is using ", absolute.string(),
                      ": stop it, or give this one its own --state-dir"));

@@ -234,7 +234,7 @@ void SetMasses(Batch& batch, const std::string& table, std::span<const Journal::
 }
 
 void Drop(Batch& batch, const std::string& table) {
-  batch.DeleteRange(Key(table, 'a'), Key(table, 'z'));
+  batch.DeleteRange(Key(table, 'a'), Key(table, 'z' + 1));
 }
 
 absl::Status RestoreAll(rocksdb::DB& database, TableStore& tables, Batch& leftovers) {

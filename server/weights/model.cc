@@ -26,7 +26,7 @@ uint64_t NextRank() {
 
 absl::Status ModelNotFound(std::string_view name) {
   return Error(Reason::kModelNotFound, "there is no model ", Quoted(name),
-               ": create it with Weights.Push first");
+               ": push it first (Weights.Push), or check the name with `gradwire status`");
 }
 
 Model::Model(std::string name, Executor& executor, MemoryBudget& memory)
@@ -208,14 +208,19 @@ Model::Kept Model::KeptAfter(const SnapshotPtr& next) const {
 }
 
 absl::Status Model::SetFloor(const Kept& kept, size_t keep, uint64_t round_bytes) {
+  // As rounds follow, each kept version is the oldest in turn. Rounds fill the places that are
+  // left, and the newest is built before the oldest goes. The floor is the most that any turn
+  // takes.
   uint64_t held = 0;
-  for (const SnapshotPtr& snapshot : kept) {
-    held += snapshot->layout().footprint() +
-            (snapshot == kept.front() ? snapshot->info.size_bytes : snapshot->own_bytes);
+  uint64_t floor = 0;
+  uint64_t newer = 0;
+  for (size_t count = 1; count <= kept.size(); ++count) {
+    const Snapshot& oldest = *kept[kept.size() - count];
+    held = oldest.layout().footprint() + oldest.info.size_bytes + newer;
+    floor = std::max(floor, held + round_bytes * (keep + 1 - count));
+    newer += oldest.layout().footprint() + oldest.own_bytes;
   }
-  // Rounds fill the places that are still free, and the newest is built before the oldest goes.
-  const uint64_t headroom = round_bytes * (keep + 1 - kept.size());
-  GW_RETURN_IF_ERROR(account_->SetFloor(held, headroom, absl::StrCat("model ", Quoted(name_))));
+  GW_RETURN_IF_ERROR(account_->SetFloor(held, floor - held, absl::StrCat("model ", Quoted(name_))));
   keep_ = keep;
   round_bytes_ = round_bytes;
   return absl::OkStatus();

@@ -16,7 +16,8 @@ absl::StatusOr<Excerpt> Select(const Snapshot& snapshot, const std::vector<std::
     const std::optional<uint32_t> index = snapshot.layout().Find(name);
     if (!index) {
       return Error(Reason::kTensorNotFound, "model ", Quoted(snapshot.info.name), " has no tensor ",
-                   Quoted(name), snapshot.layout().SuggestName(name));
+                   Quoted(name), snapshot.layout().SuggestName(name),
+                   ". Pull with no names to see them all");
     }
     selection->push_back(*index);
   }

@@ -182,5 +182,36 @@ TEST_F(ClientTest, AWorkerLearnsThatItsNameWasTaken) {
   EXPECT_TRUE(second.status().ok());
 }
 
+TEST_F(ClientTest, AnElasticAllReduceJoinsItsGroupOnce) {
+  const Client other = NewClient();
+  const auto mean = [](const Client& client, float value) {
+    return client.AllReduce("g", OneTensor(value).sources(), {})
+        .value()
+        .tensors.at(0)
+        .values<float>()[0];
+  };
+  EXPECT_EQ(mean(client_, 5), 5);
+  const Membership own = other.JoinGroup("g").value();
+  EXPECT_EQ(own.members().size(), 2);
+  std::future<float> theirs = std::async(std::launch::async, mean, other, 1);
+  EXPECT_EQ(mean(client_, 3), 2);
+  EXPECT_EQ(theirs.get(), 2);
+  EXPECT_TRUE(own.status().ok());
+}
+
+TEST_F(ClientTest, AnOptimizerMarksTheBuffersOfAModelThatCameFromAFile) {
+  std::vector<float> weight = {1};
+  std::vector<float> mean = {2};
+  std::vector<MutableTensorView> tensors = {MutableView("w", {1}, weight),
+                                            MutableView("mean", {1}, mean)};
+  ASSERT_TRUE(client_.Push("m", std::vector<TensorView>(tensors.begin(), tensors.end())).ok());
+  weight[0] = 7;
+  tensors[1].spec.is_buffer = true;
+  Optimizer optimizer = client_.NewOptimizer("m", tensors, PlainSgd()).value();
+  mean[0] = 4;
+  ASSERT_TRUE(optimizer.Step(OneTensor(1).sources()).value().applied());
+  EXPECT_EQ(std::pair(weight[0], mean[0]), std::pair(0.0F, 4.0F));
+}
+
 }  // namespace
 }  // namespace gradwire

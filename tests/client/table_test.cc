@@ -63,9 +63,9 @@ TEST_F(TableTest, PrioritiesAndIdsMayFillSeveralMessages) {
   EXPECT_EQ(replay.Sample(3)->ids, std::vector(3, first));
 }
 
-TEST_F(TableTest, AWriterFeedsAPrefetcher) {
+TEST_F(TableTest, AWriterFeedsBatches) {
   const Replay replay = client_.OpenReplay("r", {.capacity = 9, .alpha = 1}).value();
-  Prefetcher batches(replay, 200, {.min_size = 5, .wait = Seconds(60), .seed = 1});
+  Batches batches(replay, 200, {.min_size = 5, .seed = 1});
   {
     ReplayWriter writer(replay, 3);
     for (const float value : {1.0F, 2.0F, 3.0F, 4.0F}) {
@@ -81,7 +81,17 @@ TEST_F(TableTest, AWriterFeedsAPrefetcher) {
   EXPECT_EQ(std::set(values.begin(), values.end()), (std::set<float>{1, 2, 3, 4}));
   EXPECT_EQ(batches.Next()->ids, replay.Sample(200, {.seed = 2})->ids);
   // One whose sample is waiting can be destroyed.
-  const Prefetcher blocked(replay, 1, {.min_size = 9, .wait = Seconds(1e6)});
+  const Batches blocked(replay, 1, {.min_size = 9, .wait = Seconds(1e6)});
+}
+
+TEST_F(TableTest, AWriterGivesUpRowsThatTheReplayCanNeverTake) {
+  const Replay replay = client_.OpenReplay("r", {.capacity = 9}).value();
+  ASSERT_TRUE(ReplayWriter(replay, 1).Add(OneTensor(1, 2).sources()).ok());
+  ReplayWriter writer(replay, 1);
+  EXPECT_EQ(ReasonOf(writer.Add({})), Reason::kInvalidRequest);
+  EXPECT_EQ(ReasonOf(writer.Add(OneTensor(2, 3).sources())), Reason::kTensorMismatch);
+  EXPECT_TRUE(writer.Add(OneTensor(3, 2).sources()).ok());
+  EXPECT_EQ(replay.Info()->size, 2);
 }
 
 }  // namespace

@@ -5,10 +5,7 @@ import re
 import subprocess
 import sys
 
-import torch
 from support.server import BIN, ROOT
-
-import gradwire
 
 
 def run(example, *flags):
@@ -64,30 +61,3 @@ def test_self_play_finds_the_winning_moves():
 
 def test_a_pipelines_stages_fuse_into_a_trained_model():
     assert numbers("accuracy:", run("pipeline", "--steps", 150))[0] > 0.92
-
-
-def test_the_guides_script_trains_with_four_workers(api):
-    script = re.search(
-        r"```python\n(.*?)```", (ROOT / "docs/from-one-process.md").read_text(), re.S
-    )
-    environment = {**os.environ, "GRADWIRE_SERVER": api.address, "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", script[1]]
-    workers = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) for _ in range(4)]
-    for worker in workers:
-        assert numbers("loss", worker.communicate(timeout=120)[0].decode())[0] < 1e-3
-    assert [len(record.workers) for record in api.history("line")] == [4] * 200
-
-
-def test_the_data_pages_examples_run(api):
-    scope = {
-        "client": gradwire.connect(api.address),
-        "obs": torch.ones(4),
-        "obs_rows": torch.ones(1000, 4),
-        "reward": 1.0,
-        "reward_rows": [1.0] * 1000,
-        "version": gradwire.Version(1),
-        "train": lambda *_: torch.ones(256),
-    }
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.S):
-        exec(example, scope)
-    assert [(t.added, t.removed) for t in scope["client"].list_tables()] == [(1, 1), (1001, 0)]

@@ -13,6 +13,7 @@ ALLOWED = {
     "common/api": ["gradwire/"],
     "common/base": COMMON[:1],
     "common/codec": COMMON[:1],
+    "common/flags": COMMON,
     "common/tensor": COMMON,
     "common/safetensors": COMMON,
     "common/wire": COMMON + GRPC,
@@ -23,13 +24,20 @@ ALLOWED = {
     "server/aggregator": ["gradwire/", "common/codec/", "server/reduce/", *TORCH],
     "server/storage": [*COMMON, *RULES, "common/safetensors/"],
     "server/rpc": COMMON + GRPC + RULES,
-    "server/app": [*COMMON, *RULES, "server/rpc/", "server/aggregator/", "server/storage/"],
+    "server/app": [
+        *COMMON,
+        *RULES,
+        "common/flags/",
+        "server/rpc/",
+        "server/aggregator/",
+        "server/storage/",
+    ],
     "client/cpp": COMMON + GRPC,
     "client/process": COMMON,
     "client/torch": COMMON + TORCH,
     "client/bench": [*COMMON, "client/process/"],
-    "client/cli": [*COMMON, "common/safetensors/", "client/bench/"],
-    "client/examples": [*COMMON, *TORCH, "client/process/"],
+    "client/cli": [*COMMON, "common/flags/", "common/safetensors/", "client/bench/"],
+    "client/examples": [*COMMON, *TORCH, "common/flags/", "client/process/"],
 }
 LAYERS = sorted(
     {*COMMON, *GRPC, *TORCH, *(f"{folder}/" for folder in ALLOWED)}, key=len, reverse=True

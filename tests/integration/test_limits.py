@@ -83,6 +83,24 @@ def test_full_now_differs_from_can_never_fit(start):
     assert api.push(mebibytes(16), "other").accepted
 
 
+@pytest.mark.parametrize("keep", [2, 3])
+def test_training_is_refused_or_goes_on_whatever_the_kept_versions_sizes(start, keep):
+    api, refusals = start("--memory-limit=16MiB"), []
+    for size in range(4, 18):
+        weights = {"w": torch.ones(size * 2**16)}
+        api.push({"w": [0.0]}, keep_versions=keep)
+        api.push(weights)
+        try:
+            api.configure()
+        except grpc.RpcError as error:
+            refusals.append(error.code().name)
+        else:
+            assert [api.step(weights).outcome for _ in range(keep + 1)] == ["APPLIED"] * (keep + 1)
+        api.delete()
+    assert set(refusals) == {EXHAUSTED}
+    assert len(refusals) < 10
+
+
 def test_any_number_of_workers_fits_the_limit(start):
     api = start("--memory-limit=24MiB")
     api.train(mebibytes(4, 0.0), round={"size": 24})

@@ -98,6 +98,24 @@ def test_any_cuts_order_and_subset_give_the_bits_of_a_round_without_overlap(api,
             assert all(same_bits(result[name], results[0][name]) for result in results), name
 
 
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_an_upload_that_is_ahead_rests_but_never_waits_out_the_timeout(api, comes_back):
+    ones = torch.ones(40 * SLICE)
+    policy = {"size": 2, "overlap": True, "timeout": seconds(3600 if comes_back else 6)}
+    api.train({"w": 0 * ones}, round=policy)
+    a, b = begin(api, "a", ones, 2), begin(api, "b", ones, 2)
+    eventually(lambda: open_round(api).awaited == ["a", "b"])
+    before = scrape(api.server)["received_bytes_total"]
+    a.send(*a.rest)
+    if comes_back:
+        time.sleep(0.5)
+        assert scrape(api.server)["received_bytes_total"] - before < 4 * SLICE * 20
+        b.send(*b.rest)
+    reply = reply_of(a.call)
+    assert (reply.outcome, reply.round.partial_workers) == ("APPLIED", [] if comes_back else ["b"])
+    assert same_bits(reply.tensors["w"], -ones)
+
+
 def test_a_caller_may_write_all_before_it_reads(start):
     api = start("--idle-timeout=1")
     api.train({"w": torch.zeros(100 * SLICE)}, round={"size": 1, "overlap": True})

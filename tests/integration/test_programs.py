@@ -31,7 +31,7 @@ def test_status_shows_whom_the_round_waits_for(api):
     )
     status = json.loads(gradwire(api, "status", "--json"))
     (model,) = status["models"]
-    assert (model["version"]["number"], model["open_round"]["awaited"]) == (1, ["slow"])
+    assert (model["model"]["version"]["number"], model["open_round"]["awaited"]) == (1, ["slow"])
     assert 0 < status["host_memory"]["reserved_bytes"] < status["host_memory"]["limit_bytes"]
 
 

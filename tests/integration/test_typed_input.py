@@ -112,12 +112,12 @@ each_refusal = pytest.mark.parametrize("refusal", [python_refusal, command_line_
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--idle-timeout=10s"], "number of seconds"),
-        (["--keepalive=500ms"], "number of seconds"),
-        (["--state-dir=state", "--checkpoint-seconds=5m"], "number of seconds"),
+        (["--idle-timeout=10 secs"], "number of seconds"),
+        (["--keepalive=5ms"], "number of seconds"),
+        (["--keepalive=0"], "number of seconds"),
         (["--memory-limit=1,5G"], "such as 8GiB"),
         (["--stream-window=4GiB"], "--stream-window"),
-        (["--max-tensors=2M"], "1000000000"),
+        (["--max-tensors=2M"], "whole number"),
         (["--listen=:0"], "HOST:PORT"),
         (["--listen=http://127.0.0.1:0"], "HOST:PORT"),
         (["--http-listen=0"], "127.0.0.1:9090"),
@@ -141,7 +141,7 @@ def test_server_flags_in_other_spellings(start):
         "--table-memory=1.5gb",
         "--threads=010",
         "--idle-timeout=1e3",
-        "--keepalive=.5",
+        "--keepalive=500ms",
         "--state-dir=state/",
         "--checkpoint-seconds=0.0",
         listen="localhost:0",
@@ -290,7 +290,7 @@ def test_the_command_lines_values_in_other_spellings(api):
     for _ in range(10):
         api.push({"w": [1.0]}, keep_versions=10)
     pull = ["pull", "m", "out.safetensors.index.json", "--server", api.address]
-    assert "version 10 " in cli(*pull, "--version=010", "--shard-size=1.5 gb")
+    assert "version 10 " in cli(*pull, "--version=010", "--max-file-size=1.5 gb")
     flags = ["--model=MLP", "--compression=FP16", "--scenario=Pull", "--workers=1", "--steps=1"]
     assert json.loads(cli("bench", "--json", "--server", api.address, *flags))["ms"] > 0
 
@@ -298,11 +298,11 @@ def test_the_command_lines_values_in_other_spellings(api):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("pull m out.safetensors --shard-size=5", "such as 8GiB"),
+        ("pull m out.safetensors --max-file-size=5", "such as 8GiB"),
         ("pull m out.safetensors --version=latest", "number"),
         ("pull m .", ".safetensors"),
         ("bench --compression=float16", "fp16"),
-        ("bench --scenario=queue --item-bytes=4MiB", "1073741824"),
+        ("bench --scenario=queue --item-bytes=4GiB", "1073741824"),
     ],
 )
 def test_a_command_line_value_that_cannot_be_followed(api, arguments, words):

@@ -1,12 +1,15 @@
 import json
+import signal
 import struct
+import subprocess
 
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, load_model, save, save_file
 from support.bundles import DTYPES, same_bits
-from support.server import run
+from support.relay import DOWN, Relay
+from support.server import BIN, eventually, run
 from torch import nn
 
 import gradwire
@@ -64,7 +67,7 @@ def tied():
 def test_ties_and_buffers_survive_a_file(api, cli, tmp_path, name):
     client, model = gradwire.connect(api.address), tied()
     pushed = client.push("m", model)
-    cli("pull", "m", tmp_path / name, "--shard-size=2MiB")
+    cli("pull", "m", tmp_path / name, "--max-file-size=2MiB")
     cli("push", "again", tmp_path)
     loaded = tied()
     assert client.pull("again", into=loaded).model.size_bytes == pushed.model.size_bytes
@@ -125,3 +128,17 @@ def test_other_mistakes_say_what_to_do(api, cli, tmp_path):
     assert "no model" in cli("pull", "other", tmp_path / "shard.safetensors", fails=True)
     assert (tmp_path / "shard.safetensors").read_bytes() == WHOLE
     assert list(tmp_path.glob("*.part")) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_pull_leaves_no_file(api, tmp_path, number):
+    api.push({"w": torch.ones(2**22)})
+    relay = Relay(api.address)
+    relay.stall_after(DOWN, 2**23)
+    command = [BIN / "gradwire", "pull", "m", tmp_path / "m.safetensors", "--server", relay.address]
+    with subprocess.Popen(command) as pull:
+        eventually(lambda: list(tmp_path.iterdir()))
+        pull.send_signal(number)
+        assert pull.wait(timeout=60) == -number
+    relay.close()
+    assert list(tmp_path.iterdir()) == []

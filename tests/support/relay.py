@@ -16,12 +16,19 @@ class Relay:
         self._allowance = [math.inf, math.inf]
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.cuts = 0
+        self._may_cut = threading.Event()
+        self._may_cut.set()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut_after(self, direction, size):
         self._allowance[direction] = size
 
+    def stall_after(self, direction, size):
+        self._may_cut.clear()
+        self.cut_after(direction, size)
+
     def close(self):
+        self._may_cut.set()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
@@ -39,6 +46,7 @@ class Relay:
                 if self._allowance[direction] < 0:
                     self._allowance[direction] = math.inf
                     self.cuts += 1
+                    self._may_cut.wait()
                     break
                 ends[1 - direction].sendall(data)
         for end in ends:

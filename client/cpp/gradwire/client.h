@@ -161,6 +161,7 @@ class Client {
                                                std::span<const TensorView> state,
                                                const Version& expected) const;
 
+  // An elastic one joins the group until the client is closed, unless a JoinGroup is held.
   absl::StatusOr<Reduced> AllReduce(std::string_view group, std::span<const TensorView> tensors,
                                     const AllReduceOptions& options) const;
 
@@ -193,9 +194,13 @@ class Client {
 
   explicit Client(std::shared_ptr<internal::Shards> shards) : shards_(std::move(shards)) {}
 
+  absl::Status StayIn(std::string_view group) const;
+
   std::shared_ptr<internal::Shards> shards_;
 };
 
+// To $GRADWIRE_SERVER, or else 127.0.0.1:50051.
+absl::StatusOr<Client> Connect(const ClientOptions& options = {});
 // `address` is HOST:PORT, or those of shards with commas between.
 absl::StatusOr<Client> Connect(std::string_view address, const ClientOptions& options = {});
 // Every client of a model lists the same shards in the same order.

@@ -34,7 +34,7 @@ class Membership {
   Membership();
 
   // One for each shard.
-  std::vector<std::unique_ptr<State>> states_;
+  std::vector<std::shared_ptr<State>> states_;
 };
 
 }  // namespace gradwire

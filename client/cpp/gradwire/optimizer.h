@@ -35,6 +35,8 @@ struct StepOptions {
   Metrics metrics;
   // Each group's settings from this round on, with no names. Empty: no change.
   std::vector<ParameterGroup> groups;
+  // Unset: the optimizer's.
+  std::optional<Reply> reply;
 };
 
 // Trains one model on the server, and keeps this worker's copy of the weights up to date. Made by
@@ -50,8 +52,8 @@ class Optimizer {
   // into the weights. If the server has lost the model, it fails and leaves them alone.
   absl::StatusOr<StepResult> Step(std::span<const TensorView> gradients,
                                   const StepOptions& options = {});
-  // Loads the newest version. False when the weights hold it already.
-  absl::StatusOr<bool> Pull();
+  // Loads the newest version, uncompressed. False if the weights still hold that after `wait`.
+  absl::StatusOr<bool> Pull(Seconds wait = {});
 
   // Of the weights that this worker holds.
   const Version& version() const;

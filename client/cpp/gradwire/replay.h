@@ -32,7 +32,8 @@ struct SampleOptions {
   double beta = 0;
   // Wait up to `wait` for this many rows, before TOO_FEW_ROWS.
   uint64_t min_size = 1;
-  Seconds wait{};
+  // Unset: Sample does not wait, and Batches wait without limit.
+  std::optional<Seconds> wait;
   Encoding compression = Encoding::kNone;
   std::optional<uint64_t> seed;
 };
@@ -60,7 +61,7 @@ class Replay {
 
  private:
   friend class Client;
-  friend class Prefetcher;
+  friend class Batches;
   friend class ReplayWriter;
 
   Replay(std::shared_ptr<internal::Connection> connection, std::string name)
@@ -83,7 +84,8 @@ class ReplayWriter {
   // Flushes, but cannot report a failure: call Flush first.
   ~ReplayWriter() { Flush().IgnoreError(); }
 
-  // Copies the row, which has the columns of the first, in order. If a Put fails, the rows stay.
+  // Copies the row, which has the columns of the first, in order. If a Put fails the rows stay,
+  // unless the replay can never take them.
   absl::Status Add(std::span<const TensorView> row, std::optional<double> priority = std::nullopt);
   absl::Status Flush();
 
@@ -104,14 +106,14 @@ class ReplayWriter {
   std::string request_id_;
 };
 
-// Samples on a thread of its own, `depth` batches ahead of the caller.
-class Prefetcher {
+// Samples on a thread of its own, `prefetch` batches ahead of the caller.
+class Batches {
  public:
   // A seed is raised by one for each batch.
-  Prefetcher(Replay replay, uint32_t batch_size, const SampleOptions& options = {},
-             size_t depth = 2);
-  Prefetcher(Prefetcher&&) noexcept;
-  ~Prefetcher();
+  Batches(Replay replay, uint32_t batch_size, const SampleOptions& options = {},
+          size_t prefetch = 2);
+  Batches(Batches&&) noexcept;
+  ~Batches();
 
   absl::StatusOr<Batch> Next();
   // For the batches that are not sampled yet.

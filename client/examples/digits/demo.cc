@@ -4,12 +4,12 @@
 
 #include <iostream>
 
-#include "CLI/CLI.hpp"
 #include "absl/strings/str_format.h"
 #include "client/examples/digits/task.h"
 #include "client/process/process.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/flags/flags.h"
 #include "gradwire/torch.h"
 #include "indicators/progress_bar.hpp"
 
@@ -146,6 +146,7 @@ int main(int argc, char** argv) try {
   app.add_option("--device", options.device, "The server's: auto, cpu, cuda or cuda:N");
   app.add_option("--server", options.server)->group("");
   app.add_option("--rank", options.rank)->group("");
+  gradwire::ReadAsTyped(app);
   CLI11_PARSE(app, argc, argv);
 
   at::set_num_threads(1);

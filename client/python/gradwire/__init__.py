@@ -1,4 +1,9 @@
-"""The client of the Gradwire parameter server. Start with `gradwire.connect`."""
+"""The client of the Gradwire parameter server. Start with `gradwire.connect`.
+
+What this module names is stable, and so are the stubs in `gradwire.v1`. Other modules are not.
+"""
+
+from typing import TYPE_CHECKING
 
 from gradwire._connect import connect
 from gradwire.batches import Batches
@@ -21,20 +26,46 @@ from gradwire.queue import Item, Loan, Queue
 from gradwire.replay import Replay
 from gradwire.results import (
     Batch,
+    GpuMemory,
+    GroupStatus,
+    HostMemory,
     ModelInfo,
+    ModelStatus,
+    OpenRound,
     Outcome,
     PushResult,
+    QueueSettings,
     Reduced,
+    ReplaySettings,
     RoundRecord,
     SavedModel,
     ServerStatus,
     Snapshot,
     StepResult,
     TableInfo,
+    TableSettings,
     Version,
 )
 from gradwire.tls import Tls
-from gradwire.writer import Writer
+from gradwire.writer import ReplayWriter
+
+if TYPE_CHECKING:
+    from gradwire.local_steps import LocalSteps as LocalSteps
+    from gradwire.optimizer import Optimizer as Optimizer
+else:
+
+    def __getattr__(name: str) -> type:
+        """These two import PyTorch, so they wait until they are asked for."""
+        if name == "Optimizer":
+            from gradwire.optimizer import Optimizer
+
+            return Optimizer
+        if name == "LocalSteps":
+            from gradwire.local_steps import LocalSteps
+
+            return LocalSteps
+        raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
+
 
 __version__ = "0.1.0"
 
@@ -47,29 +78,37 @@ __all__ = [
     "ConflictError",
     "Error",
     "ForkError",
+    "GpuMemory",
+    "GroupStatus",
+    "HostMemory",
     "InvalidArgumentError",
     "Item",
     "LimitError",
     "Loan",
     "Membership",
     "ModelInfo",
+    "ModelStatus",
     "NotFoundError",
+    "OpenRound",
     "Outcome",
     "PushResult",
     "Queue",
+    "QueueSettings",
     "Reduced",
     "Replay",
+    "ReplaySettings",
+    "ReplayWriter",
     "RoundRecord",
     "SavedModel",
     "ServerStatus",
     "Snapshot",
     "StepResult",
     "TableInfo",
+    "TableSettings",
     "TimedOutError",
     "Tls",
     "UnavailableError",
     "UnsupportedError",
     "Version",
-    "Writer",
     "connect",
 ]

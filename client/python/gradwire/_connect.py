@@ -16,6 +16,7 @@ from gradwire.errors import InvalidArgumentError
 from gradwire.tls import FilePath, Tls
 
 _MAX_SHARDS = 256
+_ADDRESS = re.compile(r"([\w.-]+|\[[\w.:%-]+\]):\d{1,5}", re.ASCII)
 
 
 def connect(
@@ -48,7 +49,7 @@ def connect(
         are slower without.
     """
     if address is None:
-        address = os.environ.get("GRADWIRE_SERVER") or "127.0.0.1:50051"
+        address = _variable("GRADWIRE_SERVER") or "127.0.0.1:50051"
     addresses = _addresses(address)
     settings = Settings(
         "",
@@ -75,6 +76,11 @@ def connect(
     return Client(shards)
 
 
+def _variable(name: str) -> str:
+    """Without what a file from Windows adds."""
+    return os.environ.get(name, "").removeprefix("\ufeff").strip()
+
+
 def _addresses(given: object) -> list[str]:
     listed = (
         [each for each in given.split(",") if each.strip()] if isinstance(given, str) else given
@@ -86,9 +92,7 @@ def _addresses(given: object) -> list[str]:
         )
     addresses: list[str] = []
     for each in listed:
-        if not isinstance(each, str) or not re.fullmatch(
-            r"(?!https?:)[^\s,]+:[^\s,]+", each.strip()
-        ):
+        if not isinstance(each, str) or not re.fullmatch(_ADDRESS, each.strip()):
             raise _messages.invalid(
                 f"the server's address, {each!r}, is not HOST:PORT, such as '127.0.0.1:50051'"
             )
@@ -101,7 +105,7 @@ def _addresses(given: object) -> list[str]:
 def _tls(given: bool | FilePath | Tls | None) -> Tls | None:
     if given is None:
         names = "GRADWIRE_TLS_CA", "GRADWIRE_CLIENT_CERT", "GRADWIRE_CLIENT_KEY"
-        files = [os.environ.get(name) for name in names]
+        files = [_variable(name) or None for name in names]
         return Tls(*files) if any(files) else None
     if isinstance(given, bool):
         return Tls() if given else None

@@ -110,7 +110,7 @@ class Connection:
         options: dict[str, Any] = _channel_options(settings.keepalive, settings.stream_window)
         if settings.tls and settings.tls.server_name:
             options["grpc.ssl_target_name_override"] = settings.tls.server_name
-        credentials = settings.tls.credentials() if settings.tls else None
+        credentials = settings.tls._credentials() if settings.tls else None
         self._channel = _process.open_channel(self.address, options, credentials)
         self._headers = [("authorization", f"Bearer {settings.token}")] if settings.token else []
         self._transport: Transport = GrpcTransport(self._channel, self._headers, _translate)
@@ -138,7 +138,7 @@ class Connection:
                 raise errors.UnavailableError(
                     f"no Gradwire server answered at {self.address} within {timeout:g} s: start "
                     "gradwire-server there, or check the address, its --listen, and that both "
-                    "ends agree on TLS"
+                    f"ends agree on TLS ({failure.details()})"
                 ) from None
             if not is_worth_retrying(error):
                 raise error from None

@@ -50,7 +50,8 @@ def pack_specs(specs: tuple[Spec, ...], encodings: tuple[int, ...]) -> list[byte
         packed = chunk.SerializeToString()
         if len(packed) > _SPEC_BYTES:
             raise InvalidArgumentError(
-                f"the tensor name that starts {spec.name[:40]!r} is too long", "INVALID_TENSOR"
+                f"the tensor name that starts {spec.name[:40]!r} is too long: shorten it",
+                "INVALID_TENSOR",
             )
         if len(lists[-1]) + len(packed) > _SPEC_BYTES:
             lists.append(bytearray())

@@ -6,7 +6,7 @@ import collections
 import math
 import threading
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 from gradwire._transport import Meter
@@ -101,7 +101,11 @@ def status(parts: Sequence[ServerStatus]) -> ServerStatus:
     """Its models and groups stay apart, under their shards' names."""
     summed = "limit_bytes", "reserved_bytes", "resident_bytes", "peak_resident_bytes"
     memory = {key: sum(getattr(part.host_memory, key) for part in parts) for key in summed}
-    gpus = [astuple(part.gpu_memory) for part in parts if part.gpu_memory]
+    gpus = [part.gpu_memory for part in parts if part.gpu_memory]
+    gpu = GpuMemory(
+        allocated_bytes=sum(each.allocated_bytes for each in gpus),
+        reserved_bytes=sum(each.reserved_bytes for each in gpus),
+    )
     models = [each for part in parts for each in part.models]
     groups = [each for part in parts for each in part.groups]
     return replace(
@@ -109,7 +113,7 @@ def status(parts: Sequence[ServerStatus]) -> ServerStatus:
         threads=sum(part.threads for part in parts),
         open_streams=sum(part.open_streams for part in parts),
         host_memory=replace(parts[0].host_memory, **memory),
-        gpu_memory=GpuMemory(*map(sum, zip(*gpus, strict=True))) if gpus else None,
+        gpu_memory=gpu if gpus else None,
         models=sorted(models, key=lambda each: whole_name(each.model.name)),
         groups=sorted(groups, key=lambda each: whole_name(each.name)),
     )

@@ -65,6 +65,13 @@ def encoding(compression: Compression, otherwise: Compression = None) -> int:
     return choose("compression", otherwise if compression is None else compression, _ENCODINGS)
 
 
+def one_encoding(field: Compression, compression: Compression) -> int:
+    """For a call that takes the value by the protocol's name and by the clients'."""
+    if None not in (field, compression):
+        raise invalid("`encoding` and `compression` are one setting: give only one")
+    return encoding(field, compression)
+
+
 def reply(name: Reply) -> int:
     return choose("reply", name, _REPLIES)
 

@@ -45,4 +45,4 @@ def checkpoint(shards: Shards, name: str) -> SavedModel:
         part: ModelInfo = _messages.result_of(saved.model)
         return part
 
-    return SavedModel(shards.at_one_version(save), ",".join(paths))
+    return SavedModel(model=shards.at_one_version(save), path=",".join(paths))

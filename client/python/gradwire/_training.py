@@ -88,7 +88,7 @@ class Trainee:
         return self._membership.members
 
     def pull(self, *, wait: float = 0, progress: Progress = False) -> bool:
-        """Loads the newest version. False if the model still holds that after `wait` seconds."""
+        """Loads the newest version, uncompressed. False if it has none new after `wait` seconds."""
         return self._load(have=self.version, wait=wait, progress=progress)
 
     def state_dict(self) -> dict[str, Any]:
@@ -101,7 +101,8 @@ class Trainee:
         if not _server_state.send(self._shards, self._held, self._module, local, state_dict):
             raise ConflictError(
                 f"model {self._held.name!r} has moved on from version {self.version.number}, and "
-                "keeps its state: load it before any worker steps, or call pull first"
+                "keeps its state: load it before any worker steps, or call pull first",
+                "SETTINGS_CONFLICT",
             )
         for group, saved in zip(local.param_groups, state_dict["param_groups"], strict=True):
             group.update(copy.deepcopy({k: v for k, v in saved.items() if k != "params"}))
@@ -190,10 +191,11 @@ class Trainee:
         parts = [result.pop("model") for result in results]
         if not _joined.match(parts):
             self._load(encoding=self._reply_encoding)
-            return StepResult(model=self._held, **_joined.result(results))
-        model = _joined.model(parts)
-        if responses[0].HasField("chunk"):
-            self._held = model
+            model = self._held
+        else:
+            model = _joined.model(parts)
+            if responses[0].HasField("chunk"):
+                self._held = model
         return StepResult(model=model, **_joined.result(results))
 
     def _contribution(

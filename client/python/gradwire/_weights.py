@@ -56,10 +56,10 @@ def push(
         _check_list(shards, name)
         first = None if expected is None else push_on(0)
         if first and not first.accepted:
-            return PushResult(False, _joined.unstamped(first.model))
+            return PushResult(accepted=False, model=_joined.unstamped(first.model))
         results = shards.each(lambda shard: first if first and shard == 0 else push_on(shard))
     if all(result.accepted for result in results):
-        return PushResult(True, _level(shards, [result.model for result in results]))
+        return PushResult(accepted=True, model=_level(shards, [result.model for result in results]))
     if results[0].version.number > 1:
         raise _joined.shards_differ([result.model for result in results])
     # The first shard had lost what another still holds.

@@ -60,8 +60,8 @@ class Client:
 
     def optimizer(
         self,
-        name: str,
-        model: torch.nn.Module,
+        model: str,
+        module: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         **options: Unpack[TrainingOptions],
     ) -> Optimizer:
@@ -87,12 +87,12 @@ class Client:
         """
         from gradwire.optimizer import Optimizer
 
-        return Optimizer(self._shards, name, model, optimizer, options)
+        return Optimizer(self._shards, model, module, optimizer, options)
 
     def local_steps(
         self,
-        name: str,
-        model: torch.nn.Module,
+        model: str,
+        module: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         **options: Unpack[TrainingOptions],
     ) -> LocalSteps:
@@ -102,7 +102,7 @@ class Client:
         """
         from gradwire.local_steps import LocalSteps
 
-        return LocalSteps(self._shards, name, model, optimizer, options)
+        return LocalSteps(self._shards, model, module, optimizer, options)
 
     def all_reduce(
         self,
@@ -158,14 +158,14 @@ class Client:
         with self._lock:
             if not (group in self._groups and self._groups[group].active):
                 if ended := self._groups.pop(group, None):
-                    ended.check_not_ousted()
+                    ended._check_not_ousted()
                 self._groups[group] = Membership(self._shards, group, "group")
             return self._groups[group]
 
     def register_ddp_hook(
         self,
         group: str,
-        model: torch.nn.parallel.DistributedDataParallel,
+        module: torch.nn.parallel.DistributedDataParallel,
         *,
         timeout: float | None = None,
         compression: Compression = None,
@@ -175,9 +175,9 @@ class Client:
         from gradwire import _ddp
 
         _messages.encoding(compression)
-        workers = _ddp.count_ranks(model)
+        workers = _ddp.count_ranks(module)
         _ddp.register(
-            model,
+            module,
             lambda bucket: self.all_reduce(
                 group,
                 bucket,
@@ -205,7 +205,7 @@ class Client:
 
     def push(
         self,
-        name: str,
+        model: str,
         tensors: Tensors,
         *,
         expected: Version | int | None = None,
@@ -231,7 +231,7 @@ class Client:
             )
         return _weights.push(
             self._shards,
-            name,
+            model,
             slots_of(tensors),
             expected=expected,
             encoding=_messages.encoding(compression),
@@ -243,21 +243,22 @@ class Client:
         )
 
     def push_or_load(
-        self, name: str, tensors: Tensors, *, expected: Version | int, **options: Any
+        self, model: str, tensors: Tensors, *, expected: Version | int, **options: Any
     ) -> PushResult:
         """As `push`, but if `expected` does not hold, `tensors` get the newest version."""
         slots = slots_of(tensors, writable=True)
-        pushed = self.push(name, tensors, expected=expected, **options)
+        pushed = self.push(model, tensors, expected=expected, **options)
         if pushed.accepted:
             return pushed
         names = [slot.spec.name for slot in slots] if options.get("partial") else []
         weights = Into(slots, fill_all=True)
-        return PushResult(False, _pull.pull(self._shards, _pull.Order(name, names=names), weights))
+        order = _pull.Order(model, names=names, progress=options.get("progress", False))
+        return PushResult(accepted=False, model=_pull.pull(self._shards, order, weights))
 
     @overload
     def pull(
         self,
-        name: str,
+        model: str,
         into: Tensors | None = None,
         *,
         have: None = None,
@@ -266,7 +267,7 @@ class Client:
     @overload
     def pull(
         self,
-        name: str,
+        model: str,
         into: Tensors | None = None,
         *,
         have: Version | int,
@@ -274,7 +275,7 @@ class Client:
     ) -> Snapshot | None: ...
     def pull(
         self,
-        name: str,
+        model: str,
         into: Tensors | None = None,
         *,
         have: Version | int | None = None,
@@ -300,36 +301,42 @@ class Client:
         if into is None:
             chosen = choose_framework(framework)
             destination = NewTensors(lambda spec: new_slot(spec, chosen))
+        elif framework is not None:
+            raise _messages.invalid("`framework` is for new tensors: leave it out with `into`")
         else:
             destination = Into(slots_of(into, writable=True), fill_all=not names)
-        asked = _messages.encoding(encoding, compression)
-        order = _pull.Order(name, version, have, wait, names, asked, progress)
-        model = _pull.pull(self._shards, order, destination)
-        return None if destination.tensors is None else Snapshot(model, destination.tensors)
+        asked = _messages.one_encoding(encoding, compression)
+        order = _pull.Order(model, version, have, wait, names, asked, progress)
+        info = _pull.pull(self._shards, order, destination)
+        return (
+            None
+            if destination.tensors is None
+            else Snapshot(model=info, tensors=destination.tensors)
+        )
 
-    def watch(self, name: str) -> Iterator[ModelInfo]:
+    def watch(self, model: str) -> Iterator[ModelInfo]:
         """The current version, then newer ones. A slow reader skips to the newest."""
-        return _weights.watch(self._shards, name)
+        return _weights.watch(self._shards, model)
 
     def list_models(self) -> list[ModelInfo]:
         return _weights.list_models(self._shards)
 
-    def delete_model(self, name: str) -> None:
-        _weights.delete(self._shards, name)
+    def delete_model(self, model: str) -> None:
+        _weights.delete(self._shards, model)
 
     @overload
     def history(
-        self, name: str, *, after_round: int = 0, follow: Literal[False] = False
+        self, model: str, *, after_round: int = 0, follow: Literal[False] = False
     ) -> list[RoundRecord]: ...
     @overload
     def history(
-        self, name: str, *, after_round: int = 0, follow: bool
+        self, model: str, *, after_round: int = 0, follow: bool
     ) -> Iterable[RoundRecord]: ...
     def history(
-        self, name: str, *, after_round: int = 0, follow: bool = False
+        self, model: str, *, after_round: int = 0, follow: bool = False
     ) -> Iterable[RoundRecord]:
         """A list of a model's rounds. With `follow`, an iterator that goes on as they close."""
-        rounds = _reports.history(self._shards, name, after_round, follow)
+        rounds = _reports.history(self._shards, model, after_round, follow)
         return rounds if follow else list(rounds)
 
     def queue(
@@ -380,9 +387,9 @@ class Client:
         shards = self._shards
         return _joined.status(shards.each(lambda shard: _reports.status(shards[shard])))
 
-    def checkpoint(self, name: str) -> SavedModel:
+    def checkpoint(self, model: str) -> SavedModel:
         """Has the server save a model now, with its optimizer's state."""
-        return _reports.checkpoint(self._shards, name)
+        return _reports.checkpoint(self._shards, model)
 
     def close(self) -> None:
         """Leaves every model and group, and ends every call with ClosedError."""

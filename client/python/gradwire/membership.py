@@ -43,7 +43,7 @@ class Membership:
         for join in self._joins:
             join.check()
 
-    def check_not_ousted(self) -> None:
+    def _check_not_ousted(self) -> None:
         for join in self._joins:
             if not isinstance(join.error, ClosedError):
                 self.close()
@@ -70,7 +70,9 @@ class _Join:
         )
         self._lock = threading.Lock()
         self._ended = threading.Event()
-        self.error: Error = ClosedError(f"this worker has left {name!r}")
+        self.error: Error = ClosedError(
+            f"this worker has left {name!r}: wrap the optimizer, or join, again"
+        )
         self._stream: Stream | None = None
         self.members: list[str] = []
         try:

@@ -18,7 +18,7 @@ from gradwire.results import Version
 from gradwire.v1 import data_pb2
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Item:
     id: int
     metadata: dict[str, str]

@@ -16,7 +16,7 @@ from gradwire._transport import Upload
 from gradwire.batches import Batches
 from gradwire.results import Batch
 from gradwire.v1 import data_pb2
-from gradwire.writer import Writer
+from gradwire.writer import ReplayWriter
 
 
 class Replay(Table):
@@ -68,7 +68,7 @@ class Replay(Table):
             beta=beta,
             min_size=min_size,
             seed=seed,
-            encoding=_messages.encoding(encoding, compression),
+            encoding=_messages.one_encoding(encoding, compression),
         )
         countdown, chosen = _messages.Countdown(wait), choose_framework(framework)
         columns = NewTensors(lambda spec: new_slot(spec, chosen))
@@ -107,9 +107,11 @@ class Replay(Table):
             gone += self._connection.ask("Data/UpdatePriorities", request, kind).gone
         return gone
 
-    def writer(self, batch_size: int = 256, *, compression: _messages.Compression = None) -> Writer:
+    def writer(
+        self, batch_size: int = 256, *, compression: _messages.Compression = None
+    ) -> ReplayWriter:
         """Collects single rows, and puts them `batch_size` at a time."""
-        return Writer(self, batch_size, compression)
+        return ReplayWriter(self, batch_size, compression)
 
     def batches(
         self, batch_size: int, *, prefetch: int = 2, wait: float = math.inf, **options: Any

@@ -16,7 +16,7 @@ class Version:
     epoch: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     name: str
     version: Version
@@ -40,7 +40,7 @@ class _AboutModel:
         return self.model.metadata
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PushResult(_AboutModel):
     """When `expected` did not hold, `accepted` is false and `model` is the version that won."""
 
@@ -48,7 +48,7 @@ class PushResult(_AboutModel):
     model: ModelInfo
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Snapshot(_AboutModel):
     model: ModelInfo
     tensors: dict[str, Any]
@@ -69,7 +69,7 @@ class Outcome(str, enum.Enum):
     __str__ = str.__str__
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RoundRecord:
     number: int
     closed_at: datetime
@@ -96,7 +96,7 @@ class _AboutRound:
         return self.round.workers if self.round else []
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StepResult(_AboutModel, _AboutRound):
     """`reason` says why a contribution was not counted."""
 
@@ -111,18 +111,22 @@ class Reduced(dict[str, Any], _AboutRound):
 
     reason: str
 
+    @property
+    def tensors(self) -> dict[str, Any]:
+        return self
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class QueueSettings:
     drop_oldest: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplaySettings:
     alpha: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TableSettings:
     capacity: int
     max_bytes: int
@@ -131,7 +135,7 @@ class TableSettings:
     replay: ReplaySettings | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TableInfo:
     """Always: added = size + removed + dropped. `lent` is a part of `size`."""
 
@@ -153,7 +157,7 @@ class Batch(NamedTuple):
     weights: Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HostMemory:
     limit_bytes: int
     reserved_bytes: int
@@ -163,13 +167,13 @@ class HostMemory:
     table_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GpuMemory:
     allocated_bytes: int
     reserved_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OpenRound:
     tag: str
     age: float
@@ -178,7 +182,7 @@ class OpenRound:
     awaited: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelStatus:
     model: ModelInfo
     configured: bool
@@ -189,7 +193,7 @@ class ModelStatus:
     closed_rounds: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SavedModel(_AboutModel):
     """`path` is the checkpoint's folder, on the server; or the shards', with commas between."""
 
@@ -197,7 +201,7 @@ class SavedModel(_AboutModel):
     path: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GroupStatus:
     name: str
     members: list[str]
@@ -206,7 +210,7 @@ class GroupStatus:
     oldest_open_round: OpenRound | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ServerStatus:
     release: str
     device: str

@@ -25,7 +25,7 @@ class Tls:
     key: FilePath | None = None
     server_name: str | None = None
 
-    def credentials(self) -> grpc.ChannelCredentials:
+    def _credentials(self) -> grpc.ChannelCredentials:
         if bool(self.cert) != bool(self.key):
             raise invalid("give the client's certificate and its key, or neither")
         return grpc.ssl_channel_credentials(_pem(self.ca), _pem(self.key), _pem(self.cert))
@@ -37,7 +37,12 @@ def _pem(path: FilePath | None) -> bytes | None:
     try:
         text = Path(path).expanduser().read_bytes()
     except OSError as error:
-        raise invalid(f"cannot read {os.fspath(path)[:200]!r}: {error.strerror}") from None
+        raise invalid(
+            f"cannot read {os.fspath(path)[:200]!r}: {error.strerror}. Check `tls`, or the "
+            "GRADWIRE_TLS_CA and GRADWIRE_CLIENT_ variables"
+        ) from None
+    if text[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        raise invalid(f"{os.fspath(path)!r} is UTF-16: save it as UTF-8")
     if b"-----BEGIN " not in text:
         raise invalid(f"{os.fspath(path)!r} is not a PEM file: convert it with openssl")
     return text.removeprefix(b"\xef\xbb\xbf")

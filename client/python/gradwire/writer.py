@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from gradwire.replay import Replay
 
 
-class Writer:
+class ReplayWriter:
     """Made by `Replay.writer`. A `with` block flushes it at the end. One thread at a time."""
 
     def __init__(self, replay: Replay, batch_size: int, compression: _messages.Compression) -> None:
@@ -65,7 +65,7 @@ class Writer:
             raise InvalidArgumentError(message, error.reason) from None
         self._rows, self._priorities, self._failed_request = [], [], None
 
-    def __enter__(self) -> Writer:
+    def __enter__(self) -> ReplayWriter:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:

@@ -62,7 +62,7 @@ class TorchOptimizer {
 
   // In place of `optimizer.step()`: sends each parameter's grad(), and loads the new weights.
   absl::StatusOr<StepResult> Step(StepOptions options = {});
-  absl::StatusOr<bool> Pull();
+  absl::StatusOr<bool> Pull(Seconds wait = {});
 
   const Version& version() const;
   uint64_t steps() const;

@@ -1,11 +1,13 @@
 // Optimizers and rounds. protos/gradwire/v1/reduce.proto explains each field.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -78,7 +80,7 @@ struct ParameterGroup {
 
 // When a round closes.
 struct RoundPolicy {
-  // Seats that close a round when filled. 0: elastic, one for each member.
+  // Seats that close a round when filled: Python's `workers`. 0: elastic, one for each member.
   uint32_t size = 0;
   // The fewest that may close it, at `timeout` or when every member is in. 0: `size`, or 1.
   uint32_t min_size = 0;
@@ -130,6 +132,15 @@ enum class Outcome : uint8_t {
   kSkipped,
   kPartial,
 };
+
+inline constexpr std::array kOutcomeNames = {"applied",  "accepted", "stale",   "not_finite",
+                                             "finished", "late",     "skipped", "partial"};
+
+// As in Python and the metrics, such as "not_finite".
+constexpr std::string_view NameOf(Outcome outcome) {
+  const size_t index = static_cast<size_t>(outcome) - 1;
+  return index < kOutcomeNames.size() ? kOutcomeNames[index] : "unknown";
+}
 
 struct RoundRecord {
   uint64_t number = 0;

@@ -1,7 +1,4 @@
-// Rows into a replay one at a time, and batches out of it ahead of time.
 #include <cmath>
-#include <deque>
-#include <thread>
 
 #include "client/cpp/outgoing.h"
 #include "client/cpp/table_calls.h"
@@ -17,6 +14,7 @@ absl::Status ReplayWriter::Add(std::span<const TensorView> row, std::optional<do
   if (!request_id_.empty() || (rows_ > 0 && priority.has_value() == priorities_.empty())) {
     GW_RETURN_IF_ERROR(Flush());
   }
+  if (row.empty()) return Error(Reason::kInvalidRequest, "the row is empty: give it a column");
   if (row_.empty()) {
     Layout layout;
     for (const TensorView& column : row) {
@@ -27,14 +25,15 @@ absl::Status ReplayWriter::Add(std::span<const TensorView> row, std::optional<do
   }
   if (row.size() != row_.size()) {
     return Error(Reason::kTensorMismatch, "the row has ", row.size(), " columns and the first had ",
-                 row_.size());
+                 row_.size(), ": give every row the same columns");
   }
   for (size_t i = 0; i < row.size(); ++i) {
     if (row[i].spec == row_[i].spec && row[i].bytes.size() == row_[i].width) continue;
     return Error(Reason::kTensorMismatch, "column ", i, " is ", Quoted(row[i].spec.name), ", ",
                  FormatType(row[i].spec), " in ", row[i].bytes.size(),
                  " bytes, but the first row had ", Quoted(row_[i].spec.name), ", ",
-                 FormatType(row_[i].spec), " in ", row_[i].width);
+                 FormatType(row_[i].spec), " in ", row_[i].width,
+                 ": give every row the same columns, in the same order");
   }
   if (priority && (!std::isfinite(*priority) || *priority < 0)) {
     return Error(Reason::kInvalidRequest, "the priority is ", *priority,
@@ -58,79 +57,21 @@ absl::Status ReplayWriter::Flush() {
   v1::PutHeader header;
   header.set_table(replay_.name_);
   header.set_request_id(request_id_);
-  GW_RETURN_IF_ERROR(
+  absl::Status status =
       internal::Put(*replay_.connection_, std::move(header), columns, priorities_, compression_, {})
-          .status());
+          .status();
+  const bool hopeless = absl::IsInvalidArgument(status) || absl::IsOutOfRange(status);
+  if (!status.ok() && !hopeless) return status;
+  if (hopeless) {
+    status = Error(ReasonOf(status).value_or(Reason::kInvalidRequest), status.message(),
+                   ". The writer has given up these ", rows_, " rows");
+    row_.clear();
+  }
   for (Column& column : row_) column.bytes.clear();
   priorities_.clear();
   request_id_.clear();
   rows_ = 0;
-  return absl::OkStatus();
+  return status;
 }
-
-class Prefetcher::State {
- public:
-  State(Replay replay, uint32_t batch_size, const SampleOptions& options, size_t depth)
-      : replay_(std::move(replay)),
-        batch_size_(batch_size),
-        depth_(std::max<size_t>(depth, 1)),
-        options_(options) {}
-
-  ~State() {
-    scope_.Cancel();
-    absl::MutexLock lock(mutex_);
-    stopping_ = true;
-  }
-
-  absl::StatusOr<Batch> Next() {
-    absl::MutexLock lock(mutex_, absl::Condition(this, &State::HasBatch));
-    absl::StatusOr<Batch> batch = std::move(ready_.front());
-    ready_.pop_front();
-    return batch;
-  }
-
-  void set_beta(double beta) {
-    absl::MutexLock lock(mutex_);
-    options_.beta = beta;
-  }
-
- private:
-  bool HasBatch() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !ready_.empty(); }
-  bool HasWork() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    // After a failure, not until the caller has heard of it.
-    return stopping_ || ready_.empty() || (ready_.size() < depth_ && ready_.back().ok());
-  }
-
-  void Work() {
-    absl::MutexLock lock(mutex_);
-    while (mutex_.Await(absl::Condition(this, &State::HasWork)), !stopping_) {
-      const SampleOptions options = options_;
-      if (options_.seed) ++*options_.seed;
-      mutex_.unlock();
-      absl::StatusOr<Batch> batch = replay_.Sample(batch_size_, options, &scope_);
-      mutex_.lock();
-      ready_.push_back(std::move(batch));
-    }
-  }
-
-  const Replay replay_;
-  const uint32_t batch_size_;
-  const size_t depth_;
-  internal::Scope scope_;
-  absl::Mutex mutex_;
-  SampleOptions options_ ABSL_GUARDED_BY(mutex_);
-  std::deque<absl::StatusOr<Batch>> ready_ ABSL_GUARDED_BY(mutex_);
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  std::jthread thread_{[this] { Work(); }};
-};
-
-Prefetcher::Prefetcher(Replay replay, uint32_t batch_size, const SampleOptions& options,
-                       size_t depth)
-    : state_(std::make_unique<State>(std::move(replay), batch_size, options, depth)) {}
-Prefetcher::Prefetcher(Prefetcher&&) noexcept = default;
-Prefetcher::~Prefetcher() = default;
-
-absl::StatusOr<Batch> Prefetcher::Next() { return state_->Next(); }
-void Prefetcher::set_beta(double beta) { state_->set_beta(beta); }
 
 }  // namespace gradwire

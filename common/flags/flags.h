@@ -1,0 +1,11 @@
+#pragma once
+
+#include "CLI/CLI.hpp"
+
+namespace gradwire {
+
+// Call it once the options are added, before any thread starts. Each then takes its value as people
+// type it, by its type's name: SIZE (from 1 MiB), BYTES, SECONDS, FILE, FOLDER, or a whole number.
+void ReadAsTyped(CLI::App& app);
+
+}  // namespace gradwire

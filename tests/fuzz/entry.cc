@@ -1,0 +1,26 @@
+// libFuzzer's way in. It passes over arguments that start with two dashes, such as --chunks.
+#include <cstdint>
+#include <cstdlib>
+#include <iostream>
+
+#include "tests/fuzz/targets.h"
+
+namespace {
+
+gradwire::fuzz::Target chosen = nullptr;
+
+}  // namespace
+
+extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
+  for (const auto& [name, target] : gradwire::fuzz::TargetsByName()) {
+    if (*argc > 1 && (*argv)[1] == "--" + name) chosen = target;
+  }
+  if (chosen != nullptr) return 0;
+  std::cerr << "start with --chunks, --codecs, --safetensors or --checkpoints\n";
+  std::exit(2);
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  chosen({reinterpret_cast<const char*>(data), size});
+  return 0;
+}
