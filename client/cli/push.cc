@@ -46,8 +46,10 @@ absl::StatusOr<std::map<path, std::set<std::string>>> ReadIndex(const path& inde
     return About(index, "lists no tensors: download it again, or name a safetensors file");
   return shards;
 } catch (const nlohmann::json::parse_error& error) {
-  return About(index, "is not JSON in UTF-8: mend it, or download it again (" +
-                          Printable(Truncated(error.what(), 200)) + ")");
+  // What follows the place repeats the file's bytes.
+  const std::string_view what = error.what();
+  return About(index, absl::StrCat("is not JSON in UTF-8: mend it, or download it again (",
+                                   what.substr(0, what.find(':')), ")"));
 } catch (const nlohmann::json::exception&) {
   return About(index,
                "is not a safetensors index, with a weight_map: name that, or a safetensors file");

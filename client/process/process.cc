@@ -17,11 +17,18 @@
 
 namespace gradwire {
 
-absl::StatusOr<Process> Process::Start(const std::vector<std::string>& command) {
+absl::StatusOr<Process> Process::Start(const std::vector<std::string>& command,
+                                       const std::set<std::string_view>& hidden_variables) {
   std::vector<char*> arguments;
   arguments.reserve(command.size() + 1);
   for (const std::string& word : command) arguments.push_back(const_cast<char*>(word.c_str()));
   arguments.push_back(nullptr);
+  std::vector<char*> variables;
+  for (char** each = environ; *each != nullptr; ++each) {
+    const std::string_view text = *each;
+    if (!hidden_variables.contains(text.substr(0, text.find('=')))) variables.push_back(*each);
+  }
+  variables.push_back(nullptr);
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     return absl::ErrnoToStatus(errno, "cannot start another process; check ulimit -n");
@@ -32,7 +39,7 @@ absl::StatusOr<Process> Process::Start(const std::vector<std::string>& command) 
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     dup2(ends[1], STDIN_FILENO);
     dup2(ends[1], STDOUT_FILENO);
-    execv(arguments[0], arguments.data());
+    execve(arguments[0], arguments.data(), variables.data());
     _exit(127);
   }
   const int error = errno;
@@ -103,10 +110,12 @@ absl::StatusOr<LocalServer> LocalServer::Start(const std::vector<std::string>& f
                                             ": build it, or name a running server with --server"));
   }
   std::vector<std::string> command = {program, "--listen=" + listen, "--log-level=warn"};
-  // The environment may have these for another server, as it does in the container.
-  command.insert(command.end(), {"--state-dir", "", "--http-listen", ""});
   command.insert(command.end(), flags.begin(), flags.end());
-  GW_ASSIGN_OR_RETURN(Process process, Process::Start(command));
+  // The environment may have these for another server, as it does in the container.
+  const std::set<std::string_view> anothers = {
+      "GRADWIRE_STATE_DIR",        "GRADWIRE_CHECKPOINT_SECONDS", "GRADWIRE_CHECKPOINT_ROUNDS",
+      "GRADWIRE_KEEP_CHECKPOINTS", "GRADWIRE_LAZY_PUSHES",        "GRADWIRE_HTTP_LISTEN"};
+  GW_ASSIGN_OR_RETURN(Process process, Process::Start(command, anothers));
   GW_ASSIGN_OR_RETURN(const std::vector<std::string> lines, Process::ReadLines({&process, 1}));
   return LocalServer{std::move(process), std::string(absl::StripPrefix(lines[0], "listening on "))};
 }

@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <filesystem>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,7 +17,8 @@ namespace gradwire {
 // this is destroyed, or when the thread that started it ends.
 class Process {
  public:
-  static absl::StatusOr<Process> Start(const std::vector<std::string>& command);
+  static absl::StatusOr<Process> Start(const std::vector<std::string>& command,
+                                       const std::set<std::string_view>& hidden_variables = {});
   Process(Process&& other) noexcept;
   ~Process() { Kill(); }
 

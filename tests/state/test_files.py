@@ -116,7 +116,7 @@ def test_other_mistakes_say_what_to_do(api, cli, tmp_path):
     (tmp_path / "shard.safetensors").write_bytes(WHOLE)
     index = tmp_path / "model.safetensors.index.json"
     for words, weight_map in {
-        "files beside it": {"w": "../x"},
+        "lie beside it": {"w": "../x"},
         'lacks "x"': {"x": "shard.safetensors"},
         "weight_map": None,
     }.items():

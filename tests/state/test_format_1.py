@@ -24,6 +24,7 @@ OPTIMIZERS = {
     "adagrad": lambda p: optim.Adagrad(p, 0.1, lr_decay=0.1, initial_accumulator_value=1),
 }
 SETTINGS = {"workers": 1, "timeout": 30, "clip_norm": 100, "max_steps": 9, "max_staleness": 2}
+METRICS = {"loss": 0.5, "odd": math.inf}
 ODD = {
     "half": torch.tensor([1, -0.0, 2.0**100], dtype=torch.bfloat16),
     "count": torch.tensor(2**53 + 1),
@@ -51,10 +52,9 @@ def fill(address):
     for name in OPTIMIZERS:
         model, local = start_of(name)
         with client.optimizer(name, model, local, **SETTINGS) as remote:
-            metrics = {"loss": 0.5, "odd": math.inf}
             train(
                 model,
-                lambda n: remote.step(weight=2, metrics=metrics, request_id=f"step-{n}"),
+                lambda n: remote.step(weight=2, metrics=METRICS, request_id=f"step-{n}"),
                 range(3),
             )
     client.push("odd", ODD, metadata={"k": "é"}, keep_versions=3, request_id="push-1")
@@ -90,7 +90,7 @@ def test_every_optimizer_goes_on_as_torchs_does(site):
         records = site.client.history(name)
         assert [record.number for record in records] == [1, 2, 3, 4, 5]
         assert (records[0].workers, records[0].total_weight) == (["a"], 2)
-        assert records[0].metrics == {"loss": 0.5, "odd": math.inf}
+        assert records[0].metrics == METRICS
     with pytest.raises(gradwire.ConflictError, match="clip_norm=100"):
         site.client.optimizer("sgd", *start_of("sgd"), **SETTINGS | {"clip_norm": 1})
 
