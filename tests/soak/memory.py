@@ -33,18 +33,19 @@ def check_level(samples):
 
 
 def check_all_given_back(client):
-    """For when the workers are gone."""
+    """For when the workers are gone, and the queue is empty."""
+    # Before the deletion, which would wipe out the queue's account with any leak in it.
+    _await_zero(client, "bytes of tables", lambda status: status.host_memory.table_bytes)
     for model in client.list_models():
         client.delete_model(model.name)
     for table in client.list_tables():
         client.delete_table(table.name)
+    _await_zero(client, "bytes reserved", lambda status: status.host_memory.reserved_bytes)
+    _await_zero(client, "other calls open", lambda status: status.open_streams - 1)
+
+
+def _await_zero(client, what, figure_of):
     deadline = time.monotonic() + HANG_SECONDS / 2
-    while True:
-        status = client.status()
-        # The one open call is this one.
-        reserved, calls = status.host_memory.reserved_bytes, status.open_streams - 1
-        if reserved == 0 and calls <= 0:
-            return
-        evidence = f"an empty server still has {reserved} bytes reserved and {calls} calls open"
-        require(time.monotonic() < deadline, LEVEL, evidence)
+    while figure := figure_of(client.status()):
+        require(time.monotonic() < deadline, LEVEL, f"an emptied server still has {figure} {what}")
         time.sleep(0.05)

@@ -21,7 +21,10 @@ TRAINERS = 3
 PUBLISHED = "published"
 PUBLISHED_SHAPE = (5, 150_000)
 PUBLISHED_BYTES = 4 * PUBLISHED_SHAPE[0] * PUBLISHED_SHAPE[1]
-ITEM_BYTES = 256 << 10
+# One item in so many fills two messages, so that a put can fail after it was given its room.
+LARGE_ITEM_EVERY = 12
+LARGE_ITEM_BYTES = 7 << 19
+SMALL_ITEM_BYTES = 32 << 10
 # Consumers leave this many items, so that a crash always has some to lose.
 BACKLOG = 30
 
@@ -43,8 +46,9 @@ def open_queue(client):
 
 
 def payload_of(key):
-    generator = random.Random(key)
-    return generator.randbytes(generator.randrange(1, ITEM_BYTES))
+    generator = np.random.default_rng(list(key.encode()))
+    large = int(key.split("/")[1]) % LARGE_ITEM_EVERY == 0
+    return generator.bytes(LARGE_ITEM_BYTES if large else generator.integers(1, SMALL_ITEM_BYTES))
 
 
 def key_of(item):
@@ -175,8 +179,8 @@ ROLES = {
     "overlap": Role(trainer, TRAINERS, 0.05, (ledger.BYTES, ledger.BYTES)),
     "publisher": Role(publisher, 1, 0.2, (PUBLISHED_BYTES, 200)),
     "puller": Role(puller, 2, 0.08, (200, ledger.BYTES)),
-    "producer": Role(producer, 2, 0.03, (ITEM_BYTES, 200)),
-    "consumer": Role(consumer, 2, 0.04, (200, ITEM_BYTES)),
+    "producer": Role(producer, 2, 0.03, (LARGE_ITEM_BYTES, 200)),
+    "consumer": Role(consumer, 2, 0.04, (200, LARGE_ITEM_BYTES)),
 }
 
 
