@@ -9,13 +9,13 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/limits.h"
 #include "common/base/status_macros.h"
+#include "common/base/strict_json.h"
 #include "common/base/text.h"
-#include "nlohmann/json.hpp"
 
 namespace gradwire::safetensors {
 namespace {
 
-using nlohmann::json;
+using json = StrictJson;
 
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
@@ -64,21 +64,16 @@ absl::Status ExplainOtherFormat(std::string_view start) {
 }
 
 absl::StatusOr<Entry> ParseEntry(const std::string& name, const json& fields, uint64_t data_start) {
-  const auto numbers = [&](const char* key) {
-    const json& list = fields.at(key);
-    if (list.is_array() && std::ranges::all_of(list, &json::is_number_unsigned))
-      return list.get<Shape>();
-    throw std::invalid_argument(absl::StrCat(key, " of ", Quoted(name), " is no list of sizes"));
-  };
   const auto type_name = fields.at("dtype").get<std::string>();
   const auto type = std::ranges::find(kTypeNames, type_name);
   if (type == kTypeNames.end()) {
     return Bad("holds ", Quoted(name), " as ", Quoted(type_name),
                ", a type that Gradwire lacks: convert it");
   }
-  Entry entry{{name, static_cast<DataType>(type - kTypeNames.begin() + 1), numbers("shape")}};
+  Entry entry{{name, static_cast<DataType>(type - kTypeNames.begin() + 1),
+               fields.at("shape").get<Shape>()}};
   GW_ASSIGN_OR_RETURN(entry.size, SizeOf(entry.spec));
-  const Shape offsets = numbers("data_offsets");
+  const auto offsets = fields.at("data_offsets").get<Shape>();
   if (offsets.size() != 2 || offsets[0] > kMaxBundleBytes ||
       offsets[1] != offsets[0] + entry.size) {
     return Bad("is damaged: the offsets of ", Quoted(name),

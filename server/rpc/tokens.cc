@@ -28,9 +28,10 @@ class ReflectionRefusal final : public hooks::Interceptor {
     if (batch->QueryInterceptionHookPoint(hooks::InterceptionHookPoints::PRE_SEND_MESSAGE)) {
       google::protobuf::UnknownFieldSet error;
       error.AddVarint(/*error_code*/ 1, why_.error_code());
-      error.AddLengthDelimited(/*error_message*/ 2, why_.error_message());
+      // Clang and GCC give the overload that takes a string different symbols.
+      error.AddLengthDelimited(/*error_message*/ 2, std::string_view(why_.error_message()));
       google::protobuf::UnknownFieldSet response;
-      response.AddLengthDelimited(/*error_response*/ 7, Serialized(error));
+      response.AddLengthDelimited(/*error_response*/ 7, std::string_view(Serialized(error)));
       const grpc::Slice bytes(Serialized(response));
       *batch->GetSerializedSendMessage() = grpc::ByteBuffer(&bytes, 1);
     }

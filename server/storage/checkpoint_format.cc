@@ -135,6 +135,31 @@ Checkpoint CheckpointOf(const Json& state) {
   return checkpoint;
 }
 
+// What the server takes for granted, and a checksum does not show.
+absl::Status CheckSense(const Checkpoint& checkpoint, const Path& path) {
+  const auto require = [&](bool holds, std::string_view what) {
+    return holds ? absl::OkStatus()
+                 : absl::DataLossError(absl::StrCat(path.string(), " has ", what));
+  };
+  const Model::Saved& model = checkpoint.model;
+  const uint64_t version = model.info.version.number;
+  GW_RETURN_IF_ERROR(require(version > 0 && version <= INT64_MAX && !model.info.id.empty(),
+                             "no version, or no id"));
+  GW_RETURN_IF_ERROR(
+      require(model.keep > 0 && model.keep <= kMaxKeptVersions, "an impossible keep_versions"));
+  const auto is_gap = [](const RecordPtr& a, const RecordPtr& b) {
+    return b->number <= a->number || b->number - a->number != 1;
+  };
+  GW_RETURN_IF_ERROR(
+      require(std::ranges::adjacent_find(checkpoint.history, is_gap) == checkpoint.history.end(),
+              "rounds out of order"));
+  for (const auto& [key, counted] : checkpoint.counted) {
+    GW_RETURN_IF_ERROR(require(static_cast<size_t>(counted.fate.outcome) - 1 < kOutcomeNames.size(),
+                               "an unknown outcome"));
+  }
+  return absl::OkStatus();
+}
+
 // Returns the file's checksum. The tensors are let go before the sync, which may take long.
 absl::StatusOr<uint32_t> WriteTensors(FileSystem& files, const Path& path,
                                       std::vector<LazyTensor> tensors, const Metadata& metadata) {
@@ -230,6 +255,7 @@ absl::StatusOr<Checkpoint> ReadCheckpoint(FileSystem& files, const Path& folder)
   }
   GW_ASSIGN_OR_RETURN(const std::string state, files.ReadAll(folder / kStateFile));
   Checkpoint checkpoint = CheckpointOf(Json::parse(state));
+  GW_RETURN_IF_ERROR(CheckSense(checkpoint, folder / kStateFile));
   GW_ASSIGN_OR_RETURN(checkpoint.weights, ReadTensors(files, folder / kWeightsFile));
   GW_ASSIGN_OR_RETURN(checkpoint.optimizer, ReadTensors(files, folder / kOptimizerFile));
   return checkpoint;

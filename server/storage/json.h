@@ -4,10 +4,10 @@
 #include <cmath>
 #include <optional>
 
+#include "common/base/strict_json.h"
 #include "gradwire/table.h"
 #include "gradwire/tensor.h"
 #include "gradwire/training.h"
-#include "nlohmann/json.hpp"
 
 namespace gradwire {
 
@@ -29,7 +29,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ReplaySettings, alpha)
 
 namespace server {
 
-using Json = nlohmann::json;
+using Json = StrictJson;
 
 template <typename T>
 Json OrNull(const std::optional<T>& value) {

@@ -1,6 +1,6 @@
 gradwire_library(fuzz SOURCES checkpoints.cc chunks.cc codecs.cc entry.cc safetensors.cc
   PRIVATE gradwire_aggregator gradwire_safetensors gradwire_storage gradwire_wire absl::check
-    absl::crc32c hwy::hwy nlohmann_json::nlohmann_json spdlog::spdlog)
+    absl::crc32c absl::log_globals hwy::hwy nlohmann_json::nlohmann_json spdlog::spdlog)
 
 gradwire_program(fuzz_test SOURCES findings_test.cc LIBRARIES gradwire_fuzz GTest::gtest_main)
 target_compile_definitions(fuzz_test PRIVATE GRADWIRE_FINDINGS="${CMAKE_CURRENT_SOURCE_DIR}/findings")

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "absl/log/globals.h"
 #include "tests/fuzz/targets.h"
 
 namespace {
@@ -12,6 +13,8 @@ gradwire::fuzz::Target chosen = nullptr;
 }  // namespace
 
 extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
+  // Protobuf logs every string that is not UTF-8.
+  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
   for (const auto& [name, target] : gradwire::fuzz::TargetsByName()) {
     if (*argc > 1 && (*argv)[1] == "--" + name) chosen = target;
   }

@@ -11,7 +11,7 @@ Checkpoint CheckpointAt(uint64_t number) {
   const auto read = [number](uint64_t /*offset*/, size_t size, std::byte* to) {
     std::memcpy(to, &number, size);
   };
-  return {.model = {{.name = "m", .version = {number, "e"}}},
+  return {.model = {{.name = "m", .version = {number, "e"}, .id = "i"}},
           .weights = {{{"w", DataType::kUInt64}, read}},
           .optimizer = {{{"step/w", DataType::kUInt64}, read}}};
 }
