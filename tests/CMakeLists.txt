@@ -30,3 +30,7 @@ foreach(folder integration fault shards state package python interop examples ch
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${folder} PROPERTIES TIMEOUT 1800 COST 100 ENVIRONMENT "${environment}")
 endforeach()
+
+if(GRADWIRE_SANITIZER STREQUAL thread)
+  target_sources(gradwire-server PRIVATE sanitizers/visible_batches.cc)
+endif()

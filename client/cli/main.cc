@@ -16,7 +16,7 @@ class CommandLine {
  public:
   CommandLine() {
     app_.set_version_flag("--version", GRADWIRE_RELEASE);
-    app_.require_subcommand(1);
+    app_.require_subcommand(0, 1);
     AddStatus();
     AddHistory();
     AddFiles();
@@ -28,6 +28,10 @@ class CommandLine {
 
   int Run(int argc, char** argv) {
     CLI11_PARSE(app_, argc, argv);
+    if (app_.get_subcommands().empty()) {
+      std::cerr << app_.help();
+      return 1;
+    }
     if (!status_.ok()) std::cerr << "gradwire: " << status_.message() << '\n';
     return status_.ok() ? 0 : 1;
   }

@@ -49,6 +49,8 @@ class Output {
   absl::StatusOr<std::vector<MutableTensorView>> Create(const ModelInfo& model,
                                                         std::span<const TensorSpec> specs) {
     files.clear();
+    has_ties =
+        std::ranges::any_of(specs, [](const TensorSpec& spec) { return !spec.alias_of.empty(); });
     const bool sharded = options_.file.ends_with(kIndexSuffix);
     const std::vector<std::vector<TensorSpec>> shards =
         Split(specs, sharded ? options_.max_file_bytes : UINT64_MAX);
@@ -77,6 +79,7 @@ class Output {
   }
 
   Files files;
+  bool has_ties = false;
 
  private:
   // A tie stays in one shard.
@@ -126,6 +129,10 @@ absl::Status PullFile(const Client& client, const FileOptions& options) {
       client.PullTo(options.model, std::bind_front(&Output::Create, &output), pull));
   for (const auto& file : output.files) GW_RETURN_IF_ERROR(file->Commit());
   Report("pulled", model.value_or(ModelInfo()));
+  if (output.has_ties) {
+    std::cerr << "gradwire: tied tensors are written once: load them with "
+                 "safetensors.torch.load_model, or with strict=False\n";
+  }
   return absl::OkStatus();
 }
 

@@ -7,7 +7,9 @@
 
 namespace gradwire::internal {
 
-constexpr const char* kMatchIt = ". Build the model that was pushed, or use another model name";
+constexpr const char* kMatchIt =
+    ". Build the model that was pushed, use another name, or remove the server's with `gradwire "
+    "delete`";
 
 absl::StatusOr<Targets> Targets::Of(std::span<const MutableTensorView> tensors) {
   Targets targets;

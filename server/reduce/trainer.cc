@@ -107,9 +107,10 @@ absl::StatusOr<ConfigureResult> Trainer::Adopt(Training training, bool replace) 
   if (plan_ && !replace) {
     const Plan& in_force = next_plan_ ? *next_plan_ : *plan_;
     if (const std::string conflict = in_force.ConflictWith(plan); !conflict.empty()) {
-      return Error(Reason::kSettingsConflict, "model ", Quoted(model_->name()),
-                   " is configured already, and ", conflict,
-                   ": use the same settings, or set replace to change them");
+      return Error(
+          Reason::kSettingsConflict, "model ", Quoted(model_->name()),
+          " is configured already, and ", conflict,
+          ": use the same settings, or set replace to change them (in Python, size is workers)");
     }
     return ConfigureResult{current->info, in_force.training};
   }

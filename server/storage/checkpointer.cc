@@ -138,8 +138,10 @@ absl::Status Checkpointer::Restore(CheckpointFolder::Found& found) {
   if (found.epoch) {
     spdlog::info("model {}: resumed at version {}", info.name, info.version.number);
   } else {
-    spdlog::warn("model {}: rolled back to version {}, its last sound checkpoint", info.name,
-                 info.version.number);
+    spdlog::warn(
+        "model {}: no clean stop, so rolled back to version {}, its last sound checkpoint, which "
+        "may be its newest",
+        info.name, info.version.number);
   }
   absl::MutexLock lock(mutex_);
   EntryOf(info.name)->disk = {{model->current()->info, found.path},

@@ -26,7 +26,7 @@ uint64_t NextRank() {
 
 absl::Status ModelNotFound(std::string_view name) {
   return Error(Reason::kModelNotFound, "there is no model ", Quoted(name),
-               ": push it first (Weights.Push), or check the name with `gradwire status`");
+               ": check the name with `gradwire status`, or push it first (Weights.Push)");
 }
 
 Model::Model(std::string name, Executor& executor, MemoryBudget& memory)

@@ -192,7 +192,7 @@ def test_the_guides_script_trains_with_four_workers(blocks, monkeypatch):
             monkeypatch.setenv(name, f"127.0.0.1:{unused.getsockname()[1]}")
     Path("train.py").write_text(blocks[0])
     output = shell(blocks[1] + "gradwire history line --json >history; kill %1; wait")
-    assert [float(loss) < 1e-3 for loss in re.findall(r"loss ([\d.]+)", output)] == [True] * 4
+    assert [float(loss) < 1e-3 for loss in re.findall(r"200: loss ([\d.]+)", output)] == [True] * 4
     assert re.search(r"^line +201 ", output, re.M)
     assert [len(r["workers"]) for r in json.loads(Path("history").read_text())] == [4] * 200
 

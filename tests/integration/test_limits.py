@@ -4,7 +4,7 @@ import grpc
 import pytest
 import torch
 from support.bundles import chunks
-from support.server import eventually
+from support.server import SANITIZED, eventually
 from support.stubs import Stream, Stubs, background, refused, requests, sgd
 
 from gradwire.v1 import weights_pb2
@@ -154,6 +154,6 @@ def test_aborted_and_refused_uploads_and_a_stalled_reader_leave_nothing_behind(s
             eventually(lambda: api.memory().reserved_bytes == 0)
             resident.append(api.memory().resident_bytes)
     # A leak of one chunk an upload would be 400 MiB.
-    assert resident[1] - resident[0] < 64 * MIB
+    assert SANITIZED or resident[1] - resident[0] < 64 * MIB
     with pytest.raises(grpc.RpcError):
         list(reader)

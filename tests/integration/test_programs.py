@@ -65,6 +65,11 @@ def test_history_can_be_followed(api):
         assert follower.wait(timeout=20) == 1
 
 
+def test_a_wrong_or_missing_command_is_explained():
+    assert "stauts" in run("gradwire", "stauts").stderr
+    assert "status" in run("gradwire").stderr
+
+
 def test_errors_say_what_to_do(api):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

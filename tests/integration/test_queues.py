@@ -5,7 +5,7 @@ import grpc
 import pytest
 import torch
 from support.bundles import FP16, Alias, chunks, same_bits, spec
-from support.server import Server, eventually, run
+from support.server import SANITIZED, Server, eventually, run
 from support.stubs import Stream, Stubs, background, refused, together
 from support.tables import Table, queue, replay
 
@@ -148,7 +148,7 @@ def test_producers_who_offer_far_too_much_leave_memory_bounded(start):
         return accepted
 
     assert sum(together(*[offer] * 4)) == table.info().size == 8
-    assert api.memory().peak_resident_bytes - before < 64 * MIB
+    assert SANITIZED or api.memory().peak_resident_bytes - before < 64 * MIB
     with refused("RESOURCE_EXHAUSTED", "TOO_LARGE", "9.0 MiB", "max_bytes"):
         table.put(None, pieces=chunks(blob(9))[:1], wait=60)
 

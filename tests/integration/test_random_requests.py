@@ -19,7 +19,7 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message import DecodeError
 from support.bundles import Alias, Buffer, chunks
-from support.server import ROOT, eventually
+from support.server import ROOT, SANITIZED, eventually
 from support.stubs import TIMEOUT, Stream, background, seconds
 
 from gradwire.v1 import admin_pb2, data_pb2, data_pb2_grpc, reduce_pb2, weights_pb2
@@ -346,7 +346,7 @@ def test_every_call_gets_a_documented_status_and_the_server_stays_sound(start, t
     assert {method for method, got in outcomes if got == "OK"} >= METHODS.keys() - {"Watch", "Join"}
     assert len({got for _, got in outcomes}) >= 15, outcomes
     eventually(lambda: api.status()[0].server.open_streams == 1)
-    if not os.environ.get("GRADWIRE_TEST_SANITIZER"):
+    if not SANITIZED:
         assert api.memory().peak_resident_bytes <= at_rest + LIMIT + BEYOND_LIMIT
     assert_a_round_is_right(api)
 

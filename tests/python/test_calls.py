@@ -165,3 +165,15 @@ def test_progress_counts_every_byte(client, capsys):
     assert up == down == [(2 << 20, 5 << 20), (4 << 20, 5 << 20), (5 << 20, 5 << 20)]
     client.pull("m", progress=True)
     assert "pull m: 100%" in capsys.readouterr().err
+
+
+def test_a_round_that_waits_long_says_for_whom(api, caplog, monkeypatch):
+    monkeypatch.setattr("gradwire._notices.PATIENCE", 1)
+    with (
+        gradwire.connect(api.address, worker="a") as a,
+        gradwire.connect(api.address, worker="b") as b,
+    ):
+        b.join("slow")
+        mean = background(a.all_reduce, "slow", {"x": 1.0}, workers=2)
+        eventually(lambda: "has 1 of 2 workers, and waits for b" in caplog.text)
+        assert b.all_reduce("slow", {"x": 3.0}, workers=2)["x"] == mean.result()["x"] == 2

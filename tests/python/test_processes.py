@@ -102,6 +102,8 @@ def test_calls_and_connections_leave_nothing_behind(api):
             next(iter(client.replay("r").batches(1, framework="numpy")))
             for _ in range(50):
                 client.replay("r").sample(1, framework="numpy")
+        # gRPC closes five files of its own whenever it has no channel, some time after.
+        held = gradwire.connect()
         for _ in range(3):
             for _ in range(15):
                 with gradwire.connect() as client:

@@ -9,6 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("GRADWIRE_TEST_BUILD", ROOT / "build"))
 BIN = BUILD / "bin"
+# A sanitizer holds on to freed memory, so the resident size says nothing.
+SANITIZED = bool(os.environ.get("GRADWIRE_TEST_SANITIZER"))
 
 
 def eventually(condition, seconds=20):

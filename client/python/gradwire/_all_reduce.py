@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from gradwire import _joined, _messages
+from gradwire import _joined, _messages, _notices
 from gradwire._parts import Assembly, cut
 from gradwire._placement import Into, NewTensors
 from gradwire._progress import Progress, meters_for
@@ -45,7 +45,10 @@ class AllReduce:
             with self.memory.residuals.fed_into(cut(sent, shard, len(shards)), fed_back) as parts:
                 return self._exchange(shard, header, parts, ups[shard], downs[shard])
 
-        with meters_for(progress, "up", "down") as (up, down):
+        with (
+            meters_for(progress, "up", "down") as (up, down),
+            _notices.in_round(shards, "group", header.group),
+        ):
             ups, downs = _joined.meters(up, len(shards)), _joined.meters(down, len(shards))
             results = shards.each(contribute)
         if counts_rounds:

@@ -82,7 +82,8 @@ class Into(Destination):
         if (slot.spec.dtype, slot.spec.shape) != (spec.dtype, spec.shape):
             raise _mismatch(
                 f"tensor {spec.name!r} is {describe(spec)} on the server and {describe(slot.spec)} "
-                "here: build the same model, or use another name"
+                "here: build the same model, or use another name, or remove the server's with "
+                "`gradwire delete`"
             )
         return slot
 

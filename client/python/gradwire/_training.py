@@ -9,7 +9,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from gradwire import _dtypes, _joined, _messages, _pull, _server_state, _settings, _weights
+from gradwire import (
+    _dtypes,
+    _joined,
+    _messages,
+    _notices,
+    _pull,
+    _server_state,
+    _settings,
+    _weights,
+)
 from gradwire._connection import Connection, Scope, expect
 from gradwire._feedback import Residuals
 from gradwire._options import TrainingOptions
@@ -66,6 +75,7 @@ class Trainee:
         try:
             self._held = self._push_or_load(name, slots)
             self._configure(training, options.get("replace", False))
+            _notices.note_joined(self._held)
             # A model that has taken steps has the state to go with its weights.
             if self.steps == 0 and _settings.has_stepped(optimizer):
                 _server_state.send(shards, self._held, module, optimizer, optimizer.state_dict())
@@ -89,7 +99,10 @@ class Trainee:
 
     def pull(self, *, wait: float = 0, progress: Progress = False) -> bool:
         """Loads the newest version, uncompressed. False if it has none new after `wait` seconds."""
-        return self._load(have=self.version, wait=wait, progress=progress)
+        before = self._held
+        loaded = self._load(have=self.version, wait=wait, progress=progress)
+        _notices.note_rollback(before, self._held)
+        return loaded
 
     def state_dict(self) -> dict[str, Any]:
         """The server's state, as the local optimizer would give it. Its tensors are on the CPU."""
@@ -167,7 +180,10 @@ class Trainee:
                 return shards[shard].retry(lambda: call.attempt(upload, place, downs[shard]))
 
         try:
-            with meters_for(progress, "gradients", "weights") as (up, down):
+            with (
+                meters_for(progress, "gradients", "weights") as (up, down),
+                _notices.in_round(shards, "model", held.name),
+            ):
                 ups, downs = _joined.meters(up, len(shards)), _joined.meters(down, len(shards))
                 responses = shards.each(step_on)
         except NotFoundError as error:
@@ -184,6 +200,7 @@ class Trainee:
             ) from None
         result = self._result_of(responses)
         self._residuals.note(result.outcome)
+        _notices.note_rollback(held, self._held)
         return result
 
     def _result_of(self, responses: list[reduce_pb2.StepResponse]) -> StepResult:
@@ -271,7 +288,7 @@ class Trainee:
         if differences := [f"{k}={v}, not {ours[k]}" for k, v in theirs.items() if v != ours[k]]:
             raise ConflictError(
                 f"model {name!r} is configured already, with {differences[0]}: use the "
-                "same settings, or set replace to change them",
+                "same settings, or pass replace=True to change them",
                 "SETTINGS_CONFLICT",
             )
         self._configured_parameters = _settings.count_parameters(self._optimizer)
