@@ -1,7 +1,11 @@
 // gRPC hands a batch of operations to another thread with no lock that ThreadSanitizer could see.
 // This stands in front of the server's batches, and says that each one's start precedes its end.
 #include <dlfcn.h>
+#include <pthread.h>
 #include <sanitizer/tsan_interface.h>
+
+#include <array>
+#include <string_view>
 
 #include "grpc/grpc.h"
 
@@ -19,12 +23,11 @@ struct Proxy : grpc_completion_queue_functor {
   }
 };
 
-bool IsInThisProgram(const void* code) {
-  Dl_info theirs;
-  Dl_info ours;
-  dladdr(code, &theirs);
-  dladdr(reinterpret_cast<const void*>(&IsInThisProgram), &ours);
-  return theirs.dli_fbase == ours.dli_fbase;
+// Reflection is served there, and its tags are no functors.
+bool IsOnSynchronousThread() {
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  return std::string_view(name.data()).starts_with("grpcpp_sync");
 }
 
 }  // namespace
@@ -33,11 +36,9 @@ grpc_call_error grpc_call_start_batch(grpc_call* call, const grpc_op* ops, size_
                                       void* reserved) {
   static const auto kOriginal =
       reinterpret_cast<decltype(&grpc_call_start_batch)>(dlsym(RTLD_NEXT, "grpc_call_start_batch"));
-  // The server has only callback services, whose tags are functors.
-  if (IsInThisProgram(__builtin_return_address(0))) {
-    auto* original = static_cast<grpc_completion_queue_functor*>(tag);
-    tag = new Proxy{{Proxy::Run, original->inlineable}, original};
-    __tsan_release(tag);
-  }
+  if (IsOnSynchronousThread()) return kOriginal(call, ops, nops, tag, reserved);
+  auto* original = static_cast<grpc_completion_queue_functor*>(tag);
+  tag = new Proxy{{Proxy::Run, original->inlineable}, original};
+  __tsan_release(tag);
   return kOriginal(call, ops, nops, tag, reserved);
 }

@@ -68,7 +68,8 @@ def _watch() -> None:
 
 def _review() -> None:
     for key, wait in _waits.copy().items():
-        if time.monotonic() - wait.since >= PATIENCE and _waits.pop(key, None):
+        if time.monotonic() - wait.since >= PATIENCE:
+            _waits.pop(key, None)
             with contextlib.suppress(Error):
                 _explain(wait)
 
