@@ -164,3 +164,20 @@ def test_the_ddp_hook_equals_ddps_own_all_reduce(api, group, tmp_path):
         assert output_of(process)[0].splitlines()[-4:] == ["True True"] * 3 + ["False False"]
     # More than one bucket a step, once DDP has regrouped them.
     assert api.group_status(group).closed_rounds > 4
+
+
+def test_the_collector_may_free_an_optimizer_in_a_thread_that_holds_its_lock(api):
+    program = """
+        import gc, time, torch
+        gc.disable()
+        client, model = gradwire.connect(), torch.nn.Linear(1, 1)
+        optimizer = client.optimizer("m", model, torch.optim.SGD(model.parameters()))
+        optimizer.cycle, rejoining = optimizer, optimizer._membership._joins[0]._lock
+        del optimizer
+        with rejoining:
+            gc.collect()
+        while client.status().models[0].members:
+            time.sleep(0.01)
+        print("left")
+        """
+    assert output_of(python(api, program))[0] == "left\n"

@@ -4,6 +4,7 @@ A turn at a job has a serial number that no other turn of that worker has, even 
 """
 
 import itertools
+import logging
 import random
 import time
 import traceback
@@ -15,6 +16,9 @@ import torch
 from promises import HANG_SECONDS, KEPT, NO_ERROR, ONCE, WHOLE, BrokenPromiseError, require
 
 import gradwire
+
+# Late joins and rollbacks are the point here.
+logging.getLogger("gradwire").setLevel(logging.ERROR)
 
 KEEPALIVE = 2
 TRAINERS = 3

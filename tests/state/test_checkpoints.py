@@ -302,7 +302,7 @@ def test_names_stay_inside_the_folder_and_a_folder_is_needed(deploy, api):
         gradwire.connect(api.address).queue("q", 1, durable=True)
 
 
-def test_workers_say_when_they_join_a_run_and_when_it_is_rolled_back(deploy, caplog):
+def test_workers_say_when_they_resume_a_run_and_when_it_is_rolled_back(deploy, caplog):
     site = deploy("--checkpoint-seconds=0")
     _, optimizer = counter(site.client, workers=1)
     optimizer.step()
@@ -313,5 +313,7 @@ def test_workers_say_when_they_join_a_run_and_when_it_is_rolled_back(deploy, cap
     site.crash()
     optimizer.step()
     assert "went back from step 3 to 1" in caplog.text
+    optimizer.close()
+    eventually(lambda: not site.status().members)
     counter(site.connect("b"), workers=1)
     assert "has taken 1 steps" in caplog.text

@@ -18,6 +18,7 @@ import grpc
 from google.protobuf.message import Message
 
 from gradwire import _messages, _process, errors
+from gradwire._finalizer import finalizer
 from gradwire._framing import CHUNK_BYTES
 from gradwire._grpc_transport import GrpcTransport
 from gradwire._transport import Meter, Placement, Response, Stream, Transport, Upload
@@ -115,7 +116,7 @@ class Connection:
         self._headers = [("authorization", f"Bearer {settings.token}")] if settings.token else []
         self._transport: Transport = GrpcTransport(self._channel, self._headers, _translate)
         self._request_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count(1))
-        self.close = weakref.finalize(self, _close, self._channel, self.closed, self._branches)
+        self.close = finalizer(self, _close, self._channel, self.closed, self._branches)
 
     def __reduce__(self) -> tuple[type[Connection], tuple[Settings]]:
         """A copy, as in a spawned process, connects anew."""

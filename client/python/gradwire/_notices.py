@@ -19,7 +19,8 @@ PATIENCE = 20.0
 _log = logging.getLogger("gradwire")
 
 
-def note_joined(model: ModelInfo) -> None:
+def note_resumed(model: ModelInfo) -> None:
+    """For the first worker to join: one who joins others expects their weights."""
     if model.steps > 0:
         _log.warning(
             f"gradwire: model {model.name!r} has taken {model.steps} steps on the server, and this "

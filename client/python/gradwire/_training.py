@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -21,6 +20,7 @@ from gradwire import (
 )
 from gradwire._connection import Connection, Scope, expect
 from gradwire._feedback import Residuals
+from gradwire._finalizer import finalizer
 from gradwire._options import TrainingOptions
 from gradwire._parts import Assembly, cut
 from gradwire._placement import Into
@@ -70,12 +70,14 @@ class Trainee:
         training = self._training(slots)
         # Before the pull, so that an elastic round cannot leave this worker behind from the start.
         self._membership = Membership(shards, name, "model")
+        is_first = len(self.members) == 1
         self._calls = [_StepCall(connection) for connection in shards]
-        self._leave = weakref.finalize(self, _leave, self._membership, self._calls)
+        self._leave = finalizer(self, _leave, self._membership, self._calls)
         try:
             self._held = self._push_or_load(name, slots)
             self._configure(training, options.get("replace", False))
-            _notices.note_joined(self._held)
+            if is_first:
+                _notices.note_resumed(self._held)
             # A model that has taken steps has the state to go with its weights.
             if self.steps == 0 and _settings.has_stepped(optimizer):
                 _server_state.send(shards, self._held, module, optimizer, optimizer.state_dict())

@@ -1,13 +1,13 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from gradwire import _messages
 from gradwire._connection import Connection, expect
+from gradwire._finalizer import finalizer
 from gradwire._placement import NewTensors
 from gradwire._progress import Progress
 from gradwire._table import NUMBERS_PER_MESSAGE, Table
@@ -46,7 +46,7 @@ class Loan(list[Item]):
         self._connection = connection
         self._stream = stream
         self._owed = {item.id for item in items}
-        self._end = weakref.finalize(self, stream.close)
+        self._end = finalizer(self, stream.close)
 
     def ack(self, items: Item | int | Iterable[Item | int] | None = None) -> None:
         """Removes these items from the queue, or all of them.
