@@ -59,7 +59,7 @@ constexpr bool IndexedByReason() {
   for (size_t i = 0; i < kEntries.size(); ++i) {
     if (static_cast<size_t>(kEntries[i].reason) != i) return false;
   }
-  return true;
+  return kEntries.back().reason == Reason::kInternal;
 }
 static_assert(IndexedByReason());
 

@@ -10,7 +10,7 @@
 
 namespace gradwire {
 
-// docs/protocol.md says what each means and which may be retried. New ones go at the end.
+// docs/protocol.md says what each means and which may be retried.
 enum class Reason : uint8_t {
   kInvalidRequest,
   kInvalidName,
