@@ -6,9 +6,11 @@ import resource
 import threading
 import time
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from support.relay import DOWN, Relay
 from support.server import eventually, run
 from support.stubs import Stream, Stubs, background, refused, sgd
 from support.tables import queue
@@ -85,6 +87,23 @@ def test_a_stop_does_not_close_the_open_round_without_a_member(deploy):
     assert isinstance(waiting.exception(), gradwire.ClosedError)
     site.start()
     assert second.step().round.number == 1
+
+
+@pytest.mark.parametrize("ones", [torch.ones, np.ones])
+def test_an_all_reduce_in_place_sends_its_own_values_again_after_a_crash(deploy, ones):
+    deployment, tensors = deploy(), {"x": ones(1 << 22)}
+    relay = Relay(deployment.server.address)
+    with gradwire.connect(relay.address) as client:
+        relay.stall_after(DOWN, 8 << 20)
+        call = background(
+            lambda: client.all_reduce("g", tensors, into=tensors, workers=1, weight=2, sum=True)
+        )
+        eventually(lambda: tensors["x"][0] == 2)
+        deployment.crash()
+        relay.cut()
+        assert call.result().applied
+    assert (tensors["x"] == 2).all()
+    relay.close()
 
 
 def test_after_a_crash_a_worker_learns_of_the_roll_back_and_carries_on(deploy):

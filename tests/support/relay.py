@@ -27,15 +27,24 @@ class Relay:
         self._may_cut.clear()
         self.cut_after(direction, size)
 
-    def close(self):
+    def cut(self):
+        """Ends a stall."""
         self._may_cut.set()
+
+    def close(self):
+        self.cut()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                ends = self._listener.accept()[0], socket.create_connection(self._server)
+                caller = self._listener.accept()[0]
+                try:
+                    ends = caller, socket.create_connection(self._server)
+                except ConnectionError:
+                    caller.close()
+                    continue
                 for direction in (UP, DOWN):
                     threading.Thread(target=self._pass, args=(direction, ends), daemon=True).start()
 

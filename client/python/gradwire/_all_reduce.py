@@ -9,7 +9,16 @@ from gradwire._parts import Assembly, cut
 from gradwire._placement import Into, NewTensors
 from gradwire._progress import Progress, meters_for
 from gradwire._shards import GroupMemory, Shards
-from gradwire._tensors import Slot, Tensors, choose_framework, framework_of, new_slot, slots_of
+from gradwire._tensors import (
+    Slot,
+    Tensors,
+    address_of,
+    choose_framework,
+    copy_of,
+    framework_of,
+    new_slot,
+    slots_of,
+)
 from gradwire._transport import Meter, Source, Spec, Upload
 from gradwire.errors import ConflictError
 from gradwire.results import Outcome, Reduced
@@ -38,7 +47,7 @@ class AllReduce:
         # A tag says which round is meant. Without one, only their numbers tie shards' rounds.
         counts_rounds = shards.several and not header.tag
         header.after_round = self.memory.last_round if counts_rounds else 0
-        sent = slots if header.contributor.weight else []
+        sent = _apart_from(targets or [], slots) if header.contributor.weight else []
         fed_back = self.encoding if self.error_feedback else 0
 
         def contribute(shard: int) -> dict[str, Any]:
@@ -117,6 +126,17 @@ class AllReduce:
             "again, or give each round a tag",
             "SHARDS_DIFFER",
         )
+
+
+def _apart_from(targets: list[Slot], slots: list[Slot]) -> list[Slot]:
+    """Copies those that the result overwrites, because a retry must send the same values."""
+    if not targets:
+        return slots
+    overwritten = {address_of(target) for target in targets}
+    return [
+        copy_of(slot) if not slot.spec.alias_of and address_of(slot) in overwritten else slot
+        for slot in slots
+    ]
 
 
 def _like(slots: list[Slot]) -> NewTensors:

@@ -156,6 +156,22 @@ def new_slot(spec: Spec, framework: Framework, device: Any = "cpu") -> Slot:
     return ArraySlot(spec.name, np.empty(spec.shape, dtype))
 
 
+def address_of(slot: Slot) -> int:
+    return int(slot.value.ctypes.data if isinstance(slot, ArraySlot) else slot.value.data_ptr())
+
+
+def copy_of(slot: Slot) -> Slot:
+    """In memory of its own, on the same device."""
+    if isinstance(slot, ArraySlot):
+        copy: Slot = ArraySlot(slot.spec.name, slot.value.copy())
+    else:
+        from gradwire import _torch_tensors
+
+        copy = _torch_tensors.TorchSlot(slot.spec.name, slot.value.detach().clone())
+    copy.spec = slot.spec
+    return copy
+
+
 def _checked(name: Any) -> str:
     if isinstance(name, str) and (name.isascii() or name.encode(errors="ignore").decode() == name):
         return name
