@@ -127,28 +127,29 @@ def test_the_client_needs_no_torch(api):
     assert output_of(python(api, program)) == ("2000.0 False\n", "")
 
 
-def test_the_ddp_hook_equals_ddps_own_all_reduce(api, group, tmp_path):
+def test_the_ddp_hook_equals_ddps_own_all_reduce(api, start, group, tmp_path):
     program = """
-        import copy, sys, torch
+        import copy, sys, pytest, torch
         from torch import nn
         from torch.nn.parallel import DistributedDataParallel
-        rank, store, group = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+        rank, (store, group, shards) = int(sys.argv[1]), sys.argv[2:]
         torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
         torch.manual_seed(rank)
         network = nn.Sequential(*(nn.Linear(300, 300) for _ in range(6)))
-        stock, hooked = (
-            DistributedDataParallel(copy.deepcopy(network), bucket_cap_mb=0.5) for _ in range(2)
-        )
-        gradwire.connect().register_ddp_hook(group, hooked)
+        stock, *hooked = models = [
+            DistributedDataParallel(copy.deepcopy(network), bucket_cap_mb=0.5) for _ in range(3)
+        ]
+        gradwire.connect().register_ddp_hook(group, hooked[0])
+        gradwire.connect(shards).register_ddp_hook(group, hooked[1], overlap=True)
         for factor in 1, 1, 1, torch.inf if rank else 1:
             batch = torch.randn(4, 300)
-            for model in stock, hooked:
+            for model in models:
                 model.zero_grad()
                 (model(batch).sum() * factor).backward()
-            finite = [all(p.grad.isfinite().all() for p in m.parameters()) for m in (stock, hooked)]
+            finite = [all(p.grad.isfinite().all() for p in m.parameters()) for m in models]
             print(*finite)
-            if all(finite):
-                for ours, theirs in zip(hooked.parameters(), stock.parameters()):
+            for model in hooked if all(finite) else ():
+                for ours, theirs in zip(model.parameters(), stock.parameters()):
                     torch.testing.assert_close(ours.grad, theirs.grad)
         partly = nn.ModuleList([nn.Linear(999, 999), nn.Linear(1, 1)])
         partly.forward = partly[1].forward
@@ -158,10 +159,21 @@ def test_the_ddp_hook_equals_ddps_own_all_reduce(api, group, tmp_path):
         gradwire.connect().register_ddp_hook(group + "-skipping", skipping)
         skipping(torch.full((1,), 1.0 + 2 * rank)).sum().backward()
         assert partly[1].weight.grad.item() == 2
+        small, client = DistributedDataParallel(nn.Linear(1, 1)), gradwire.connect()
+        client.register_ddp_hook(group + "-apart", small)
+        backward = lambda: small(torch.ones(1)).sum().backward()
+        backward(), backward()
+        # As when the server restarts after only rank 0 has had a result.
+        client.all_reduce(group + "-apart", {}, workers=2, weight=0) if rank else backward()
+        small.zero_grad()
+        with pytest.raises(gradwire.ConflictError, match="different steps"):
+            backward()
         torch.distributed.destroy_process_group()
         """
-    for process in [python(api, program, rank, str(tmp_path / "store"), group) for rank in "01"]:
-        assert output_of(process)[0].splitlines()[-4:] == ["True True"] * 3 + ["False False"]
+    arguments = str(tmp_path / "store"), group, f"{start().address},{start().address}"
+    for process in [python(api, program, rank, *arguments) for rank in "01"]:
+        lines = output_of(process)[0].splitlines()
+        assert lines[-4:] == ["True True True"] * 3 + ["False False False"]
     # More than one bucket a step, once DDP has regrouped them.
     assert api.group_status(group).closed_rounds > 4
 

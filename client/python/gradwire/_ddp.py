@@ -2,6 +2,7 @@
 
 # DDP inspects the hook's annotations, so this file must not turn them into strings.
 import concurrent.futures
+import itertools
 import math
 import queue
 import threading
@@ -14,9 +15,11 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwire._messages import invalid
+from gradwire.errors import ConflictError
 from gradwire.results import Reduced
 
-Average = Callable[[dict[str, torch.Tensor]], Reduced]
+# Of a bucket, with metrics.
+Average = Callable[[dict[str, torch.Tensor], dict[str, int]], Reduced]
 Job = tuple[Callable[[], None], concurrent.futures.Future[None]]
 
 
@@ -40,6 +43,7 @@ class _Buckets:
         # By parameter, because DDP regroups its buckets after the first iteration.
         self._names = {id(tensor): name for name, tensor in model.module.named_parameters()}
         self._average_in_place = average_in_place
+        self._numbers = itertools.count()
         self.may_skip_last = getattr(model, "skip_all_reduce_unused_params", False)
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._pending: list[concurrent.futures.Future[None]] = []
@@ -52,16 +56,22 @@ class _Buckets:
         buffer = bucket.buffer()
         tensors = dict(zip(names, bucket.gradients(), strict=True))
         filled = None if buffer.is_cpu else torch.accelerator.current_stream().record_event()
-        earlier = self._pending[-1:]
+        earlier, number = self._pending[-1:], next(self._numbers)
 
         def average() -> None:
             for future in earlier:
                 future.result()
             if filled:
                 filled.synchronize()
-            result = self._average_in_place(tensors)
+            closed = self._average_in_place(tensors, {"bucket": number}).round
+            # The mean of the ranks' numbers is this rank's only if they are in step.
+            if closed and abs(closed.metrics.get("bucket", number) - number) > 1e-4:
+                raise ConflictError(
+                    "the ranks sent gradients of different steps, as when the server restarts "
+                    "after only some have had a result: start them all from your last checkpoint",
+                    "RESULT_GONE",
+                )
             # As with DDP's own all-reduce, every worker's GradScaler must see an overflow.
-            closed = result.round
             if not closed or closed.partial_workers or closed.total_weight < len(closed.workers):
                 buffer.fill_(math.nan)
 

@@ -178,10 +178,11 @@ class Client:
         workers = _ddp.count_ranks(module)
         _ddp.register(
             module,
-            lambda bucket: self.all_reduce(
+            lambda bucket, metrics: self.all_reduce(
                 group,
                 bucket,
                 into=bucket,
+                metrics=metrics,
                 workers=workers,
                 timeout=timeout,
                 compression=compression,
