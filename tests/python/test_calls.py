@@ -129,6 +129,7 @@ def test_close_ends_a_blocked_call(api, client):
     [
         (lambda c: gradwire.connect("localhost"), "not HOST:PORT"),
         (lambda c: gradwire.connect("http://localhost:1"), "not HOST:PORT"),
+        (lambda c: gradwire.connect("localhost:65536"), "not HOST:PORT"),
         (lambda c: gradwire.connect("localhost:1", worker="a b"), "not a valid worker name"),
         (lambda c: c.push("a/b", {}), "not a valid model name"),
         (lambda c: c.push(7, {}), "model cannot be 7"),

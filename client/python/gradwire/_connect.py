@@ -16,7 +16,7 @@ from gradwire.errors import InvalidArgumentError
 from gradwire.tls import FilePath, Tls
 
 _MAX_SHARDS = 256
-_ADDRESS = re.compile(r"([\w.-]+|\[[\w.:%-]+\]):\d{1,5}", re.ASCII)
+_ADDRESS = re.compile(r"([\w.-]+|\[[\w.:%-]+\]):(\d{1,5})", re.ASCII)
 
 
 def connect(
@@ -92,7 +92,8 @@ def _addresses(given: object) -> list[str]:
         )
     addresses: list[str] = []
     for each in listed:
-        if not isinstance(each, str) or not re.fullmatch(_ADDRESS, each.strip()):
+        found = _ADDRESS.fullmatch(each.strip()) if isinstance(each, str) else None
+        if not found or int(found[2]) > 65535:
             raise _messages.invalid(
                 f"the server's address, {each!r}, is not HOST:PORT, such as '127.0.0.1:50051'"
             )
@@ -113,7 +114,7 @@ def _tls(given: bool | FilePath | Tls | None) -> Tls | None:
 
 
 def _token(given: str | None) -> str:
-    token = os.environ.get("GRADWIRE_TOKEN", "") if given is None else given
+    token = _variable("GRADWIRE_TOKEN") if given is None else given
     if isinstance(token, str) and (found := re.fullmatch(r"\ufeff?\s*([!-~]*)\s*", token)):
         return found[1]
     raise _messages.invalid("a token is a str of printable ASCII with no spaces: give it alone")
