@@ -79,6 +79,24 @@ TEST_P(CheckpointTest, ACrashNeverPassesForACleanStopAndADeletionIsWhole) {
   }
 }
 
+TEST(CheckpointReadTest, AReadThatFailsOnceNeverRollsAModelBack) {
+  int calls = 0;
+  for (bool failed = true; failed; ++calls) {
+    SCOPED_TRACE(calls);
+    FailingDisk disk;
+    CheckpointFolder folder(disk, "/", 2);
+    ASSERT_TRUE(folder.Add(CheckpointAt(1)).ok() && folder.Add(CheckpointAt(2)).ok());
+    disk.FailAfter(calls, /*once=*/true);
+    auto found = folder.Open("m");
+    failed = disk.has_failed();
+    disk.Mend();
+    if (!found.ok()) found = folder.Open("m");
+    EXPECT_EQ(ValueOf(found.value().value().checkpoint.weights), 2);
+    EXPECT_TRUE(disk.List("/damaged")->empty());
+  }
+  EXPECT_GT(calls, 15);
+}
+
 INSTANTIATE_TEST_SUITE_P(Disk, CheckpointTest, testing::Combine(testing::Bool(), testing::Bool()));
 
 }  // namespace

@@ -68,6 +68,7 @@ class FailingDisk final : public FileSystem {
 
     uint64_t size() const override { return bytes.size(); }
     absl::Status Read(uint64_t offset, size_t size, void* to) const override {
+      GW_RETURN_IF_ERROR(disk.Count());
       if (offset + size > bytes.size()) return absl::DataLossError("cut short");
       std::memcpy(to, bytes.data() + offset, size);
       return absl::OkStatus();
