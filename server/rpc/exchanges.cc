@@ -123,8 +123,10 @@ Task<absl::Status> Receive(Call& call, Upload upload, Intake intake) {
     intake.Stage(run);
     return absl::OkStatus();
   };
+  std::function<Task<absl::Status>()> between_chunks;
+  if (intake.overlaps()) between_chunks = [&] { return KeepPace(call, intake); };
   GW_CO_RETURN_IF_ERROR(
-      co_await upload.ReadBytes(intake.layout(), stage, [&] { return KeepPace(call, intake); }));
+      co_await upload.ReadBytes(intake.layout(), stage, std::move(between_chunks)));
   intake.Finish();
   co_return absl::OkStatus();
 }
