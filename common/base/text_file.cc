@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "common/base/text.h"
+#include "common/base/typed.h"
 
 namespace gradwire {
 
@@ -20,7 +21,7 @@ absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path, std:
   if (absl::StrContains(text.view(), '\0')) {
     return absl::InvalidArgumentError(name + " is UTF-16, or no text at all: save it as UTF-8");
   }
-  return std::string(absl::StripPrefix(text.view(), "\xEF\xBB\xBF"));
+  return std::string(absl::StripPrefix(text.view(), kByteOrderMark));
 }
 
 }  // namespace gradwire

@@ -11,7 +11,7 @@
 namespace gradwire {
 
 std::string Trimmed(std::string_view text) {
-  return std::string(absl::StripAsciiWhitespace(absl::StripPrefix(text, "\xEF\xBB\xBF")));
+  return std::string(absl::StripAsciiWhitespace(absl::StripPrefix(text, kByteOrderMark)));
 }
 
 std::string Variable(const char* name) {

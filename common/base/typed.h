@@ -7,6 +7,7 @@
 namespace gradwire {
 
 inline constexpr const char* kDefaultAddress = "127.0.0.1:50051";
+inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 // Without spaces around it, or what a file from Windows adds: a byte order mark and a CR.
 std::string Trimmed(std::string_view text);

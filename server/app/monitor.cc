@@ -75,10 +75,18 @@ class StatusMetrics final : public prometheus::Collectable {
 
 absl::StatusOr<std::unique_ptr<Monitor>> Monitor::Start(
     const std::string& address, std::shared_ptr<prometheus::Collectable> counters,
-    std::function<ServerStatus()> describe) try {
+    std::function<ServerStatus()> describe) {
+  absl::Status refusal = absl::UnavailableError(
+      absl::StrCat("cannot use --http-listen ", Quoted(address),
+                   ": give a free port of this machine, such as 127.0.0.1:9090"));
   // A port alone would mean every interface.
-  if (!IsAddress(address)) throw std::invalid_argument(address);
-  std::unique_ptr<Monitor> monitor(new Monitor(address));
+  if (!IsAddress(address)) return refusal;
+  std::unique_ptr<Monitor> monitor;
+  try {
+    monitor.reset(new Monitor(address));
+  } catch (const std::exception&) {
+    return refusal;
+  }
   monitor->sources_ = {std::move(counters), std::make_shared<StatusMetrics>(std::move(describe))};
   for (const auto& source : monitor->sources_)
     monitor->exposer_.RegisterCollectable(source, "/metrics");
@@ -87,10 +95,6 @@ absl::StatusOr<std::unique_ptr<Monitor>> Monitor::Start(
   monitor->address_ = absl::StrCat(address.substr(0, address.rfind(':')), ":",
                                    monitor->exposer_.GetListeningPorts().at(0));
   return monitor;
-} catch (const std::exception&) {
-  return absl::UnavailableError(
-      absl::StrCat("cannot use --http-listen ", Quoted(address),
-                   ": give a free port of this machine, such as 127.0.0.1:9090"));
 }
 
 }  // namespace gradwire::server

@@ -152,8 +152,7 @@ absl::Status Round::Expiry(std::string_view owner) const {
 }
 
 OpenRound Round::Describe(Time now) const {
-  return {
-      .age = now - opened_at_, .size = policy_.size, .arrived = Arrived(), .awaited = Awaited()};
+  return {.age = Age(now), .size = policy_.size, .arrived = Arrived(), .awaited = Awaited()};
 }
 
 std::function<OpenRound(Time)> Round::Describer() const {

@@ -1,5 +1,7 @@
 #include "server/rpc/metrics.h"
 
+#include "gradwire/v1/reduce.pb.h"
+
 namespace gradwire::server {
 namespace {
 
@@ -33,8 +35,9 @@ CallMetrics::CallMetrics()
                           {0, 1, 2, 4, 8, 16, 64, 256})),
       refusals_(Counters(*registry, "gradwire_refusals_total", "Calls that the server refused")) {
   auto& family = Counters(*registry, "gradwire_contributions_total", "To steps and all-reduces");
-  for (const char* outcome : kOutcomeNames) {
-    outcomes_.push_back(&family.Add({{"outcome", outcome}}));
+  for (int number = 1; number <= v1::Outcome_MAX; ++number) {
+    const std::string name(NameOf(static_cast<Outcome>(number)));
+    outcomes_.push_back(&family.Add({{"outcome", name}}));
   }
 }
 

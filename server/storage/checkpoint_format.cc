@@ -154,8 +154,7 @@ absl::Status CheckSense(const Checkpoint& checkpoint, const Path& path) {
       require(std::ranges::adjacent_find(checkpoint.history, is_gap) == checkpoint.history.end(),
               "rounds out of order"));
   for (const auto& [key, counted] : checkpoint.counted) {
-    GW_RETURN_IF_ERROR(require(static_cast<size_t>(counted.fate.outcome) - 1 < kOutcomeNames.size(),
-                               "an unknown outcome"));
+    GW_RETURN_IF_ERROR(require(!NameOf(counted.fate.outcome).empty(), "an unknown outcome"));
   }
   return absl::OkStatus();
 }

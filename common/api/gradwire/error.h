@@ -47,7 +47,7 @@ enum class Reason : uint8_t {
   kReadOnly,
   kWrongShard,
   kShardsDiffer,
-  kInternal,
+  kInternal,  // Stays last. Only the names are stable, not the numbers.
 };
 
 // As in the `gradwire-reason` trailer, such as "MODEL_NOT_FOUND".

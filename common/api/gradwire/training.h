@@ -133,13 +133,12 @@ enum class Outcome : uint8_t {
   kPartial,
 };
 
-inline constexpr std::array kOutcomeNames = {"applied",  "accepted", "stale",   "not_finite",
-                                             "finished", "late",     "skipped", "partial"};
-
-// As in Python and the metrics, such as "not_finite".
+// As in Python and the metrics, such as "not_finite". Empty for a number that is no outcome.
 constexpr std::string_view NameOf(Outcome outcome) {
+  constexpr std::array kNames = {"applied",  "accepted", "stale",   "not_finite",
+                                 "finished", "late",     "skipped", "partial"};
   const size_t index = static_cast<size_t>(outcome) - 1;
-  return index < kOutcomeNames.size() ? kOutcomeNames[index] : "unknown";
+  return index < kNames.size() ? kNames[index] : "";
 }
 
 struct RoundRecord {
