@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
+import torch
 
 from gradwire.v1 import admin_pb2, admin_pb2_grpc, reduce_pb2_grpc, weights_pb2_grpc
 from gradwire.v1 import reduce_pb2 as reduce
@@ -16,7 +17,8 @@ from support.bundles import chunks, unpack
 from support.server import eventually
 
 TIMEOUT = 60
-background = ThreadPoolExecutor(64).submit
+# A new thread's first product would use every core, and so give other bits.
+background = ThreadPoolExecutor(64, initializer=torch.set_num_threads, initargs=[1]).submit
 
 
 def seconds(value):
