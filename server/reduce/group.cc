@@ -228,11 +228,14 @@ absl::Status Group::ExtendTable(Open& open, Contribution& contribution, Reservat
       buffers.emplace_back(result, wider > 0 ? room.Allocate(wider) : result);
     }
   }));
+  uint64_t bytes = 0;
   for (size_t i = 0; i < added.size(); ++i) {
     GW_RETURN_IF_ERROR(table.Add(added[i]->spec));
+    bytes += ResultBytes(*added[i]);
     open.results.push_back(std::move(buffers[i].first));
     open.sums.push_back(std::move(buffers[i].second));
   }
+  if (bytes > 0) open.pins.push_back(environment_.memory.NewPin(bytes));
   return absl::OkStatus();
 }
 

@@ -47,6 +47,7 @@ class Group final : public std::enable_shared_from_this<Group> {
     std::vector<Buffer> results;
     // The same buffers, but for types narrower than their sums.
     std::vector<Buffer> sums;
+    std::vector<MemoryBudget::Pin> pins;
     std::unique_ptr<Round> round;
   };
 

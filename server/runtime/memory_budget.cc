@@ -84,6 +84,15 @@ uint64_t MemoryBudget::charged() const {
   return charged_;
 }
 
+MemoryBudget::Pin MemoryBudget::NewPin(uint64_t bytes) {
+  absl::MutexLock lock(mutex_);
+  pinned_ += bytes;
+  return {this, [bytes](MemoryBudget* budget) {
+            absl::MutexLock unpinning(budget->mutex_);
+            budget->pinned_ -= bytes;
+          }};
+}
+
 Claimant MemoryBudget::waiting() const {
   absl::MutexLock lock(mutex_);
   Claimant strongest = Claimant::kNobody;
@@ -98,16 +107,18 @@ void MemoryBudget::Admit() {
   std::vector<std::pair<Claim, absl::StatusOr<Reservation>>> answers;
   {
     absl::MutexLock lock(mutex_);
+    bool others_wait = false;
     for (auto claim = claims_.begin(); claim != claims_.end();) {
       Account& account = *claim->account;
       const uint64_t taken = floors_ - account.headroom_;
       if (claim->promise.abandoned() || taken + claim->bytes > limit_) {
         absl::Status refusal = Refusal(claim->bytes, taken, claim->what);
         answers.emplace_back(std::move(*claim), std::move(refusal));
-      } else if (Fits(account, claim->bytes, claim != claims_.begin())) {
+      } else if (Fits(account, claim->bytes, others_wait)) {
         Reservation reservation = Grant(account, claim->bytes);
         answers.emplace_back(std::move(*claim), std::move(reservation));
       } else {
+        others_wait |= taken + pinned_ + claim->bytes <= limit_;
         ++claim;
         continue;
       }

@@ -83,6 +83,11 @@ class MemoryBudget {
   // For memory that a floor stands for.
   const BufferPool& pool() const { return pool_; }
 
+  // While it lives, so many reserved bytes will not come back until other callers have been served.
+  // A claim that needs them lets later ones pass, or it would hold up those whom it waits for.
+  using Pin = std::shared_ptr<void>;
+  Pin NewPin(uint64_t bytes);
+
   uint64_t limit() const { return limit_; }
   uint64_t charged() const;
 
@@ -124,6 +129,7 @@ class MemoryBudget {
   mutable absl::Mutex mutex_;
   uint64_t charged_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t floors_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t pinned_ ABSL_GUARDED_BY(mutex_) = 0;
   std::list<Claim> claims_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Account> general_;
 };

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.bundles import chunks
 from support.server import SANITIZED, eventually
-from support.stubs import Stream, Stubs, background, refused, requests, sgd
+from support.stubs import Stream, Stubs, background, refused, requests, seconds, sgd
 
 from gradwire.v1 import weights_pb2
 
@@ -157,3 +157,17 @@ def test_aborted_and_refused_uploads_and_a_stalled_reader_leave_nothing_behind(s
     assert SANITIZED or resident[1] - resident[0] < 64 * MIB
     with pytest.raises(grpc.RpcError):
         list(reader)
+
+
+def test_a_push_that_waits_for_a_rounds_memory_does_not_keep_the_round_from_closing(start):
+    api, tensors = start("--memory-limit=32MiB"), {"x": torch.ones(2 << 20)}
+    policy = {"timeout": seconds(20)}
+    first = background(api.all_reduce, tensors, "a", round=policy)
+    eventually(lambda: api.group_status().open_rounds)
+    push = background(api.push, {"w": torch.ones(26 << 18)})
+    # The round gives up its staged contribution once the push waits.
+    eventually(lambda: api.memory().reserved_bytes < 9 << 20)
+    assert not push.done()
+    second = api.all_reduce(tensors, "b", round=policy)
+    assert [second.outcome, first.result().outcome] == ["APPLIED"] * 2
+    assert push.result().accepted

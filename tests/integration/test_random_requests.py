@@ -28,6 +28,8 @@ FIRST_SEED, _, LAST_SEED = os.environ.get("GRADWIRE_TEST_SEEDS", "2").partition(
 CALLS = 2500
 MIB = 1 << 20
 LIMIT = 16 * MIB
+# Elements enough to run the server out of memory.
+LARGE = 700_000
 # What docs/server.md says that the limit leaves out: durable tables, and a few transfers' buffers.
 BEYOND_LIMIT = 150 * MIB
 
@@ -62,8 +64,7 @@ RANGES = {
 def valid_call(method, rng, row_ids):
     """Messages that succeed if earlier calls happen to have made what they name."""
     name, wait = rng.choice([*NAMES, SHARD]), seconds(rng.choice([0, 0, 0.002]))
-    # Large enough to run the server out of memory.
-    size = 700_000 if name == "c" and rng.random() < 0.5 else 6
+    size = LARGE if name == "c" and rng.random() < 0.5 else 6
     tensors = {"w": torch.ones(size), "d": torch.ones(2, 3).double(), "n": Buffer(3)}
     tensors |= {"h": torch.ones(3).half()}
     encoding, overlap = rng.randrange(4), rng.random() < 0.3
@@ -242,7 +243,11 @@ class Call:
                 return True
             if self.method in ("Step", "AllReduce") and waits_for_round(api, header):
                 return True
-        return False
+        return self._is_large() and a_round_holds_the_memory(api)
+
+    def _is_large(self):
+        sent = [each.chunk for each in self.requests if hasattr(each, "chunk")]
+        return any(math.prod(spec.shape) >= LARGE for each in sent for spec in each.tensors)
 
     def cancel(self):
         self.cancelled = True
@@ -274,6 +279,14 @@ def waits_for_round(api, header):
         if part.HasField("group") and part.group.name == getattr(header, "group", None):
             return part.group.open_rounds > 0
     return False
+
+
+def a_round_holds_the_memory(api):
+    """A group's open round keeps room for its result, for as long as its caller allowed."""
+    first, *parts = api.status()
+    free = LIMIT - first.server.host_memory.reserved_bytes
+    # A large all-reduce needs room for its float32 values and for their result.
+    return free <= 2 * 4 * LARGE + 4096 and any(part.group.open_rounds for part in parts)
 
 
 def start_call(api, rng, row_ids, label):

@@ -30,6 +30,16 @@ TEST(MemoryBudgetTest, AdmitsInTurn) {
   EXPECT_EQ(budget.charged(), 80);
 }
 
+TEST(MemoryBudgetTest, OthersPassAClaimOnlyWhileItNeedsPinnedMemory) {
+  MemoryBudget budget(100);
+  const std::optional<Reservation> held = budget.general().TryReserve(60);
+  MemoryBudget::Pin pin = budget.NewPin(60);
+  const Claim large = Ask(budget.general(), 70);
+  EXPECT_TRUE(Ask(budget.general(), 10).Take());
+  pin.reset();
+  EXPECT_FALSE(Ask(budget.general(), 10).Take());
+}
+
 TEST(MemoryBudgetTest, AFloorIsThereForItsOwnerWhoeverWaits) {
   MemoryBudget budget(100);
   const std::shared_ptr<Account> round = budget.NewAccount();
