@@ -43,7 +43,9 @@ absl::Status ReplayWriter::Add(std::span<const TensorView> row, std::optional<do
     row_[i].bytes.insert(row_[i].bytes.end(), row[i].bytes.begin(), row[i].bytes.end());
   }
   if (priority) priorities_.push_back(*priority);
-  return ++rows_ < batch_size_ ? absl::OkStatus() : Flush();
+  if (++rows_ < batch_size_) return absl::OkStatus();
+  const absl::Status status = Flush();
+  return rows_ > 0 ? absl::OkStatus() : status;
 }
 
 absl::Status ReplayWriter::Flush() {

@@ -84,6 +84,16 @@ TEST_F(TableTest, AWriterFeedsBatches) {
   const Batches blocked(replay, 1, {.min_size = 9, .wait = Seconds(1e6)});
 }
 
+TEST_F(TableTest, AnAddThatFailsHasNotTakenItsRow) {
+  ReplayWriter writer(client_.OpenReplay("r", {.capacity = 9}).value(), 1);
+  ASSERT_TRUE(client_.DeleteTable("r").ok());
+  EXPECT_TRUE(writer.Add(OneTensor(1).sources()).ok());
+  EXPECT_EQ(ReasonOf(writer.Add(OneTensor(2).sources())), Reason::kTableNotFound);
+  const Replay replay = client_.OpenReplay("r", {.capacity = 9}).value();
+  EXPECT_TRUE(writer.Add(OneTensor(2).sources()).ok());
+  EXPECT_EQ(replay.Info()->size, 2);
+}
+
 TEST_F(TableTest, AWriterGivesUpRowsThatTheReplayCanNeverTake) {
   const Replay replay = client_.OpenReplay("r", {.capacity = 9}).value();
   ASSERT_TRUE(ReplayWriter(replay, 1).Add(OneTensor(1, 2).sources()).ok());

@@ -152,12 +152,13 @@ def test_the_writer_copies_rows_and_batches_them(client):
     assert (rows["done"] == (rows["t"] == 6)).all()
 
 
-def test_the_writer_keeps_its_rows_when_a_put_fails(client):
+def test_the_writer_keeps_a_batch_that_fails_and_never_the_row_of_an_add_that_raises(client):
     writer = client.replay("r", capacity=9).writer(2)
     writer.add({"x": 1})
     client.delete_table("r")
+    writer.add({"x": 2})
     with pytest.raises(gradwire.NotFoundError):
-        writer.add({"x": 2})
+        writer.add({"x": 3})
     replay = client.replay("r", capacity=9)
     with writer:
         writer.add({"x": 3})

@@ -84,8 +84,9 @@ class ReplayWriter {
   // Flushes, but cannot report a failure: call Flush first.
   ~ReplayWriter() { Flush().IgnoreError(); }
 
-  // Copies the row, which has the columns of the first, in order. If a Put fails the rows stay,
-  // unless the replay can never take them.
+  // Copies the row, which has the columns of the first, in order. On an error the row was not
+  // taken. A batch whose Put fails stays, unless the replay can never take it: the next call sends
+  // it again, and fails if that does.
   absl::Status Add(std::span<const TensorView> row, std::optional<double> priority = std::nullopt);
   absl::Status Flush();
 

@@ -9,7 +9,7 @@ import numpy as np
 from gradwire import _dtypes, _messages
 from gradwire._tensors import slots_of
 from gradwire._transport import Spec
-from gradwire.errors import InvalidArgumentError
+from gradwire.errors import Error, InvalidArgumentError
 
 if TYPE_CHECKING:
     from gradwire.replay import Replay
@@ -32,7 +32,8 @@ class ReplayWriter:
     def add(self, row: Mapping[str, Any], priority: float | None = None) -> None:
         """Copies one row, which has the columns of the first.
 
-        If a put fails the rows stay, unless the replay can never take them.
+        If it raises, the row was not taken. A batch whose put fails stays, unless the replay can
+        never take it: the next call sends it again, and raises if that fails too.
         """
         if priority is not None:
             priority = _messages.number("priority", priority)
@@ -46,7 +47,11 @@ class ReplayWriter:
         self._rows.append(copied)
         self._priorities += [] if priority is None else [priority]
         if len(self._rows) >= self._batch_size:
-            self.flush()
+            try:
+                self.flush()
+            except Error:
+                if not self._rows:
+                    raise
 
     def flush(self) -> None:
         if not self._rows:
