@@ -16,6 +16,16 @@ class AllReduceCall {
       : shards_(shards), group_(group), options_(options), destination_(shards.first().pool()) {}
 
   absl::StatusOr<Reduced> Run(std::span<const TensorView> tensors) {
+    absl::StatusOr<Reduced> reduced = Reduce(tensors);
+    if (feeds_back())
+      memory().residuals.Note(reduced.ok() ? std::optional(reduced->outcome) : std::nullopt);
+    return reduced;
+  }
+
+ private:
+  using Exchanges = internal::Exchanges<v1::AllReduceRequest, v1::AllReduceResponse>;
+
+  absl::StatusOr<Reduced> Reduce(std::span<const TensorView> tensors) {
     internal::Outgoing outgoing({.compression = options_.compression,
                                  .shards = shards_.size(),
                                  .overlap = options_.round.overlap,
@@ -28,7 +38,6 @@ class AllReduceCall {
     for (const Exchanges::Answer& answer : answers_) results_.push_back(answer.result());
     if (counts_rounds()) GW_RETURN_IF_ERROR(BringLevel());
     Reduced reduced{internal::Join(results_)};
-    if (feeds_back()) memory().residuals.Note(reduced.outcome);
     for (const Exchanges::Answer& answer : answers_) {
       if (answer.tensors->whole().size() == 0) return reduced;
       GW_RETURN_IF_ERROR(CheckSameTensors(*answers_[0].tensors, *answer.tensors, "their results"));
@@ -36,9 +45,6 @@ class AllReduceCall {
     reduced.tensors = answers_[0].tensors->TakeTensors();
     return reduced;
   }
-
- private:
-  using Exchanges = internal::Exchanges<v1::AllReduceRequest, v1::AllReduceResponse>;
 
   internal::GroupMemory& memory() const { return shards_.MemoryOf(group_); }
   bool feeds_back() const {

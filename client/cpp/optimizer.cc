@@ -65,8 +65,10 @@ struct Optimizer::State {
     GW_ASSIGN_OR_RETURN(std::optional<Snapshot> pulled,
                         internal::Pull(*shards, held.name, pull,
                                        {.targets = &weights, .model_id = held.id, .trains = true}));
-    if (pulled) held = std::move(pulled->model);
-    return pulled.has_value();
+    if (!pulled) return false;
+    held = std::move(pulled->model);
+    rounded = pull.compression != Encoding::kNone;
+    return true;
   }
 
   absl::Status AddContribution(std::span<const TensorView> gradients,
@@ -78,6 +80,9 @@ struct Optimizer::State {
   internal::Targets weights;
   // The version that `weights` hold.
   ModelInfo held;
+  // They came compressed, and so are not quite those of that version.
+  bool rounded = false;
+  uint64_t rounds = 0;
   // The place of each of `weights` in the server's last reply. With overlap, a slice waits for all
   // that is sent before it, so gradients go in that order.
   std::vector<size_t> ranks = std::vector<size_t>(weights.layout.size());
@@ -152,10 +157,13 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
     header.set_reply(static_cast<v1::Reply>(options.reply.value_or(state.options.reply)));
     header.set_reply_encoding(static_cast<v1::Encoding>(reply_encoding));
     *header.mutable_groups() = wire::ToProto(options.groups);
+    header.set_seniority(state.rounds + 1);
     return std::optional(std::move(request));
   };
   internal::Destination destination(state.weights, /*fill_all=*/false);
-  GW_ASSIGN_OR_RETURN(const auto answers, state.call.Run(header_for, outgoing, destination));
+  auto exchanged = state.call.Run(header_for, outgoing, destination);
+  if (!exchanged.ok()) state.residuals.Note(std::nullopt);
+  GW_ASSIGN_OR_RETURN(const auto answers, std::move(exchanged));
   std::vector<AllReduceResult> results;
   std::vector<ModelInfo> parts;
   for (const auto& answer : answers) {
@@ -164,6 +172,7 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
   }
   AllReduceResult joined = internal::Join(results);
   state.residuals.Note(joined.outcome);
+  if (joined.outcome != Outcome::kStale && joined.outcome != Outcome::kFinished) ++state.rounds;
   StepResult result{joined.outcome, std::move(joined.reason), internal::Join(parts),
                     std::move(joined.round)};
   if (!internal::Match(parts)) {
@@ -173,6 +182,7 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
   const internal::Incoming& reply = *answers[0].tensors;
   if (!reply.complete()) return result;
   state.held = result.model;
+  state.rounded = reply_encoding != Encoding::kNone;
   for (size_t i = 0; outgoing.overlaps() && i < reply.whole().size(); ++i) {
     if (const auto index = state.weights.layout.Find(reply.whole()[i].spec.name))
       state.ranks[*index] = i;
@@ -181,7 +191,9 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
 }
 
 absl::StatusOr<bool> Optimizer::Pull(Seconds wait) {
-  return state_->Load({.have = state_->held.version, .wait = wait});
+  GW_ASSIGN_OR_RETURN(const bool loaded,
+                      state_->Load({.have = state_->held.version, .wait = wait}));
+  return state_->rounded ? state_->Load({}) : loaded;
 }
 
 const Version& Optimizer::version() const { return state_->held.version; }

@@ -58,9 +58,10 @@ class Puller {
         readers_(shards.size()),
         parts_(shards.size()) {}
 
-  absl::StatusOr<std::optional<Snapshot>> Run(const google::protobuf::Duration& wait) {
+  // Clears `have` when it begins to overwrite that version.
+  absl::StatusOr<std::optional<Snapshot>> Run(std::optional<Version>& have,
+                                              const google::protobuf::Duration& wait) {
     GW_RETURN_IF_ERROR(ForEach([&](uint32_t shard) {
-      const std::optional<Version>& have = options_.have;
       return Ask(shard, have ? std::optional(shards_.VersionOn(shard, *have)) : std::nullopt, wait);
     }));
     if (std::ranges::all_of(parts_, IsMissing)) return not_found_;
@@ -72,6 +73,7 @@ class Puller {
       GW_RETURN_IF_ERROR(CheckHopeful(wire::FromProto(patience.Left()) > Seconds::zero()));
       GW_RETURN_IF_ERROR(AskAgain());
     }
+    have.reset();
     return Receive();
   }
 
@@ -182,8 +184,9 @@ class Puller {
 absl::StatusOr<std::optional<Snapshot>> Pull(const Shards& shards, std::string_view model,
                                              const PullOptions& options, const PullAim& aim) {
   const Countdown wait(options.wait);
+  std::optional<Version> have = options.have;
   return (shards.several() ? Retries::OfShards(shards.first()) : Retries(shards.first())).Run([&] {
-    return Puller(shards, model, options, aim).Run(wait.Left());
+    return Puller(shards, model, options, aim).Run(have, wait.Left());
   });
 }
 

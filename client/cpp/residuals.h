@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,7 +28,8 @@ class Residuals {
   }
 
   // What was rounded off a contribution that did not count must not count later.
-  void Note(Outcome outcome) {
+  // Nothing stands for an error.
+  void Note(std::optional<Outcome> outcome) {
     absl::MutexLock lock(mutex_);
     if (outcome != Outcome::kApplied && outcome != Outcome::kAccepted) by_name_.clear();
   }

@@ -45,8 +45,9 @@ struct Contribution {
   void DropTensors();
 
   Contributor who;
-  // Settings sent with a step.
+  // Settings sent with a step, and the worker's own count of its rounds, or 0.
   std::vector<ParameterGroup> groups;
+  uint64_t seniority = 0;
   Bundle sent;
   Reservation reservation;
   // The layout that the round sums into, and each sent tensor's place in it. An AllReduce has

@@ -71,6 +71,7 @@ void Intake::SeatEarly(Time began) {
   // It shares the buffers that this goes on filling.
   seat_({.who = contribution_.who,
          .groups = std::move(contribution_.groups),
+         .seniority = contribution_.seniority,
          .sent = contribution_.sent,
          .reservation = std::move(contribution_.reservation),
          .table = contribution_.table,

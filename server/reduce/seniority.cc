@@ -1,5 +1,7 @@
 #include "server/reduce/seniority.h"
 
+#include <algorithm>
+
 #include "common/base/limits.h"
 
 namespace gradwire::server {
@@ -11,36 +13,50 @@ const std::vector<ParameterGroup>* Seniority::Count(const std::vector<Round::Sea
   }
   const Contribution* senior = nullptr;
   uint64_t most = 0;
-  // A member who has set them may just be absent from this round, as in asynchronous training.
-  bool setter_absent = members.contains(last_setter_);
   const std::string* previous = nullptr;
   for (const Round::Seat& seat : seats) {
     const std::string& worker = seat.contribution.who.worker;
     // Seats are in name order, and several in one round count once.
-    if (previous == nullptr || *previous != worker) {
-      const Tenure tenure{JoinOf(members, worker), RoundsOf(worker, members) + 1};
-      tenures_[worker] = tenure;
-    }
+    const uint64_t rounds =
+        Note(seat.contribution, previous == nullptr || *previous != worker, members);
     previous = &worker;
-    if (worker == last_setter_) setter_absent = false;
     // Among equals the later seat of one worker has its newer settings, and the first name wins.
-    const uint64_t rounds = tenures_[worker].rounds;
-    const bool leads = rounds > most || (senior != nullptr && senior->who.worker == worker);
+    const bool leads = senior == nullptr || rounds > most || senior->who.worker == worker;
     if (leads && !seat.contribution.groups.empty()) {
       senior = &seat.contribution;
       most = rounds;
     }
   }
-  if (senior == nullptr || (setter_absent && RoundsOf(last_setter_, members) > most))
-    return nullptr;
+  if (senior == nullptr || Outranked(most, members)) return nullptr;
   last_setter_ = senior->who.worker;
+  last_setters_rounds_ = most;
   return &senior->groups;
 }
 
-uint64_t Seniority::RoundsOf(const std::string& worker, const Members& members) const {
-  const auto found = tenures_.find(worker);
-  const bool same_join = found != tenures_.end() && found->second.join == JoinOf(members, worker);
-  return same_join ? found->second.rounds : 0;
+uint64_t Seniority::Note(const Contribution& contribution, bool first_seat,
+                         const Members& members) {
+  Tenure& tenure = tenures_[contribution.who.worker];
+  const uint64_t join = JoinOf(members, contribution.who.worker);
+  const uint64_t counted = (tenure.join == join ? tenure.rounds : 0) + (first_seat ? 1 : 0);
+  const bool reported = contribution.seniority > 0;
+  tenure = {join, reported ? contribution.seniority : counted, reported,
+            !contribution.groups.empty()};
+  return tenure.rounds;
+}
+
+// By a member who is absent from this round, as in asynchronous training.
+bool Seniority::Outranked(uint64_t rounds, const Members& members) const {
+  if (rounds >= last_setters_rounds_) return false;
+  const auto outranks = [&](const Members::value_type& member) {
+    const auto found = tenures_.find(member.first);
+    if (found == tenures_.end()) return false;
+    const Tenure& tenure = found->second;
+    return tenure.sent_settings && tenure.rounds > rounds &&
+           (tenure.reported || tenure.join == member.second);
+  };
+  // The last setter nearly always does, which saves looking at them all.
+  const auto setter = members.find(last_setter_);
+  return (setter != members.end() && outranks(*setter)) || std::ranges::any_of(members, outranks);
 }
 
 }  // namespace gradwire::server

@@ -10,8 +10,8 @@
 
 namespace gradwire::server {
 
-// Decides whose settings count when workers send different ones: those of the worker that has
-// been in the most rounds since it joined. A restarted worker's scheduler thus changes nothing.
+// Decides whose settings count when workers send different ones: those of the member that has
+// been in the most rounds. A restarted worker's scheduler thus changes nothing.
 class Seniority {
  public:
   // Counts a closed round. Returns the settings to adopt, or null.
@@ -22,12 +22,17 @@ class Seniority {
   struct Tenure {
     uint64_t join = 0;
     uint64_t rounds = 0;
+    // The worker's own count, which outlasts a Join.
+    bool reported = false;
+    bool sent_settings = false;
   };
 
-  uint64_t RoundsOf(const std::string& worker, const Members& members) const;
+  uint64_t Note(const Contribution& contribution, bool first_seat, const Members& members);
+  bool Outranked(uint64_t rounds, const Members& members) const;
 
   absl::flat_hash_map<std::string, Tenure> tenures_;
   std::string last_setter_;
+  uint64_t last_setters_rounds_ = 0;
 };
 
 }  // namespace gradwire::server

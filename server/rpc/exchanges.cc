@@ -82,6 +82,7 @@ Task<absl::StatusOr<Intake>> Admit(Backend& backend, Call& call, const v1::StepH
   };
   GW_CO_ASSIGN_OR_RETURN(contribution.who, ContributorOf(header.contributor()));
   GW_CO_ASSIGN_OR_RETURN(contribution.groups, wire::FromProto(header.groups()));
+  contribution.seniority = header.seniority();
   GW_CO_ASSIGN_OR_RETURN(contribution.sent.layout, co_await upload.ReadSpecs(trainer->staging()));
   GW_CO_RETURN_IF_ERROR(MatchToCurrent(trainer->model(), contribution));
   GW_CO_RETURN_IF_ERROR(co_await AwaitMemory(call, trainer->staging(), 0, contribution));

@@ -8,6 +8,29 @@ namespace {
 
 using ClientTest = ServerTest;
 
+TEST_F(ClientTest, APullReplacesRoundedWeightsWithExactOnes) {
+  OneTensor weights(0.1F, 5000);
+  OptimizerOptions options = PlainSgd();
+  options.compression = Encoding::kBf16;
+  Optimizer optimizer = client_.NewOptimizer("m", weights.targets(), options).value();
+  ASSERT_TRUE(optimizer.Step(OneTensor(0, 5000).sources()).ok());
+  EXPECT_FALSE(weights.Holds(0.1F));
+  EXPECT_TRUE(optimizer.Pull().value() && weights.Holds(0.1F));
+  EXPECT_FALSE(optimizer.Pull().value());
+}
+
+TEST_F(ClientTest, NothingOfARoundThatTimedOutStaysInTheResidual) {
+  OneTensor uneven(3, 5000);
+  uneven.values[0] = 1000;
+  AllReduceOptions options{.round = {.size = 2, .timeout = Seconds(0.05)},
+                           .compression = Encoding::kInt8};
+  EXPECT_EQ(ReasonOf(client_.AllReduce("g", uneven.sources(), options).status()),
+            Reason::kRoundTimedOut);
+  options.round = {.size = 1};
+  const Reduced mean = client_.AllReduce("g", OneTensor(0, 5000).sources(), options).value();
+  EXPECT_EQ(mean.tensors.at(0).values<float>()[1], 0);
+}
+
 TEST_F(ClientTest, PushesAndPullsTypesTiesAndOddShapes) {
   const std::vector<float> large(1'300'001, 0.25);
   const std::vector<int64_t> count = {(int64_t{1} << 53) + 1};

@@ -66,6 +66,40 @@ TEST_F(OutageTest, WorkersKeepTheirWeightsWhenTheServerRestartsEmpty) {
   EXPECT_TRUE(trained.Holds(-1));
 }
 
+TEST_F(OutageTest, APullThatWasCutShortFetchesEvenTheVersionThatItHad) {
+  const auto push = [&](float value) {
+    return NewClient().Push("m", OneTensor(value, 8 * kThreeChunks).sources()).ok();
+  };
+  ASSERT_TRUE(push(1) && push(2));
+  OneTensor held(1, 8 * kThreeChunks);
+  bool restarted = false;
+  const auto restart_once = [&](uint64_t /*done*/, uint64_t /*total*/) {
+    if (held.values[0] != 2 || std::exchange(restarted, true)) return;
+    RestartServer();
+    EXPECT_TRUE(push(1));
+  };
+  const auto pulled =
+      client_.PullInto("m", held.targets(), {.have = Version{1}, .progress = restart_once});
+  EXPECT_TRUE(restarted && pulled.value().has_value() && held.Holds(1));
+}
+
+TEST_F(OutageTest, ACutConnectionDoesNotHandTheLearningRateToALateWorker) {
+  Relay relay(address_);
+  const Client relayed = Connect(relay.address(), {.worker = "z"}).value();
+  OneTensor ours(0, kThreeChunks);
+  OneTensor theirs(0, kThreeChunks);
+  const OneTensor gradient(1, kThreeChunks);
+  Optimizer early = relayed.NewOptimizer("m", ours.targets(), PlainSgd()).value();
+  Optimizer late = client_.NewOptimizer("m", theirs.targets(), PlainSgd()).value();
+  for (int step = 0; step < 3; ++step)
+    ASSERT_TRUE(early.Step(gradient.sources(), {.groups = {{.learning_rate = 1}}}).ok());
+  relay.CutAfter(Relay::kUp, 3'000'000);
+  ASSERT_TRUE(early.Step(gradient.sources(), {.groups = {{.learning_rate = 1}}}).ok());
+  while (client_.GetStatus()->models.at(0).members.size() < 2) std::this_thread::yield();
+  ASSERT_TRUE(late.Step(gradient.sources(), {.groups = {{.learning_rate = 64}}}).ok());
+  EXPECT_TRUE(relay.cuts() == 1 && theirs.Holds(-5));
+}
+
 TEST_F(OutageTest, ACallGivesUpOnADeadServerAndNamesIt) {
   const Client impatient = NewClient({.retry_timeout = Seconds(0.3)});
   server_.reset();

@@ -258,6 +258,21 @@ def test_a_restarted_workers_scheduler_does_not_move_the_learning_rate(api):
     assert weight_of(restarted.result()) == -5.5
 
 
+def test_in_asynchronous_rounds_the_senior_member_sets_the_rate_even_when_absent(api):
+    members = {name: api.join(name) for name in "abc"}
+    api.train(ZERO)
+    weights = [0]
+
+    def rate_after(worker, rate, seniority):
+        weights.append(weight_of(api.step(ONE, worker, groups=settings(rate), seniority=seniority)))
+        return weights[-2] - weights[-1]
+
+    assert [rate_after("b", 2, 8), rate_after("c", 1, 9), rate_after("a", 64, 1)] == [2, 1, 1]
+    members["c again"] = api.join("c")
+    assert rate_after("b", 2, 8) == 1, "c has only lost its connection"
+    assert [rate_after("c", 64, 1), rate_after("b", 4, 9)] == [1, 4], "c has restarted"
+
+
 def test_an_open_round_holds_up_no_other_model(api):
     api.train(ZERO, round={"size": 2})
     waiting = api.start_step(ONE, "a")

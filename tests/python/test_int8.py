@@ -28,6 +28,18 @@ def test_small_gradients_arrive_in_the_end(client):
     )
 
 
+@pytest.mark.parametrize("wrap", ["optimizer", "local_steps"])
+def test_a_pull_replaces_rounded_weights_with_exact_ones(client, wrap):
+    model = torch.nn.ParameterDict({"w": small_beside_large()})
+    sgd = torch.optim.SGD(model.parameters(), lr=1)
+    trainee = getattr(client, wrap)("m", model, sgd, workers=1, compression="int8")
+    model["w"].grad = torch.zeros(1500)
+    (trainee.step if wrap == "optimizer" else trainee.sync)()
+    assert model["w"][1] == 0
+    assert [trainee.pull(), trainee.pull()] == [True, False]
+    assert torch.equal(model["w"], small_beside_large())
+
+
 def test_a_retry_sends_the_same_bytes(api, connect):
     relay = Relay(api.address)
 

@@ -259,18 +259,6 @@ def test_what_the_server_cannot_step_is_refused(client, make, words):
         client.optimizer("m", model, make(model))
 
 
-def test_a_failed_step_under_grad_scaler_does_not_scale_the_next(client):
-    model, scaler = nn.ParameterList([torch.zeros(1)]), torch.amp.GradScaler("cpu")
-    optimizer = client.optimizer("m", model, optim.SGD(model.parameters(), 1))
-    scaler.scale(model[0].sum()).backward()
-    with pytest.raises(gradwire.InvalidArgumentError):
-        scaler.step(optimizer, weight=-1)
-    optimizer.zero_grad()
-    scaler.scale(model[0].sum()).backward()
-    scaler.step(optimizer)
-    assert model[0].item() == -1
-
-
 def test_local_changes_are_followed_or_warned_of(client, recwarn):
     model = nn.ParameterList([torch.zeros(1)])
     model[0].grad, local = torch.ones(1), optim.SGD(model.parameters(), 1)

@@ -14,7 +14,7 @@ from support.relay import DOWN, Relay
 from support.server import eventually, run
 from support.stubs import Stream, Stubs, background, refused, sgd
 from support.tables import queue
-from support.training import assert_same, loss_of, network
+from support.training import assert_same, each, loss_of, network
 from torch import nn, optim
 
 import gradwire
@@ -104,6 +104,36 @@ def test_an_all_reduce_in_place_sends_its_own_values_again_after_a_crash(deploy,
         assert call.result().applied
     assert (tensors["x"] == 2).all()
     relay.close()
+
+
+def test_a_pull_that_a_crash_cuts_short_fetches_even_the_version_that_it_had(deploy):
+    deployment, model = deploy(), nn.ParameterList([torch.zeros(1 << 22)])
+    model[0].grad, into = torch.ones(1 << 22), {"0": torch.zeros(1 << 22)}
+    deployment.client.optimizer("m", model, optim.SGD(model.parameters(), 1), workers=1).step()
+    relay = Relay(deployment.server.address)
+    with gradwire.connect(relay.address) as client:
+        relay.stall_after(DOWN, 8 << 20)
+        pull = background(client.pull, "m", into, have=1)
+        eventually(lambda: into["0"][0] == -1)
+        deployment.crash()
+        relay.cut()
+        assert (pull.result().version.number, into["0"].unique().tolist()) == (1, [0])
+    relay.close()
+
+
+def test_a_restart_does_not_hand_the_learning_rate_to_a_late_worker(deploy):
+    deployment, models = deploy(), [nn.ParameterList([torch.zeros(1)]) for _ in range(2)]
+    models[0][0].grad, models[1][0].grad = torch.ones(1), torch.ones(1)
+    sgds = [optim.SGD(model.parameters(), 1) for model in models]
+    with deployment.connect("z") as last_by_name:
+        early = last_by_name.optimizer("m", models[0], sgds[0])
+        early.param_groups[0]["lr"] = 0.25
+        early.step()
+        late = deployment.client.optimizer("m", models[1], sgds[1])
+        deployment.restart()
+        eventually(lambda: deployment.status().members == ["a", "z"])
+        each(lambda optimizer: optimizer.step(), [early, late])
+    assert models[0][0].item() == -0.5
 
 
 def test_after_a_crash_a_worker_learns_of_the_roll_back_and_carries_on(deploy):

@@ -1,12 +1,13 @@
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gradwire import _joined, _messages, _notices
 from gradwire._parts import Assembly, cut
-from gradwire._placement import Into, NewTensors
+from gradwire._placement import Destination, Into, NewTensors
 from gradwire._progress import Progress, meters_for
 from gradwire._shards import GroupMemory, Shards
 from gradwire._tensors import (
@@ -39,15 +40,20 @@ class AllReduce:
     error_feedback: bool
 
     def run(self, tensors: Tensors, into: Tensors | None, progress: Progress) -> Reduced:
-        shards, header = self.shards, self.header
         slots = slots_of(tensors, tie_dicts=False)
-        targets = None if into is None else slots_of(into, writable=True, tie_dicts=False)
-        destination = _like(slots) if targets is None else Into(targets, fill_all=False)
+        if into is None:
+            return self._run(slots, _like(slots), progress)
+        targets = slots_of(into, writable=True, tie_dicts=False)
+        with _kept_from(targets, slots) as kept:
+            return self._run(kept, Into(targets, fill_all=False), progress)
+
+    def _run(self, slots: list[Slot], destination: Destination, progress: Progress) -> Reduced:
+        shards, header = self.shards, self.header
         self._assembly = Assembly(destination, len(shards))
         # A tag says which round is meant. Without one, only their numbers tie shards' rounds.
         counts_rounds = shards.several and not header.tag
         header.after_round = self.memory.last_round if counts_rounds else 0
-        sent = _apart_from(targets or [], slots) if header.contributor.weight else []
+        sent = slots if header.contributor.weight else []
         fed_back = self.encoding if self.error_feedback else 0
 
         def contribute(shard: int) -> dict[str, Any]:
@@ -128,15 +134,26 @@ class AllReduce:
         )
 
 
-def _apart_from(targets: list[Slot], slots: list[Slot]) -> list[Slot]:
-    """Copies those that the result overwrites, because a retry must send the same values."""
-    if not targets:
-        return slots
+@contextlib.contextmanager
+def _kept_from(targets: list[Slot], slots: list[Slot]) -> Iterator[list[Slot]]:
+    """Copies those that the result overwrites, because a retry must send the same values.
+
+    After a failure it puts them back, for the caller's own retry.
+    """
     overwritten = {address_of(target) for target in targets}
-    return [
+    kept = [
         copy_of(slot) if not slot.spec.alias_of and address_of(slot) in overwritten else slot
         for slot in slots
     ]
+    try:
+        yield kept
+    except BaseException:
+        for slot, copy in zip(slots, kept, strict=True):
+            if copy is not slot and 0 not in slot.spec.shape:
+                memory = slot.open()
+                memory[:] = copy.read()
+                slot.commit(memory)
+        raise
 
 
 def _like(slots: list[Slot]) -> NewTensors:

@@ -41,11 +41,10 @@ class Residuals:
             else source
             for source in sources
         ]
-        try:
-            yield fed
-        finally:
-            kept = (each for each in fed if isinstance(each, _FedBack))
-            self._by_place.update((_place_of(each.spec), each.residual) for each in kept)
+        yield fed
+        # Not after an error, when the contribution may never have counted.
+        kept = (each for each in fed if isinstance(each, _FedBack))
+        self._by_place.update((_place_of(each.spec), each.residual) for each in kept)
 
 
 def _place_of(spec: Spec) -> tuple[str, int]:

@@ -41,7 +41,9 @@ def pull(shards: Shards, order: Order, destination: Destination) -> ModelInfo:
     countdown = _messages.Countdown(order.wait)
 
     def attempt() -> ModelInfo:
-        puller = _Puller(shards, order)
+        # Once an attempt has begun to overwrite it, the caller has no version.
+        begun = destination.specs is not None
+        puller = _Puller(shards, dataclasses.replace(order, have=None) if begun else order)
         try:
             return puller.run(countdown, destination, meter)
         finally:

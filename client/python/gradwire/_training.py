@@ -31,7 +31,7 @@ from gradwire._torch_tensors import fingerprint
 from gradwire._transport import Divisible, Meter, Placement, Stream, Upload
 from gradwire.errors import ConflictError, NotFoundError
 from gradwire.membership import Membership
-from gradwire.results import ModelInfo, StepResult, Version
+from gradwire.results import ModelInfo, Outcome, StepResult, Version
 from gradwire.v1 import reduce_pb2
 
 Self = TypeVar("Self", bound="Trainee")
@@ -55,6 +55,9 @@ class Trainee:
         _settings.check_supported(module, optimizer)
         self._shards = shards
         self._residuals = Residuals()
+        self._rounds = 0
+        # The weights came compressed, and so are not quite those of their version.
+        self._rounded = False
         self._module = module
         self._optimizer: torch.optim.Optimizer = optimizer
         self._stepped: set[str] = set()
@@ -100,9 +103,11 @@ class Trainee:
         return self._membership.members
 
     def pull(self, *, wait: float = 0, progress: Progress = False) -> bool:
-        """Loads the newest version, uncompressed. False if it has none new after `wait` seconds."""
+        """Loads the newest version, uncompressed. False if it still holds that after `wait`."""
         before = self._held
         loaded = self._load(have=self.version, wait=wait, progress=progress)
+        if self._rounded:
+            loaded = self._load(progress=progress)
         _notices.note_rollback(before, self._held)
         return loaded
 
@@ -135,8 +140,16 @@ class Trainee:
     def _load(self, **fields: Any) -> bool:
         weights, held = Into(slots_of(self._module), fill_all=True), self._held
         order = _pull.Order(held.name, model_id=held.id, trains=True, **fields)
-        self._held = _pull.pull(self._shards, order, weights)
-        return weights.specs is not None
+        try:
+            self._held = _pull.pull(self._shards, order, weights)
+        finally:
+            if loaded := weights.specs is not None:
+                self._note_load()
+        self._rounded = bool(order.encoding) if loaded else self._rounded
+        return loaded
+
+    def _note_load(self) -> None:
+        """A pull has written to the module, even if it then failed."""
 
     def _exchange(
         self,
@@ -166,6 +179,7 @@ class Trainee:
             reply=self._reply if reply is None else _messages.reply(reply),
             reply_encoding=self._reply_encoding,
             groups=_settings.current_settings(self._optimizer),
+            seniority=self._rounds + 1,
         )
         sent = self._contribution(slots, gradient_of) if who.weight else []
         overlap = self._options.get("overlap", False)
@@ -202,6 +216,7 @@ class Trainee:
             ) from None
         result = self._result_of(responses)
         self._residuals.note(result.outcome)
+        self._rounds += result.outcome not in (Outcome.STALE, Outcome.FINISHED)
         _notices.note_rollback(held, self._held)
         return result
 
@@ -214,7 +229,7 @@ class Trainee:
         else:
             model = _joined.model(parts)
             if responses[0].HasField("chunk"):
-                self._held = model
+                self._held, self._rounded = model, bool(self._reply_encoding)
         return StepResult(model=model, **_joined.result(results))
 
     def _contribution(

@@ -22,7 +22,8 @@ from gradwire.v1 import tensor_pb2
 class LocalSteps(Trainee):
     """The outer optimizer of DiLoCo or federated averaging. Made by `Client.local_steps`.
 
-    It keeps a copy of the trained parameters on the host, as they were at the last sync.
+    It keeps a copy of the trained parameters on the host, as they were at the last sync. What
+    `pull` loads takes the place of the local steps since then.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class LocalSteps(Trainee):
     ) -> None:
         super().__init__(shards, name, module, optimizer, options)
         self._synced: dict[str, torch.Tensor] = {}
+        self._failed_request: str | None = None
         self._remember()
 
     def sync(
@@ -46,20 +48,23 @@ class LocalSteps(Trainee):
         request_id: str | None = None,
         progress: Progress = False,
     ) -> StepResult:
-        """Sends (last synced - current) as the gradient, and loads the server's answer."""
+        """Sends (last synced - current) as the gradient, and loads the server's answer.
+
+        After one that raised but was counted, the next only loads, so that nothing counts twice.
+        """
         # A scheduler warns unless it sees this.
         self._optimizer._opt_called = True  # type: ignore[attr-defined]
+        if request_id is None:
+            request_id = self._failed_request = self._shards[0].request_id(self._failed_request)
         result = self._exchange(self._drift_of, weight, metrics, reply, request_id, progress)
         self._remember()
         return result
 
-    def pull(self, *, wait: float = 0, progress: Progress = False) -> bool:
-        """Loads a newer version, if there is one, in place of the local steps since the sync."""
-        if loaded := super().pull(wait=wait, progress=progress):
-            self._remember()
-        return loaded
+    def _note_load(self) -> None:
+        self._remember()
 
     def _remember(self) -> None:
+        self._failed_request = None
         for slot in slots_of(self._module):
             if slot.spec.name in self._stepped:
                 self._synced[slot.spec.name] = slot.value.detach().to("cpu", copy=True)

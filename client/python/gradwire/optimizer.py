@@ -60,11 +60,6 @@ class Optimizer(Trainee, torch.optim.Optimizer):
         if not (isinstance(param_group["params"], list) and not param_group["params"]):
             self._optimizer.add_param_group(param_group)
 
-    def pull(self, *, wait: float = 0, progress: Progress = False) -> bool:
-        if loaded := super().pull(wait=wait, progress=progress):
-            self._writes = self._count_writes()
-        return loaded
-
     def step(  # type: ignore[override]
         self,
         closure: Callable[[], Any] | None = None,
@@ -85,9 +80,9 @@ class Optimizer(Trainee, torch.optim.Optimizer):
             with torch.enable_grad():
                 closure()
         overflowed = bool(getattr(self, "found_inf", False))
-        scale = getattr(self, "grad_scale", None)
-        if scale is not None and not overflowed:
-            self._unscale(float(scale))
+        scale = None if overflowed else getattr(self, "grad_scale", None)
+        if scale is not None:
+            self._scale_gradients(1 / float(scale))
         # A scheduler warns unless it sees this on the optimizer that it was given.
         self._optimizer._opt_called = True  # type: ignore[attr-defined]
         if self._count_writes() != self._writes:
@@ -97,6 +92,9 @@ class Optimizer(Trainee, torch.optim.Optimizer):
                 gradient_of, 0 if overflowed else weight, metrics, reply, request_id, progress
             )
         except BaseException:
+            # GradScaler takes them to be scaled still, if the step is tried again.
+            if scale is not None:
+                self._scale_gradients(float(scale))
             # GradScaler would leave these behind, and scale the next step by both.
             for left in "grad_scale", "found_inf":
                 vars(self).pop(left, None)
@@ -114,12 +112,15 @@ class Optimizer(Trainee, torch.optim.Optimizer):
             "call client.optimizer in each process"
         )
 
+    def _note_load(self) -> None:
+        self._writes = self._count_writes()
+
     def _count_writes(self) -> int:
         return sum(each._version for each in self._watched)
 
     @torch.no_grad()
-    def _unscale(self, scale: float) -> None:
+    def _scale_gradients(self, factor: float) -> None:
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    parameter.grad.mul_(1 / scale)
+                    parameter.grad.mul_(factor)
