@@ -1,5 +1,7 @@
 #include "server/weights/merge.h"
 
+#include <algorithm>
+
 #include "absl/container/flat_hash_map.h"
 #include "common/base/status_macros.h"
 
@@ -30,6 +32,21 @@ absl::StatusOr<Bundle> Merge(const Bundle& base, const Bundle& part) {
     GW_RETURN_IF_ERROR(add(entry.spec.name, part, entry.owner));
   }
   return Bundle{std::move(layout), std::move(tensors)};
+}
+
+absl::StatusOr<std::shared_ptr<const Layout>> KeepBuffers(const Layout& base,
+                                                          std::shared_ptr<const Layout> pushed) {
+  const auto is_buffer = [](const Layout::Entry& entry) { return entry.spec.is_buffer; };
+  if (std::ranges::none_of(base, is_buffer) || std::ranges::any_of(*pushed, is_buffer))
+    return pushed;
+  auto marked = std::make_shared<Layout>();
+  for (const Layout::Entry& entry : *pushed) {
+    TensorSpec spec = entry.spec;
+    const std::optional<uint32_t> held = base.Find(spec.name);
+    spec.is_buffer = held && is_buffer(base[*held]);
+    GW_RETURN_IF_ERROR(marked->Add(std::move(spec)));
+  }
+  return marked;
 }
 
 }  // namespace gradwire::server

@@ -10,4 +10,8 @@ namespace gradwire::server {
 // A tie in `base` follows its owner to the new values. An alias that `part` sends alone is untied.
 absl::StatusOr<Bundle> Merge(const Bundle& base, const Bundle& part);
 
+// `pushed` with the buffers of `base` still marked, if it marks none, as a dict or a file cannot.
+absl::StatusOr<std::shared_ptr<const Layout>> KeepBuffers(const Layout& base,
+                                                          std::shared_ptr<const Layout> pushed);
+
 }  // namespace gradwire::server

@@ -90,6 +90,11 @@ absl::StatusOr<PushResult> Model::Push(const PushOrder& order, Bundle bundle,
   const SnapshotPtr base = current();
   if (!base && order.expected && order.expected->number != 0) return ModelNotFound(name_);
 
+  const std::shared_ptr<Observer> observer = observer_.lock();
+  if (base && observer) {
+    // Or its workers, who send their values, would all be refused.
+    GW_ASSIGN_OR_RETURN(bundle.layout, KeepBuffers(base->layout(), bundle.layout));
+  }
   const std::shared_ptr<const Layout> pushed = bundle.layout;
   Snapshot next{
       .info = base ? base->info
@@ -122,7 +127,6 @@ absl::StatusOr<PushResult> Model::Push(const PushOrder& order, Bundle bundle,
     Install(std::move(kept), order.request_id);
     return absl::OkStatus();
   };
-  const std::shared_ptr<Observer> observer = observer_.lock();
   GW_RETURN_IF_ERROR(observer ? observer->OnPush(snapshot, *pushed, publish) : publish(0));
   return PushResult{true, snapshot->info};
 }

@@ -259,6 +259,17 @@ def test_what_the_server_cannot_step_is_refused(client, make, words):
         client.optimizer("m", model, make(model))
 
 
+@pytest.mark.parametrize("partial", [False, True])
+def test_training_goes_on_after_a_state_dict_is_pushed(client, partial):
+    model = nn.BatchNorm1d(1)
+    optimizer = client.optimizer("m", model, optim.SGD(model.parameters(), 1))
+    client.push("m", model.state_dict() | {"bias": torch.ones(1)}, partial=partial)
+    assert (optimizer.step().outcome, model.bias.item()) == ("stale", 1)
+    model.running_mean.fill_(3)
+    assert optimizer.step().applied
+    assert client.pull("m").tensors["running_mean"] == 3
+
+
 def test_local_changes_are_followed_or_warned_of(client, recwarn):
     model = nn.ParameterList([torch.zeros(1)])
     model[0].grad, local = torch.ones(1), optim.SGD(model.parameters(), 1)
