@@ -34,6 +34,8 @@ inline constexpr size_t kMaxParameterGroups = 4096;
 inline constexpr size_t kMaxWorkers = 4096;
 inline constexpr size_t kMaxMetrics = 64;
 inline constexpr size_t kMaxShards = 256;
+// Of the epoch that an item was produced by, which may join those of all shards.
+inline constexpr size_t kMaxEpochBytes = 32 * kMaxShards;
 // Of version and round numbers that a caller sets: far from overflow, and exact in JSON.
 inline constexpr uint64_t kMaxNumber = uint64_t{1} << 53;
 

@@ -152,10 +152,11 @@ absl::Status Queue::Consumer::Acknowledge(std::span<const uint64_t> ids) {
   return absl::OkStatus();
 }
 
-Queue::Size Queue::SizeOf(const Layout& layout, const Metadata& metadata) {
-  return {layout.plain_bytes(), BlockBytes(layout) + layout.footprint() + kBytesPerItem +
-                                    gradwire::SizeOf(metadata) +
-                                    metadata.size() * kBytesPerMetadataEntry};
+Queue::Size Queue::SizeOf(const Layout& layout, const ItemInfo& item) {
+  const uint64_t labels = gradwire::SizeOf(item.metadata) +
+                          item.metadata.size() * kBytesPerMetadataEntry +
+                          (item.produced_by ? item.produced_by->epoch.size() : 0);
+  return {layout.plain_bytes(), BlockBytes(layout) + layout.footprint() + kBytesPerItem + labels};
 }
 
 Bundle Queue::Allocate(std::shared_ptr<const Layout> layout) const {
@@ -177,7 +178,7 @@ bool Queue::HasRoom(uint64_t size_bytes) {
 
 absl::Status Queue::Restore(const PutRecord& record) {
   const Layout& layout = *record.tensors.layout;
-  const Size size = SizeOf(layout, record.item.metadata);
+  const Size size = SizeOf(layout, record.item);
   absl::MutexLock lock(mutex_);
   if (charge_.Set(charge_.bytes() + size.memory) != TableMemory::Shortage::kNone) {
     return Error(Reason::kMemoryFull,

@@ -78,7 +78,7 @@ class Queue final : public Table {
 
   using Table::Table;
 
-  static Size SizeOf(const Layout& layout, const Metadata& metadata);
+  static Size SizeOf(const Layout& layout, const ItemInfo& item);
   // One block for all of an item's tensors.
   Bundle Allocate(std::shared_ptr<const Layout> layout) const;
   // A queue that drops its oldest holds no memory for an upload, which must bring its own.

@@ -1,3 +1,4 @@
+#include "common/base/limits.h"
 #include "common/base/names.h"
 #include "common/base/text.h"
 #include "common/wire/table_messages.h"
@@ -12,7 +13,10 @@ absl::StatusOr<ItemInfo> ItemOf(const v1::PutHeader& header) {
   ItemInfo item{.metadata = {header.metadata().begin(), header.metadata().end()},
                 .produced_by = wire::VersionIf(header.has_produced_by(), header.produced_by())};
   GW_RETURN_IF_ERROR(CheckMetadata(item.metadata));
-  GW_RETURN_IF_ERROR(CheckLabel("the epoch", header.produced_by().epoch()));
+  if (header.produced_by().epoch().size() > kMaxEpochBytes) {
+    return Error(Reason::kLimitExceeded, "the epoch of produced_by has more than ", kMaxEpochBytes,
+                 " bytes: give a version as a pull or a push returned it");
+  }
   return item;
 }
 
@@ -72,7 +76,7 @@ Task<absl::StatusOr<PutResult>> PutItem(Backend& backend, PutCall& call, Queue& 
   GW_CO_ASSIGN_OR_RETURN(const auto sent, co_await upload.ReadSpecs(account));
   GW_CO_RETURN_IF_ERROR(RefuseParts(*sent));
   GW_CO_ASSIGN_OR_RETURN(const auto layout, Decoded(sent));
-  item.size = Queue::SizeOf(*layout, item.info.metadata);
+  item.size = Queue::SizeOf(*layout, item.info);
 
   Queue::Producer producer(queue, item.size);
   std::optional<PutResult> result;
