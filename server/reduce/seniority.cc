@@ -38,8 +38,7 @@ uint64_t Seniority::Note(const Contribution& contribution, bool first_seat,
   Tenure& tenure = tenures_[contribution.who.worker];
   const uint64_t join = JoinOf(members, contribution.who.worker);
   const uint64_t counted = (tenure.join == join ? tenure.rounds : 0) + (first_seat ? 1 : 0);
-  const bool reported = contribution.seniority > 0;
-  tenure = {join, reported ? contribution.seniority : counted, reported,
+  tenure = {join, contribution.seniority > 0 ? contribution.seniority : counted,
             !contribution.groups.empty()};
   return tenure.rounds;
 }
@@ -51,8 +50,7 @@ bool Seniority::Outranked(uint64_t rounds, const Members& members) const {
     const auto found = tenures_.find(member.first);
     if (found == tenures_.end()) return false;
     const Tenure& tenure = found->second;
-    return tenure.sent_settings && tenure.rounds > rounds &&
-           (tenure.reported || tenure.join == member.second);
+    return tenure.sent_settings && tenure.rounds > rounds && tenure.join == member.second;
   };
   // The last setter nearly always does, which saves looking at them all.
   const auto setter = members.find(last_setter_);

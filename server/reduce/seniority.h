@@ -20,10 +20,9 @@ class Seniority {
 
  private:
   struct Tenure {
+    // Under another Join the name may be a new process, whose count is unknown until it steps.
     uint64_t join = 0;
     uint64_t rounds = 0;
-    // The worker's own count, which outlasts a Join.
-    bool reported = false;
     bool sent_settings = false;
   };
 

@@ -96,8 +96,9 @@ TEST_F(OutageTest, ACutConnectionDoesNotHandTheLearningRateToALateWorker) {
   relay.CutAfter(Relay::kUp, 3'000'000);
   ASSERT_TRUE(early.Step(gradient.sources(), {.groups = {{.learning_rate = 1}}}).ok());
   while (client_.GetStatus()->models.at(0).members.size() < 2) std::this_thread::yield();
+  ASSERT_TRUE(early.Step(gradient.sources(), {.groups = {{.learning_rate = 1}}}).ok());
   ASSERT_TRUE(late.Step(gradient.sources(), {.groups = {{.learning_rate = 64}}}).ok());
-  EXPECT_TRUE(relay.cuts() == 1 && theirs.Holds(-5));
+  EXPECT_TRUE(relay.cuts() == 1 && theirs.Holds(-6));
 }
 
 TEST_F(OutageTest, ACallGivesUpOnADeadServerAndNamesIt) {

@@ -268,9 +268,10 @@ def test_in_asynchronous_rounds_the_senior_member_sets_the_rate_even_when_absent
         return weights[-2] - weights[-1]
 
     assert [rate_after("b", 2, 8), rate_after("c", 1, 9), rate_after("a", 64, 1)] == [2, 1, 1]
-    members["c again"] = api.join("c")
-    assert rate_after("b", 2, 8) == 1, "c has only lost its connection"
-    assert [rate_after("c", 64, 1), rate_after("b", 4, 9)] == [1, 4], "c has restarted"
+    members["c reconnected"] = api.join("c")
+    assert [rate_after("c", 1, 10), rate_after("b", 2, 9)] == [1, 1]
+    members["c restarted"] = api.join("c")
+    assert [rate_after("b", 4, 9), rate_after("c", 64, 1)] == [4, 4]
 
 
 def test_an_open_round_holds_up_no_other_model(api):

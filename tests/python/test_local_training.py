@@ -42,6 +42,15 @@ def test_a_pull_moves_the_point_that_drift_is_measured_from(client):
     assert model[0].item() == 8
 
 
+def test_a_pull_that_finds_nothing_newer_keeps_the_local_steps(client):
+    model = nn.ParameterList([torch.zeros(1)])
+    sgd = optim.SGD(model.parameters(), lr=1)
+    outer = client.local_steps("m", model, sgd, workers=1, compression="fp16")
+    outer.sync()
+    model[0].data += 5
+    assert (outer.pull(), model[0].item()) == (False, 5)
+
+
 def test_optimizer_state_is_averaged_and_reaches_a_newcomer(connect, group):
     models = [network() for _ in range(3)]
     adams = [optim.Adam(model.parameters()) for model in models]

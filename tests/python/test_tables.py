@@ -128,6 +128,14 @@ def test_a_batch_is_ready_to_use_and_lists_may_fill_several_messages(client):
             replay.update_priorities(*bad)
 
 
+def test_an_item_may_be_produced_by_a_model_on_the_most_shards(client):
+    epoch = client.push("m", {}).version.epoch
+    queue, version = client.queue("q", capacity=1), gradwire.Version(1, ",".join([epoch] * 256))
+    queue.put({"x": 1}, produced_by=version)
+    with queue.drain(not_older_than=version) as items:
+        assert [item.produced_by for item in items] == [version]
+
+
 def test_the_writer_copies_rows_and_batches_them(client):
     replay, observation = client.replay("r", capacity=99, alpha=1), np.zeros(2, np.float32)
     with replay.writer(4) as writer:
@@ -168,6 +176,16 @@ def test_the_writer_keeps_a_batch_that_fails_and_never_the_row_of_an_add_that_ra
         writer.add({"x": 0.5})
     writer.add({"x": 4})
     assert len(replay) == 4
+
+
+def test_a_writer_sends_a_batch_that_failed_unseen_when_the_program_exits(client):
+    writer = client.replay("r", capacity=9).writer(1)
+    client.delete_table("r")
+    writer.add({"x": 1})
+    replay = client.replay("r", capacity=9)
+    with pytest.raises(SystemExit), writer:
+        raise SystemExit
+    assert len(replay) == 1
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -106,7 +106,7 @@ class Trainee:
         """Loads the newest version, uncompressed. False if it still holds that after `wait`."""
         before = self._held
         loaded = self._load(have=self.version, wait=wait, progress=progress)
-        if self._rounded:
+        if self._rounded and not self._has_local_steps():
             loaded = self._load(progress=progress)
         _notices.note_rollback(before, self._held)
         return loaded
@@ -147,6 +147,9 @@ class Trainee:
                 self._note_load()
         self._rounded = bool(order.encoding) if loaded else self._rounded
         return loaded
+
+    def _has_local_steps(self) -> bool:
+        return False
 
     def _note_load(self) -> None:
         """A pull has written to the module, even if it then failed."""

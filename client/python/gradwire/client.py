@@ -222,6 +222,7 @@ class Client:
         expected: Publish only if this is the current version. 0: only if there is no such model.
         partial: Add or replace what is sent, and keep the rest.
         keep_versions: How many versions stay pullable. A new model keeps 1.
+        request_id: A push with the id of a recent one, by any worker, publishes nothing.
         """
         swaps = (message := _messages.version(expected)) is not None and message.number != 0
         if self._shards.several and (partial or swaps):

@@ -22,8 +22,8 @@ from gradwire.v1 import tensor_pb2
 class LocalSteps(Trainee):
     """The outer optimizer of DiLoCo or federated averaging. Made by `Client.local_steps`.
 
-    It keeps a copy of the trained parameters on the host, as they were at the last sync. What
-    `pull` loads takes the place of the local steps since then.
+    It keeps a copy of the trained parameters on the host, as they were at the last sync. A newer
+    version that `pull` loads takes the place of the local steps since then.
     """
 
     def __init__(
@@ -59,6 +59,10 @@ class LocalSteps(Trainee):
         result = self._exchange(self._drift_of, weight, metrics, reply, request_id, progress)
         self._remember()
         return result
+
+    def _has_local_steps(self) -> bool:
+        now = {slot.spec.name: slot.value for slot in slots_of(self._module)}
+        return not all(torch.equal(then, now[name].cpu()) for name, then in self._synced.items())
 
     def _note_load(self) -> None:
         self._remember()

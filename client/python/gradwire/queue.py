@@ -105,6 +105,7 @@ class Queue(Table):
 
         produced_by: The version of the weights that made it.
         wait: Seconds to wait for room, before LimitError.
+        request_id: A put with the id of a recent one, by any worker, adds nothing.
         """
         return self._put(
             slots_of(tensors, tie_dicts=False),

@@ -73,9 +73,10 @@ class ReplayWriter:
     def __enter__(self) -> ReplayWriter:
         return self
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        # After Ctrl-C or a failed put, another attempt would only keep the program from ending.
-        if failure is None or not (self._failed_request or failure is KeyboardInterrupt):
+    def __exit__(self, _kind: object, failure: object, _traceback: object) -> None:
+        # After Ctrl-C or a put's error, another attempt would only keep the program from ending.
+        put_failed = self._failed_request and isinstance(failure, Error)
+        if not (put_failed or isinstance(failure, KeyboardInterrupt)):
             self.flush()
 
     def _copy(self, row: Mapping[str, Any]) -> dict[str, bytes]:
