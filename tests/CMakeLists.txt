@@ -11,8 +11,9 @@ add_subdirectory(aggregator)
 gradwire_add_tests(aggregator_test)
 
 gradwire_program(unit_test
-  SOURCES unit/bundle_test.cc unit/checkpoint_test.cc unit/codec_test.cc unit/full_device_test.cc
-    unit/machine_test.cc unit/memory_budget_test.cc unit/outcome_test.cc unit/quorum_test.cc
+  SOURCES unit/bulletin_test.cc unit/bundle_test.cc unit/checkpoint_test.cc unit/codec_test.cc
+    unit/full_device_test.cc unit/machine_test.cc unit/memory_budget_test.cc unit/outcome_test.cc
+    unit/quorum_test.cc
   LIBRARIES gradwire_aggregator gradwire_app hwy::hwy GTest::gtest_main)
 gradwire_add_tests(unit_test)
 

@@ -8,6 +8,7 @@
 #include "common/base/text.h"
 #include "common/codec/codec.h"
 #include "gradwire/error.h"
+#include "server/reduce/overlap.h"
 #include "server/reduce/settings.h"
 #include "server/reduce/sweep.h"
 #include "spdlog/spdlog.h"
@@ -102,11 +103,7 @@ void Group::Contribute(Order order, Contribution contribution, Reservation room,
 
 Future<absl::StatusOr<GroupStatus>> Group::Describe() {
   Future<absl::StatusOr<GroupStatus>> future;
-  if (std::optional<GroupStatus> status = bulletin_.Read()) {
-    future.promise().Set(*std::move(status));
-  } else {
-    DescribeInTurn(shared_from_this(), future.promise());
-  }
+  if (!bulletin_.Ask(future.promise())) DescribeInTurn(shared_from_this());
   return future;
 }
 
@@ -128,7 +125,7 @@ Detached Group::ContributeInTurn(Self /*self*/, Order order, Contribution contri
   if (open_.contains(order.tag)) (co_await Advance(order.tag)).IgnoreError();
 }
 
-Detached Group::DescribeInTurn(Self /*self*/, Promise<absl::StatusOr<GroupStatus>> promise) {
+Detached Group::DescribeInTurn(Self /*self*/) {
   const Turns::Turn turn = co_await turns_.Take();
   GroupStatus status{name_, NamesOf(*roster_.members()), closed_rounds_,
                      static_cast<uint32_t>(open_.size())};
@@ -140,7 +137,7 @@ Detached Group::DescribeInTurn(Self /*self*/, Promise<absl::StatusOr<GroupStatus
       status.oldest_open_round = std::move(round);
     }
   }
-  promise.Set(std::move(status));
+  bulletin_.Answer(std::move(status));
 }
 
 Detached Group::ReviewInTurn(Self /*self*/) {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "server/reduce/overlap.h"
+#include "server/reduce/bulletin.h"
 #include "server/reduce/round.h"
 #include "server/runtime/turns.h"
 
@@ -59,7 +59,7 @@ class Group final : public std::enable_shared_from_this<Group> {
 
   Detached ContributeInTurn(Self self, Order order, Contribution contribution, Reservation room,
                             Caller caller);
-  Detached DescribeInTurn(Self self, Promise<absl::StatusOr<GroupStatus>> promise);
+  Detached DescribeInTurn(Self self);
   Detached ReviewInTurn(Self self);
 
   void DropLost(const std::string& tag, const Contributor* retrying);

@@ -39,11 +39,7 @@ void Trainer::Contribute(Contribution contribution, Caller caller) {
 
 Future<absl::StatusOr<ModelStatus>> Trainer::Describe() {
   Future<absl::StatusOr<ModelStatus>> future;
-  if (std::optional<ModelStatus> status = bulletin_.Read()) {
-    future.promise().Set(*std::move(status));
-  } else {
-    DescribeInTurn(shared_from_this(), future.promise());
-  }
+  if (!bulletin_.Ask(future.promise())) DescribeInTurn(shared_from_this());
   return future;
 }
 
@@ -75,10 +71,10 @@ Detached Trainer::ContributeInTurn(Self /*self*/, Contribution contribution, Cal
   (co_await Advance(verdict)).IgnoreError();
 }
 
-Detached Trainer::DescribeInTurn(Self /*self*/, Promise<absl::StatusOr<ModelStatus>> promise) {
+Detached Trainer::DescribeInTurn(Self /*self*/) {
   const Turns::Turn turn = co_await model_->turns().Take();
-  if (model_->deleted()) co_return promise.Set(ModelNotFound(model_->name()));
-  promise.Set(Status());
+  if (model_->deleted()) co_return bulletin_.Answer(ModelNotFound(model_->name()));
+  bulletin_.Answer(Status());
 }
 
 ModelStatus Trainer::Status() const {

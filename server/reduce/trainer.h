@@ -6,9 +6,9 @@
 #include <string>
 
 #include "gradwire/server_status.h"
+#include "server/reduce/bulletin.h"
 #include "server/reduce/checkpoint.h"
 #include "server/reduce/history.h"
-#include "server/reduce/overlap.h"
 #include "server/reduce/seniority.h"
 #include "server/reduce/stepper.h"
 
@@ -75,7 +75,7 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   Detached ConfigureInTurn(Self self, Training training, bool replace,
                            Promise<absl::StatusOr<ConfigureResult>> promise);
   Detached ContributeInTurn(Self self, Contribution contribution, Caller caller);
-  Detached DescribeInTurn(Self self, Promise<absl::StatusOr<ModelStatus>> promise);
+  Detached DescribeInTurn(Self self);
   Detached ReviewInTurn(Self self);
 
   ModelStatus Status() const;
