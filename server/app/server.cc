@@ -1,5 +1,6 @@
 #include "server/app/server.h"
 
+#include <system_error>
 #include <thread>
 
 #include "common/base/text.h"
@@ -30,6 +31,10 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options) {
   std::unique_ptr<Server> server;
   try {
     server.reset(new Server(options, std::move(state), std::move(tokens)));
+  } catch (const std::system_error& error) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot start ", options.threads, " threads (", error.what(),
+                     "): lower --threads, or raise the limit on processes or on memory"));
   } catch (const std::exception& error) {
     return absl::FailedPreconditionError(
         absl::StrCat("cannot use --device ", Printable(options.device), ": ", error.what()));

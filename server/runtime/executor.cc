@@ -3,7 +3,13 @@
 namespace gradwire::server {
 
 ThreadPool::ThreadPool(size_t threads) : size_(threads) {
-  while (threads_.size() < threads) threads_.emplace_back([this] { Work(); });
+  try {
+    while (threads_.size() < threads) threads_.emplace_back([this] { Work(); });
+  } catch (...) {
+    // No destructor runs, and those that did start would be joined while they wait for jobs.
+    Finish();
+    throw;
+  }
 }
 
 void ThreadPool::Post(absl::AnyInvocable<void()> job) {

@@ -22,6 +22,7 @@ class Executor {
 
 class ThreadPool final : public Executor {
  public:
+  // Throws std::system_error if the system refuses a thread.
   explicit ThreadPool(size_t threads);
   ~ThreadPool() override { Finish(); }
 

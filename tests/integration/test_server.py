@@ -9,7 +9,7 @@ import grpc
 import pytest
 import torch
 from support.bundles import chunks
-from support.server import eventually, run
+from support.server import BIN, SANITIZED, eventually, run
 from support.stubs import Stream, Stubs, background, refused, reply_of, requests
 
 from gradwire.v1 import reduce_pb2, weights_pb2
@@ -140,6 +140,19 @@ def test_a_bad_flag_says_what_to_do(flag, words):
     result = run("gradwire-server", flag, env=env)
     assert result.returncode > 0
     assert words in result.stderr
+
+
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer needs all of the address space")
+def test_threads_that_the_system_refuses_end_the_server_with_advice():
+    # Stacks of 1 GiB in 64 GiB of addresses, since root is exempt from the limit on processes.
+    limited = 'ulimit -s 1048576 && ulimit -v 67108864 && exec "$@"'
+    server = [BIN / "gradwire-server", "--listen=127.0.0.1:0", "--device=cpu", "--threads=1024"]
+    result = subprocess.run(
+        ["sh", "-c", limited, "sh", *server], capture_output=True, text=True, timeout=60
+    )
+    assert result.returncode == 1
+    assert "cannot start 1024 threads" in result.stderr
+    assert "lower --threads" in result.stderr
 
 
 @pytest.mark.parametrize(
