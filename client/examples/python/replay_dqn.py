@@ -45,6 +45,9 @@ def act(rank: int) -> None:
 
 def learn(client: gradwire.Client, updates: int) -> None:
     replay, values = transitions(client), cartpole.network(2)
+    # Both actions start level. The actors would never try one that began far behind.
+    for parameter in list(values.parameters())[-2:]:
+        nn.init.zeros_(parameter)
     adam, target = torch.optim.Adam(values.parameters(), lr=2e-3), copy.deepcopy(values)
     client.push("values", values)
     batches = replay.batches(128, beta=0.4, min_size=1000)
@@ -73,9 +76,11 @@ def score(values: nn.Module) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=3000)
-    updates = parser.parse_args().updates
+    parser.add_argument("--seed", type=int, default=0, help="of the first weights")
+    options = parser.parse_args()
     torch.set_num_threads(1)
+    torch.manual_seed(options.seed)
     with launch.server() as client:
         actors = [launch.start(act, rank) for rank in range(2)]
-        learn(client, updates)
+        learn(client, options.updates)
         launch.finish(actors)
