@@ -87,11 +87,12 @@ TEST(CheckpointReadTest, AReadThatFailsOnceNeverRollsAModelBack) {
     CheckpointFolder folder(disk, "/", 2);
     ASSERT_TRUE(folder.Add(CheckpointAt(1)).ok() && folder.Add(CheckpointAt(2)).ok());
     disk.FailAfter(calls, /*once=*/true);
-    auto found = folder.Open("m");
+    const auto first = folder.Open("m");
     failed = disk.has_failed();
     disk.Mend();
-    if (!found.ok()) found = folder.Open("m");
-    EXPECT_EQ(ValueOf(found.value().value().checkpoint.weights), 2);
+    const auto found = first.ok() ? *first : folder.Open("m").value();
+    if (!found) FAIL() << "the model is gone";
+    EXPECT_EQ(ValueOf(found->checkpoint.weights), 2);
     EXPECT_TRUE(disk.List("/damaged")->empty());
   }
   EXPECT_GT(calls, 15);
