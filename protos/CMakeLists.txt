@@ -1,4 +1,4 @@
-set(GRADWIRE_PROTOS tensor weights reduce data admin)
+set(GRADWIRE_PROTOS tensor weights reduce data admin transport)
 list(TRANSFORM GRADWIRE_PROTOS PREPEND gradwire/v1/)
 set(GRADWIRE_PROTOS ${GRADWIRE_PROTOS} PARENT_SCOPE)
 

@@ -102,7 +102,7 @@ class AllReduceCall {
       named.mutable_header()->set_group(shards_.NameOnShard(shard, group_));
       return named;
     };
-    auto calls = std::make_shared<Exchanges>(shards_, &v1::Reduce::Stub::AllReduce);
+    auto calls = std::make_shared<Exchanges>(shards_, "Reduce/AllReduce");
     GW_ASSIGN_OR_RETURN(auto answers, calls->Run(header_for, outgoing, destination_));
     calls->EndSending();
     internal::GroupState& remembered = memory();

@@ -1,11 +1,14 @@
 #include "client/cpp/connection.h"
 
+#include <sched.h>
+
 #include <algorithm>
 
 #include "absl/random/random.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "client/cpp/credentials.h"
+#include "client/cpp/transport/shared_memory.h"
 #include "common/base/allocator.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
@@ -25,6 +28,9 @@ constexpr Seconds kFirstPause{0.05};
 // waiting long after a server has restarted.
 constexpr Seconds kLongestPause{1};
 constexpr std::chrono::seconds kKeepSpareFor{30};
+constexpr int kMostDefaultStripes = 4;
+// How long connecting waits for a memory session, so that the first call can already use it.
+constexpr Seconds kPatienceForSession{1};
 
 grpc::ChannelArguments ArgumentsFor(const ClientOptions& options) {
   grpc::ChannelArguments arguments;
@@ -46,6 +52,28 @@ grpc::ChannelArguments ArgumentsFor(const ClientOptions& options) {
   return arguments;
 }
 
+// A stripe keeps one core busy, so there is one for every four cores, which leaves the others to
+// the training itself. A single stripe would only replace the call's own connection.
+absl::StatusOr<uint32_t> ChooseStripes() {
+  cpu_set_t cores{};
+  sched_getaffinity(0, sizeof(cores), &cores);
+  uint32_t stripes = std::min(CPU_COUNT(&cores) / 4, kMostDefaultStripes);
+  const std::string given = GetTrimmedEnv("GRADWIRE_CONNECTIONS");
+  if (!given.empty() &&
+      (!absl::SimpleAtoi(given, &stripes) || stripes == 0 || stripes > wire::kMaxStripes)) {
+    return Error(Reason::kInvalidRequest, "GRADWIRE_CONNECTIONS is ", Quoted(given),
+                 ": set it to a number from 1 to ", wire::kMaxStripes, ", or leave it unset");
+  }
+  return stripes > 1 ? stripes : 0;
+}
+
+absl::StatusOr<bool> EnvironmentAllowsSharedMemory() {
+  const std::string given = GetTrimmedEnv("GRADWIRE_SHARED_MEMORY");
+  if (bool allowed = true; given.empty() || absl::SimpleAtob(given, &allowed)) return allowed;
+  return Error(Reason::kInvalidRequest, "GRADWIRE_SHARED_MEMORY is ", Quoted(given),
+               ": set it to 0 or 1, or leave it unset");
+}
+
 }  // namespace
 
 bool IsWorthRetrying(const Connection& connection, const absl::Status& status) {
@@ -53,7 +81,7 @@ bool IsWorthRetrying(const Connection& connection, const absl::Status& status) {
     // A rejected token is retried if it came from a file, because a rotated token may reach the
     // file and the server at different times.
     return reason == Reason::kShuttingDown || reason == Reason::kReaderTooSlow ||
-           reason == Reason::kIdle || reason == Reason::kBusy ||
+           reason == Reason::kIdle || reason == Reason::kBusy || reason == Reason::kNoSession ||
            (reason == Reason::kBadToken && !connection.options().token_file.empty());
   }
   // The server cancels a call when a blocked write keeps it from sending one of the reasons above.
@@ -80,46 +108,67 @@ void CancelScope::Sleep(Seconds time) const {
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view address,
                                                              ClientOptions options) {
+  const Seconds timeout = options.connect_timeout;
+  GW_ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection, Create(address, std::move(options)));
+  absl::Status status = connection->Probe(timeout);
+  if (status.ok() || (ReasonOf(status) && ReasonOf(status) != Reason::kBadToken)) return connection;
+  if (ReasonOf(status)) return status;
+  return absl::UnavailableError(absl::StrCat(
+      "no server answered at ", Printable(address), " within ", timeout.count(),
+      " s: start gradwire-server there, or check the address, its --listen, and that both ends "
+      "agree on TLS (",
+      Printable(status.message()), ")"));
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(std::string_view address,
+                                                               ClientOptions options) {
   if (!IsAddress(address)) {
     return Error(Reason::kInvalidRequest, "the server's address, ", Quoted(address),
                  ", is not HOST:PORT, such as 127.0.0.1:50051");
   }
   GW_RETURN_IF_ERROR(CheckName("worker", options.worker));
   if (options.keep_freed_memory) KeepFreedMemory();
-  GW_ASSIGN_OR_RETURN(const auto credentials, ResolveCredentials(options));
-  const std::shared_ptr<grpc::Channel> channel =
-      grpc::CreateCustomChannel(std::string(address), credentials, ArgumentsFor(options));
-  const absl::Time deadline = absl::Now() + absl::Seconds(options.connect_timeout.count());
-  channel->WaitForConnected(absl::ToChronoTime(deadline));
-  auto connection = std::make_shared<Connection>(std::string(address), options, channel);
-  // Make a small call, to find out early if the token is wrong or why the channel did not connect.
-  Context context(*connection);
+  GW_ASSIGN_OR_RETURN(auto credentials, ResolveCredentials(options));
+  GW_ASSIGN_OR_RETURN(const uint32_t stripes, ChooseStripes());
+  GW_ASSIGN_OR_RETURN(const bool allows_shared_memory, EnvironmentAllowsSharedMemory());
+  options.shared_memory &= allows_shared_memory;
+  return std::make_shared<Connection>(std::string(address), std::move(options),
+                                      std::move(credentials), stripes);
+}
+
+Connection::Connection(std::string address, ClientOptions options,
+                       std::shared_ptr<grpc::ChannelCredentials> credentials, uint32_t stripes)
+    : address_(std::move(address)),
+      options_(std::move(options)),
+      credentials_(std::move(credentials)),
+      stripes_(stripes),
+      client_(absl::Uniform<uint64_t>(absl::BitGen()) | 1),
+      token_(options_.token),
+      shared_memory_(options_.shared_memory ? std::make_unique<SharedMemory>(*this) : nullptr) {}
+
+Connection::~Connection() = default;
+
+absl::Status Connection::Probe(Seconds timeout) {
+  const absl::Time deadline = absl::Now() + absl::Seconds(timeout.count());
+  channel(0)->WaitForConnected(absl::ToChronoTime(deadline));
+  // The call shows early if the token is wrong, or why the channel did not connect.
+  Context context(*this);
   context.get()->set_deadline(
       absl::ToChronoTime(std::max(deadline, absl::Now() + absl::Seconds(1))));
   v1::ListModelsRequest request;
   request.set_page_size(1);
   v1::ListModelsResponse response;
-  absl::Status status =
-      context.Translate(connection->weights().ListModels(context.get(), request, &response));
-  if (status.ok() || (ReasonOf(status) && ReasonOf(status) != Reason::kBadToken)) return connection;
-  if (ReasonOf(status)) return status;
-  return absl::UnavailableError(absl::StrCat(
-      "no server answered at ", Printable(address), " within ", options.connect_timeout.count(),
-      " s: start gradwire-server there, or check the address, its --listen, and that both ends "
-      "agree on TLS (",
-      Printable(status.message()), ")"));
+  absl::Status status = context.Translate(weights_.ListModels(context.get(), request, &response));
+  if (status.ok() && shared_memory_) shared_memory_->Refresh(kPatienceForSession);
+  return status;
 }
 
-Connection::Connection(std::string address, ClientOptions options,
-                       const std::shared_ptr<grpc::Channel>& channel)
-    : address_(std::move(address)),
-      options_(std::move(options)),
-      client_(absl::Uniform<uint64_t>(absl::BitGen()) | 1),
-      token_(options_.token),
-      weights_(channel),
-      reduce_(channel),
-      data_(channel),
-      admin_(channel) {}
+std::shared_ptr<grpc::Channel> Connection::channel(uint32_t stripe) {
+  absl::MutexLock lock(mutex_);
+  std::shared_ptr<grpc::Channel>& channel = channels_[stripe];
+  if (!channel) channel = grpc::CreateCustomChannel(address_, credentials_, ArgumentsFor(options_));
+  return channel;
+}
 
 const BufferPool& Connection::pool() const {
   pool_.DropSpareSince(std::chrono::steady_clock::now() - kKeepSpareFor);
@@ -163,10 +212,12 @@ void Connection::RenewToken() {
   if (token.ok()) token_ = *token;
 }
 
-Context::Context(Connection& connection, CancelScope* inner) : scopes_{&connection.scope()} {
+Context::Context(Connection& connection, std::vector<CancelScope*> inner)
+    : scopes_(std::move(inner)) {
   if (const std::string token = connection.token(); !token.empty())
     context_.AddMetadata("authorization", "Bearer " + token);
-  if (inner != nullptr) scopes_.push_back(inner);
+  std::erase(scopes_, nullptr);
+  scopes_.push_back(&connection.scope());
   for (CancelScope* scope : scopes_) {
     absl::MutexLock lock(scope->mutex_);
     scope->contexts_.insert(&context_);
@@ -209,8 +260,8 @@ absl::Status Retries::AfterFailure(const absl::Status& status, Time started) {
     pause_ = kFirstPause;
   }
   // BUSY is not an outage, so it never times out: the upload waits for room in the client, as it
-  // would otherwise have waited on the server.
-  if (ReasonOf(status) == Reason::kBusy) {
+  // would otherwise have waited on the server. After NO_SESSION, the retry uses the stream.
+  if (ReasonOf(status) == Reason::kBusy || ReasonOf(status) == Reason::kNoSession) {
     failing_since_ = now;
   } else if (now - *failing_since_ >= timeout) {
     if (ReasonOf(status)) return status;

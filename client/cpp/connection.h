@@ -18,6 +18,8 @@
 
 namespace gradwire::internal {
 
+class SharedMemory;
+
 // A set of calls that can be cancelled together, from any thread. Cancellation is permanent, so it
 // also applies to calls that start later.
 class CancelScope {
@@ -42,8 +44,16 @@ class Connection {
   // Connects, and makes one small call to check that the server answers and accepts the token.
   static absl::StatusOr<std::shared_ptr<Connection>> Open(std::string_view address,
                                                           ClientOptions options);
+  // Checks the options, and makes a connection without waiting for the server.
+  static absl::StatusOr<std::shared_ptr<Connection>> Create(std::string_view address,
+                                                            ClientOptions options);
   Connection(std::string address, ClientOptions options,
-             const std::shared_ptr<grpc::Channel>& channel);
+             std::shared_ptr<grpc::ChannelCredentials> credentials, uint32_t stripes);
+  ~Connection();
+
+  // Waits up to `timeout` for the server, and makes one small call to it. Returns the call's
+  // status.
+  absl::Status Probe(Seconds timeout);
 
   const std::string& address() const { return address_; }
   const ClientOptions& options() const { return options_; }
@@ -51,6 +61,12 @@ class Connection {
   v1::Reduce::Stub& reduce() { return reduce_; }
   v1::Data::Stub& data() { return data_; }
   v1::Admin::Stub& admin() { return admin_; }
+  // Returns the connection's own channel for 0, and otherwise that of the stripe with this number.
+  std::shared_ptr<grpc::Channel> channel(uint32_t stripe);
+  // The number of stripes that a large transfer asks for. It may be 0.
+  uint32_t stripes() const { return stripes_; }
+  // Returns null if shared memory is turned off.
+  SharedMemory* shared_memory() { return shared_memory_.get(); }
   // Returns the scope that contains every call on this connection. Client::Close cancels it.
   CancelScope& scope() { return scope_; }
   // Returns the buffer pool, after freeing the spare buffers that have not been used recently.
@@ -81,23 +97,29 @@ class Connection {
 
   const std::string address_;
   const ClientOptions options_;
+  const std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  const uint32_t stripes_;
   const uint64_t client_;
   mutable absl::Mutex mutex_;
   uint64_t sequence_ ABSL_GUARDED_BY(mutex_) = 0;
   std::string token_ ABSL_GUARDED_BY(mutex_);
-  v1::Weights::Stub weights_;
-  v1::Reduce::Stub reduce_;
-  v1::Data::Stub data_;
-  v1::Admin::Stub admin_;
+  // Each channel is made when it is first needed.
+  std::vector<std::shared_ptr<grpc::Channel>> channels_ ABSL_GUARDED_BY(mutex_){stripes_ + 1};
+  v1::Weights::Stub weights_{channel(0)};
+  v1::Reduce::Stub reduce_{channel(0)};
+  v1::Data::Stub data_{channel(0)};
+  v1::Admin::Stub admin_{channel(0)};
   BufferPool pool_;
   CancelScope scope_;
+  std::unique_ptr<SharedMemory> shared_memory_;
 };
 
 // The gRPC context for one attempt at a call. It carries the token. The call is cancelled when the
-// connection's scope or `inner` is cancelled, or when the Context is destroyed.
+// connection's scope or one of the `inner` scopes is cancelled, or when the Context is destroyed.
 class Context {
  public:
-  explicit Context(Connection& connection, CancelScope* inner = nullptr);
+  // A null scope is ignored.
+  explicit Context(Connection& connection, std::vector<CancelScope*> inner = {});
   ~Context();
 
   grpc::ClientContext* get() { return &context_; }

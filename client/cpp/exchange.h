@@ -30,34 +30,25 @@ inline v1::Contributor NewContributor(Connection& connection, double weight,
 template <typename Request, typename Response>
 class ExchangeStream {
  public:
-  using Stream = grpc::ClientReaderWriter<Request, Response>;
-  using Method = std::unique_ptr<Stream> (v1::Reduce::Stub::*)(grpc::ClientContext*);
-
-  ExchangeStream(Connection& connection, CancelScope& scope, Method method)
+  ExchangeStream(Connection& connection, CancelScope& scope, std::string_view method)
       : connection_(connection), scope_(scope), method_(method) {}
-  ~ExchangeStream() {
-    if (stream_) Abandon(absl::OkStatus()).IgnoreError();
-  }
 
   // Half-closes the stream, which tells the server that the last reply arrived in full and that no
   // further exchange follows.
   void EndSending() {
-    if (stream_) stream_->WritesDone();
+    if (call_) call_->EndSending();
   }
 
   // Runs one exchange, with no retries: sends `header` and this shard's part of `outgoing`, and
   // passes the reply's chunks to `incoming`. Returns the last response, which holds the result.
   // With overlap, a second thread sends while this one receives.
-  absl::StatusOr<Response> Run(const Request& header, Outgoing& outgoing, uint32_t shard,
+  absl::StatusOr<Response> Run(Request header, Outgoing& outgoing, uint32_t shard,
                                Incoming& incoming) {
-    if (!stream_) {
-      context_ = std::make_unique<Context>(connection_, &scope_);
-      stream_ = (connection_.reduce().*method_)(context_->get());
-    }
+    Call& call = call_ ? *call_ : call_.emplace(connection_, method_, &scope_);
     absl::Status sent;
     const auto send = [&] {
-      sent = outgoing.WriteTo(*stream_, header, connection_.pool(), shard);
-      if (!sent.ok()) context_->get()->TryCancel();
+      sent = outgoing.WriteTo(call, header, connection_.pool(), shard);
+      if (!sent.ok()) call.Cancel();
     };
     std::jthread sender;
     if (outgoing.overlaps()) {
@@ -66,46 +57,35 @@ class ExchangeStream {
       send();
     }
     absl::Status received;
-    for (Response response; received.ok() && stream_->Read(&response);) {
+    for (Response response; received.ok() && call.Read(response); response.Clear()) {
       if constexpr (std::is_same_v<Response, v1::StepResponse>) {
         if (response.version_number() > 0) incoming.set_version(response.version_number());
       }
-      if (response.has_chunk()) received = incoming.Add(response.chunk());
+      if (response.has_chunk()) {
+        received = incoming.Add(response.chunk());
+        response.mutable_chunk()->Clear();
+      }
       if (received.ok() && response.has_result()) return response;
     }
-    if (!received.ok()) context_->get()->TryCancel();
+    if (!received.ok()) call.Cancel();
     sender = {};
-    if (!sent.ok() || !received.ok()) return Abandon(sent.ok() ? received : sent);
-    const absl::Status status = context_->Translate(stream_->Finish());
-    Reset();
-    return status.ok() ? absl::UnavailableError("the server ended the call early") : status;
+    sent.Update(received);
+    sent.Update(call.Finish());
+    call_.reset();
+    return sent.ok() ? absl::UnavailableError("the server ended the call early") : sent;
   }
 
  private:
-  absl::Status Abandon(const absl::Status& why) {
-    context_->Abandon(*stream_, why).IgnoreError();
-    Reset();
-    return why;
-  }
-
-  void Reset() {
-    stream_.reset();
-    context_.reset();
-  }
-
   Connection& connection_;
   CancelScope& scope_;
-  const Method method_;
-  std::unique_ptr<Context> context_;
-  std::unique_ptr<Stream> stream_;
+  const std::string_view method_;
+  std::optional<Call> call_;
 };
 
 // Runs an exchange on all shards in parallel, with one ExchangeStream each. Not thread-safe.
 template <typename Request, typename Response>
 class Exchanges {
  public:
-  using Method = ExchangeStream<Request, Response>::Method;
-
   // One shard's reply: its last response, which holds the result, and the tensors that it sent.
   struct Answer {
     Response last;
@@ -117,7 +97,8 @@ class Exchanges {
     }
   };
 
-  Exchanges(const Shards& shards, Method method) : shards_(shards), method_(method) {}
+  // `method` is "Reduce/Step" or "Reduce/AllReduce".
+  Exchanges(const Shards& shards, std::string_view method) : shards_(shards), method_(method) {}
 
   void EndSending() {
     for (auto& stream : streams_) stream.EndSending();
@@ -155,7 +136,7 @@ class Exchanges {
 
  private:
   const Shards& shards_;
-  const Method method_;
+  const std::string_view method_;
   std::unique_ptr<CancelScope> scope_;
   std::deque<ExchangeStream<Request, Response>> streams_;
 };

@@ -67,7 +67,7 @@ class Membership::State {
     // worker's other calls give up after the retry timeout.
     do {
       status = retries.Run([&] {
-        internal::Context context(*connection_, &scope_);
+        internal::Context context(*connection_, {&scope_});
         request_.set_training(training_);
         GW_RETURN_IF_ERROR(
             ReadAll(context, connection_->reduce().Join(context.get(), request_), on_message));

@@ -111,7 +111,7 @@ struct Optimizer::State {
   // because with overlap each slice of the reply must wait for everything uploaded before it.
   std::vector<size_t> ranks = std::vector<size_t>(weights.layout.size());
   internal::Residuals residuals;
-  internal::Exchanges<v1::StepRequest, v1::StepResponse> call{*shards, &v1::Reduce::Stub::Step};
+  internal::Exchanges<v1::StepRequest, v1::StepResponse> call{*shards, "Reduce/Step"};
 };
 
 absl::Status Optimizer::State::AddContribution(std::span<const TensorView> gradients,

@@ -1,9 +1,9 @@
 #include "client/cpp/outgoing.h"
 
+#include "client/cpp/transport/bundle_sender.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "common/wire/chunks.h"
 #include "gradwire/error.h"
 
 namespace gradwire::internal {
@@ -101,32 +101,22 @@ BundleWriter& Outgoing::Rewind(ShardUpload& upload, const BufferPool& pool) {
       options_.overlap ? OverlapChunkBytes(options_.compression) : kChunkBytes);
 }
 
-absl::Status Outgoing::ForEachChunk(uint32_t shard, const BufferPool& pool, v1::TensorChunk& chunk,
-                                    absl::FunctionRef<bool()> write) {
+absl::Status Outgoing::WriteTo(Call& call, Message& request, const BufferPool& pool,
+                               uint32_t shard) {
   ShardUpload& upload = uploads_[shard];
-  const Layout& layout = upload.layout;
   BundleWriter& writer = Rewind(upload, pool);
-  size_t specs_sent = 0;
-  size_t chunks_sent = 0;
-  uint64_t bytes_sent = 0;
-  do {
-    chunk.Clear();
-    wire::SpecPacker packer(chunk);
-    while (specs_sent < layout.size() &&
-           packer.Add(layout[specs_sent].spec, layout[specs_sent].encoding)) {
-      ++specs_sent;
-    }
-    if (specs_sent < layout.size()) continue;
-    if (chunks_sent < upload.made.size()) {
-      chunk.set_data(upload.made[chunks_sent]);
+  BundleSender sender(call, request, upload.layout, options_.overlap);
+  for (size_t chunk = 0; !sender.done(); ++chunk) {
+    absl::Cord data;
+    if (chunk < upload.made.size()) {
+      data = upload.made[chunk];
     } else if (!writer.done()) {
-      GW_ASSIGN_OR_RETURN(const absl::Cord data, writer.Next());
-      chunk.set_data(data);
+      GW_ASSIGN_OR_RETURN(data, writer.Next());
       if (!borrowed_.empty()) upload.made.push_back(data);
     }
-    chunk.set_last(++chunks_sent >= upload.made.size() && writer.done());
-    progress_.Report(shard, bytes_sent += chunk.data().size(), layout.wire_bytes());
-  } while (write() && !chunk.last());
+    progress_.Report(shard, sender.bytes_sent() + data.size(), upload.layout.wire_bytes());
+    if (!sender.Write(std::move(data))) break;
+  }
   return absl::OkStatus();
 }
 

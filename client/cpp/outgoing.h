@@ -7,16 +7,15 @@
 #include <span>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/synchronization/notification.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/merge_shards.h"
 #include "client/cpp/residuals.h"
+#include "client/cpp/transport/call.h"
 #include "common/base/status_macros.h"
 #include "common/tensor/bundle_writer.h"
 #include "gradwire/client.h"
-#include "gradwire/v1/tensor.pb.h"
 
 namespace gradwire::internal {
 
@@ -54,38 +53,27 @@ class Outgoing {
   // Adds a tensor that is sent in full to every shard.
   absl::Status AddUncut(const TensorView& tensor);
 
-  // Writes all of a shard's chunks to `stream`. The header in `request` is sent with the first
-  // chunk only. A broken stream is not reported here: the caller gets the cause from Finish().
-  template <typename Stream, typename Request>
-  absl::Status WriteTo(Stream& stream, Request request, const BufferPool& pool,
-                       uint32_t shard = 0) {
-    return ForEachChunk(shard, pool, *request.mutable_chunk(), [&] {
-      const bool open = stream.Write(request);
-      request.clear_header();
-      if constexpr (requires { request.clear_priorities(); }) request.clear_priorities();
-      return open;
-    });
-  }
+  // Writes all of a shard's chunks to `call`. The fields of `request` are sent with the first chunk
+  // only. A broken call is not reported here: the caller gets the cause from Finish().
+  absl::Status WriteTo(Call& call, Message& request, const BufferPool& pool, uint32_t shard);
 
   // Runs a complete client-streaming call to one shard, with retries unless `retry` is false. For
-  // each attempt, `begin(stream)` returns the request that will carry the first chunk, and may
-  // write other requests before it.
-  template <typename Stub, typename Request, typename Response, typename Begin>
-  absl::StatusOr<Response> SendTo(
-      Connection& connection, Stub& stub,
-      std::unique_ptr<grpc::ClientWriter<Request>> (Stub::*method)(grpc::ClientContext*, Response*),
-      uint32_t shard, const Begin& begin, bool retry = true) {
+  // each attempt, `begin(call)` returns the request that will carry the first chunk, and may write
+  // other requests before it.
+  template <typename Response, typename Begin>
+  absl::StatusOr<Response> SendTo(Connection& connection, std::string_view method, uint32_t shard,
+                                  const Begin& begin, bool retry = true) {
     bool is_retry = false;
     const auto attempt = [&]() -> absl::StatusOr<Response> {
-      Context context(connection);
-      Response response;
-      const auto stream = (stub.*method)(context.get(), &response);
-      Request request = begin(*stream);
+      Call call(connection, method);
+      auto request = begin(call);
       if (std::exchange(is_retry, true)) MarkAsRetry(request);
-      const absl::Status sent = WriteTo(*stream, std::move(request), connection.pool(), shard);
-      if (!sent.ok()) return context.Abandon(*stream, sent);
-      stream->WritesDone();
-      GW_RETURN_IF_ERROR(context.Translate(stream->Finish()));
+      const absl::Status sent = WriteTo(call, request, connection.pool(), shard);
+      if (!sent.ok()) return call.Abandon(sent);
+      call.EndSending();
+      Response response;
+      call.Read(response);
+      GW_RETURN_IF_ERROR(call.Finish());
       return response;
     };
     return retry ? Retries(connection).Run(attempt) : attempt();
@@ -107,9 +95,6 @@ class Outgoing {
   // Returns the writer for a new attempt. It starts from the beginning, except with error feedback,
   // where the existing writer continues after the chunks in `upload.made`.
   BundleWriter& Rewind(ShardUpload& upload, const BufferPool& pool);
-  // Fills `chunk` with each of the shard's chunks and calls `write`, until that returns false.
-  absl::Status ForEachChunk(uint32_t shard, const BufferPool& pool, v1::TensorChunk& chunk,
-                            absl::FunctionRef<bool()> write);
 
   const Options options_;
   MergedProgress progress_;

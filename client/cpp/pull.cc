@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/cpp/incoming.h"
+#include "client/cpp/transport/call.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/wire/chunks.h"
@@ -21,14 +22,13 @@ constexpr Seconds kPatienceWithLag{0.5};
 class Reader {
  public:
   Reader(Connection& connection, CancelScope& scope, const v1::PullRequest& request)
-      : context_(connection, &scope), stream_(connection.weights().Pull(context_.get(), request)) {}
-  ~Reader() {
-    if (stream_) context_.Abandon(*stream_, absl::OkStatus()).IgnoreError();
+      : call_(connection, "Weights/Pull", &scope) {
+    call_.Write(request, /*last=*/true);
   }
 
   absl::StatusOr<ModelInfo> ReadModel() {
-    if (stream_->Read(&response_)) return wire::FromProto(response_.model());
-    GW_RETURN_IF_ERROR(Finish());
+    if (call_.Read(response_)) return wire::FromProto(response_.model());
+    GW_RETURN_IF_ERROR(call_.Finish());
     return absl::UnavailableError("the server ended the call early");
   }
 
@@ -37,15 +37,13 @@ class Reader {
   absl::Status ReadTensors(Incoming& incoming) {
     do {
       GW_RETURN_IF_ERROR(incoming.Add(response_.chunk()));
-    } while (stream_->Read(&response_));
-    return Finish();
+      response_.mutable_chunk()->Clear();
+    } while (call_.Read(response_));
+    return call_.Finish();
   }
 
  private:
-  absl::Status Finish() { return context_.Translate(std::exchange(stream_, nullptr)->Finish()); }
-
-  Context context_;
-  std::unique_ptr<grpc::ClientReader<v1::PullResponse>> stream_;
+  Call call_;
   v1::PullResponse response_;
 };
 

@@ -2,6 +2,7 @@
 
 #include "client/cpp/incoming.h"
 #include "client/cpp/table_calls.h"
+#include "client/cpp/transport/call.h"
 #include "common/base/limits.h"
 #include "common/base/status_macros.h"
 #include "common/wire/messages.h"
@@ -15,7 +16,7 @@ struct Loan::State {
   // Reads all the items of the drain. The stream stays open afterwards, for the acknowledgements.
   absl::Status ReadItems() {
     std::optional<internal::Incoming> incoming;
-    for (v1::DrainResponse response; stream->Read(&response);) {
+    for (v1::DrainResponse response; call.Read(response); response.Clear()) {
       if (response.end()) return absl::OkStatus();
       if (response.has_item()) {
         owed.insert(items.emplace_back(Item{wire::FromProto(response.item())}).id);
@@ -23,7 +24,7 @@ struct Loan::State {
       }
       if (!incoming) continue;
       if (absl::Status status = incoming->Add(response.chunk()); !status.ok()) {
-        context.get()->TryCancel();
+        call.Cancel();
         return status;
       }
       if (incoming->complete()) items.back().tensors = incoming->TakeTensors();
@@ -33,17 +34,14 @@ struct Loan::State {
   }
 
   absl::Status Close() {
-    if (!stream) return ending;
-    stream->WritesDone();
-    ending = context.Translate(stream->Finish());
-    stream.reset();
-    return ending;
+    if (!std::exchange(open, false)) return ending;
+    call.EndSending();
+    return ending = call.Finish();
   }
 
   std::shared_ptr<internal::Connection> connection;
-  internal::Context context{*connection};
-  std::unique_ptr<grpc::ClientReaderWriter<v1::DrainRequest, v1::DrainResponse>> stream =
-      connection->data().Drain(context.get());
+  internal::Call call{*connection, "Data/Drain"};
+  bool open = true;
   std::vector<Item> items;
   // The ids of the items that have been neither acknowledged nor released.
   absl::flat_hash_set<uint64_t> owed;
@@ -66,16 +64,16 @@ absl::Status Loan::Release(std::span<const uint64_t> ids) {
 
 absl::Status Loan::Settle(std::span<const uint64_t> ids, bool acknowledge) {
   State& state = *state_;
-  if (!state.stream && !state.owed.empty()) {
+  if (!state.open && !state.owed.empty()) {
     GW_RETURN_IF_ERROR(state.ending);
     return Error(Reason::kInvalidRequest, "these items were given back: acknowledge before Close");
   }
   v1::DrainRequest request;
-  for (size_t i = 0; i < ids.size() && state.stream; ++i) {
+  for (size_t i = 0; i < ids.size() && state.open; ++i) {
     state.owed.erase(ids[i]);
     (acknowledge ? request.mutable_acknowledge() : request.mutable_release())->Add(ids[i]);
     if (i + 1 < ids.size() && (i + 1) % kNumbersPerMessage != 0) continue;
-    if (!state.stream->Write(request)) return Close();
+    if (!state.call.Write(request)) return Close();
     request.Clear();
   }
   return state.owed.empty() ? Close() : absl::OkStatus();
@@ -112,7 +110,7 @@ absl::StatusOr<Loan> Queue::Drain(const DrainOptions& options) const {
   return internal::Retries(*connection_).Run([&]() -> absl::StatusOr<Loan> {
     *header.mutable_wait() = wait.Left();
     std::unique_ptr<Loan::State> state(new Loan::State{connection_});
-    state->stream->Write(request);
+    state->call.Write(request);
     GW_RETURN_IF_ERROR(state->ReadItems());
     return Loan(std::move(state));
   });

@@ -2,6 +2,7 @@
 
 #include "client/cpp/incoming.h"
 #include "client/cpp/table_calls.h"
+#include "client/cpp/transport/call.h"
 #include "common/base/limits.h"
 #include "common/base/status_macros.h"
 #include "common/wire/chunks.h"
@@ -35,16 +36,14 @@ absl::StatusOr<Batch> Replay::Sample(uint32_t batch_size, const SampleOptions& o
     *request.mutable_wait() = wait.Left();
     Batch batch;
     internal::Incoming incoming(connection_->pool());
-    const auto on_message = [&](const v1::SampleResponse& response) -> absl::StatusOr<bool> {
+    const auto on_message = [&](const v1::SampleResponse& response) {
       batch.ids.insert(batch.ids.end(), response.ids().begin(), response.ids().end());
       batch.weights.insert(batch.weights.end(), response.weights().begin(),
                            response.weights().end());
-      GW_RETURN_IF_ERROR(incoming.Add(response.chunk()));
-      return true;
+      return incoming.Add(response.chunk());
     };
-    internal::Context context(*connection_, scope);
-    GW_RETURN_IF_ERROR(
-        ReadAll(context, connection_->data().Sample(context.get(), request), on_message));
+    internal::Call call(*connection_, "Data/Sample", scope);
+    GW_RETURN_IF_ERROR(call.ReadAll<v1::SampleResponse>(request, on_message));
     batch.tensors = incoming.TakeTensors();
     return batch;
   });

@@ -3,6 +3,7 @@
 #include "client/cpp/incoming.h"
 #include "client/cpp/outgoing.h"
 #include "client/cpp/pull.h"
+#include "client/cpp/transport/call.h"
 #include "common/base/text.h"
 #include "common/wire/messages.h"
 
@@ -15,22 +16,16 @@ class Gathered {
   explicit Gathered(const Shards& shards) : shards_(shards), parts_(shards.size()) {}
 
   // Downloads one shard's parts, with retries, and returns the call's first response.
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Read(uint32_t shard, const Request& request,
-                                std::unique_ptr<grpc::ClientReader<Response>> (
-                                    v1::Reduce::Stub::*method)(grpc::ClientContext*,
-                                                               const Request&)) {
+  template <typename Response>
+  absl::StatusOr<Response> Read(uint32_t shard, std::string_view method, const Message& request) {
     return Retries(shards_[shard]).Run([&]() -> absl::StatusOr<Response> {
       parts_[shard] = std::make_unique<Incoming>(destination_, Shard{shard, shards_.size()});
       std::optional<Response> first;
-      const auto on_message = [&](const Response& response) -> absl::StatusOr<bool> {
-        if (!first) first = response;
-        GW_RETURN_IF_ERROR(parts_[shard]->Add(response.chunk()));
-        return true;
+      const auto on_message = [&](const Response& response) {
+        if (!first) first.emplace(response).clear_chunk();
+        return parts_[shard]->Add(response.chunk());
       };
-      Context context(shards_[shard]);
-      GW_RETURN_IF_ERROR(
-          ReadAll(context, (shards_[shard].reduce().*method)(context.get(), request), on_message));
+      GW_RETURN_IF_ERROR(Call(shards_[shard], method).ReadAll<Response>(request, on_message));
       return first.value_or(Response());
     });
   }
@@ -76,8 +71,9 @@ absl::StatusOr<Snapshot> GetState(const Shards& shards, std::string_view model,
         v1::GetOptimizerStateRequest request;
         request.set_model(shards.NameOnShard(shard, model));
         if (have) *request.mutable_have() = wire::ToProto(shards.VersionOn(shard, *have));
-        GW_ASSIGN_OR_RETURN(const v1::GetOptimizerStateResponse first,
-                            state.Read(shard, request, &v1::Reduce::Stub::GetOptimizerState));
+        GW_ASSIGN_OR_RETURN(
+            const v1::GetOptimizerStateResponse first,
+            state.Read<v1::GetOptimizerStateResponse>(shard, "Reduce/GetOptimizerState", request));
         return wire::FromProto(first.model());
       }));
   GW_ASSIGN_OR_RETURN(std::vector<Tensor> tensors, state.Take("their optimizer state"));
@@ -93,7 +89,7 @@ absl::StatusOr<std::vector<Tensor>> GetWrites(const Shards& shards, std::string_
     request.set_worker(shards.first().options().worker);
     *request.mutable_base() = wire::ToProto(shards.VersionOn(shard, base));
     *request.mutable_wait() = wire::ToProto(wait);
-    return writes.Read(shard, request, &v1::Reduce::Stub::GetWrites).status();
+    return writes.Read<v1::GetWritesResponse>(shard, "Reduce/GetWrites", request).status();
   }));
   // If the shards sent different tensors, the round closed in the meantime. The caller's step will
   // be stale anyway, so no writes are returned.
@@ -117,9 +113,9 @@ absl::StatusOr<Restored> Restore(const Shards& shards, std::string_view model,
     *restore.mutable_attempt() = attempt;
     if (shard > 0) restore.clear_phase();
     if (shards.several()) (*restore.mutable_metadata())[kPushKey] = restore.request_id();
-    return outgoing.SendTo(
-        shards[shard], shards[shard].reduce(), &v1::Reduce::Stub::SetOptimizerState, shard,
-        [&](auto& /*stream*/) { return request; }, order.retry);
+    return outgoing.SendTo<v1::SetOptimizerStateResponse>(
+        shards[shard], "Reduce/SetOptimizerState", shard, [&](Call& /*call*/) { return request; },
+        order.retry);
   };
   const absl::StatusOr<v1::SetOptimizerStateResponse> first = send(0);
   if (!first.ok()) return shards.From(0, first.status());

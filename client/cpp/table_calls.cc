@@ -33,7 +33,7 @@ absl::StatusOr<PutResult> Put(Connection& connection, v1::PutHeader header,
   connection.Identify(header, header.request_id());
   const Countdown countdown(wait);
 
-  const auto begin = [&](grpc::ClientWriter<v1::PutRequest>& stream) {
+  const auto begin = [&](Call& call) {
     v1::PutRequest request;
     *request.mutable_header() = header;
     *request.mutable_header()->mutable_wait() = countdown.Left();
@@ -42,7 +42,7 @@ absl::StatusOr<PutResult> Put(Connection& connection, v1::PutHeader header,
     MarkAsRetry(header);
     for (size_t first = 0; first < priorities.size(); first += kNumbersPerMessage) {
       if (first > 0) {
-        stream.Write(request);
+        call.Write(request);
         request.Clear();
       }
       const auto page =
@@ -51,9 +51,8 @@ absl::StatusOr<PutResult> Put(Connection& connection, v1::PutHeader header,
     }
     return request;
   };
-  GW_ASSIGN_OR_RETURN(
-      const v1::PutResponse response,
-      outgoing.SendTo(connection, connection.data(), &v1::Data::Stub::Put, 0, begin));
+  GW_ASSIGN_OR_RETURN(const v1::PutResponse response,
+                      outgoing.SendTo<v1::PutResponse>(connection, "Data/Put", 0, begin));
   return PutResult{response.first_id(), wire::FromProto(response.table())};
 }
 

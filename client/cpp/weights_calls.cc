@@ -132,8 +132,8 @@ absl::StatusOr<PushResult> Client::Push(std::string_view model, std::span<const 
     (*request.mutable_header() = header).set_model(shards.NameOnShard(shard, model));
     GW_ASSIGN_OR_RETURN(
         const v1::PushResponse response,
-        outgoing.SendTo(shards[shard], shards[shard].weights(), &v1::Weights::Stub::Push, shard,
-                        [&](auto& /*stream*/) { return request; }));
+        outgoing.SendTo<v1::PushResponse>(shards[shard], "Weights/Push", shard,
+                                          [&](internal::Call& /*call*/) { return request; }));
     return PushResult{response.accepted(), wire::FromProto(response.model())};
   };
   if (!shards.several()) return push_on(0);

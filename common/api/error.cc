@@ -54,6 +54,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {Reason::kShardsDiffer, "SHARDS_DIFFER", Code::kAborted},
     {Reason::kTooOld, "TOO_OLD", Code::kFailedPrecondition},
     {Reason::kBusy, "BUSY", Code::kUnavailable},
+    {Reason::kNoSession, "NO_SESSION", Code::kUnavailable},
     {Reason::kInternal, "INTERNAL", Code::kInternal},
 });
 

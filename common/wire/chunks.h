@@ -11,7 +11,7 @@ namespace gradwire::wire {
 // Whether `chunk` ends the list of specs. All specs must come before or with the first byte of
 // data.
 inline bool EndsSpecs(const v1::TensorChunk& chunk) {
-  return chunk.last() || !chunk.data().empty();
+  return chunk.last() || !chunk.data().empty() || chunk.has_shared() || chunk.stripe() != 0;
 }
 
 // Returns the value with which a request asks for `encoding`. INT8 is requested as

@@ -1,8 +1,10 @@
 #include "common/wire/transport.h"
 
 #include <openssl/crypto.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "common/base/limits.h"
 #include "grpc/impl/channel_arg_names.h"
@@ -28,6 +30,12 @@ std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive,
       {GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1},
       {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
   };
+}
+
+std::string RandomKey() {
+  std::string key(16, 0);
+  if (getentropy(key.data(), key.size()) != 0) std::abort();
+  return key;
 }
 
 void DisableOpenSslCleanup() { OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr); }

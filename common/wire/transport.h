@@ -2,12 +2,29 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <utility>
 #include <vector>
 
+#include "common/base/limits.h"
 #include "gradwire/model.h"
 
 namespace gradwire::wire {
+
+// The request headers with which a client offers shared memory and stripes. See transport.proto.
+inline constexpr const char* kSessionHeader = "gradwire-session";
+inline constexpr const char* kStripesHeader = "gradwire-stripes";
+inline constexpr uint32_t kMaxStripes = 16;
+
+// A smaller bundle travels in its call's messages, which costs less than arranging anything else.
+inline constexpr uint64_t kSmallestShared = 512 * kKiB;
+inline constexpr uint64_t kSmallestStriped = 16 * kMiB;
+// The most bytes that one message announces when they need no room in between: they are read where
+// they lie, or written straight into staging. Each message costs about as much as copying 256 KiB.
+inline constexpr uint64_t kSharedChunkBytes = 8 * kMiB;
+
+// Returns 16 bytes that nobody can guess.
+std::string RandomKey();
 
 // Returns channel arguments that are tuned for throughput and that detect a dead peer. The peer is
 // pinged every `keepalive`, and has the same time again to answer. `stream_window` is the number of

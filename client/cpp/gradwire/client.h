@@ -76,6 +76,9 @@ struct ClientOptions {
   // A file that holds the token, as an alternative to `token`. It is read again when the server
   // rejects the token. If empty, and no token is given either, $GRADWIRE_CLIENT_TOKEN_FILE is used.
   std::string token_file;
+  // If true, and the server is on this host, large tensors move through shared memory instead of
+  // the connection. Setting $GRADWIRE_SHARED_MEMORY to 0 also turns that off.
+  bool shared_memory = true;
 };
 
 // Options for Client::Push and Client::PushOrLoad.

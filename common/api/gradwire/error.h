@@ -50,6 +50,7 @@ enum class Reason : uint8_t {
   kShardsDiffer,
   kTooOld,
   kBusy,
+  kNoSession,
   kInternal,  // Must stay last. Only the names of the reasons are stable, not their numbers.
 };
 

@@ -93,15 +93,41 @@ class TensorSpec(_message.Message):
     part: TensorPart
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., alias_of: _Optional[str] = ..., is_buffer: _Optional[bool] = ..., part: _Optional[_Union[TensorPart, _Mapping]] = ...) -> None: ...
 
+class Extent(_message.Message):
+    __slots__ = ("region", "offset", "size")
+    REGION_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    region: int
+    offset: int
+    size: int
+    def __init__(self, region: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class SharedData(_message.Message):
+    __slots__ = ("id", "extents", "peak")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    EXTENTS_FIELD_NUMBER: _ClassVar[int]
+    PEAK_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    extents: _containers.RepeatedCompositeFieldContainer[Extent]
+    peak: float
+    def __init__(self, id: _Optional[int] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., peak: _Optional[float] = ...) -> None: ...
+
 class TensorChunk(_message.Message):
-    __slots__ = ("tensors", "data", "last")
+    __slots__ = ("tensors", "data", "last", "shared", "stripe", "stripe_key")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    STRIPE_FIELD_NUMBER: _ClassVar[int]
+    STRIPE_KEY_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     data: bytes
     last: bool
-    def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., data: _Optional[bytes] = ..., last: _Optional[bool] = ...) -> None: ...
+    shared: SharedData
+    stripe: int
+    stripe_key: bytes
+    def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., data: _Optional[bytes] = ..., last: _Optional[bool] = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., stripe: _Optional[int] = ..., stripe_key: _Optional[bytes] = ...) -> None: ...
 
 class Version(_message.Message):
     __slots__ = ("number", "epoch")
