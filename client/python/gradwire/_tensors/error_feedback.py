@@ -82,7 +82,7 @@ class _FedBack(Encoded):
         # An attempt that has failed may still be encoding, on one of gRPC's threads.
         self._lock = threading.Lock()
 
-    def encoded(self) -> Iterator[memoryview]:
+    def encoded(self, encoding: int) -> Iterator[memoryview]:
         for index in itertools.count():
             with self._lock:
                 if index == len(self._made):

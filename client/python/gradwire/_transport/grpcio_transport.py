@@ -18,7 +18,16 @@ from google.protobuf.message import Message
 
 from gradwire._transport import codec, framing, process
 from gradwire._transport.dtypes import size_in_bytes
-from gradwire._transport.interface import Encoded, Meter, Placement, Response, Spec, Target, Upload
+from gradwire._transport.interface import (
+    Decoding,
+    Encoded,
+    Meter,
+    Placement,
+    Response,
+    Spec,
+    Target,
+    Upload,
+)
 from gradwire._transport.interrupts import DeferSignals
 from gradwire.errors import Error, UnavailableError
 from gradwire.v1 import tensor_pb2
@@ -168,10 +177,10 @@ def _frames(upload: Upload) -> Iterator[framing.Frame]:
         for tensor, spec, encoding in zip(tensors, specs, encodings, strict=True):
             if spec.alias_of or 0 in spec.shape:
                 continue
-            if not encoding:
+            if isinstance(tensor, Encoded):
+                yield from tensor.encoded(encoding)
+            elif not encoding:
                 yield tensor.read()
-            elif isinstance(tensor, Encoded):
-                yield from tensor.encoded()
             else:
                 yield from codec.encode(spec, encoding, tensor.read())
 
@@ -223,6 +232,10 @@ class _Inbox:
                 continue
             if target is None:
                 self._take(_wire_size(spec, encoding))
+                continue
+            if isinstance(target, Decoding):
+                for memory in target.buffers(encoding):
+                    self._copy_to(memory)
                 continue
             memory = target.open()
             if encoding:

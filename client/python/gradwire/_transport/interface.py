@@ -60,11 +60,15 @@ class Divisible(Source, Protocol):
 
 
 class Encoded(abc.ABC):
-    """A source that encodes itself. When compressing, the transport calls `encoded`, not `read`."""
+    """A source that makes its own wire bytes. The transport calls `encoded`, and never `read`."""
 
     @abc.abstractmethod
-    def encoded(self) -> Iterator[memoryview]:
-        """Yields the encoded bytes, in order."""
+    def encoded(self, encoding: int) -> Iterator[memoryview]:
+        """Yields the wire bytes in pieces of any size. Not called for aliases or empty tensors.
+
+        `encoding` is this tensor's own, and may be 0. The transport may keep a piece without
+        copying it, so the piece's memory must not change while any view of it is alive.
+        """
 
 
 class Target(Protocol):
@@ -81,6 +85,18 @@ class Target(Protocol):
 
     def part(self, first: int, stop: int) -> Target:
         """Returns a target for the elements [first, stop). Parts may be filled concurrently."""
+
+
+class Decoding(abc.ABC):
+    """A target that takes wire bytes. The transport calls `buffers`, and not `open` or `commit`."""
+
+    @abc.abstractmethod
+    def buffers(self, encoding: int) -> Iterator[memoryview]:
+        """Yields host buffers whose sizes add up to the wire bytes in `encoding`, which may be 0.
+
+        The transport fills each buffer before it asks for the next, and exhausts the iterator. Not
+        called for aliases or empty tensors.
+        """
 
 
 class Upload(NamedTuple):
