@@ -15,6 +15,8 @@
 #include "gradwire/v1/data.grpc.pb.h"
 #include "gradwire/v1/reduce.grpc.pb.h"
 #include "gradwire/v1/weights.grpc.pb.h"
+#include "grpcpp/channel.h"
+#include "grpcpp/security/credentials.h"
 
 namespace gradwire::internal {
 

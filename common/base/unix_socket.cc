@@ -21,7 +21,7 @@ Descriptor SocketAt(std::string_view name, int (*attach)(int, const sockaddr*, s
   const size_t size =
       offsetof(sockaddr_un, sun_path) + path.copy(address.sun_path, sizeof(address.sun_path));
   Descriptor made(socket(AF_UNIX, SOCK_SEQPACKET | kFlags, 0));
-  if (attach(made.get(), reinterpret_cast<sockaddr*>(&address), size) != 0) return Descriptor();
+  if (attach(made.get(), reinterpret_cast<sockaddr*>(&address), size) != 0) return {};
   return made;
 }
 
