@@ -17,22 +17,25 @@ namespace {
 // Smaller blocks are not pooled, because malloc reuses them well enough.
 constexpr size_t kSmallestPooled = 64 * kKiB;
 
-// Blocks start this far into a page, to avoid a slow case on AMD processors: a copy is 15 times
-// slower when its target is 1 to 31 bytes ahead of its source within a page. The kernel copies sent
-// data to just past the start of its own page, after the message's header, so a page-aligned source
-// would hit that case.
-constexpr size_t kPageOffset = 17 * 64;
+class PrivateBlock final : public BufferPool::Block {
+ public:
+  explicit PrivateBlock(size_t size)
+      : size_(size + BufferPool::kPageOffset),
+        start_(mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
+    if (start_ == MAP_FAILED) throw std::bad_alloc();
+    // Huge pages avoid most page faults and TLB misses. The kernel is free to ignore this advice.
+    if (size_ >= 2 * kMiB) madvise(start_, size_, MADV_HUGEPAGE);
+  }
+  ~PrivateBlock() override { munmap(start_, size_); }
 
-std::byte* Map(size_t size) {
-  size += kPageOffset;
-  void* block = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (block == MAP_FAILED) throw std::bad_alloc();
-  // Huge pages avoid most page faults and TLB misses. The kernel is free to ignore this advice.
-  if (size >= 2 * kMiB) madvise(block, size, MADV_HUGEPAGE);
-  return static_cast<std::byte*>(block) + kPageOffset;
-}
+  std::byte* data() const override {
+    return static_cast<std::byte*>(start_) + BufferPool::kPageOffset;
+  }
 
-void Unmap(std::byte* block, size_t size) { munmap(block - kPageOffset, size + kPageOffset); }
+ private:
+  const size_t size_;
+  void* const start_;
+};
 
 }  // namespace
 
@@ -41,40 +44,47 @@ class BufferPool::Blocks {
  public:
   using Time = std::chrono::steady_clock::time_point;
 
+  // Only blocks with the same size and owner can stand in for each other.
+  using Kind = std::pair<size_t, std::string>;
+
   explicit Blocks(uint64_t ceiling) : ceiling_(ceiling) {}
   ~Blocks() { DropSpareSince(Time::max()); }
 
-  std::byte* Take(size_t size) {
+  // Counts a block as used, and returns a spare one, or null if the caller must map a new one.
+  std::shared_ptr<Block> Take(const Kind& kind) {
     absl::MutexLock lock(mutex_);
-    std::byte* block = nullptr;
-    // Of the spare blocks of this size, the most recently freed is the likeliest to be in the
-    // cache.
-    if (const auto [first, last] = by_size_.equal_range(size); first != last) {
-      block = Remove(std::prev(last));
-    } else {
-      // Keeping up to twice the peak use leaves room for alternating phases that use different
-      // sizes.
-      const uint64_t most = std::min(ceiling_, 2 * std::max(peak_used_, used_ + size));
-      while (!by_age_.empty() && used_ + spare_ + size > most) DropOldest();
-      block = Map(size);
-    }
-    used_ += size;
+    used_ += kind.first;
     peak_used_ = std::max(peak_used_, used_);
-    return block;
+    // Of the spare blocks of this kind, the most recently freed is the likeliest to be in the
+    // cache.
+    if (const auto [first, last] = by_kind_.equal_range(kind); first != last) {
+      if (std::shared_ptr<Block> block = Remove(std::prev(last)->second); block->reusable())
+        return block;
+    }
+    // Keeping up to twice the peak use leaves room for alternating phases that use different sizes.
+    while (!by_age_.empty() && used_ + spare_ > std::min(ceiling_, 2 * peak_used_))
+      Remove(by_age_.begin());
+    return nullptr;
   }
 
-  void Give(std::byte* block, size_t size) {
+  // Ends the use of a block. `block` is null if it could not be mapped.
+  void Give(std::shared_ptr<Block> block, Kind kind) {
     absl::MutexLock lock(mutex_);
-    used_ -= size;
-    spare_ += size;
-    ASAN_POISON_MEMORY_REGION(block, size);
-    by_age_.push_back({block, size, std::chrono::steady_clock::now()});
-    by_size_.emplace(size, std::prev(by_age_.end()));
+    used_ -= kind.first;
+    if (!block || !block->reusable()) return;
+    spare_ += kind.first;
+    ASAN_POISON_MEMORY_REGION(block->data(), kind.first);
+    const auto entry = by_kind_.emplace(std::move(kind), by_age_.end());
+    entry->second =
+        by_age_.insert(by_age_.end(), {std::move(block), entry, std::chrono::steady_clock::now()});
   }
 
   void DropSpareSince(Time time) {
     absl::MutexLock lock(mutex_);
-    while (!by_age_.empty() && by_age_.front().since <= time) DropOldest();
+    for (auto next = by_age_.begin(); next != by_age_.end();) {
+      const auto spare = next++;
+      if (spare->since <= time || !spare->block->reusable()) Remove(spare);
+    }
     if (by_age_.empty()) peak_used_ = used_;
   }
 
@@ -84,32 +94,29 @@ class BufferPool::Blocks {
   }
 
  private:
+  struct Spare;
+  using ByKind = std::multimap<Kind, std::list<Spare>::iterator>;
   struct Spare {
-    std::byte* block;
-    size_t size;
+    std::shared_ptr<Block> block;
+    ByKind::iterator entry;
     Time since;
   };
-  using BySize = std::multimap<size_t, std::list<Spare>::iterator>;
 
-  std::byte* Remove(BySize::iterator entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    std::byte* block = entry->second->block;
-    ASAN_UNPOISON_MEMORY_REGION(block, entry->first);
-    spare_ -= entry->first;
-    by_age_.erase(entry->second);
-    by_size_.erase(entry);
+  std::shared_ptr<Block> Remove(std::list<Spare>::iterator spare)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    std::shared_ptr<Block> block = std::move(spare->block);
+    const size_t size = spare->entry->first.first;
+    ASAN_UNPOISON_MEMORY_REGION(block->data(), size);
+    spare_ -= size;
+    by_kind_.erase(spare->entry);
+    by_age_.erase(spare);
     return block;
-  }
-
-  void DropOldest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    // A multimap keeps equal keys in insertion order, so the oldest block is the first of its size.
-    const size_t size = by_age_.front().size;
-    Unmap(Remove(by_size_.lower_bound(size)), size);
   }
 
   const uint64_t ceiling_;
   absl::Mutex mutex_;
   std::list<Spare> by_age_ ABSL_GUARDED_BY(mutex_);
-  BySize by_size_ ABSL_GUARDED_BY(mutex_);
+  ByKind by_kind_ ABSL_GUARDED_BY(mutex_);
   uint64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t peak_used_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t spare_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -117,13 +124,30 @@ class BufferPool::Blocks {
 
 BufferPool::BufferPool(uint64_t ceiling) : blocks_(std::make_shared<Blocks>(ceiling)) {}
 
+BufferPool BufferPool::For(std::string owner, Mapper mapper) const {
+  BufferPool view = *this;
+  view.owner_ = std::move(owner);
+  view.mapper_ = std::move(mapper);
+  return view;
+}
+
 Buffer BufferPool::Allocate(size_t size) const {
   if (size < kSmallestPooled) {
     return {static_cast<std::byte*>(::operator new(size)),
             [](std::byte* block) { ::operator delete(block); }};
   }
-  return {blocks_->Take(size),
-          [blocks = blocks_, size](std::byte* block) { blocks->Give(block, size); }};
+  // The lease exists before the block does, so that a failure to map it is accounted for too.
+  struct Lease {
+    ~Lease() { blocks->Give(std::move(block), std::move(kind)); }
+
+    std::shared_ptr<Blocks> blocks;
+    Blocks::Kind kind;
+    std::shared_ptr<Block> block = blocks->Take(kind);
+  };
+  const auto lease = std::make_shared<Lease>(blocks_, Blocks::Kind(size, owner_));
+  if (!lease->block && mapper_) lease->block = mapper_(size);
+  if (!lease->block) lease->block = std::make_shared<PrivateBlock>(size);
+  return {lease, lease->block->data()};
 }
 
 void BufferPool::DropSpareSince(std::chrono::steady_clock::time_point time) const {

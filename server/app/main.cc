@@ -1,6 +1,7 @@
 // The entry point of gradwire-server. It parses the flags, starts the Server, and calls its Tick
 // until SIGTERM or SIGINT arrives.
 
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <atomic>
@@ -23,6 +24,11 @@ std::atomic<bool> stop_asked = false;
 int Run(const Options& options) {
   // The only files that the server writes are its state, which other users must not access.
   umask(S_IRWXG | S_IRWXO);
+  // Each large tensor in shared memory takes a file descriptor.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
   KeepFreedMemory();
   LimitHeaps(static_cast<int>(options.threads + 1) / 2);
   StartLogging(options.log_level, options.log_format);

@@ -17,6 +17,8 @@ namespace {
 constexpr std::chrono::seconds kKeepSpareFor{30};
 constexpr std::chrono::milliseconds kReadTokensEvery{500};
 constexpr std::chrono::seconds kFinishOverlapWithin{5};
+// A slow reader never blocks a writer, so while one waits for memory, a loan lasts only this long.
+constexpr Seconds kShortLoan{0.2};
 
 }  // namespace
 
@@ -97,12 +99,15 @@ Server::Server(const Options& options, std::unique_ptr<StateFolder> state,
                     environment_, models_, reducers_)
               : nullptr),
       tables_(memory_, {options.max_tables, options.table_memory}, Moment::Now, journal_.get()),
+      stripes_(2 * options.threads),
       calls_({options.max_streams, options.idle_timeout}),
       backend_{calls_,
                memory_,
                models_,
                reducers_,
                tables_,
+               sessions_,
+               stripes_,
                checkpointer_.get(),
                tokens_.get(),
                options.lazy_pushes,
@@ -143,9 +148,14 @@ void Server::Tick() {
   if (checkpointer_) checkpointer_->Tick();
   if (tokens_ && now - tokens_read_at_ >= kReadTokensEvery) {
     tokens_read_at_ = now;
-    tokens_->Reload();
+    const bool changed = tokens_->Reload();
     calls_.CheckAccess();
+    // A client whose token is gone may keep its mappings, and must see nothing new in them.
+    if (changed) memory_.regions().Retire(nullptr);
   }
+  const bool writer_waits = memory_.waiting() == Claimant::kWriter;
+  sessions_.RevokeLoansOlderThan(
+      After(now, -(writer_waits ? kShortLoan : 2 * calls_.idle_timeout())));
   memory_.pool().DropSpareSince(now - kKeepSpareFor);
 }
 

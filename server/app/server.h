@@ -59,6 +59,8 @@ class Server {
   std::unique_ptr<RestorableJournal> journal_;
   std::unique_ptr<Checkpointer> checkpointer_;
   TableStore tables_;
+  MemorySessions sessions_;
+  StripeSets stripes_;
   Calls calls_;
   Backend backend_;
   Signal::Subscription shortages_;

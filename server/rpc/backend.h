@@ -10,8 +10,10 @@
 #include "server/reduce/reducers.h"
 #include "server/rpc/call.h"
 #include "server/rpc/requests.h"
+#include "server/rpc/stripes.h"
 #include "server/rpc/tokens.h"
 #include "server/runtime/memory_budget.h"
+#include "server/runtime/memory_session.h"
 #include "server/weights/model_store.h"
 
 namespace gradwire::server {
@@ -23,6 +25,8 @@ struct Backend {
   ModelStore& models;
   Reducers& reducers;
   TableStore& tables;
+  MemorySessions& sessions;
+  StripeSets& stripes;
   // Null if the server has no --state-dir.
   CheckpointStore* checkpoints;
   // Null if the server has no --token-file.

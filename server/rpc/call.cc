@@ -76,6 +76,12 @@ void Call::Start(Task<absl::Status> handler, Check access_check) {
   Run(self_, std::move(handler));
 }
 
+std::string_view Call::header(const char* name) const {
+  const auto found = context_.client_metadata().find(name);
+  if (found == context_.client_metadata().end()) return "";
+  return {found->second.data(), found->second.size()};
+}
+
 Waker Call::waker() {
   return [engine = calls_.engine_, weak = weak_from_this()] {
     engine->Run([weak] {
@@ -103,9 +109,16 @@ Task<absl::Status> Call::SleepIn(WaitSlot& slot, Time deadline) {
 }
 
 Task<absl::StatusOr<bool>> Call::Complete(Operation& operation, IoTimeout io_timeout, Check check) {
+  GW_CO_RETURN_IF_ERROR(co_await AwaitClient(
+      operation, [&operation] { return !operation.pending; }, io_timeout, std::move(check)));
+  co_return operation.ok;
+}
+
+Task<absl::Status> Call::AwaitClient(const Operation& operation, std::function<bool()> done,
+                                     IoTimeout io_timeout, Check check) {
   const Seconds timeout = calls_.limits_.idle_timeout;
   Time deadline = io_timeout == IoTimeout::kUnlimited ? Time::max() : After(Clock::now(), timeout);
-  while (operation.pending) {
+  while (!done()) {
     if (check) GW_CO_RETURN_IF_ERROR(check());
     // A client may finish its upload before it starts to read, so a write does not time out while
     // the upload is in progress.
@@ -117,7 +130,7 @@ Task<absl::StatusOr<bool>> Call::Complete(Operation& operation, IoTimeout io_tim
     }
     GW_CO_RETURN_IF_ERROR(co_await SleepIn(SlotFor(operation), deadline));
   }
-  co_return operation.ok;
+  co_return absl::OkStatus();
 }
 
 void Call::OnOperationDone(Operation& operation, bool ok) {

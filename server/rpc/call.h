@@ -34,6 +34,8 @@ class Calls {
   explicit Calls(Limits limits) : limits_(limits) {}
 
   size_t size() const;
+  // Returns whether a call that only speeds up others may stay. It must leave room for the rest.
+  bool has_room_for_optional() const { return size() <= limits_.streams / 2; }
   Seconds idle_timeout() const { return limits_.idle_timeout; }
   CallMetrics& metrics() { return metrics_; }
   // Wakes the calls whose deadlines have passed. Calls have no timers, so call this frequently.
@@ -84,6 +86,8 @@ class Call : public std::enable_shared_from_this<Call> {
   void WhenEndedWell(std::function<void()> callback) { on_ended_well_ = std::move(callback); }
 
   CallMetrics& metrics() { return calls_.metrics(); }
+  // Returns the value of a request header, or "" if the client did not send it.
+  std::string_view header(const char* name) const;
   // Returns a function that wakes this call. It may be called on any thread, even after the call
   // has ended.
   Waker waker();
@@ -102,6 +106,16 @@ class Call : public std::enable_shared_from_this<Call> {
   Task<absl::Status> SleepInReader() { return SleepIn(reader_slot_, Time::max()); }
   // Waits for the coroutine that StartConcurrentReader started, if any, and returns its status.
   Task<absl::Status> AwaitReading();
+
+  // These wait for a client whose bytes travel outside the call, as if for a read or a write: they
+  // fail when `check` does, or after the idle timeout. Whatever makes `done` true must wake the
+  // call.
+  Task<absl::Status> AwaitSending(std::function<bool()> done) {
+    return AwaitClient(read_, std::move(done), IoTimeout::kIdleTimeout, nullptr);
+  }
+  Task<absl::Status> AwaitReceiving(std::function<bool()> done, Check check) {
+    return AwaitClient(write_, std::move(done), IoTimeout::kIdleTimeout, std::move(check));
+  }
 
   // Waits for `future` and returns its value, or an error if the call is interrupted first.
   // `Result` is a Status or a StatusOr.
@@ -159,6 +173,8 @@ class Call : public std::enable_shared_from_this<Call> {
   Detached Run(std::shared_ptr<Call> self, Task<absl::Status> handler);
   Detached RunReader(std::shared_ptr<Call> self, Task<absl::Status> reading);
   Task<absl::Status> SleepIn(WaitSlot& slot, Time deadline);
+  Task<absl::Status> AwaitClient(const Operation& operation, std::function<bool()> done,
+                                 IoTimeout io_timeout, Check check);
   WaitSlot& SlotFor(const Operation& operation) {
     return &operation == &read_ ? reader_slot_ : handler_slot_;
   }

@@ -73,7 +73,12 @@ Task<absl::StatusOr<UploadStager>> BeginUpload(Call& call, Upload& upload, Admis
                          co_await upload.Reserve(*admission.account, bytes, Claimant::kUpload,
                                                  "the contribution of " + contribution.who.worker));
   call.metrics().memory_wait.Observe(Seconds(Clock::now() - began).count());
-  co_return UploadStager(std::move(contribution), std::move(admission.seat), admission.overlap);
+  const Buffer in_place =
+      upload.is_shared() && UploadStager::CanStageInPlace(contribution)
+          ? upload.AllocateInPlace(contribution.reservation, contribution.sent.layout->wire_bytes())
+          : nullptr;
+  co_return UploadStager(std::move(contribution), std::move(admission.seat), admission.overlap,
+                         in_place);
 }
 
 // Reports an overlapped upload's progress, and pauses it while it is far ahead of the slowest one.
@@ -86,7 +91,7 @@ Task<absl::Status> KeepPace(Call& call, UploadStager& stager) {
 // Reads the contribution's bytes into `stager`.
 Task<absl::Status> Receive(Call& call, Upload upload, UploadStager stager) {
   const auto stage = [&](const Run& run) {
-    stager.Stage(run);
+    stager.Stage(run, upload.stated_peak());
     return absl::OkStatus();
   };
   std::function<Task<absl::Status>()> between_chunks;
@@ -158,7 +163,7 @@ Task<absl::Status> ServeExchange(Backend& backend, CallType& call,
   if (overlaps)
     answer.tensors->chunk_bytes = OverlapChunkBytes(wire::FromProto(header.reply_encoding()));
   if constexpr (kIsStep) call.response().set_version_number(answer.model->version.number);
-  Sender sender(call, *answer.tensors, header.reply_encoding(), backend.memory);
+  Sender sender(backend, call, *answer.tensors, header.reply_encoding());
   co_return co_await sender.SendTo(call, set_result);
 }
 

@@ -78,7 +78,8 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
   // default.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
-  for (const auto make : {NewWeightsService, NewReduceService, NewDataService, NewAdminService}) {
+  for (const auto make : {NewWeightsService, NewReduceService, NewDataService, NewAdminService,
+                          NewTransportService}) {
     builder.RegisterService(listener->services_.emplace_back(make(backend)).get());
   }
   if (backend.tokens != nullptr) {

@@ -27,6 +27,12 @@ CallMetrics::CallMetrics()
       sent_bytes(Counters(*registry, "gradwire_sent_bytes_total",
                           "Tensor bytes sent, as encoded on the wire")
                      .Add({})),
+      shared_bytes(Counters(*registry, "gradwire_shared_bytes_total",
+                            "Tensor bytes received or sent through shared memory")
+                       .Add({})),
+      striped_bytes(Counters(*registry, "gradwire_striped_bytes_total",
+                             "Tensor bytes received or sent on additional connections")
+                        .Add({})),
       round_wait(Histogram(*registry, "gradwire_round_wait_seconds",
                            "Time from a contribution's last byte to the start of its answer",
                            SecondsBuckets())),

@@ -20,6 +20,9 @@ class CallMetrics {
   const std::shared_ptr<prometheus::Registry> registry = std::make_shared<prometheus::Registry>();
   prometheus::Counter& received_bytes;
   prometheus::Counter& sent_bytes;
+  // The parts of those bytes that travelled outside their calls.
+  prometheus::Counter& shared_bytes;
+  prometheus::Counter& striped_bytes;
   prometheus::Histogram& round_wait;
   prometheus::Histogram& memory_wait;
   prometheus::Histogram& staleness;

@@ -58,8 +58,8 @@ Task<absl::Status> SendItems(Backend& backend, DrainCall& call, const Queue::Con
                              Call::Check still_lent) {
   for (const Queue::Item& item : consumer.items()) {
     *call.response().mutable_item() = wire::ToProto(item.info);
-    Sender sender(call, {item.bundle, SelectAll(item.bundle->layout())}, v1::ENCODING_UNSPECIFIED,
-                  backend.memory, still_lent);
+    Sender sender(backend, call, {item.bundle, SelectAll(item.bundle->layout())},
+                  v1::ENCODING_UNSPECIFIED, still_lent);
     GW_CO_RETURN_IF_ERROR(co_await sender.SendTo(call));
   }
   call.response().set_end(true);

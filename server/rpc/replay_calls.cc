@@ -6,6 +6,7 @@
 #include "absl/random/random.h"
 #include "common/base/limits.h"
 #include "common/base/text.h"
+#include "common/wire/transport.h"
 #include "server/rpc/data_calls.h"
 #include "server/rpc/sender.h"
 #include "server/rpc/upload.h"
@@ -23,10 +24,11 @@ uint64_t BytesInTransit(const Layout& rows) {
 
 std::string BatchOf(const Replay& replay) { return "a batch of replay " + Quoted(replay.name()); }
 
-Bundle Allocate(std::shared_ptr<const Layout> layout, Reservation& reservation) {
+Bundle Allocate(std::shared_ptr<const Layout> layout, Reservation& reservation,
+                const BufferPool& pool) {
   Bundle bundle{std::move(layout)};
   for (const Layout::Entry& entry : *bundle.layout) {
-    bundle.tensors.push_back(reservation.Allocate(entry.plain_bytes()));
+    bundle.tensors.push_back(reservation.Allocate(entry.plain_bytes(), pool));
   }
   return bundle;
 }
@@ -55,7 +57,7 @@ Task<absl::StatusOr<PutResult>> PutRows(Backend& backend, PutCall& call, Replay&
   GW_CO_ASSIGN_OR_RETURN(Reservation reservation,
                          co_await upload.Reserve(backend.memory.general(), BytesInTransit(*sent),
                                                  Claimant::kUpload, BatchOf(replay)));
-  const Bundle rows = Allocate(sent, reservation);
+  const Bundle rows = Allocate(sent, reservation, backend.memory.pool());
   GW_CO_RETURN_IF_ERROR(co_await upload.ReadBytes(*sent, [&](const Run& run) {
     return DecodeRun(*sent, run, rows.tensors[run.tensor].get());
   }));
@@ -81,7 +83,10 @@ Task<absl::Status> ServeSample(Backend& backend, SampleCall& call,
   GW_CO_ASSIGN_OR_RETURN(Reservation reservation,
                          co_await call.Wait(backend.memory.general().Reserve(
                              BytesInTransit(*layout), Claimant::kUpload, BatchOf(*replay))));
-  const auto batch = std::make_shared<SharedBundle>(Allocate(layout, reservation));
+  // Gather the rows where a client on this host can read them.
+  const auto session = backend.sessions.Find(call.header(wire::kSessionHeader));
+  const auto batch = std::make_shared<SharedBundle>(
+      Allocate(layout, reservation, session ? session->downloads() : backend.memory.pool()));
   const uint64_t seed =
       request.has_seed() ? request.seed() : absl::Uniform<uint64_t>(absl::BitGen());
   GW_CO_ASSIGN_OR_RETURN(const Replay::Draw draw,
@@ -96,8 +101,8 @@ Task<absl::Status> ServeSample(Backend& backend, SampleCall& call,
     // Every message of a sample belongs to its bundle, so it needs a chunk, even an empty one.
     call.response().mutable_chunk();
   }
-  Sender sender(call, {batch, SelectAll(*layout), /*cache_encoding=*/false}, request.encoding(),
-                backend.memory);
+  Sender sender(backend, call, {batch, SelectAll(*layout), /*cache_encoding=*/false},
+                request.encoding());
   co_return co_await sender.SendTo(call);
 }
 

@@ -1,6 +1,7 @@
 #include "server/rpc/sender.h"
 
 #include "common/wire/chunks.h"
+#include "common/wire/transport.h"
 
 namespace gradwire::server {
 
@@ -9,6 +10,16 @@ namespace {
 // A Sender polls for buffer space, because no signal is raised when other transfers release theirs.
 constexpr std::chrono::milliseconds kLookForRoomAfter{50};
 
+// The client reads one loan while the next is announced. More would only tie up memory.
+constexpr size_t kMostLoans = 3;
+
+uint64_t SelectedBytes(const BundleView& view) {
+  uint64_t bytes = 0;
+  for (const uint32_t tensor : *view.selection)
+    bytes += view.bundle->layout()[tensor].plain_bytes();
+  return bytes;
+}
+
 BundleView For(v1::Encoding asked, BundleView view) {
   view.encodes_16_bits = asked == v1::ENCODING_INT8_ALL;
   return view;
@@ -16,34 +27,116 @@ BundleView For(v1::Encoding asked, BundleView view) {
 
 }  // namespace
 
-Sender::Sender(Call& call, BundleView view, v1::Encoding encoding, MemoryBudget& memory,
+Sender::Sender(Backend& backend, Call& call, BundleView view, v1::Encoding encoding,
                Call::Check check)
-    : call_(call),
-      check_(std::move(check)),
-      memory_(memory),
-      buffer_bytes_(std::min<uint64_t>(kChunkBytes, view.bundle->layout().plain_bytes())),
-      download_(For(encoding, std::move(view)), wire::FromProto(encoding), memory, call.waker()) {}
+    : backend_(backend),
+      call_(call),
+      check_(check ? std::move(check) : [this] { return download_.status(); }),
+      bytes_(SelectedBytes(view)),
+      overlaps_(view.chunk_bytes < kChunkBytes),
+      session_(bytes_ >= wire::kSmallestShared
+                   ? backend.sessions.Find(call.header(wire::kSessionHeader))
+                   : nullptr),
+      download_(For(encoding, std::move(view)), wire::FromProto(encoding), backend.memory,
+                call.waker()) {}
+
+Sender::~Sender() {
+  for (const uint64_t loan : loans_) session_->Revoke(loan);
+}
 
 Task<absl::StatusOr<bool>> Sender::Fill(v1::TensorChunk& chunk) {
   while (!buffers_) {
     GW_CO_RETURN_IF_ERROR(download_.status());
-    buffers_ = memory_.TryChargeBuffers(buffer_bytes_);
+    buffers_ = backend_.memory.TryChargeBuffers(
+        std::min(bytes_, (session_ ? kMostLoans : 1) * kChunkBytes));
     if (!buffers_) GW_CO_RETURN_IF_ERROR(co_await call_.Sleep(Clock::now() + kLookForRoomAfter));
   }
   for (wire::SpecPacker packer(chunk); specs_sent_ < download_.tensor_count(); ++specs_sent_) {
     if (!packer.Add(download_.Spec(specs_sent_), download_.EncodingOf(specs_sent_)))
       co_return false;
   }
-  while (true) {
-    GW_CO_ASSIGN_OR_RETURN(std::optional<Download::Chunk> next, download_.Next());
-    if (next) {
-      call_.metrics().sent_bytes.Increment(static_cast<double>(next->data.size()));
-      chunk.set_data(next->data);
-      chunk.set_last(next->last);
-      co_return next->last;
-    }
-    GW_CO_RETURN_IF_ERROR(co_await call_.Sleep());
+  if (session_) GW_CO_RETURN_IF_ERROR(co_await Lend(chunk));
+  if (chunk.has_shared()) co_return chunk.last();
+
+  GW_CO_RETURN_IF_ERROR(co_await Prepare(/*wait=*/true));
+  Download::Chunk next = std::exchange(next_, {}).value_or(Download::Chunk());
+  const auto size = static_cast<double>(next.data.size());
+  call_.metrics().sent_bytes.Increment(size);
+  chunk.set_last(next.last);
+  if (stripes_) {
+    GW_CO_ASSIGN_OR_RETURN(const uint32_t stripe, co_await ChooseStripe(next.last));
+    chunk.set_stripe(stripe);
+  } else if (bytes_ >= wire::kSmallestStriped && !overlaps_ && !session_ && !next.last &&
+             !call_.header(wire::kStripesHeader).empty()) {
+    chunk.set_stripe_key(wire::RandomKey());
+    stripes_ = backend_.stripes.Add(chunk.stripe_key(), StripeSet::Direction::kDownload);
   }
+  if (chunk.stripe() == 0) {
+    chunk.set_data(next.data);
+  } else {
+    call_.metrics().striped_bytes.Increment(size);
+    stripes_->Fill(chunk.stripe(), std::move(next.data));
+  }
+  co_return next.last;
+}
+
+Task<absl::Status> Sender::Prepare(bool wait) {
+  while (!next_) {
+    GW_CO_ASSIGN_OR_RETURN(next_, download_.Next());
+    if (!wait) break;
+    if (!next_) GW_CO_RETURN_IF_ERROR(co_await call_.Sleep());
+  }
+  co_return absl::OkStatus();
+}
+
+Task<absl::Status> Sender::Lend(v1::TensorChunk& chunk) {
+  if (loans_.size() == kMostLoans) {
+    const Signal::Subscription releases = session_->loan_ended().Subscribe(call_.waker());
+    GW_CO_RETURN_IF_ERROR(co_await call_.AwaitReceiving(
+        [this] { return !session_->IsLent(loans_.front()); }, check_));
+    loans_.pop_front();
+  }
+  Loan loan;
+  uint64_t bytes = 0;
+  while (bytes < wire::kSharedChunkBytes - kChunkBytes / 2 && !chunk.last()) {
+    GW_CO_RETURN_IF_ERROR(co_await Prepare(/*wait=*/bytes == 0 || !overlaps_));
+    if (!next_ || !session_->Extend(loan, next_->data)) break;
+    bytes += next_->data.size();
+    chunk.set_last(next_->last);
+    next_.reset();
+  }
+  if (bytes == 0) co_return absl::OkStatus();
+  for (const Loan::Extent& lent : loan.extents) {
+    v1::Extent& extent = *chunk.mutable_shared()->add_extents();
+    extent.set_region(lent.region->id());
+    extent.set_offset(lent.offset);
+    extent.set_size(lent.size);
+  }
+  chunk.mutable_shared()->set_id(loans_.emplace_back(session_->Lend(std::move(loan))));
+  call_.metrics().sent_bytes.Increment(static_cast<double>(bytes));
+  call_.metrics().shared_bytes.Increment(static_cast<double>(bytes));
+  co_return absl::OkStatus();
+}
+
+Task<absl::StatusOr<uint32_t>> Sender::ChooseStripe(bool last) {
+  uint32_t chosen = 0;
+  bool lost = false;
+  // The last chunk tells the client that it has everything, so it waits for every stripe.
+  const auto can_go_on = [&] {
+    const StripeSet::Slots slots = stripes_->slots();
+    bool any_busy = false;
+    for (uint32_t stripe = 1; stripe < slots.size(); ++stripe) {
+      const StripeSet::Slot& slot = slots.at(stripe);
+      any_busy |= slot.data.has_value();
+      lost |= slot.data && slot.state == StripeSet::State::kClosed;
+      if (!last && !slot.data && slot.state == StripeSet::State::kOpen) chosen = stripe;
+    }
+    return chosen != 0 || !any_busy || lost;
+  };
+  const Signal::Subscription changes = stripes_->changed().Subscribe(call_.waker());
+  GW_CO_RETURN_IF_ERROR(co_await call_.AwaitReceiving(can_go_on, check_));
+  if (lost) co_return absl::UnavailableError("a stripe of the download was lost: try again");
+  co_return chosen;
 }
 
 }  // namespace gradwire::server

@@ -1,9 +1,11 @@
 // Streams a bundle of tensors to a client. Every RPC handler that returns tensors uses a Sender.
 #pragma once
 
+#include <deque>
 #include <functional>
 
 #include "gradwire/v1/tensor.pb.h"
+#include "server/rpc/backend.h"
 #include "server/rpc/call.h"
 #include "server/runtime/download.h"
 
@@ -14,8 +16,10 @@ class Sender {
  public:
   // The transfer fails if the bundle is withdrawn. A pending write is abandoned as soon as `check`
   // fails or, if `check` is null, as soon as the bundle is withdrawn.
-  Sender(Call& call, BundleView view, v1::Encoding encoding, MemoryBudget& memory,
+  Sender(Backend& backend, Call& call, BundleView view, v1::Encoding encoding,
          Call::Check check = nullptr);
+  // Takes back the shared memory of an unfinished transfer, which the client may never release.
+  ~Sender();
 
   // Sends every chunk. `on_last` may add fields to the last message. It is called only after the
   // whole bundle is final and the client's own upload, if any, has been read.
@@ -25,24 +29,40 @@ class Sender {
       GW_CO_ASSIGN_OR_RETURN(last, co_await Fill(*call.response().mutable_chunk()));
       if (last) GW_CO_RETURN_IF_ERROR(co_await call.AwaitReading());
       if (last && on_last) on_last();
-      GW_CO_RETURN_IF_ERROR(co_await call.Write(
-          IoTimeout::kIdleTimeout, [this] { return check_ ? check_() : download_.status(); }));
+      GW_CO_RETURN_IF_ERROR(co_await call.Write(IoTimeout::kIdleTimeout, check_));
     }
+    loans_.clear();
     co_return absl::OkStatus();
   }
 
  private:
   // Fills `chunk` with the next specs and bytes. Returns true if it is the last chunk.
   Task<absl::StatusOr<bool>> Fill(v1::TensorChunk& chunk);
+  // Puts the bundle's next chunk in `next_`. Unless `wait` is true, it leaves `next_` empty if the
+  // bundle's writer has not come that far.
+  Task<absl::Status> Prepare(bool wait);
+  // Lends the client the next bytes, and names them in `chunk`. Leaves `chunk` without `shared` if
+  // nothing can be lent.
+  Task<absl::Status> Lend(v1::TensorChunk& chunk);
+  // Returns the stripe that can take the next chunk, or 0 if the call itself must.
+  Task<absl::StatusOr<uint32_t>> ChooseStripe(bool last);
 
+  Backend& backend_;
   Call& call_;
   const Call::Check check_;
-  MemoryBudget& memory_;
-  // The most bytes of this transfer that gRPC may buffer at once, and the budget's charge for them.
-  const uint64_t buffer_bytes_;
+  // The size of the selected tensors, before any encoding.
+  const uint64_t bytes_;
+  // True if the client wants each chunk as soon as it is ready.
+  const bool overlaps_;
+  // Null unless the bytes go through shared memory.
+  const std::shared_ptr<MemorySession> session_;
+  // The budget's charge for the bytes of this transfer that gRPC or the session holds.
   MemoryBudget::Pin buffers_;
   Download download_;
   size_t specs_sent_ = 0;
+  std::optional<Download::Chunk> next_;
+  std::deque<uint64_t> loans_;
+  std::shared_ptr<StripeSet> stripes_;
 };
 
 }  // namespace gradwire::server

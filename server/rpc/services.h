@@ -1,4 +1,4 @@
-// Creates Gradwire's four gRPC services, which the Listener registers.
+// Creates Gradwire's gRPC services, which the Listener registers.
 #pragma once
 
 #include <memory>
@@ -13,5 +13,6 @@ std::unique_ptr<grpc::Service> NewWeightsService(Backend& backend);
 std::unique_ptr<grpc::Service> NewReduceService(Backend& backend);
 std::unique_ptr<grpc::Service> NewDataService(Backend& backend);
 std::unique_ptr<grpc::Service> NewAdminService(Backend& backend);
+std::unique_ptr<grpc::Service> NewTransportService(Backend& backend);
 
 }  // namespace gradwire::server

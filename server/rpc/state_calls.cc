@@ -30,7 +30,7 @@ absl::StatusOr<RestoreOrder> RestoreOrderOf(const v1::SetOptimizerStateHeader& h
 Sender SenderOf(Backend& backend, Call& call, Bundle tensors) {
   const auto bundle = std::make_shared<SharedBundle>(std::move(tensors));
   bundle->Advance(bundle->end());
-  return {call, {bundle, SelectAll(bundle->layout())}, v1::ENCODING_UNSPECIFIED, backend.memory};
+  return {backend, call, {bundle, SelectAll(bundle->layout())}, v1::ENCODING_UNSPECIFIED};
 }
 
 }  // namespace
@@ -116,7 +116,7 @@ Task<absl::Status> ServeSetState(Backend& backend, ReadCall<v1::SetOptimizerStat
   Upload upload(backend, call, 6 * backend.max_tensors);
   GW_CO_ASSIGN_OR_RETURN(Upload::Whole sent,
                          co_await upload.ReadWhole(backend.memory.general(), Claimant::kUpload,
-                                                   "the optimizer's state"));
+                                                   "the optimizer's state", backend.memory.pool()));
   GW_CO_ASSIGN_OR_RETURN(CheckpointStore::Writer write,
                          co_await OpenWriter(backend, call, header.model()));
   GW_CO_ASSIGN_OR_RETURN(const RestoreResult result,

@@ -82,13 +82,14 @@ absl::StatusOr<std::unique_ptr<Tokens>> Tokens::Load(const std::filesystem::path
   return tokens;
 }
 
-void Tokens::Reload() {
+bool Tokens::Reload() {
   const absl::StatusOr<std::string> text = ReadTextFile(file_, "--token-file");
   // Running out of file descriptors or memory does not mean that the file has changed.
-  if (absl::IsResourceExhausted(text.status())) return;
+  if (absl::IsResourceExhausted(text.status())) return false;
   const Digest digest = DigestOfFile(text);
-  if (std::exchange(seen_, digest) != digest || digest == adopted_) return;
+  if (std::exchange(seen_, digest) != digest || digest == adopted_) return false;
   if (const absl::Status fault = Adopt(text); !fault.ok()) spdlog::error("{}", fault.message());
+  return true;
 }
 
 std::function<absl::Status()> Tokens::CheckFor(const grpc::ServerContextBase& context,

@@ -27,7 +27,8 @@ class Tokens {
 
   // Reads the file again. A change takes effect only after two consecutive reads agree, so that a
   // half-written file revokes nothing. Invalid lines are skipped, and the first error is logged.
-  void Reload();
+  // Returns whether the tokens may have changed.
+  bool Reload();
 
   // Returns a function that checks whether the call's token grants `needed`. Each invocation uses
   // the tokens that are valid at that time.

@@ -3,6 +3,7 @@
 #include "common/base/limits.h"
 #include "common/base/text.h"
 #include "common/wire/chunks.h"
+#include "common/wire/transport.h"
 
 namespace gradwire::server {
 
@@ -19,6 +20,10 @@ absl::Status Busy() {
 }
 
 }  // namespace
+
+uint64_t BytesBufferedBy(const Backend& backend) {
+  return std::max(backend.stream_window, kSmallestWindow) + kBytesBesideWindow;
+}
 
 absl::StatusOr<std::shared_ptr<const Layout>> Decoded(std::shared_ptr<const Layout> sent) {
   if (std::ranges::count(*sent, Encoding::kNone, &Layout::Entry::encoding) == std::ssize(*sent)) {
@@ -49,11 +54,12 @@ Task<absl::StatusOr<std::shared_ptr<const Layout>>> Upload::ReadSpecs(Account& a
     GW_CO_RETURN_IF_ERROR(wire::AddSpecs(*chunk_, *layout));
     const bool has_all_specs = wire::EndsSpecs(*chunk_);
     if (!buffers_) {
-      const uint64_t most = std::max(backend_.stream_window, kSmallestWindow) + kBytesBesideWindow;
+      const uint64_t most = BytesBufferedBy(backend_);
       buffers_ = backend_.memory.TryChargeBuffers(
           has_all_specs ? std::min(most, layout->wire_bytes()) : most);
       if (!buffers_) co_return Busy();
     }
+    GW_CO_RETURN_IF_ERROR(FindSession());
     if (has_all_specs) co_return layout;
     if (layout->footprint() > kListBytesPerMessage) {
       // Release the old charge first, so that two uploads cannot deadlock on each other's memory.
@@ -77,7 +83,7 @@ absl::Status Upload::CheckRoomToWait() const {
 }
 
 Task<absl::StatusOr<Upload::Whole>> Upload::ReadWhole(Account& account, Claimant claimant,
-                                                      std::string what) {
+                                                      std::string what, BufferPool pool) {
   GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<const Layout> sent, co_await ReadSpecs(account));
   Whole whole{{.tensors = std::vector<Buffer>(sent->size())}};
   GW_CO_ASSIGN_OR_RETURN(whole.reservation,
@@ -86,25 +92,92 @@ Task<absl::StatusOr<Upload::Whole>> Upload::ReadWhole(Account& account, Claimant
   GW_CO_ASSIGN_OR_RETURN(whole.bundle.layout, Decoded(sent));
   GW_CO_RETURN_IF_ERROR(co_await ReadBytes(*sent, [&](const Run& run) {
     Buffer& tensor = whole.bundle.tensors[run.tensor];
-    if (!tensor) tensor = whole.reservation.Allocate((*sent)[run.tensor].plain_bytes());
+    if (!tensor) tensor = whole.reservation.Allocate((*sent)[run.tensor].plain_bytes(), pool);
     return DecodeRun(*sent, run, tensor.get());
   }));
   co_return whole;
 }
 
+std::optional<double> Upload::stated_peak() const {
+  return chunk_->shared().has_peak() ? std::optional(chunk_->shared().peak()) : std::nullopt;
+}
+
+absl::Status Upload::FindSession() {
+  if (!chunk_->has_shared()) return absl::OkStatus();
+  if (chunk_->shared().extents_size() > 0) {
+    return Error(Reason::kInvalidRequest,
+                 "the upload has no shared memory yet: ask for a Grant with no extents first");
+  }
+  auto session = backend_.sessions.Find(call_.header(wire::kSessionHeader));
+  if (!session) {
+    return Error(Reason::kNoSession,
+                 "this server has no memory session for the call: send its bytes in `data`");
+  }
+  shared_ = std::make_unique<SharedUpload>(std::move(session), chunk_->shared().id());
+  return absl::OkStatus();
+}
+
+Task<absl::StatusOr<absl::Cord>> Upload::TakeData(uint64_t bytes_before) {
+  absl::Cord data = chunk_->data();
+  chunk_->clear_data();
+  const bool is_shared = chunk_->has_shared();
+  const bool is_striped = chunk_->stripe() != 0;
+  if ((is_shared && (!shared_ || is_striped)) || ((is_shared || is_striped) && !data.empty())) {
+    co_return Error(Reason::kInvalidRequest,
+                    "a chunk may have only one of `data`, `shared` and `stripe`, and `shared` only "
+                    "after a Grant");
+  }
+  if (!stripes_ && !chunk_->stripe_key().empty())
+    stripes_ = backend_.stripes.Add(chunk_->stripe_key(), StripeSet::Direction::kUpload);
+  if (is_shared) {
+    GW_CO_ASSIGN_OR_RETURN(data, shared_->Read(chunk_->shared(), bytes_before));
+    call_.metrics().shared_bytes.Increment(static_cast<double>(data.size()));
+    co_return data;
+  }
+  if (is_striped) {
+    GW_CO_ASSIGN_OR_RETURN(data, co_await TakeFromStripe(chunk_->stripe()));
+    call_.metrics().striped_bytes.Increment(static_cast<double>(data.size()));
+  }
+  if (data.size() <= kChunkBytes) co_return data;
+  co_return Error(Reason::kInvalidRequest, "a chunk has ", data.size(),
+                  " bytes of data: send at most ", kChunkBytes, " in each");
+}
+
+Task<absl::StatusOr<absl::Cord>> Upload::TakeFromStripe(uint32_t stripe) {
+  if (!stripes_ || stripe > wire::kMaxStripes ||
+      stripes_->slot(stripe).state == StripeSet::State::kAbsent) {
+    co_return Error(Reason::kInvalidRequest, "a chunk names stripe ", stripe,
+                    ", which the server has not accepted: wait for the stripe's first response");
+  }
+  const Signal::Subscription changes = stripes_->changed().Subscribe(call_.waker());
+  StripeSet::Slot slot;
+  GW_CO_RETURN_IF_ERROR(co_await call_.AwaitSending([&] {
+    slot = stripes_->slot(stripe);
+    return slot.data || slot.state == StripeSet::State::kClosed;
+  }));
+  if (!slot.data) co_return absl::UnavailableError("a stripe of the upload was lost: try again");
+  stripes_->Empty(stripe);
+  co_return *std::move(slot.data);
+}
+
 Task<absl::Status> Upload::ReadBytes(const Layout& layout, BundleReader::Sink sink,
                                      std::function<Task<absl::Status>()> between_chunks) {
   BundleReader reader(layout, std::move(sink));
-  while (true) {
-    if (chunk_->data().size() > kChunkBytes) {
-      co_return Error(Reason::kInvalidRequest, "a chunk has ", chunk_->data().size(),
-                      " bytes of data: send at most ", kChunkBytes, " in each");
-    }
-    call_.metrics().received_bytes.Increment(static_cast<double>(chunk_->data().size()));
-    GW_CO_RETURN_IF_ERROR(reader.Consume(chunk_->data()));
-    chunk_->clear_data();
+  if (shared_) {
+    shared_->Grant();
+    chunk_->clear_shared();
+  }
+  for (uint64_t received = 0;;) {
+    GW_CO_ASSIGN_OR_RETURN(absl::Cord data, co_await TakeData(received));
+    received += data.size();
+    call_.metrics().received_bytes.Increment(static_cast<double>(data.size()));
+    GW_CO_RETURN_IF_ERROR(reader.Consume(data));
+    data.Clear();
+    if (chunk_->has_shared()) shared_->NoteConsumed(chunk_->last());
     if (chunk_->last()) {
       buffers_.reset();
+      shared_.reset();
+      stripes_.reset();
       co_return reader.Finish();
     }
     if (between_chunks) GW_CO_RETURN_IF_ERROR(co_await between_chunks());

@@ -11,6 +11,7 @@
 #include "gradwire/v1/tensor.pb.h"
 #include "server/rpc/backend.h"
 #include "server/rpc/call.h"
+#include "server/rpc/shared_upload.h"
 #include "server/runtime/memory_budget.h"
 #include "server/runtime/shared_bundle.h"
 
@@ -35,6 +36,9 @@ absl::StatusOr<std::shared_ptr<const Layout>> Decoded(std::shared_ptr<const Layo
 // Fails if any tensor is a shard's part of a larger tensor. Tables use this check, because they are
 // never sharded.
 absl::Status RefuseParts(const Layout& sent);
+
+// Returns the most bytes that gRPC buffers for one uploading call.
+uint64_t BytesBufferedBy(const Backend& backend);
 
 // Reads one bundle, from the chunk in the header's message to the chunk marked `last`. Call
 // ReadSpecs and then ReadBytes, or call ReadWhole.
@@ -61,6 +65,16 @@ class Upload {
   // bytes fill gRPC's buffers.
   absl::Status CheckRoomToWait() const;
 
+  // After ReadSpecs, returns whether the client has asked to send through shared memory.
+  bool is_shared() const { return shared_ != nullptr; }
+  // For a shared upload, allocates a block that the client will write all of its data to. The runs
+  // that ReadBytes passes on then lie in that block.
+  Buffer AllocateInPlace(Reservation& reservation, uint64_t bytes) {
+    return shared_->AllocateInPlace(reservation, bytes);
+  }
+  // Returns the largest magnitude in the current chunk, if it is shared and the client has said.
+  std::optional<double> stated_peak() const;
+
   // Passes the tensors' bytes to `sink`. `between_chunks`, if set, is awaited after every chunk but
   // the last.
   Task<absl::Status> ReadBytes(const Layout& layout, BundleReader::Sink sink,
@@ -71,9 +85,10 @@ class Upload {
     Bundle bundle;
     Reservation reservation;
   };
-  // Reads the specs, waits for memory, and decodes the bytes into new buffers. `what` describes the
-  // upload in the error if the memory is refused.
-  Task<absl::StatusOr<Whole>> ReadWhole(Account& account, Claimant claimant, std::string what);
+  // Reads the specs, waits for memory, and decodes the bytes into buffers from `pool`. `what`
+  // describes the upload in the error if the memory is refused.
+  Task<absl::StatusOr<Whole>> ReadWhole(Account& account, Claimant claimant, std::string what,
+                                        BufferPool pool);
 
  private:
   template <typename CallType>
@@ -92,11 +107,19 @@ class Upload {
     co_return call.request().mutable_chunk();
   }
 
+  // If the chunk that ends the specs asks for shared memory, finds the client's session.
+  absl::Status FindSession();
+  // Returns the current chunk's data, by whichever way it travels.
+  Task<absl::StatusOr<absl::Cord>> TakeData(uint64_t bytes_before);
+  Task<absl::StatusOr<absl::Cord>> TakeFromStripe(uint32_t stripe);
+
   const Backend& backend_;
   Call& call_;
   const size_t max_tensors_;
   v1::TensorChunk* chunk_;
   MemoryBudget::Pin buffers_;
+  std::unique_ptr<SharedUpload> shared_;
+  std::shared_ptr<StripeSet> stripes_;
   const std::function<Task<absl::StatusOr<v1::TensorChunk*>>()> read_;
 };
 

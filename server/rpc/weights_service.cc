@@ -38,7 +38,8 @@ Task<absl::StatusOr<PushResult>> Publish(Backend& backend, ReadCall<v1::PushRequ
   Upload upload(backend, call, backend.max_tensors);
   GW_CO_ASSIGN_OR_RETURN(Upload::Whole pushed,
                          co_await upload.ReadWhole(backend.memory.general(), Claimant::kWriter,
-                                                   "a push to " + Quoted(order.model)));
+                                                   "a push to " + Quoted(order.model),
+                                                   backend.memory.PoolForModel(order.model)));
   GW_CO_ASSIGN_OR_RETURN(CheckpointStore::Writer write,
                          co_await OpenWriter(backend, call, order.model));
   Model::Saver save;
@@ -91,7 +92,7 @@ Task<absl::Status> ServePull(Backend& backend, WriteCall<v1::PullResponse>& call
                          co_await AwaitProgressOrTick(backend.models, call, request));
   *call.response().mutable_model() = wire::ToProto(pulled.model);
   if (!pulled.tensors) co_return co_await call.Write();
-  Sender sender(call, *std::move(pulled.tensors), request.encoding(), backend.memory);
+  Sender sender(backend, call, *std::move(pulled.tensors), request.encoding());
   co_return co_await sender.SendTo(call);
 }
 

@@ -50,8 +50,13 @@ Reservation::~Reservation() {
 }
 
 Buffer Reservation::Allocate(uint64_t size) {
+  if (!ledger_) throw std::bad_alloc();
+  return Allocate(size, ledger_->budget.pool());
+}
+
+Buffer Reservation::Allocate(uint64_t size, const BufferPool& pool) {
   if (size > left_) throw std::bad_alloc();
-  Buffer memory = ledger_->budget.pool().Allocate(size);
+  Buffer memory = pool.Allocate(size);
   std::byte* data = memory.get();
   left_ -= size;
   return {data, [memory = std::move(memory), ledger = ledger_, size](std::byte* /*data*/) mutable {
@@ -98,6 +103,14 @@ MemoryBudget::~MemoryBudget() {
   std::list<Claim> abandoned;
   absl::MutexLock lock(mutex_);
   abandoned.swap(claims_);
+}
+
+BufferPool MemoryBudget::PoolForModel(std::string_view name) const {
+  return regions_->PoolFor(pool_, {RegionOwner::Use::kPublished, absl::StrCat("model ", name)});
+}
+
+BufferPool MemoryBudget::PoolForGroup(std::string_view name) const {
+  return regions_->PoolFor(pool_, {RegionOwner::Use::kPublished, absl::StrCat("group ", name)});
 }
 
 uint64_t MemoryBudget::charged() const {

@@ -13,6 +13,7 @@
 #include "absl/synchronization/mutex.h"
 #include "common/tensor/buffer_pool.h"
 #include "server/runtime/future.h"
+#include "server/runtime/regions.h"
 #include "server/runtime/signal.h"
 
 namespace gradwire::server {
@@ -32,6 +33,8 @@ class Reservation {
   // Allocates `size` of the reserved bytes. Throws std::bad_alloc if fewer remain unallocated, or
   // if the allocation fails.
   Buffer Allocate(uint64_t size);
+  // The same, from a view of the budget's pool.
+  Buffer Allocate(uint64_t size, const BufferPool& pool);
   // Moves up to `size` of the unallocated bytes into a new reservation.
   Reservation Split(uint64_t size);
   // Transfers the charge to `account`, including that for buffers that are already allocated.
@@ -109,6 +112,11 @@ class MemoryBudget {
   Account& general() const { return *general_; }
   // Allocates without a reservation. Use it for memory that an account's floor already covers.
   const BufferPool& pool() const { return pool_; }
+  // These return the pools for a model's versions and for a group's results, which clients on this
+  // host read where they lie.
+  BufferPool PoolForModel(std::string_view name) const;
+  BufferPool PoolForGroup(std::string_view name) const;
+  Regions& regions() const { return *regions_; }
 
   // A pin tells the budget, while the pin lives, that `bytes` of reserved memory will not be freed
   // until other callers have been served. A request that needs this memory does not block the
@@ -172,6 +180,7 @@ class MemoryBudget {
 
   const uint64_t limit_;
   const BufferPool pool_;
+  const std::shared_ptr<Regions> regions_ = std::make_shared<Regions>(limit_ / 8);
   Signal shortage_;
   mutable absl::Mutex mutex_;
   uint64_t charged_ ABSL_GUARDED_BY(mutex_) = 0;

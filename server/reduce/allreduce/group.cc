@@ -304,9 +304,10 @@ absl::Status Group::ExtendResultLayout(Open& open, Contribution& contribution,
   }
   // Allocate before changing the round, because allocation can fail.
   std::vector<std::pair<Buffer, Buffer>> buffers;
+  const BufferPool pool = environment_.memory.PoolForGroup(name_);
   GW_RETURN_IF_ERROR(CatchAsStatus([&] {
     for (const Layout::Entry* entry : added) {
-      const Buffer result = room.Allocate(entry->plain_bytes());
+      const Buffer result = room.Allocate(entry->plain_bytes(), pool);
       const uint64_t wider = ResultBytes(*entry) - entry->plain_bytes();
       buffers.emplace_back(result, wider > 0 ? room.Allocate(wider) : result);
     }

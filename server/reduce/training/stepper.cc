@@ -159,12 +159,13 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
 
   const SnapshotPtr current = model_.current();
   std::vector<Buffer> tensors = current->bundle->contents().tensors;
+  const BufferPool pool = environment_.memory.PoolForModel(model_.name());
   std::unique_ptr<Pass> pass;
   GW_CO_RETURN_IF_ERROR(CatchAsStatus([&] {
     for (size_t i = 0; i < writes.places.size(); ++i) {
       Buffer& tensor = tensors[writes.places[i]];
       writes.reductions[i].current = tensor.get();
-      tensor = reservation.Allocate((*plan.layout)[writes.places[i]].plain_bytes());
+      tensor = reservation.Allocate((*plan.layout)[writes.places[i]].plain_bytes(), pool);
       writes.reductions[i].output = tensor.get();
     }
     for (size_t i = 0; i < work.places.size(); ++i) {
@@ -174,7 +175,7 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
       reduction.current = tensors[place].get();
       // A written tensor already has new memory, and is stepped in place.
       if (!std::ranges::binary_search(writes.places, place))
-        tensors[place] = reservation.Allocate((*plan.layout)[place].plain_bytes());
+        tensors[place] = reservation.Allocate((*plan.layout)[place].plain_bytes(), pool);
       reduction.output = tensors[place].get();
     }
     pass = optimizer_->Step(std::move(work.reductions), plan.training);

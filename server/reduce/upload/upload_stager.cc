@@ -12,32 +12,99 @@
 
 namespace gradwire::server {
 
-UploadStager::UploadStager(Contribution contribution, Seat seat, std::optional<Overlap> overlap)
+namespace {
+
+// The round reads elements at their natural alignment, but blocks at any.
+bool IsAligned(const Layout::Entry& entry, uint64_t offset) {
+  const Format format = entry.format();
+  return format.has_blocks() || offset % format.unit_bytes() == 0;
+}
+
+// Writes are staged on their own, because they outlive the contribution's other tensors, and
+// because the round merges other workers' writes into their memory.
+bool IsWriteIn(const Contribution& contribution, const Layout::Entry& entry) {
+  return contribution.result_layout && IsWrite(entry.spec, *contribution.result_layout);
+}
+
+}  // namespace
+
+bool UploadStager::CanStageInPlace(const Contribution& contribution) {
+  const Layout& layout = *contribution.sent.layout;
+  uint64_t offset = 0;
+  uint64_t misaligned_bytes = 0;
+  for (const Layout::Entry& entry : layout) {
+    if (IsWriteIn(contribution, entry)) return false;
+    if (!IsAligned(entry, offset)) misaligned_bytes += entry.wire_bytes();
+    offset += entry.wire_bytes();
+  }
+  // A few small tensors, such as batch-norm counters, can be copied within the reservation.
+  return contribution.counts() && misaligned_bytes <= layout.footprint() / 4;
+}
+
+UploadStager::UploadStager(Contribution contribution, Seat seat, std::optional<Overlap> overlap,
+                           const Buffer& in_place)
     : contribution_(std::move(contribution)), seat_(std::move(seat)), overlap_(overlap) {
   contribution_.sent.tensors.resize(layout_->size());
+  if (in_place) {
+    PlaceInBlock(in_place);
+  } else if (contribution_.counts()) {
+    AllocateStaging();
+  }
+}
+
+void UploadStager::PlaceInBlock(const Buffer& block) {
+  uint64_t offset = 0;
+  for (size_t i = 0; i < layout_->size(); ++i) {
+    const Layout::Entry& entry = (*layout_)[i];
+    contribution_.sent.tensors[i] = IsAligned(entry, offset)
+                                        ? Buffer(block, block.get() + offset)
+                                        : contribution_.reservation.Allocate(entry.wire_bytes());
+    offset += entry.wire_bytes();
+  }
+}
+
+void UploadStager::AllocateStaging() {
+  // The padding to whole cache lines fits in the reservation's allowance for each tensor.
+  const auto room_for = [](const Layout::Entry& entry) {
+    return (entry.wire_bytes() + 63) / 64 * 64;
+  };
+  uint64_t bytes = 0;
+  for (const Layout::Entry& entry : *layout_)
+    bytes += IsWriteIn(contribution_, entry) ? 0 : room_for(entry);
+  const Buffer block = contribution_.reservation.Allocate(bytes);
+  std::byte* next = block.get();
+  for (size_t i = 0; i < layout_->size(); ++i) {
+    const Layout::Entry& entry = (*layout_)[i];
+    contribution_.sent.tensors[i] =
+        IsWriteIn(contribution_, entry)
+            ? contribution_.reservation.Allocate(entry.wire_bytes())
+            : Buffer(block, std::exchange(next, next + room_for(entry)));
+  }
 }
 
 UploadStager::~UploadStager() {
   if (progress_) progress_->Lose("its upload was interrupted");
 }
 
-void UploadStager::Stage(const Run& run) {
+void UploadStager::Stage(const Run& run, std::optional<double> peak) {
   if (!contribution_.counts()) return;
-  const Layout::Entry& entry = (*layout_)[run.tensor];
-  const Format format = entry.format();
-  Buffer& tensor = contribution_.sent.tensors[run.tensor];
-  if (!tensor) tensor = contribution_.reservation.Allocate(entry.wire_bytes());
-  Copy(run.wire, format.Bytes(run.elements), tensor.get() + format.Bytes(run.first_element),
-       StoreFor(layout_->wire_bytes()));
+  const Format format = (*layout_)[run.tensor].format();
+  std::byte* place = contribution_.sent.tensors[run.tensor].get() + format.Bytes(run.first_element);
+  if (place != run.wire)
+    Copy(run.wire, format.Bytes(run.elements), place, StoreFor(layout_->wire_bytes()));
+  if (peak && *peak <= std::numeric_limits<float>::max()) {
+    contribution_.peak = std::max(contribution_.peak, *peak);
+  } else {
+    contribution_.fault = FaultIn(run.tensor, run.wire, run.elements);
+  }
   uint64_t sound = run.elements;
-  contribution_.fault = FaultIn(run.tensor, run.wire, run.elements);
   if (!contribution_.fault.empty()) {
     // Find the exact encoding unit that holds the bad value, so that which slices are counted does
     // not depend on where gRPC split the bytes.
     const uint64_t unit = format.unit_elements();
     sound = 0;
-    while (FaultIn(run.tensor, run.wire + format.Bytes(sound), std::min(unit, run.elements - sound))
-               .empty()) {
+    while (sound + unit < run.elements &&
+           FaultIn(run.tensor, run.wire + format.Bytes(sound), unit).empty()) {
       sound += unit;
     }
   }
@@ -64,10 +131,6 @@ void UploadStager::Report(bool whole) {
 }
 
 void UploadStager::SeatEarly(Time began) {
-  for (size_t i = 0; i < layout_->size(); ++i) {
-    Buffer& tensor = contribution_.sent.tensors[i];
-    if (!tensor) tensor = contribution_.reservation.Allocate((*layout_)[i].wire_bytes());
-  }
   progress_ = std::make_shared<UploadProgress>(began);
   // The seated contribution shares the buffers that this stager continues to fill.
   seat_({.who = contribution_.who,
