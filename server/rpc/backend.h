@@ -2,6 +2,7 @@
 // every handler receives it as its first argument.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <functional>
 
@@ -37,6 +38,8 @@ struct Backend {
   uint64_t stream_window;
   // Returns the server-wide status, without the lists of models, groups and tables.
   std::function<ServerStatus()> describe;
+  // The port that the Listener has bound.
+  std::atomic<uint32_t> port = 0;
   AdminRequests admin_requests{memory};
 };
 

@@ -98,6 +98,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
                               v1::Data::service_full_name(), v1::Admin::service_full_name()}) {
     listener->server_->GetHealthCheckService()->SetServingStatus(service, true);
   }
+  backend.port = port;
   listener->address_ = absl::StrCat(address.substr(0, colon), ":", port);
   return listener;
 }

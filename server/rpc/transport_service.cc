@@ -20,8 +20,9 @@ constexpr Seconds kWaitForKey{1};
 
 // Invites the client to a socket, and returns the connection if the client shows up there. Only a
 // process in this network namespace can, and only the client knows the key.
-Task<absl::StatusOr<Descriptor>> Invite(SessionCall& call) {
+Task<absl::StatusOr<Descriptor>> Invite(SessionCall& call, uint32_t port) {
   v1::Invitation invitation;
+  invitation.set_port(port);
   invitation.set_socket(absl::BytesToHexString(wire::RandomKey()));
   invitation.set_client_key(wire::RandomKey());
   invitation.set_server_key(wire::RandomKey());
@@ -64,7 +65,7 @@ Task<absl::Status> ServeShareMemory(Backend& backend, SessionCall& call) {
                     ": set it to ", kSessionIdBytes, " random hexadecimal digits");
   }
   if (!backend.calls.has_room_for_optional()) co_return absl::OkStatus();
-  GW_CO_ASSIGN_OR_RETURN(Descriptor socket, co_await Invite(call));
+  GW_CO_ASSIGN_OR_RETURN(Descriptor socket, co_await Invite(call, backend.port));
   if (!socket) co_return absl::OkStatus();
   const auto session = std::make_shared<MemorySession>(backend.memory, std::move(socket));
   const Signal::Subscription notices = session->notice_queued().Subscribe(call.waker());

@@ -157,9 +157,10 @@ bool SharedMemory::RunSession() {
                 {.scopes = {&scope_}, .headers = {{wire::kSessionHeader, session_id_}}});
   v1::ShareMemoryResponse message;
   if (!stream.Read(message)) return IsWorthRetrying(connection_, stream.Finish());
-  // The socket exists only in the server's network namespace, and its name is new. So connecting
-  // fails if a proxy, a tunnel or a published port makes another host's server look local.
   const v1::Invitation& invitation = message.invitation();
+  if (!connection_.address().ends_with(absl::StrCat(":", invitation.port()))) return false;
+  // The socket exists only in the server's network namespace, and its name is new. So connecting
+  // fails if a tunnel or a published port makes another host's server look local.
   Descriptor socket = ConnectTo(invitation.socket());
   if (!SendPacket(socket, invitation.client_key())) return false;
   const auto session =

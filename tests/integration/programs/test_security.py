@@ -13,17 +13,18 @@ from support.stubs import background
 from support.training import counter
 
 import gradwire
-from gradwire.v1 import admin_pb2, data_pb2, reduce_pb2, weights_pb2
+from gradwire.v1 import admin_pb2, data_pb2, reduce_pb2, transport_pb2, weights_pb2
 
 WRITER, READER = "w" * 20 + "+/=", "r" * 20
 METHODS = [
     f"/{service.full_name}/{method.name}"
-    for module in (admin_pb2, data_pb2, reduce_pb2, weights_pb2)
+    for module in (admin_pb2, data_pb2, reduce_pb2, transport_pb2, weights_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 ]
 READING = (
     "GetStatus GetTable ListTables Sample History GetOptimizerState GetWrites Pull Watch ListModels"
+    " ShareMemory Stripe"
 )
 
 

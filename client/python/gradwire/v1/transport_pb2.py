@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgradwire/v1/transport.proto\x12\x0bgradwire.v1\"D\n\nInvitation\x12\x0e\n\x06socket\x18\x01 \x01(\t\x12\x12\n\nclient_key\x18\x02 \x01(\x0c\x12\x12\n\nserver_key\x18\x03 \x01(\x0c\"K\n\x05Grant\x12\x0e\n\x06upload\x18\x01 \x01(\x04\x12\x0e\n\x06region\x18\x02 \x01(\x04\x12\x10\n\x08in_place\x18\x03 \x01(\x08\x12\x10\n\x08\x63onsumed\x18\x04 \x01(\x04\"&\n\x12ShareMemoryRequest\x12\x10\n\x08released\x18\x01 \x03(\x04\"w\n\x13ShareMemoryResponse\x12+\n\ninvitation\x18\x01 \x01(\x0b\x32\x17.gradwire.v1.Invitation\x12\"\n\x06grants\x18\x02 \x03(\x0b\x32\x12.gradwire.v1.Grant\x12\x0f\n\x07\x64ropped\x18\x03 \x03(\x04\">\n\rStripeRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x10\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x02\x08\x01\"\"\n\x0eStripeResponse\x12\x10\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x02\x08\x01\x32\xa8\x01\n\tTransport\x12T\n\x0bShareMemory\x12\x1f.gradwire.v1.ShareMemoryRequest\x1a .gradwire.v1.ShareMemoryResponse(\x01\x30\x01\x12\x45\n\x06Stripe\x12\x1a.gradwire.v1.StripeRequest\x1a\x1b.gradwire.v1.StripeResponse(\x01\x30\x01\x42\x37\n\x0bgradwire.v1B\x0eTransportProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgradwire/v1/transport.proto\x12\x0bgradwire.v1\"R\n\nInvitation\x12\x0e\n\x06socket\x18\x01 \x01(\t\x12\x12\n\nclient_key\x18\x02 \x01(\x0c\x12\x12\n\nserver_key\x18\x03 \x01(\x0c\x12\x0c\n\x04port\x18\x04 \x01(\r\"K\n\x05Grant\x12\x0e\n\x06upload\x18\x01 \x01(\x04\x12\x0e\n\x06region\x18\x02 \x01(\x04\x12\x10\n\x08in_place\x18\x03 \x01(\x08\x12\x10\n\x08\x63onsumed\x18\x04 \x01(\x04\"&\n\x12ShareMemoryRequest\x12\x10\n\x08released\x18\x01 \x03(\x04\"w\n\x13ShareMemoryResponse\x12+\n\ninvitation\x18\x01 \x01(\x0b\x32\x17.gradwire.v1.Invitation\x12\"\n\x06grants\x18\x02 \x03(\x0b\x32\x12.gradwire.v1.Grant\x12\x0f\n\x07\x64ropped\x18\x03 \x03(\x04\">\n\rStripeRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x10\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x02\x08\x01\"\"\n\x0eStripeResponse\x12\x10\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x02\x08\x01\x32\xa8\x01\n\tTransport\x12T\n\x0bShareMemory\x12\x1f.gradwire.v1.ShareMemoryRequest\x1a .gradwire.v1.ShareMemoryResponse(\x01\x30\x01\x12\x45\n\x06Stripe\x12\x1a.gradwire.v1.StripeRequest\x1a\x1b.gradwire.v1.StripeResponse(\x01\x30\x01\x42\x37\n\x0bgradwire.v1B\x0eTransportProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,17 +28,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STRIPERESPONSE'].fields_by_name['data']._loaded_options = None
   _globals['_STRIPERESPONSE'].fields_by_name['data']._serialized_options = b'\010\001'
   _globals['_INVITATION']._serialized_start=44
-  _globals['_INVITATION']._serialized_end=112
-  _globals['_GRANT']._serialized_start=114
-  _globals['_GRANT']._serialized_end=189
-  _globals['_SHAREMEMORYREQUEST']._serialized_start=191
-  _globals['_SHAREMEMORYREQUEST']._serialized_end=229
-  _globals['_SHAREMEMORYRESPONSE']._serialized_start=231
-  _globals['_SHAREMEMORYRESPONSE']._serialized_end=350
-  _globals['_STRIPEREQUEST']._serialized_start=352
-  _globals['_STRIPEREQUEST']._serialized_end=414
-  _globals['_STRIPERESPONSE']._serialized_start=416
-  _globals['_STRIPERESPONSE']._serialized_end=450
-  _globals['_TRANSPORT']._serialized_start=453
-  _globals['_TRANSPORT']._serialized_end=621
+  _globals['_INVITATION']._serialized_end=126
+  _globals['_GRANT']._serialized_start=128
+  _globals['_GRANT']._serialized_end=203
+  _globals['_SHAREMEMORYREQUEST']._serialized_start=205
+  _globals['_SHAREMEMORYREQUEST']._serialized_end=243
+  _globals['_SHAREMEMORYRESPONSE']._serialized_start=245
+  _globals['_SHAREMEMORYRESPONSE']._serialized_end=364
+  _globals['_STRIPEREQUEST']._serialized_start=366
+  _globals['_STRIPEREQUEST']._serialized_end=428
+  _globals['_STRIPERESPONSE']._serialized_start=430
+  _globals['_STRIPERESPONSE']._serialized_end=464
+  _globals['_TRANSPORT']._serialized_start=467
+  _globals['_TRANSPORT']._serialized_end=635
 # @@protoc_insertion_point(module_scope)

@@ -7,14 +7,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Invitation(_message.Message):
-    __slots__ = ("socket", "client_key", "server_key")
+    __slots__ = ("socket", "client_key", "server_key", "port")
     SOCKET_FIELD_NUMBER: _ClassVar[int]
     CLIENT_KEY_FIELD_NUMBER: _ClassVar[int]
     SERVER_KEY_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
     socket: str
     client_key: bytes
     server_key: bytes
-    def __init__(self, socket: _Optional[str] = ..., client_key: _Optional[bytes] = ..., server_key: _Optional[bytes] = ...) -> None: ...
+    port: int
+    def __init__(self, socket: _Optional[str] = ..., client_key: _Optional[bytes] = ..., server_key: _Optional[bytes] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Grant(_message.Message):
     __slots__ = ("upload", "region", "in_place", "consumed")
