@@ -144,7 +144,8 @@ bool Holds(const NamedTensors& tensors, const at::Tensor& tensor) {
 
 bool Equal(const NamedTensors& a, const NamedTensors& b) {
   return std::ranges::equal(a, b, [](const NamedTensor& x, const NamedTensor& y) {
-    return x.name == y.name && x.tensor.equal(y.tensor);
+    // torch::load may have put the optimizer's state on another device.
+    return x.name == y.name && x.tensor.equal(y.tensor.to(x.tensor.device()));
   });
 }
 
