@@ -59,6 +59,7 @@ DeviceStream::DeviceStream(const Device& device)
   for (at::Tensor* scratch : {&sums_, &spare_, &loaded_, &transit_}) {
     *scratch = at::empty({size}, at::TensorOptions(at::kByte).device(device.id()));
   }
+  divisor_ = at::empty({sizeof(double)}, sums_.options());
   if (device.has_own_memory()) {
     pinned_ = at::empty({kPinnedSlices * size},
                         at::TensorOptions(at::kByte).pinned_memory(device.id().is_cuda()));
@@ -71,6 +72,14 @@ at::Tensor DeviceStream::Sums(int64_t count, at::ScalarType type) const {
 
 at::Tensor DeviceStream::Spare(int64_t count, at::ScalarType type) const {
   return Front(spare_, count, type);
+}
+
+void DeviceStream::Divide(const at::Tensor& values, double divisor) const {
+  if (values.is_cpu()) {
+    values.div_(divisor);
+  } else {
+    values.div_(Front(divisor_, 1, values.scalar_type()).fill_(divisor));
+  }
 }
 
 at::Tensor DeviceStream::Load(const std::byte* wire, Format format, int64_t count,

@@ -29,6 +29,10 @@ class DeviceStream {
   at::Tensor Sums(int64_t count, at::ScalarType type) const;
   at::Tensor Spare(int64_t count, at::ScalarType type) const;
 
+  // Divides `values` in place, with correct rounding. Given a plain number, CUDA's kernel would
+  // multiply by its reciprocal instead, so that the mean of equal values could differ from them.
+  void Divide(const at::Tensor& values, double divisor) const;
+
   // Returns the decoded values on the device. They are read-only, and valid until the next Load.
   // The bytes are copied to the device still encoded, and are decoded there.
   at::Tensor Load(const std::byte* wire, Format format, int64_t count, at::ScalarType type);
@@ -56,7 +60,7 @@ class DeviceStream {
   c10::Stream stream_;
   // These are all byte tensors. `loaded_` holds the result of Load, and `transit_` holds data on
   // the device that is being copied from or to `pinned_`.
-  at::Tensor sums_, spare_, loaded_, transit_, pinned_;
+  at::Tensor sums_, spare_, loaded_, transit_, divisor_, pinned_;
   int64_t pinned_used_ = 0;
   std::vector<PendingStore> stores_;
 };

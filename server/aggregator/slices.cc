@@ -83,7 +83,7 @@ void Sum(DeviceStream& stream, const Reduction& reduction, const Piece& piece, a
       sum.add_(values, weight);
     }
   }
-  if (divisor != 1) sum.div_(divisor);
+  if (divisor != 1) stream.Divide(sum, divisor);
 }
 
 void LeaveOutNonFinite(DeviceStream& stream, const Reduction& reduction, const Piece& piece,
@@ -112,9 +112,11 @@ double Norm(const at::Tensor& values) {
   const auto norm = at::linalg_vector_norm(values).item<double>();
   // Outside this range, the squares of float32 values may have overflowed or underflowed.
   if (norm > 1e-12 && norm < 1e18) return norm;
-  const auto peak = at::linalg_vector_norm(values, INFINITY).item<double>();
+  const at::Tensor largest = at::linalg_vector_norm(values, INFINITY);
+  const auto peak = largest.item<double>();
   if (peak == 0 || !std::isfinite(peak)) return peak;
-  return peak * at::linalg_vector_norm(values.to(at::kDouble).div(peak)).item<double>();
+  // Divide by the tensor, because CUDA would take a plain number's reciprocal, which may overflow.
+  return peak * at::linalg_vector_norm(values.to(at::kDouble).div(largest)).item<double>();
 }
 
 }  // namespace gradwire::server

@@ -6,6 +6,7 @@
 #include <gtest/gtest.h>
 
 #include <fstream>
+#include <limits>
 #include <map>
 #include <sstream>
 
@@ -146,6 +147,22 @@ TEST_P(AggregatorTest, DecodesEveryEncodingAtEveryLength) {
   }
 }
 
+TEST_P(AggregatorTest, AMeanIsCorrectlyRounded) {
+  for (const auto& [type, dtype] :
+       {std::pair{at::kFloat, DataType::kFloat32}, {at::kDouble, DataType::kFloat64}}) {
+    const at::Tensor values = at::arange(3000).to(type);
+    const at::Tensor mean = at::empty({3000}, type);
+    for (const double workers : {3, 7, 49}) {
+      RunPass(*aggregator_->Combine({{.terms = {{BytesOf(values), {dtype}, workers}},
+                                      .elements = 3000,
+                                      .dtype = dtype,
+                                      .output = BytesOf(mean),
+                                      .divisor = workers}}));
+      EXPECT_TRUE(mean.equal(values)) << type << ", " << workers << " workers";
+    }
+  }
+}
+
 TEST_P(AggregatorTest, HalfPrecisionModelsStepFromFloat32Masters) {
   for (const auto& [type, dtype] :
        {std::pair{at::kHalf, DataType::kFloat16}, {at::kBFloat16, DataType::kBFloat16}}) {
@@ -166,6 +183,17 @@ TEST_P(AggregatorTest, ClipsAGradientWhoseSquaresOverflow) {
   RunPass(*pass, 1);
   EXPECT_NEAR(pass->GradientNorm(), 2e30, 1e24);
   EXPECT_TRUE(model.weights()[0].allclose(at::full({4}, -0.5, at::kFloat)));
+}
+
+TEST_P(AggregatorTest, MeasuresASubnormalGradient) {
+  SteppedModel model(*aggregator_, {at::zeros({4}, at::kDouble)}, DataType::kFloat64,
+                     {{{.learning_rate = 1}}});
+  const double tiny = std::numeric_limits<double>::min() / 1024;
+  const at::Tensor gradient = at::full({4}, tiny, at::kDouble);
+  const std::unique_ptr<Pass> pass =
+      model.StartStep({{{BytesOf(gradient), {DataType::kFloat64}}}}, 1);
+  RunPass(*pass);
+  EXPECT_EQ(pass->GradientNorm(), 2 * tiny);
 }
 
 TEST_P(AggregatorTest, KeepsStateOnTheGpuIfThereIsOne) {
