@@ -5,6 +5,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
@@ -120,6 +121,15 @@ at::Tensor Device::Allocate(uint64_t elements, at::ScalarType type) const {
   if (id_.is_cuda() || !options_.allocate) return at::empty({length}, tensor_options);
   const std::shared_ptr<std::byte> memory = options_.allocate(elements * at::elementSize(type));
   return at::from_blob(memory.get(), {length}, [memory](void*) {}, tensor_options);
+}
+
+void Device::ReleaseUnusedMemory() const noexcept try {
+  if (!id_.is_cuda()) return;
+  const c10::DeviceGuard on_device(id_);
+  at::getDeviceAllocator(id_.type())->emptyCache();
+} catch (const std::exception&) {
+  // Only a GPU that has failed gets here, and the next Run reports that.
+  return;
 }
 
 void Device::Run(const std::function<void(DeviceStream&)>& work) {

@@ -31,6 +31,12 @@ auto WithAten(const Work& work) {
     return work();
   } catch (const c10::OutOfMemoryError& error) {
     throw DeviceFull(error.what_without_backtrace());
+  } catch (const c10::AcceleratorError& error) {
+    // The driver needs memory of its own, as when it loads a kernel on that kernel's first use.
+    constexpr int32_t kCudaErrorMemoryAllocation = 2;
+    if (error.get_error_code() == kCudaErrorMemoryAllocation)
+      throw DeviceFull("The CUDA driver is out of memory.");
+    throw std::runtime_error(error.what_without_backtrace());
   } catch (const c10::Error& error) {
     throw std::runtime_error(error.what_without_backtrace());
   }
@@ -51,6 +57,10 @@ class Device {
 
   // Returns a flat, uninitialized tensor on the device, for state that outlives a slice.
   at::Tensor Allocate(uint64_t elements, at::ScalarType type) const;
+  // Gives the GPU memory of freed tensors back to the driver. LibTorch otherwise keeps it for
+  // reuse, where neither other processes nor the driver can have it. This waits for all work on the
+  // GPU.
+  void ReleaseUnusedMemory() const noexcept;
 
   // Waits for a free stream, runs `work` on it, and returns when the device has finished.
   void Run(const std::function<void(DeviceStream&)>& work);

@@ -1,5 +1,7 @@
 #include "server/aggregator/torch_aggregator.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <unordered_map>
 
@@ -19,6 +21,12 @@ class TorchOptimizer final : public Optimizer {
  public:
   explicit TorchOptimizer(Device& device) : device_(device) {}
 
+  ~TorchOptimizer() override {
+    if (states_.empty()) return;
+    states_.clear();
+    device_.ReleaseUnusedMemory();
+  }
+
   uint64_t HostBytes(std::span<const Parameter> parameters,
                      const Training& training) const override {
     uint64_t bytes = 0;
@@ -33,6 +41,8 @@ class TorchOptimizer final : public Optimizer {
   }
 
   void Prepare(std::span<const Parameter> parameters, const Training& training) override {
+    // A model that does not fit has taken nearly all of the GPU's free memory by the time it fails.
+    auto release = c10::make_scope_exit([&] { device_.ReleaseUnusedMemory(); });
     std::vector<ParameterState> states;
     device_.Run([&](DeviceStream& stream) {
       for (const Parameter& parameter : parameters) {
@@ -52,6 +62,7 @@ class TorchOptimizer final : public Optimizer {
           states[i].peaks = earlier->peaks;
       }
     });
+    release.release();
     by_name_.clear();
     states_ = std::move(states);
     for (const ParameterState& state : states_) by_name_[state.name] = &state;

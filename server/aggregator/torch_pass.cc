@@ -86,6 +86,7 @@ class TorchPass final : public Pass {
     for (int attempt = 1; !ApplyUnlessFull(slice, gradient_scale, attempt < kAttempts); ++attempt) {
       const std::scoped_lock lock(spare_mutex_);
       if (!std::exchange(spare_, {}).defined()) std::this_thread::sleep_for(kPauseForMemory);
+      device_.ReleaseUnusedMemory();
     }
     for (Piece& piece : slice.pieces) piece.narrowed.reset();
     slice.kept_sums.reset();

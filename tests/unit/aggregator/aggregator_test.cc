@@ -10,6 +10,7 @@
 #include <map>
 #include <sstream>
 
+#include "server/aggregator/device.h"
 #include "tests/unit/aggregator/harness.h"
 
 namespace gradwire::server {
@@ -203,6 +204,41 @@ TEST_P(AggregatorTest, KeepsStateOnTheGpuIfThereIsOne) {
                            {{{.algorithm = Adam{}, .learning_rate = 1}}});
   EXPECT_EQ(aggregator_->gpu_memory().value_or(GpuMemory()).allocated_bytes - before,
             GetParam() == "cuda" ? 3 * kElements * sizeof(float) : 0);
+}
+
+TEST_P(AggregatorTest, GivesGpuMemoryBackWithTheOptimizer) {
+  const auto reserved = [&] {
+    return aggregator_->gpu_memory().value_or(GpuMemory()).reserved_bytes;
+  };
+  const uint64_t before = reserved();
+  {
+    const SteppedModel model(*aggregator_, {at::zeros({1 << 24})}, DataType::kFloat32,
+                             {{{.algorithm = Adam{}, .learning_rate = 1}}});
+  }
+  EXPECT_LE(reserved(), before);
+}
+
+TEST_P(AggregatorTest, GivesGpuMemoryBackIfAModelDoesNotFit) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "needs a GPU";
+  const uint64_t before = aggregator_->gpu_memory().value_or(GpuMemory()).reserved_bytes;
+  const TensorSpec fits{"fits", DataType::kFloat32, {1 << 26}};
+  const TensorSpec huge{"huge", DataType::kFloat32, {uint64_t{1} << 40}};
+  const std::vector<Parameter> parameters = {{&fits, fits.shape[0]}, {&huge, huge.shape[0]}};
+  const std::unique_ptr<Optimizer> optimizer = aggregator_->NewOptimizer();
+  EXPECT_THROW(optimizer->Prepare(parameters, {{{.learning_rate = 1}}}), DeviceFull);
+  EXPECT_LE(aggregator_->gpu_memory().value_or(GpuMemory()).reserved_bytes, before);
+}
+
+TEST(WithAtenTest, TheDriverRunningOutOfMemoryIsAFullDevice) {
+  const auto fail_with = [](int32_t code) {
+    WithAten([&] { throw c10::AcceleratorError({"test", __FILE__, __LINE__}, code, "failed"); });
+  };
+  EXPECT_THROW(fail_with(2), DeviceFull);
+  try {
+    fail_with(1);
+  } catch (const std::runtime_error& error) {
+    EXPECT_EQ(dynamic_cast<const DeviceFull*>(&error), nullptr);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Device, AggregatorTest, testing::Values("cpu", "emulated", "cuda"),
