@@ -8,11 +8,17 @@ import threading
 UP, DOWN = 0, 1
 
 
+def _family_and_address(text):
+    host, _, port = text.rpartition(":")
+    return (socket.AF_INET, (host, int(port))) if host else (socket.AF_UNIX, text)
+
+
 class Relay:
-    def __init__(self, address):
-        host, port = address.rsplit(":", 1)
-        self._server = (host, int(port))
-        self._listener = socket.create_server(("127.0.0.1", 0))
+    def __init__(self, address, listen="127.0.0.1:0"):
+        """Each end is HOST:PORT, or the path of a Unix socket."""
+        self._server = _family_and_address(address)
+        family, own = _family_and_address(listen)
+        self._listener = socket.create_server(own, family=family)
         self._allowance = [math.inf, math.inf]
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.cuts = 0
@@ -40,10 +46,10 @@ class Relay:
         with contextlib.suppress(OSError):
             while True:
                 caller = self._listener.accept()[0]
-                try:
-                    ends = caller, socket.create_connection(self._server)
-                except ConnectionError:
-                    caller.close()
+                ends = caller, socket.socket(self._server[0])
+                if ends[1].connect_ex(self._server[1]):
+                    for end in ends:
+                        end.close()
                     continue
                 for direction in (UP, DOWN):
                     threading.Thread(target=self._pass, args=(direction, ends), daemon=True).start()

@@ -1,4 +1,4 @@
-"""A memory session on stock stubs, written from docs/transports.md and sharing no code with Gradwire."""
+"""A memory session on stock stubs, written from docs/transports.md."""
 
 import mmap
 import os
