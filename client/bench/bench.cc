@@ -136,6 +136,8 @@ absl::StatusOr<nlohmann::ordered_json> Measure(const Options& options, const Cli
       {"server_peak_bytes", after.host_memory.peak_resident_bytes},
       {"rounds_summed_on_arrival",
        std::ranges::count(rounds, true, &RoundRecord::summed_on_arrival)}};
+  if (!options.server_processes.empty())
+    report["server_cpu_ms"] = 1e3 * first["server_cpu_seconds"].get<double>() / options.steps;
   if (killed_at) {
     double resumed_at = 0;
     for (const std::string& line : lines) {
@@ -168,6 +170,8 @@ absl::StatusOr<nlohmann::ordered_json> Run(Options options) {
     options.server = absl::StrJoin(servers, ",", [](std::string* text, const LocalServer& server) {
       *text += server.address;
     });
+    for (const LocalServer& server : servers)
+      options.server_processes.push_back(server.process.id());
   }
   options.shards = std::ranges::count(options.server, ',') + 1;
   options.name = "bench-" + RandomId();

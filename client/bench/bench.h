@@ -2,8 +2,11 @@
 // docs/benchmarks.md says what each scenario measures.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "gradwire/client.h"
@@ -39,6 +42,8 @@ struct Options {
 
   // The name of the model or table on the server. Run chooses it.
   std::string name;
+  // The processes of the servers that Run has started.
+  std::vector<pid_t> server_processes;
 
   bool is_table_scenario() const { return scenario == "queue" || scenario == "replay"; }
   uint32_t rounds() const { return kWarmUp + steps; }
@@ -46,7 +51,7 @@ struct Options {
   uint32_t fatal_round() const { return kWarmUp + steps / 2; }
 
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(Options, scenario, model, workers, steps, compression, overlap,
-                                 server, name)
+                                 server, name, server_processes)
 };
 
 // Starts any servers and workers that the scenario needs, runs it, and returns the measurements.

@@ -4,6 +4,7 @@
 //   <- its options and rank    -> ready
 //   <- go                      -> when each exchange began and ended
 //   <- check                   -> the checksum of its weights
+#include <ctime>
 #include <iostream>
 
 #include "client/bench/bench.h"
@@ -29,11 +30,24 @@ absl::Status TellAndWait(const json& message) {
   return Hear().status();
 }
 
+// Returns the processor time that the servers have used so far, in all their threads.
+double ServerCpuSeconds(const Options& options) {
+  double seconds = 0;
+  for (const pid_t process : options.server_processes) {
+    clockid_t clock = 0;
+    timespec used{};
+    if (clock_getcpuclockid(process, &clock) == 0) clock_gettime(clock, &used);
+    seconds += static_cast<double>(used.tv_sec) + 1e-9 * static_cast<double>(used.tv_nsec);
+  }
+  return seconds;
+}
+
 // Calls `exchange` once per round, and reports each call's start and end times to the parent.
 absl::Status Time(const Options& options, uint32_t rank, const Client& client,
                   const std::function<absl::Status()>& exchange) {
   GW_RETURN_IF_ERROR(TellAndWait("ready"));
   json report;
+  double cpu_before = 0;
   for (uint32_t round = 0; round < options.rounds(); ++round) {
     if (options.scenario == "failover" && rank == options.workers - 1 &&
         round == options.fatal_round()) {
@@ -43,10 +57,12 @@ absl::Status Time(const Options& options, uint32_t rank, const Client& client,
       GW_ASSIGN_OR_RETURN(const ServerStatus status, client.GetStatus());
       report["peak_at_half"] = status.host_memory.peak_resident_bytes;
     }
+    if (round == kWarmUp) cpu_before = ServerCpuSeconds(options);
     const double began = Now();
     GW_RETURN_IF_ERROR(exchange());
     report["exchanges"].push_back({began, Now()});
   }
+  report["server_cpu_seconds"] = ServerCpuSeconds(options) - cpu_before;
   return TellAndWait(report);
 }
 

@@ -29,6 +29,14 @@ Specs Mlp() {
   return specs;
 }
 
+// 10,000 tiny tensors, which show what each tensor costs apart from its bytes.
+Specs Experts() {
+  Specs specs;
+  for (int expert = 0; expert < 5000; ++expert)
+    specs.AddLayer(absl::StrCat("layers.", expert / 100, ".experts.", expert % 100), {16, 4}, 16);
+  return specs;
+}
+
 Specs ResNet50() {
   Specs specs;
   const auto convolution = [&](const std::string& name, uint64_t out, uint64_t in,
@@ -88,6 +96,7 @@ float RandomValue(uint64_t seed, uint64_t index) {
 }  // namespace
 
 std::vector<TensorSpec> SpecsOf(std::string_view model) {
+  if (model == "experts") return Experts();
   return model == "mlp" ? Mlp() : model == "gpt2" ? Gpt2() : ResNet50();
 }
 

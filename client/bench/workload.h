@@ -16,7 +16,7 @@ namespace gradwire::bench {
 inline constexpr double kLearningRate = 0.01;
 inline constexpr double kMomentum = 0.9;
 
-// Returns the tensor specs of "mlp", "resnet50" or "gpt2".
+// Returns the tensor specs of "mlp", "experts", "resnet50" or "gpt2".
 std::vector<TensorSpec> SpecsOf(std::string_view model);
 uint64_t BytesOf(std::span<const TensorSpec> specs);
 

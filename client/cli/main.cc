@@ -150,13 +150,15 @@ class CommandLine {
         "bench", "Time training, pulls, queues or replays on random data, and check the results");
     command->option_defaults()->always_capture_default();
     using Names = std::vector<std::string>;
-    const Names models = {"mlp", "resnet50", "gpt2"};
+    const Names models = {"mlp", "experts", "resnet50", "gpt2"};
     const auto choice = [&](const char* flag, std::string& value, const char* help,
                             const auto& choices) {
       command->add_option(flag, value, help)->transform(CLI::IsMember(choices, CLI::ignore_case));
     };
     choice("--model", bench_.model,
-           "The model whose tensors are transferred: 0.27 MB, 102 MB or 498 MB", models);
+           "The model whose tensors are transferred: 0.27 MB, 1.6 MB in 10,000 tensors, 102 MB or "
+           "498 MB",
+           models);
     command->add_option("--workers", bench_.workers, "The number of worker processes")
         ->check(CLI::Range(size_t{1}, kMaxWorkers));
     command->add_option("--steps", bench_.steps, "The number of timed steps")
