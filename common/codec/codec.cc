@@ -7,11 +7,9 @@
 #include <cstring>
 #include <limits>
 
-// Highway compiles this file once for each instruction set. The sets disabled here would give these
-// kernels nothing that a similar, enabled set does not.
-#ifndef HWY_DISABLED_TARGETS
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_AVX3_DL | HWY_AVX3_SPR | HWY_AVX10_2)
-#endif
+#include "common/codec/targets.h"
+
+// Highway compiles this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "common/codec/codec.cc"
 #include "hwy/foreach_target.h"

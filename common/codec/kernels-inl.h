@@ -162,6 +162,16 @@ HWY_INLINE hn::Vec<D> Widen(D floats, Halves halves) {
   return hn::Or(values, hn::IfThenElseZero(special, hn::Inf(floats)));
 }
 
+template <class D, class Bytes>
+HWY_INLINE hn::Vec<D> WidenInt8(D floats, Bytes bytes) {
+  return hn::ConvertTo(floats, hn::PromoteTo(hn::Rebind<int32_t, D>(), bytes));
+}
+
+template <class D, class Bits>
+HWY_INLINE hn::Vec<D> WidenBf16(D floats, Bits bits) {
+  return hn::BitCast(floats, hn::ShiftLeft<16>(hn::PromoteTo(hn::Rebind<uint32_t, D>(), bits)));
+}
+
 inline bool DecodeFp16(const std::byte* wire, size_t count, std::byte* plain) {
   const hn::ScalableTag<float> floats;
   const hn::Rebind<hwy::float16_t, decltype(floats)> halves;
@@ -264,7 +274,6 @@ inline int PeakInt8(const std::byte* values, size_t count) {
 
 inline bool DecodeInt8(const std::byte* wire, size_t count, std::byte* plain) {
   const hn::ScalableTag<float> floats;
-  const hn::Rebind<int32_t, decltype(floats)> words;
   const hn::Rebind<int8_t, decltype(floats)> bytes;
   const auto not_a_number = hn::Set(floats, std::numeric_limits<float>::quiet_NaN());
   for (size_t done = 0; done < count; done += kBlockElements, wire += kInt8BlockBytes) {
@@ -273,8 +282,7 @@ inline bool DecodeInt8(const std::byte* wire, size_t count, std::byte* plain) {
     if (!std::isfinite(scale * kLargestInt8)) return false;
     const size_t length = std::min<size_t>(kBlockElements, count - done);
     ForEachVector(floats, length, [&](size_t first, size_t lanes) HWY_ATTR {
-      const auto steps = hn::ConvertTo(
-          floats, hn::PromoteTo(words, Read(bytes, wire + kScaleBytes, first, lanes)));
+      const auto steps = WidenInt8(floats, Read(bytes, wire + kScaleBytes, first, lanes));
       const auto marked = hn::Eq(steps, hn::Set(floats, kInt8NotFinite));
       Write(hn::IfThenElse(marked, not_a_number, hn::Mul(steps, hn::Set(floats, scale))), floats,
             plain, done + first, lanes);
@@ -303,11 +311,10 @@ inline void EncodeBf16(const std::byte* plain, size_t count, std::byte* wire) {
 }
 
 inline void DecodeBf16(const std::byte* wire, size_t count, std::byte* plain) {
-  const hn::ScalableTag<uint32_t> words;
-  const hn::Rebind<uint16_t, decltype(words)> halves;
-  ForEachVector(words, count, [&](size_t first, size_t lanes) HWY_ATTR {
-    const auto widened = hn::PromoteTo(words, Read(halves, wire, first, lanes));
-    Write(hn::ShiftLeft<16>(widened), words, plain, first, lanes);
+  const hn::ScalableTag<float> floats;
+  const hn::Rebind<uint16_t, decltype(floats)> halves;
+  ForEachVector(floats, count, [&](size_t first, size_t lanes) HWY_ATTR {
+    Write(WidenBf16(floats, Read(halves, wire, first, lanes)), floats, plain, first, lanes);
   });
 }
 

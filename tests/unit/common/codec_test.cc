@@ -9,6 +9,7 @@
 #include <random>
 #include <vector>
 
+#include "common/codec/sum.h"
 #include "hwy/targets.h"
 
 namespace gradwire {
@@ -163,6 +164,40 @@ TEST_P(CodecTest, CopiesPastTheCacheAtAnyAlignmentAndLength) {
     Copy(part.data(), part.size(), to.data() + offset, Store::kPastCache);
     std::ranges::copy(part, expected.data() + offset);
     ASSERT_EQ(to, expected);
+  }
+}
+
+TEST_P(CodecTest, SumsExactlyAsScalarCodeDoes) {
+  std::mt19937 random(5);
+  std::normal_distribution<float> normal;
+  for (const size_t count : {1, 7, 128, 129, 1024, 1025, 3001}) {
+    std::vector<std::vector<std::byte>> wires;
+    std::vector<Addend> addends;
+    std::vector<float> expected(count);
+    for (const Encoding encoding :
+         {Encoding::kFp16, Encoding::kNone, Encoding::kInt8, Encoding::kBf16}) {
+      std::vector<float> values(count);
+      for (float& value : values) value = normal(random);
+      const float weight = normal(random);
+      wires.push_back(Encoded(encoding, values));
+      addends.push_back({wires.back().data() + 1, {DataType::kFloat32, encoding}, weight});
+      values = RoundTrip(encoding, values);
+      // These are two loops, so that the compiler cannot fuse the operations.
+      for (float& value : values) value *= weight;
+      for (size_t i = 0; i < count; ++i) expected[i] += values[i];
+    }
+    double squares = 0;
+    for (float& value : expected) {
+      value /= 0.75F;
+      squares += value * value;
+    }
+    std::vector<float> sum(count);
+    const double got = WeightedSum(addends, 0.75, count, sum.data());
+    EXPECT_EQ(sum, expected) << count;
+    EXPECT_NEAR(got, squares, 1e-6 * squares);
+    hwy::SetSupportedTargetsForTest(0);
+    EXPECT_EQ(WeightedSum(addends, 0.75, count, sum.data()), got) << count;
+    hwy::SetSupportedTargetsForTest(GetParam());
   }
 }
 
