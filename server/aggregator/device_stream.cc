@@ -85,17 +85,13 @@ void DeviceStream::Divide(const at::Tensor& values, double divisor) const {
 at::Tensor DeviceStream::Load(const std::byte* wire, Format format, int64_t count,
                               at::ScalarType type) {
   const bool in_place = !device_.has_own_memory();
-  const auto decode = device_.options().decode;
-  if (in_place && format.encoding != Encoding::kNone && decode != nullptr) {
-    const DataType dtype = type == at::kDouble ? DataType::kFloat64 : DataType::kFloat32;
-    // Decoding cannot fail, because the values were checked on arrival.
-    decode({dtype, format.encoding}, wire, count, static_cast<std::byte*>(loaded_.data_ptr()));
-    return Front(loaded_, count, type);
-  }
   const auto size = static_cast<int64_t>(format.Bytes(count));
   if (format.has_blocks()) {
     constexpr auto kBlock = static_cast<int64_t>(kBlockElements);
-    const at::Tensor bytes = in_place ? HostView(wire, size, at::kByte) : Upload(wire, size);
+    // Blocks may lie at any address, and ATen needs them aligned.
+    const at::Tensor bytes =
+        in_place ? transit_.narrow(0, 0, size).copy_(HostView(wire, size, at::kByte))
+                 : Upload(wire, size);
     at::Tensor values = Front(loaded_, count, type);
     DecodeBlocks(format, bytes, 0, count / kBlock, kBlock, values);
     DecodeBlocks(format, bytes, count / kBlock, 1, count % kBlock, values);
@@ -112,7 +108,11 @@ void DeviceStream::Store(const at::Tensor& values, DataType dtype, std::byte* ou
   const at::ScalarType type = ScalarTypeOf(dtype);
   const int64_t count = values.numel();
   if (!device_.has_own_memory()) {
-    HostView(output, count, type).copy_(values);
+    if (values.scalar_type() == type) {
+      std::memcpy(output, values.data_ptr(), values.nbytes());
+    } else {
+      HostView(output, count, type).copy_(values);
+    }
     return;
   }
   const at::Tensor typed =

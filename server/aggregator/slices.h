@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -22,7 +23,7 @@ struct Piece {
   // For a gradient, the offset of this piece in its slice's buffer of sums.
   int64_t offset;
   // Replaces the pass's reduction when the terms of some workers are missing from this slice.
-  std::optional<Reduction> narrowed;
+  std::unique_ptr<const Reduction> narrowed;
   // True if the piece is neither summed nor stepped, because it has no terms or would overflow.
   bool idle = false;
   // For a gradient, bounds on this range of the parameter's weights and state after the step.
@@ -38,11 +39,18 @@ struct Slice {
   double norm = 0;
   // With clipping, the summed gradients, which Measure keeps for Apply.
   at::Tensor kept_sums;
-  // True if a trial step on copies did not overflow. The trial has set each piece's `after`.
+  // True if a trial step of `kept_sums` did not overflow. The trial has set each piece's `after`.
+  // A trial of sums that were not kept proves nothing, because the terms may change after it.
   bool tried = false;
   // True once the real step has begun, after which the slice cannot be run again.
   bool stepped = false;
 };
+
+// Returns true for the real reductions that go through a slice's buffer of sums: those of
+// parameters, and an all-reduce's floats other than buffers.
+inline bool IsGradient(const Reduction& reduction) {
+  return IsFloat(reduction.dtype) && !reduction.is_buffer;
+}
 
 std::vector<uint64_t> CountFloatsPerElement(const std::vector<Reduction>& reductions);
 // Rewrites each complex reduction as a real one with twice as many elements.
@@ -52,13 +60,26 @@ std::vector<Slice> CutIntoSlices(const std::vector<Reduction>& reductions, uint6
 // Returns `reduction` without the terms of absent workers, and with its divisor adjusted.
 Reduction Narrowed(Reduction reduction, const Presence& presence);
 
-// Sets `sum` to the weighted sum of the piece's terms, divided by the reduction's divisor.
-void Sum(DeviceStream& stream, const Reduction& reduction, const Piece& piece, at::Tensor sum);
+// Sets `sum` to the weighted sum of the piece's terms, divided by the reduction's divisor. With
+// `finite_only`, the workers' non-finite values count as zero.
+void Sum(DeviceStream& stream, const Reduction& reduction, const Piece& piece, at::Tensor sum,
+         bool finite_only = false);
+// Does what Sum does with AggregatorOptions::sum, at the piece's offset in `sums`, and returns the
+// sum of the results' squares. Returns nullopt, and does nothing, if that kernel does not apply.
+std::optional<double> SumWithKernel(const Device& device, const Reduction& reduction,
+                                    const Piece& piece, const at::Tensor& sums);
+// Takes a gradient's `sum`, and mends it as Reduction::may_overflow says, if it does not fit the
+// reduction's type.
+void MakeFinite(DeviceStream& stream, const Reduction& reduction, const Piece& piece,
+                const at::Tensor& sum);
 // Takes the `mean` that Sum computed for a buffer, and recomputes its non-finite elements from the
 // finite terms alone. Reduction::is_buffer says what happens if there are none.
 void LeaveOutNonFinite(DeviceStream& stream, const Reduction& reduction, const Piece& piece,
                        const at::Tensor& mean);
-// Returns the L2 norm, avoiding overflow and underflow in the squares.
-double Norm(const at::Tensor& values);
+// Returns the L2 norm, avoiding overflow and underflow in the squares. `squares` is their sum, if
+// it is already known.
+double Norm(const at::Tensor& values, std::optional<double> squares);
+// Returns the largest finite value of a real floating-point type.
+double LargestOf(DataType dtype);
 
 }  // namespace gradwire::server

@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 
+#include "common/codec/sum.h"
 #include "server/reduce/aggregator.h"
 
 namespace gradwire::server {
@@ -18,9 +19,9 @@ struct AggregatorOptions {
   size_t streams = 1;
   // Allocates host memory for optimizer state. If unset, LibTorch's allocator is used.
   std::function<std::shared_ptr<std::byte>(size_t)> allocate;
-  // A faster decoder for the CPU, such as the one in common/codec/codec.h. If null, ATen decodes,
-  // as it does on a GPU.
-  bool (*decode)(Format, const std::byte* wire, size_t count, std::byte* plain) = nullptr;
+  // A faster way to decode and sum into float32 on the CPU. If null, ATen does that, as it does on
+  // a GPU and for float64.
+  decltype(&WeightedSum) sum = nullptr;
 
   // Treats the CPU like a GPU, with separate memory and copies in both directions, so that machines
   // without a GPU can test that code path.

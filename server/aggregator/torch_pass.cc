@@ -1,7 +1,7 @@
 #include "server/aggregator/torch_pass.h"
 
 #include <ATen/ScalarOps.h>
-#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/mul.h>
 
 #include <chrono>
@@ -15,6 +15,7 @@
 
 #include "server/aggregator/device_stream.h"
 #include "server/aggregator/integers.h"
+#include "server/aggregator/packing.h"
 #include "server/aggregator/slices.h"
 
 namespace gradwire::server {
@@ -26,6 +27,11 @@ constexpr int64_t kSpareBytes = 32 << 20;
 // How often a slice is attempted if it runs out of device memory once the step is under way.
 constexpr int kAttempts = 50;
 constexpr std::chrono::milliseconds kPauseForMemory{100};
+
+// Returns the address of an element of a flat tensor on the host.
+std::byte* AddressIn(const at::Tensor& tensor, int64_t element) {
+  return static_cast<std::byte*>(tensor.data_ptr()) + element * tensor.itemsize();
+}
 
 class TorchPass final : public Pass {
  public:
@@ -68,18 +74,21 @@ class TorchPass final : public Pass {
   bool Try(size_t index, double gradient_scale, double gradient_bound) override {
     Slice& slice = slices_[index];
     if (IsSafe(slice, gradient_bound)) return true;
+    bool sound = false;
     device_.Run([&](DeviceStream& stream) {
-      slice.tried = TryOnCopies(stream, slice, ScaledSums(stream, slice, gradient_scale));
+      sound = TryOnCopies(stream, slice, ScaledSums(stream, slice, gradient_scale));
     });
-    return slice.tried;
+    slice.tried = sound && slice.kept_sums.defined();
+    return sound;
   }
 
   void Apply(size_t index, double gradient_scale, const Presence* presence) override {
     Slice& slice = slices_[index];
     for (Piece& piece : slice.pieces) {
       if (presence == nullptr) break;
-      piece.idle =
-          piece.narrowed.emplace(Narrowed(reductions_[piece.reduction], *presence)).terms.empty();
+      piece.narrowed =
+          std::make_unique<Reduction>(Narrowed(reductions_[piece.reduction], *presence));
+      piece.idle = piece.narrowed->terms.empty();
     }
     // Slices that have been stepped cannot be undone, so the step must finish. If memory runs out,
     // free the reserve and retry, and after that wait between attempts.
@@ -127,10 +136,17 @@ class TorchPass final : public Pass {
   }
 
  private:
-  // Views of one piece's range of its parameter's weights and state.
+  // Pieces are stepped in one batch if they agree in parameter group, step count, `has_momentum`
+  // and type.
+  using BatchKey = std::tuple<size_t, int64_t, bool, DataType>;
+
+  // The values that the optimizer works on. They are views of one piece's range of its parameter,
+  // or else packed copies of some pieces of one batch.
   struct Operands {
-    Piece* piece;
+    std::vector<Piece*> pieces;
+    bool packed = false;
     at::Tensor weights;
+    at::Tensor gradients;
     std::array<at::Tensor, kSlotCount> slots;
   };
 
@@ -139,9 +155,10 @@ class TorchPass final : public Pass {
   bool ApplyUnlessFull(Slice& slice, double gradient_scale, bool may_repeat) try {
     device_.Run([&](DeviceStream& stream) {
       for (const Piece& piece : slice.pieces) {
-        if (!piece.idle && !reductions_[piece.reduction].parameter) Combine(stream, piece);
+        if (!piece.idle && !IsGradient(reductions_[piece.reduction])) Combine(stream, piece);
       }
-      if (slice.gradient_elements > 0) Step(stream, slice, gradient_scale);
+      if (slice.gradient_elements > 0 && states_.empty()) StoreSums(stream, slice);
+      if (slice.gradient_elements > 0 && !states_.empty()) Step(stream, slice, gradient_scale);
       for (const Piece& piece : slice.pieces) {
         if (piece.idle) CarryOver(piece);
       }
@@ -152,28 +169,51 @@ class TorchPass final : public Pass {
     return false;
   }
 
+  // Writes an all-reduce's results.
+  void StoreSums(DeviceStream& stream, Slice& slice) const {
+    const at::Tensor sums = SumGradients(stream, slice);
+    for (const Piece& piece : slice.pieces) {
+      const Reduction& reduction = ReductionOf(piece);
+      if (piece.idle || !IsGradient(reduction)) continue;
+      const at::Tensor sum = sums.narrow(0, piece.offset, piece.count);
+      // No element is larger than the norm, apart from its rounding.
+      const bool fits = 2 * slice.norm < LargestOf(reduction.dtype);
+      if (!fits) MakeFinite(stream, reduction, piece, sum);
+      Store(stream, piece, sum);
+    }
+  }
+
   void Step(DeviceStream& stream, Slice& slice, double gradient_scale) const {
     const at::Tensor sums = ScaledSums(stream, slice, gradient_scale);
-    // No element is larger than the norm.
-    const double bound = slice.norm * gradient_scale;
-    if (!slice.tried && IsSafe(slice, bound)) {
-      for (Piece& piece : slice.pieces) piece.after = Predict(piece, bound).value_or(Peaks());
-    } else if (!slice.tried && !TryOnCopies(stream, slice, sums)) {
+    const auto is_bounded = [&](Piece& piece) {
+      // No element is larger than the norm.
+      const std::optional<Peaks> after = Predict(piece, slice.norm * gradient_scale);
+      piece.after = after.value_or(Peaks());
+      return after.has_value();
+    };
+    if (!slice.tried && !std::ranges::all_of(slice.pieces, is_bounded) &&
+        !TryOnCopies(stream, slice, sums)) {
       for (Piece& piece : slice.pieces) piece.idle |= ReductionOf(piece).parameter.has_value();
     }
-    std::vector<Operands> operands = OperandsOf(slice);
+    std::vector<Operands> operands = OperandsOf(slice, sums);
     for (Operands& each : operands) {
-      if (StateOf(*each.piece).master.defined()) continue;
+      const Piece& piece = *each.pieces.front();
+      if (each.packed || StateOf(piece).master.defined()) continue;
       // Without master weights, copy the current weights into the next version's memory, and step
       // them there.
-      CarryOver(*each.piece);
-      each.weights = HostRun(ReductionOf(*each.piece).output, *each.piece);
+      CarryOver(piece);
+      each.weights = HostRun(ReductionOf(piece).output, piece);
     }
-    const std::map<BatchKey, Batch> batches = BatchesOf(stream, operands, sums);
+    const std::map<BatchKey, Batch> batches = BatchesOf(stream, operands);
     slice.stepped = true;
     for (const auto& [key, batch] : batches) Update(training_.groups[std::get<0>(key)], batch);
     for (const Operands& each : operands) {
-      if (StateOf(*each.piece).master.defined()) Store(stream, *each.piece, each.weights);
+      const Piece& piece = *each.pieces.front();
+      if (each.packed) {
+        StorePacked(each);
+      } else if (StateOf(piece).master.defined()) {
+        Store(stream, piece, each.weights);
+      }
     }
   }
 
@@ -196,13 +236,14 @@ class TorchPass final : public Pass {
   // Runs the step on copies, and records each piece's resulting peaks. Returns false if the step
   // makes a finite weight or moment non-finite.
   bool TryOnCopies(DeviceStream& stream, Slice& slice, const at::Tensor& sums) const {
-    const std::vector<Operands> before = OperandsOf(slice);
+    const std::vector<Operands> before = OperandsOf(slice, sums);
     std::vector<Operands> after = before;
     for (Operands& each : after) {
       each.weights = each.weights.clone();
+      each.gradients = each.gradients.clone();
       for (at::Tensor& slot : each.slots) slot = slot.defined() ? slot.clone() : slot;
     }
-    for (const auto& [key, batch] : BatchesOf(stream, after, sums.clone()))
+    for (const auto& [key, batch] : BatchesOf(stream, after))
       Update(training_.groups[std::get<0>(key)], batch);
 
     bool sound = true;
@@ -216,14 +257,13 @@ class TorchPass final : public Pass {
       return finite && (!is_squares || low >= 0) ? std::max(-low, high) : INFINITY;
     };
     for (size_t i = 0; i < after.size(); ++i) {
-      Piece& piece = *after[i].piece;
-      const at::ScalarType published = ScalarTypeOf(reductions_[piece.reduction].dtype);
-      piece.after = {measure(before[i].weights, after[i].weights.to(published), false)};
+      const at::ScalarType published = ScalarTypeOf(ReductionOf(*after[i].pieces.front()).dtype);
+      Peaks peaks{measure(before[i].weights, after[i].weights.to(published), false)};
       for (size_t slot = 0; slot < kSlotCount; ++slot) {
         if (!after[i].slots[slot].defined()) continue;
-        piece.after.slots[slot] =
-            measure(before[i].slots[slot], after[i].slots[slot], slot == kSquares);
+        peaks.slots[slot] = measure(before[i].slots[slot], after[i].slots[slot], slot == kSquares);
       }
+      for (Piece* piece : after[i].pieces) piece->after = peaks;
     }
     return sound;
   }
@@ -240,17 +280,21 @@ class TorchPass final : public Pass {
     at::Tensor sums = slice.kept_sums.defined()
                           ? slice.kept_sums
                           : stream.Sums(slice.gradient_elements, slice.gradient_type);
+    std::optional<double> squares = 0;
     for (const Piece& piece : slice.pieces) {
       const Reduction& reduction = ReductionOf(piece);
-      if (!reduction.parameter) continue;
-      at::Tensor sum = sums.narrow(0, piece.offset, piece.count);
+      if (!IsGradient(reduction)) continue;
       if (piece.idle) {
-        sum.zero_();
+        sums.narrow(0, piece.offset, piece.count).zero_();
+      } else if (const std::optional<double> more =
+                     SumWithKernel(device_, reduction, piece, sums)) {
+        if (squares) *squares += *more;
       } else {
-        Sum(stream, reduction, piece, sum);
+        Sum(stream, reduction, piece, sums.narrow(0, piece.offset, piece.count));
+        squares.reset();
       }
     }
-    slice.norm = Norm(sums);
+    slice.norm = Norm(sums, squares);
     // Skip the slice's gradients if their sum overflowed. With overlap, no Measure sweep has
     // checked for that beforehand.
     for (Piece& piece : slice.pieces)
@@ -266,12 +310,16 @@ class TorchPass final : public Pass {
   void CarryOver(const Piece& piece) const {
     const Reduction& reduction = reductions_[piece.reduction];
     const size_t size = SizeOf(reduction.dtype);
-    std::byte* output = reduction.output + piece.first * size;
     if (reduction.current == nullptr) {
-      std::memset(output, 0, piece.count * size);
+      std::memset(OutputOf(piece), 0, piece.count * size);
     } else if (reduction.current != reduction.output) {
-      std::memcpy(output, reduction.current + piece.first * size, piece.count * size);
+      std::memcpy(OutputOf(piece), reduction.current + piece.first * size, piece.count * size);
     }
+  }
+
+  std::byte* OutputOf(const Piece& piece) const {
+    const Reduction& reduction = reductions_[piece.reduction];
+    return reduction.output + piece.first * SizeOf(reduction.dtype);
   }
 
   const ParameterState& StateOf(const Piece& piece) const {
@@ -283,45 +331,99 @@ class TorchPass final : public Pass {
     return HostView(tensor + piece.first * SizeOf(dtype), piece.count, ScalarTypeOf(dtype));
   }
 
+  BatchKey KeyOf(const Piece& piece) const {
+    const ParameterState& state = StateOf(piece);
+    return {state.group, state.steps, state.has_momentum, reductions_[piece.reduction].dtype};
+  }
+
   // Returns the operands of the pieces that will be stepped, with their values before the step.
-  std::vector<Operands> OperandsOf(Slice& slice) const {
+  std::vector<Operands> OperandsOf(Slice& slice, const at::Tensor& sums) const {
     std::vector<Operands> operands;
+    std::map<BatchKey, std::vector<Piece*>> to_pack;
     for (Piece& piece : slice.pieces) {
-      const Reduction& reduction = reductions_[piece.reduction];
-      if (!reduction.parameter || piece.idle) continue;
-      const ParameterState& state = StateOf(piece);
-      Operands& each = operands.emplace_back(
-          &piece, state.master.defined() ? state.master.narrow(0, piece.first, piece.count)
-                                         : HostRun(reduction.current, piece));
-      const auto used = SlotsOf(training_.groups[state.group].algorithm);
-      for (size_t slot = 0; slot < kSlotCount; ++slot) {
-        if (used[slot]) each.slots[slot] = state.slots[slot].narrow(0, piece.first, piece.count);
+      if (!reductions_[piece.reduction].parameter || piece.idle) continue;
+      if (!device_.has_own_memory() && ShouldPack(piece)) {
+        to_pack[KeyOf(piece)].push_back(&piece);
+      } else {
+        operands.push_back(ViewsOf(piece, sums));
       }
     }
+    for (auto& [key, pieces] : to_pack) operands.push_back(PackedCopiesOf(std::move(pieces), sums));
     return operands;
   }
 
-  // Pieces are stepped in one batch if they agree in parameter group, step count and
-  // `has_momentum`.
-  using BatchKey = std::tuple<size_t, int64_t, bool>;
+  Operands ViewsOf(Piece& piece, const at::Tensor& sums) const {
+    const ParameterState& state = StateOf(piece);
+    Operands views{.pieces = {&piece},
+                   .weights = state.master.defined()
+                                  ? state.master.narrow(0, piece.first, piece.count)
+                                  : HostRun(ReductionOf(piece).current, piece),
+                   .gradients = sums.narrow(0, piece.offset, piece.count)};
+    const auto used = SlotsOf(training_.groups[state.group].algorithm);
+    for (size_t slot = 0; slot < kSlotCount; ++slot) {
+      if (used[slot]) views.slots[slot] = state.slots[slot].narrow(0, piece.first, piece.count);
+    }
+    return views;
+  }
 
-  std::map<BatchKey, Batch> BatchesOf(DeviceStream& stream, const std::vector<Operands>& operands,
-                                      const at::Tensor& sums) const {
+  Operands PackedCopiesOf(std::vector<Piece*> pieces, const at::Tensor& sums) const {
+    Operands copies{.pieces = std::move(pieces), .packed = true};
+    const at::ScalarType type = sums.scalar_type();
+    copies.weights = Pack(copies.pieces, type, [&](const Piece& piece) -> const std::byte* {
+      const at::Tensor& master = StateOf(piece).master;
+      return master.defined() ? AddressIn(master, piece.first)
+                              : ReductionOf(piece).current + piece.first * at::elementSize(type);
+    });
+    copies.gradients = Pack(copies.pieces, type,
+                            [&](const Piece& piece) { return AddressIn(sums, piece.offset); });
+    const auto used = SlotsOf(training_.groups[StateOf(*copies.pieces.front()).group].algorithm);
+    for (size_t slot = 0; slot < kSlotCount; ++slot) {
+      if (!used[slot]) continue;
+      copies.slots[slot] = Pack(copies.pieces, type, [&](const Piece& piece) {
+        return AddressIn(StateOf(piece).slots[slot], piece.first);
+      });
+    }
+    return copies;
+  }
+
+  // Copies stepped values back into the pieces' state, and into their outputs.
+  void StorePacked(const Operands& copies) const {
+    for (size_t slot = 0; slot < kSlotCount; ++slot) {
+      if (!copies.slots[slot].defined()) continue;
+      Unpack(copies.slots[slot], copies.pieces, [&](const Piece& piece) {
+        return AddressIn(StateOf(piece).slots[slot], piece.first);
+      });
+    }
+    const Piece& any = *copies.pieces.front();
+    if (StateOf(any).master.defined()) {
+      Unpack(copies.weights, copies.pieces,
+             [&](const Piece& piece) { return AddressIn(StateOf(piece).master, piece.first); });
+    }
+    Unpack(copies.weights.to(ScalarTypeOf(ReductionOf(any).dtype)), copies.pieces,
+           [&](const Piece& piece) { return OutputOf(piece); });
+  }
+
+  std::map<BatchKey, Batch> BatchesOf(DeviceStream& stream,
+                                      const std::vector<Operands>& operands) const {
     std::map<BatchKey, Batch> batches;
     for (const Operands& each : operands) {
-      const Piece& piece = *each.piece;
+      const Piece& piece = *each.pieces.front();
       const ParameterState& state = StateOf(piece);
       const Algorithm& algorithm = training_.groups[state.group].algorithm;
-      Batch& batch = batches[{state.group, state.steps, state.has_momentum}];
+      Batch& batch = batches[KeyOf(piece)];
       batch.step = state.steps + 1;
-      if (NeedsStepTensor(algorithm) && !batch.step_tensor.defined())
-        batch.step_tensor = sums.new_full({}, static_cast<double>(batch.step), at::kFloat);
+      if (NeedsStepTensor(algorithm) && !batch.step_tensor.defined()) {
+        batch.step_tensor =
+            each.gradients.new_full({}, static_cast<double>(batch.step), at::kFloat);
+      }
       batch.first_momentum = !state.has_momentum;
       batch.weights.push_back(each.weights);
-      batch.gradients.push_back(sums.narrow(0, piece.offset, piece.count));
+      batch.gradients.push_back(each.gradients);
       if (NeedsScratch(algorithm)) {
         batch.scratch.push_back(
-            stream.Spare(sums.numel(), sums.scalar_type()).narrow(0, piece.offset, piece.count));
+            each.packed ? at::empty_like(each.gradients)
+                        : stream.Spare(piece.offset + piece.count, each.gradients.scalar_type())
+                              .narrow(0, piece.offset, piece.count));
       }
       for (size_t slot = 0; slot < kSlotCount; ++slot) {
         if (each.slots[slot].defined()) batch.slots[slot].push_back(each.slots[slot]);
@@ -330,22 +432,21 @@ class TorchPass final : public Pass {
     return batches;
   }
 
+  // Writes the result of an integer tensor or a buffer.
   void Combine(DeviceStream& stream, const Piece& piece) const {
     const Reduction& reduction = ReductionOf(piece);
     if (!IsFloat(reduction.dtype)) {
       CombineIntegers(reduction, piece.first, piece.count);
       return;
     }
-    const DataType dtype = reduction.is_buffer ? DataType::kFloat64 : SumType(reduction.dtype);
-    const at::Tensor sum = stream.Spare(piece.count, ScalarTypeOf(dtype));
+    const at::Tensor sum = stream.Spare(piece.count, at::kDouble);
     Sum(stream, reduction, piece, sum);
-    if (reduction.is_buffer) LeaveOutNonFinite(stream, reduction, piece, sum);
+    LeaveOutNonFinite(stream, reduction, piece, sum);
     Store(stream, piece, sum);
   }
 
   void Store(DeviceStream& stream, const Piece& piece, const at::Tensor& values) const {
-    const Reduction& reduction = reductions_[piece.reduction];
-    stream.Store(values, reduction.dtype, reduction.output + piece.first * SizeOf(reduction.dtype));
+    stream.Store(values, reductions_[piece.reduction].dtype, OutputOf(piece));
   }
 
   Device& device_;

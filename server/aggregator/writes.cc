@@ -26,8 +26,11 @@ void MergeBlock(const Reduction& writes, size_t offset, size_t size) {
     return std::memcmp(values(term.wire), first, size) == 0;
   };
   if (std::ranges::all_of(writes.terms, as_first)) {
-    for (size_t i = 0; i < count; ++i)
-      output[i] = std::isnan(static_cast<double>(first[i])) ? current[i] : first[i];
+    for (size_t i = 0; i < count; ++i) {
+      // Read the value only once, because the worker may be changing it.
+      const T value = first[i];
+      output[i] = std::isnan(static_cast<double>(value)) ? current[i] : value;
+    }
     return;
   }
   for (size_t i = 0; i < count; ++i) {

@@ -5,6 +5,7 @@
 
 #include "common/base/text.h"
 #include "common/codec/codec.h"
+#include "common/codec/sum.h"
 #include "server/aggregator/torch_aggregator.h"
 #include "server/app/machine.h"
 #include "spdlog/spdlog.h"
@@ -85,7 +86,7 @@ Server::Server(const Options& options, std::unique_ptr<StateFolder> state,
           {.device = options.device,
            .streams = options.threads,
            .allocate = [pool = memory_.pool()](size_t size) { return pool.Allocate(size); },
-           .decode = Decode})),
+           .sum = WeightedSum})),
       executor_(options.threads),
       environment_{executor_, memory_, *aggregator_},
       models_(executor_, memory_, {options.max_models, options.max_tensors}),

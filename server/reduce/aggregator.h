@@ -56,8 +56,9 @@ constexpr DataType SumType(DataType dtype) {
   return dtype == DataType::kFloat64 || IsComplex(dtype) ? dtype : DataType::kFloat32;
 }
 
-// One input of a Reduction: a worker's values for one tensor, still in their wire encoding and
-// aligned for their type.
+// One input of a Reduction: a worker's values for one tensor, still in their wire encoding. They
+// are aligned for their type, unless the encoding has blocks. The worker may be able to change them
+// at any time, so a pass trusts no earlier check of them, and never writes to them.
 struct Term {
   const std::byte* wire = nullptr;
   Format format;
@@ -92,6 +93,9 @@ struct Reduction {
   // True if every worker has sent this buffer. An infinity that they all share is then taken to be
   // intentional, and is kept in the result.
   bool from_everyone = true;
+  // In the result of Aggregator::Combine for any other float tensor, a worker's non-finite values
+  // count as zero. A result that overflows `dtype` is clamped to its range, unless this is true.
+  bool may_overflow = false;
   // If set, the combined value is the gradient of the parameter with this index, and `output`
   // receives the weights in `current` after the optimizer's step.
   std::optional<size_t> parameter;
@@ -159,7 +163,8 @@ class Optimizer {
   // its existing state if its name, shape and algorithm are unchanged.
   virtual void Prepare(std::span<const Parameter> parameters, const Training& training) = 0;
   // Returns the pass that performs one step. `training` may differ from the settings given to
-  // Prepare, provided that it needs no additional state.
+  // Prepare, provided that it needs no additional state. Every reduction but a buffer's must have a
+  // `parameter`.
   virtual std::unique_ptr<Pass> Step(std::vector<Reduction> reductions,
                                      const Training& training) = 0;
   // Tells the optimizer that workers have overwritten the parameter's weights with `current`.

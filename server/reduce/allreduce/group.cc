@@ -363,8 +363,17 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   const Moment now = environment_.now();
   const std::shared_ptr<RoundRecord> record = round.Close(closed_rounds_ + 1, now);
   Round::Work work = round.Gather();
+  // A result that might overflow its type is not sent until it has been checked. A mean cannot
+  // overflow, except in float16 when INT8 encoding has rounded the values up.
+  const bool has_halves = std::ranges::any_of(*open.result_layout, [](const Layout::Entry& entry) {
+    return entry.spec.dtype == DataType::kFloat16;
+  });
+  const bool may_overflow =
+      (round.policy().sum || has_halves) && !round.overlapped() && round.Bound() > kLargestHalf;
   for (size_t i = 0; i < work.places.size(); ++i) {
     work.reductions[i].output = open.results[work.places[i]].get();
+    // With overlap nothing is known beforehand, and a sum overflows as a local sum would.
+    work.reductions[i].may_overflow = may_overflow || (round.policy().sum && round.overlapped());
   }
   std::unique_ptr<Pass> pass;
   GW_CO_RETURN_IF_ERROR(
@@ -382,13 +391,6 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
     });
   };
   std::string skipped = record->total_weight == 0 ? "the round's total weight is 0" : "";
-  // A result that might overflow its type is not sent until it has been checked. A mean cannot
-  // overflow, except in float16 when INT8 encoding has rounded the values up.
-  const bool has_halves = std::ranges::any_of(*open.result_layout, [](const Layout::Entry& entry) {
-    return entry.spec.dtype == DataType::kFloat16;
-  });
-  const bool may_overflow =
-      (round.policy().sum || has_halves) && !round.overlapped() && round.Bound() > kLargestHalf;
   if (skipped.empty() && !may_overflow) answer_all();
   const absl::Status status =
       co_await (round.overlapped()

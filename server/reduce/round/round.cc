@@ -240,6 +240,8 @@ Task<absl::Status> Round::Fold(Environment& environment,
       folded.weight = reduction.divisor.value_or(1);
       reduction.dtype = FoldedType(reduction.dtype);
       reduction.output = folded.values.get();
+      // An overflow must last until the round closes, so that the round is skipped.
+      reduction.may_overflow = true;
     }
     pass = environment.aggregator.Combine(std::move(work.reductions));
   }));

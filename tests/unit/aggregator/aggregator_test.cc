@@ -2,6 +2,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randint.h>
+#include <ATen/ops/randn.h>
 #include <ATen/ops/zeros.h>
 #include <gtest/gtest.h>
 
@@ -16,6 +17,7 @@
 namespace gradwire::server {
 namespace {
 
+// "simd" is the CPU as the server runs it, and "cpu" is the CPU on ATen alone.
 // "emulated" is the CPU with memory of its own, which takes the path that a GPU takes.
 class AggregatorTest : public testing::TestWithParam<std::string> {
  protected:
@@ -23,6 +25,7 @@ class AggregatorTest : public testing::TestWithParam<std::string> {
     if (GetParam() == "cuda" && !WhyNoGpu().empty()) GTEST_SKIP() << WhyNoGpu();
     aggregator_ = NewTorchAggregator({.device = GetParam() == "cuda" ? "cuda" : "cpu",
                                       .streams = 2,
+                                      .sum = GetParam() == "simd" ? kSimdSum : nullptr,
                                       .emulate_device_memory = GetParam() == "emulated",
                                       .slice_elements = 2 * kBlockElements});
   }
@@ -197,6 +200,92 @@ TEST_P(AggregatorTest, MeasuresASubnormalGradient) {
   EXPECT_EQ(pass->GradientNorm(), 2 * tiny);
 }
 
+bool IsFinite(const at::Tensor& values) { return values.isfinite().all().item<bool>(); }
+
+TEST_P(AggregatorTest, AnElementsStepDoesNotDependOnHowTensorsAreCut) {
+  if (GetParam() == "emulated") GTEST_SKIP() << "the pieces are not packed";
+  const at::Tensor start = at::randn({5003});
+  const at::Tensor gradient = at::randn({5003});
+  const auto train = [&](const Algorithm& algorithm, int64_t length) {
+    SteppedModel model(*aggregator_, start.clone().split(length), DataType::kFloat32,
+                       {{{.algorithm = algorithm, .learning_rate = 0.1, .weight_decay = 0.1}}});
+    std::vector<std::vector<Term>> terms;
+    for (const at::Tensor& part : gradient.split(length)) terms.push_back({{BytesOf(part)}});
+    for (int step = 0; step < 3; ++step) RunPass(*model.StartStep(terms, 3));
+    return at::cat(model.weights());
+  };
+  for (const Algorithm& algorithm : {Algorithm(Sgd{0.9}), {AdamW{}}, {RmsProp{}}, {Adagrad{}}})
+    EXPECT_TRUE(train(algorithm, 7).equal(train(algorithm, 5003))) << algorithm.index();
+}
+
+TEST_P(AggregatorTest, ATermThatChangesAfterItsTrialCannotMakeAStepOverflow) {
+  for (const bool clips : {false, true}) {
+    for (const float later : {NAN, INFINITY, -3e38F}) {
+      SteppedModel model(
+          *aggregator_, {at::full({2050}, 3e38, at::kFloat)}, DataType::kFloat32,
+          {.groups = {{.algorithm = Sgd{0.9}, .learning_rate = 1}}, .clip_norm = clips ? 1e3 : 0});
+      const at::Tensor gradient = at::ones({2050});
+      const std::unique_ptr<Pass> pass = model.StartStep({{{BytesOf(gradient)}}}, 1);
+      for (size_t slice = 0; slice < pass->slice_count(); ++slice) {
+        pass->Measure(slice);
+        ASSERT_TRUE(pass->Try(slice, 1, 1));
+      }
+      gradient.fill_(later);
+      RunPass(*pass);
+      EXPECT_TRUE(IsFinite(model.weights()[0])) << later;
+      // If the momentum is sound, an ordinary step still works.
+      gradient.fill_(1e38);
+      RunPass(*model.StartStep({{{BytesOf(gradient)}}}, 1));
+      EXPECT_TRUE(model.weights()[0].allclose(at::full({2050}, 2e38, at::kFloat))) << later;
+    }
+  }
+}
+
+TEST_P(AggregatorTest, NoBytesInATermMakeAResultNonFinite) {
+  constexpr int64_t kLength = 2100;
+  for (const auto& [type, dtype] : {std::pair{at::kFloat, DataType::kFloat32},
+                                    {at::kDouble, DataType::kFloat64},
+                                    {at::kHalf, DataType::kFloat16},
+                                    {at::kBFloat16, DataType::kBFloat16}}) {
+    SteppedModel model(*aggregator_, {at::ones({kLength}, type)}, dtype,
+                       {{{.algorithm = Adam{}, .learning_rate = 1}}});
+    for (const Encoding encoding :
+         {Encoding::kNone, Encoding::kFp16, Encoding::kBf16, Encoding::kInt8}) {
+      // Bytes of 0xFF are NaN in every type, and bytes from 0x7B on are mostly huge.
+      for (const auto& [least, most] : {std::pair{0, 0xFF}, {0xFF, 0xFF}, {0x7B, 0x7F}}) {
+        const Format format{dtype, encoding};
+        const at::Tensor bytes = at::randint(least, most + 1, {8 * kLength + 1}, at::kByte);
+        const at::Tensor sent = bytes.clone();
+        const Term term{BytesOf(bytes) + (format.has_blocks() ? 1 : 0), format, 2, /*seat=*/0};
+        const at::Tensor sum = at::full({kLength}, NAN, type);
+        RunPass(*aggregator_->Combine({{.terms = {term, term},
+                                        .elements = kLength,
+                                        .dtype = dtype,
+                                        .output = BytesOf(sum)}}));
+        RunPass(*model.StartStep({{term, term}}, 4));
+        EXPECT_TRUE(IsFinite(sum) && IsFinite(model.weights()[0]) && bytes.equal(sent))
+            << type << ", encoding " << static_cast<int>(encoding) << ", bytes from " << least;
+      }
+    }
+  }
+}
+
+TEST_P(AggregatorTest, ANonFiniteValueLeavesTheOtherWorkersValuesInASum) {
+  const at::Tensor honest = at::full({3}, 3e38, at::kFloat);
+  std::array<float, 3> changed = {NAN, -INFINITY, 3e38};
+  for (const bool may_overflow : {false, true}) {
+    std::array<float, 3> sum{};
+    RunPass(*aggregator_->Combine(
+        {{.terms = {{.wire = BytesOf(honest), .seat = 0},
+                    {.wire = reinterpret_cast<std::byte*>(changed.data()), .seat = 1}},
+          .elements = sum.size(),
+          .output = reinterpret_cast<std::byte*>(sum.data()),
+          .may_overflow = may_overflow}}));
+    const float overflow = may_overflow ? INFINITY : std::numeric_limits<float>::max();
+    EXPECT_EQ(sum, (std::array{3e38F, 3e38F, overflow}));
+  }
+}
+
 TEST_P(AggregatorTest, KeepsStateOnTheGpuIfThereIsOne) {
   constexpr int64_t kElements = 1 << 20;
   const uint64_t before = aggregator_->gpu_memory().value_or(GpuMemory()).allocated_bytes;
@@ -241,7 +330,7 @@ TEST(WithAtenTest, TheDriverRunningOutOfMemoryIsAFullDevice) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Device, AggregatorTest, testing::Values("cpu", "emulated", "cuda"),
+INSTANTIATE_TEST_SUITE_P(Device, AggregatorTest, testing::Values("simd", "cpu", "emulated", "cuda"),
                          [](const auto& device) { return device.param; });
 
 }  // namespace

@@ -55,7 +55,7 @@ double MedianMs(Aggregator& aggregator, size_t threads, const Algorithm& algorit
 void Report(const std::string& device) {
   const size_t threads = std::clamp(std::thread::hardware_concurrency(), 1U, 8U);
   const std::unique_ptr<Aggregator> aggregator =
-      NewTorchAggregator({.device = device, .streams = threads});
+      NewTorchAggregator({.device = device, .streams = threads, .sum = kSimdSum});
   for (const auto& [optimizer, algorithm] :
        {std::pair<const char*, Algorithm>{"SGD", Sgd{0.9}}, {"AdamW", AdamW{}}}) {
     for (const auto& [compression, encoding] :

@@ -13,6 +13,13 @@
 
 namespace gradwire::server {
 
+// The server's SIMD kernel, which the stand-alone build lacks.
+#ifdef HAS_CODEC
+inline constexpr decltype(&WeightedSum) kSimdSum = WeightedSum;
+#else
+inline constexpr decltype(&WeightedSum) kSimdSum = nullptr;
+#endif
+
 inline std::byte* BytesOf(const at::Tensor& tensor) {
   return static_cast<std::byte*>(tensor.data_ptr());
 }

@@ -1,17 +1,17 @@
 // The rules on an aggregator whose memory runs out, as a GPU's does.
-#include "common/codec/codec.h"
+#include "common/codec/sum.h"
 #include "server/reduce/sweep.h"
 #include "tests/unit/server/rules_fixture.h"
 
 namespace gradwire::server {
 namespace {
 
-// Counts down with each slice that is decoded, and memory runs out at 0.
+// Counts down with each slice that is summed, and memory runs out at 0.
 std::atomic<int> slices_until_full = -1;
 
-bool DecodeUnlessFull(Format format, const std::byte* wire, size_t count, std::byte* plain) {
+double SumUnlessFull(std::span<const Addend> addends, float divisor, size_t count, float* sum) {
   if (slices_until_full-- == 0) throw DeviceFull("out of memory");
-  return Decode(format, wire, count, plain);
+  return WeightedSum(addends, divisor, count, sum);
 }
 
 class FullDeviceTest : public RulesTest {
@@ -22,7 +22,7 @@ class FullDeviceTest : public RulesTest {
                          if (full_) throw DeviceFull("out of memory");
                          return memory_.pool().Allocate(size);
                        },
-                   .decode = DecodeUnlessFull,
+                   .sum = SumUnlessFull,
                    .emulate_device_memory = emulates}) {}
 
   absl::Status Configure(Algorithm algorithm, double clip_norm = 0) {
@@ -62,7 +62,7 @@ TEST(LostDeviceDeathTest, EndsTheProcessSoThatItIsRestarted) {
   EXPECT_EXIT(CatchAsStatus(fail).IgnoreError(), testing::ExitedWithCode(3), "");
 }
 
-// The hook that decodes is used only on the host's own memory.
+// The hook that sums is used only on the host's own memory.
 class FullHostTest : public FullDeviceTest {
  protected:
   FullHostTest() : FullDeviceTest(/*emulates=*/false) {}
