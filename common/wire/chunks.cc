@@ -1,5 +1,7 @@
 #include "common/wire/chunks.h"
 
+#include <algorithm>
+
 #include "common/base/limits.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
@@ -39,6 +41,26 @@ absl::Status AddSpecs(const v1::TensorChunk& chunk, Layout& layout) {
   return absl::OkStatus();
 }
 
+bool RepeatsSpecs(const v1::TensorChunk& chunk, const Layout& layout, size_t first) {
+  const size_t end = first + chunk.tensors_size();
+  if (end > layout.size() || (end < layout.size() && EndsSpecs(chunk))) return false;
+  return std::ranges::all_of(chunk.tensors(), [&](const v1::TensorSpec& message) {
+    const Layout::Entry& entry = layout[first++];
+    const TensorSpec& spec = entry.spec;
+    const bool same_part = spec.part
+                               ? message.has_part() &&
+                                     message.part().first_element() == spec.part->first_element &&
+                                     std::ranges::equal(message.part().shape(), spec.part->shape)
+                               : !message.has_part();
+    return same_part && message.name() == spec.name &&
+           message.dtype() == static_cast<v1::DataType>(spec.dtype) &&
+           std::ranges::equal(message.shape(), spec.shape) &&
+           v1::Encoding_IsValid(message.encoding()) &&
+           FromProto(message.encoding()) == entry.encoding && message.alias_of() == spec.alias_of &&
+           message.is_buffer() == spec.is_buffer;
+  });
+}
+
 bool SpecPacker::Add(const TensorSpec& spec, Encoding encoding) {
   // An upper bound: a dimension is a varint of at most 10 bytes, and the rest is tags and lengths.
   bytes_ += spec.name.size() + spec.alias_of.size() + 10 * DimensionsOf(spec) + 20;
@@ -48,7 +70,8 @@ bool SpecPacker::Add(const TensorSpec& spec, Encoding encoding) {
   message.set_dtype(static_cast<v1::DataType>(spec.dtype));
   message.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
   message.set_encoding(static_cast<v1::Encoding>(encoding));
-  message.set_alias_of(spec.alias_of);
+  // Setting even an empty string would allocate one.
+  if (!spec.alias_of.empty()) message.set_alias_of(spec.alias_of);
   message.set_is_buffer(spec.is_buffer);
   if (spec.part) {
     message.mutable_part()->mutable_shape()->Add(spec.part->shape.begin(), spec.part->shape.end());

@@ -26,6 +26,9 @@ constexpr Encoding FromProto(v1::Encoding encoding) {
 
 // Validates the specs in `chunk` and appends them to `layout`.
 absl::Status AddSpecs(const v1::TensorChunk& chunk, Layout& layout);
+// Returns true if the specs in `chunk` are those of `layout`, from index `first` on, and the chunk
+// does not end the list before the layout's end. It is much cheaper than AddSpecs.
+bool RepeatsSpecs(const v1::TensorChunk& chunk, const Layout& layout, size_t first);
 
 // Adds specs to one chunk, up to kListBytesPerMessage.
 class SpecPacker {

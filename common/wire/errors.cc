@@ -5,6 +5,7 @@
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/unknown_field_set.h"
 #include "gradwire/error.h"
+#include "gradwire/v1/tensor.pb.h"
 
 namespace gradwire::wire {
 namespace {
@@ -51,6 +52,12 @@ absl::Status ModelReplaced(std::string_view model) {
 
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the protos nest, and none holds itself.
 absl::Status RefuseUnknownFields(const Message& message) {
+  // A message may hold thousands of specs, and reflection costs more than parsing them.
+  const auto* spec = google::protobuf::DynamicCastMessage<v1::TensorSpec>(&message);
+  if (spec != nullptr && spec->unknown_fields().empty() && !spec->has_part() &&
+      v1::DataType_IsValid(spec->dtype()) && v1::Encoding_IsValid(spec->encoding())) {
+    return absl::OkStatus();
+  }
   const google::protobuf::Reflection& reflection = *message.GetReflection();
   const google::protobuf::Descriptor& type = *message.GetDescriptor();
   if (const auto& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {

@@ -66,7 +66,9 @@ absl::StatusOr<Admission> Admit(Backend& backend, const v1::AllReduceHeader& hea
 // Reads the tensors' specs, and waits for the memory that they need.
 Task<absl::StatusOr<UploadStager>> BeginUpload(Call& call, Upload& upload, Admission admission) {
   Contribution& contribution = admission.contribution;
-  GW_CO_ASSIGN_OR_RETURN(contribution.sent.layout, co_await upload.ReadSpecs(*admission.account));
+  GW_CO_ASSIGN_OR_RETURN(
+      contribution.sent.layout,
+      co_await upload.ReadSpecs(*admission.account, std::move(admission.expected_layout)));
   GW_CO_ASSIGN_OR_RETURN(const uint64_t bytes, admission.accept_specs(admission));
   const Time began = Clock::now();
   GW_CO_ASSIGN_OR_RETURN(contribution.reservation,

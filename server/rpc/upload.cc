@@ -43,24 +43,34 @@ absl::Status RefuseParts(const Layout& sent) {
   return absl::OkStatus();
 }
 
-Task<absl::StatusOr<std::shared_ptr<const Layout>>> Upload::ReadSpecs(Account& account) {
+Task<absl::StatusOr<std::shared_ptr<const Layout>>> Upload::ReadSpecs(
+    Account& account, std::shared_ptr<const Layout> expected) {
   auto layout = std::make_shared<Layout>();
   Reservation charge;
+  // While the specs repeat those of `expected`, they are only counted, and `layout` stays empty.
+  size_t repeated = 0;
   while (true) {
+    if (expected && !wire::RepeatsSpecs(*chunk_, *expected, repeated)) {
+      for (size_t i = 0; i < repeated; ++i)
+        GW_CO_RETURN_IF_ERROR(layout->Add((*expected)[i].spec, (*expected)[i].encoding));
+      expected.reset();
+    }
+    repeated += chunk_->tensors_size();
     if (layout->size() + chunk_->tensors_size() > max_tensors_) {
       co_return Error(Reason::kLimitExceeded, "more than ", max_tensors_,
                       " tensors were sent: raise the server's --max-tensors");
     }
-    GW_CO_RETURN_IF_ERROR(wire::AddSpecs(*chunk_, *layout));
+    if (!expected) GW_CO_RETURN_IF_ERROR(wire::AddSpecs(*chunk_, *layout));
+    const std::shared_ptr<const Layout> read = expected ? expected : layout;
     const bool has_all_specs = wire::EndsSpecs(*chunk_);
     if (!buffers_) {
       const uint64_t most = BytesBufferedBy(backend_);
-      buffers_ = backend_.memory.TryChargeBuffers(
-          has_all_specs ? std::min(most, layout->wire_bytes()) : most);
+      buffers_ = backend_.memory.TryChargeBuffers(has_all_specs ? std::min(most, read->wire_bytes())
+                                                                : most);
       if (!buffers_) co_return Busy();
     }
     GW_CO_RETURN_IF_ERROR(FindSession());
-    if (has_all_specs) co_return layout;
+    if (has_all_specs) co_return read;
     if (layout->footprint() > kListBytesPerMessage) {
       // Release the old charge first, so that two uploads cannot deadlock on each other's memory.
       charge = {};

@@ -56,8 +56,9 @@ class Upload {
         read_([&call, on_message] { return ReadChunk(call, on_message); }) {}
 
   // Reads the specs of all tensors. A list that is too long for one message is charged to `account`
-  // while it is being received.
-  Task<absl::StatusOr<std::shared_ptr<const Layout>>> ReadSpecs(Account& account);
+  // while it is being received. Returns `expected` itself if it has exactly these specs.
+  Task<absl::StatusOr<std::shared_ptr<const Layout>>> ReadSpecs(
+      Account& account, std::shared_ptr<const Layout> expected = nullptr);
   // Reserves memory from `account`. If that requires waiting, fails when CheckRoomToWait does.
   Task<absl::StatusOr<Reservation>> Reserve(Account& account, uint64_t bytes, Claimant claimant,
                                             std::string what);

@@ -76,6 +76,7 @@ Download::Download(BundleView view, Encoding encoding, MemoryBudget& memory, Wak
     const Bundle& bundle = view_.bundle->contents();
     std::vector<OutgoingTensor> tensors;
     std::vector<uint32_t> owners;
+    tensors.reserve(tensor_count());
     uint64_t bytes = 0;
     for (size_t i = 0; i < tensor_count(); ++i) {
       if (carriers_[i] != (*view_.selection)[i]) continue;
@@ -97,12 +98,13 @@ Download::Download(BundleView view, Encoding encoding, MemoryBudget& memory, Wak
   if (!source_) source_ = make(false);
 }
 
-TensorSpec Download::Spec(size_t index) const {
+const TensorSpec& Download::Spec(size_t index) {
   const Layout& layout = view_.bundle->layout();
   const uint32_t selected = (*view_.selection)[index];
-  TensorSpec spec = layout[selected].spec;
-  spec.alias_of = carriers_[index] == selected ? "" : layout[carriers_[index]].spec.name;
-  return spec;
+  if (carriers_[index] == layout[selected].owner) return layout[selected].spec;
+  changed_spec_ = layout[selected].spec;
+  changed_spec_.alias_of = carriers_[index] == selected ? "" : layout[carriers_[index]].spec.name;
+  return changed_spec_;
 }
 
 Encoding Download::EncodingOf(size_t index) const {

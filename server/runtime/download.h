@@ -43,7 +43,8 @@ class Download {
   size_t tensor_count() const { return view_.selection->size(); }
   // Returns the spec to send for the selected tensor at `index`. If an alias is selected without
   // the tensor that owns its bytes, the first such alias is sent as an ordinary tensor instead.
-  TensorSpec Spec(size_t index) const;
+  // The reference is valid until the next call.
+  const TensorSpec& Spec(size_t index);
   // Returns the wire encoding of the selected tensor at `index`.
   Encoding EncodingOf(size_t index) const;
 
@@ -58,6 +59,8 @@ class Download {
   const Encoding encoding_;
   // For each selected tensor, the layout index of the selected tensor that carries its bytes.
   std::vector<uint32_t> carriers_;
+  // The last result of Spec that differed from the layout's own.
+  TensorSpec changed_spec_;
   std::shared_ptr<ChunkSource> source_;
   size_t next_chunk_ = 0;
   Signal::Subscription subscription_;

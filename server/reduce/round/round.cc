@@ -253,19 +253,20 @@ Task<absl::Status> Round::Fold(Environment& environment,
   co_return absl::OkStatus();
 }
 
-void Round::FoldWrites(Aggregator& aggregator, const Bundle& current) {
+void Round::FoldWrites(Environment& environment, const Bundle& current) {
   Work work = GatherWrites();
   for (Seat& seat : seats_) {
     for (const auto& [place, values] : seat.contribution.writes) {
       Folded& folded = folded_writes_[place];
-      if (!folded.values) folded.values = values;
+      if (!folded.values)
+        folded.values = environment.memory.pool().Allocate((*result_layout_)[place].plain_bytes());
       folded.weight += seat.contribution.who.weight;
     }
   }
   for (size_t i = 0; i < work.places.size(); ++i) {
     work.reductions[i].current = current.tensors[work.places[i]].get();
     work.reductions[i].output = folded_writes_[work.places[i]].values.get();
-    aggregator.MergeWrites(work.reductions[i]);
+    environment.aggregator.MergeWrites(work.reductions[i]);
   }
   for (Seat& seat : seats_) seat.contribution.writes.clear();
 }
@@ -346,7 +347,9 @@ Round::Work Round::Gather(bool whole_only) const {
     for (size_t i = 0; i < contribution.places.size(); ++i) {
       const Layout::Entry& entry = (*contribution.sent.layout)[i];
       if (entry.is_alias() || contribution.places[i] == Contribution::kNowhere) continue;
-      terms[contribution.places[i]].push_back(
+      std::vector<Term>& of_tensor = terms[contribution.places[i]];
+      if (of_tensor.empty()) of_tensor.reserve(seats_.size() - seat);
+      of_tensor.push_back(
           {contribution.sent.tensors[i].get(), entry.format(), contribution.who.weight, seat});
     }
   }
@@ -356,6 +359,7 @@ Round::Work Round::Gather(bool whole_only) const {
   for (const Seat& seat : seats_)
     total_weight += seat.contribution.counts() ? seat.contribution.who.weight : 0;
   Work work;
+  work.reductions.reserve(terms.size());
   for (uint32_t place = 0; place < terms.size(); ++place) {
     if (terms[place].empty()) continue;
     const Layout::Entry& entry = (*result_layout_)[place];

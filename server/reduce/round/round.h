@@ -104,8 +104,8 @@ class Round {
   // `memory_for` is called once per place, and must return a buffer of that tensor's FoldedBytes.
   Task<absl::Status> Fold(Environment& environment, std::function<Buffer(uint32_t)> memory_for);
   // Merges the workers' writes into one copy of each written tensor, which survives Fold. `current`
-  // holds the model's weights.
-  void FoldWrites(Aggregator& aggregator, const Bundle& current);
+  // holds the model's weights. The copies are allocated from the pool, without a reservation.
+  void FoldWrites(Environment& environment, const Bundle& current);
   // Returns true if Fold would free some contribution's memory.
   bool CanFold() const;
   // Returns the round's state for a checkpoint. Every contribution must have been folded.

@@ -37,7 +37,7 @@ absl::Status Assign(const Layout& layout, const std::string& name, uint32_t grou
   return absl::OkStatus();
 }
 
-// Fills in `plan.parameters`.
+// Fills in `plan.parameters` and `plan.parameter_of`.
 absl::Status Resolve(Plan& plan, bool stop_at_fault) {
   const Layout& layout = *plan.layout;
   Assignments groups(layout.size());
@@ -52,9 +52,11 @@ absl::Status Resolve(Plan& plan, bool stop_at_fault) {
       if (stop_at_fault && !status.ok()) return status;
     }
   }
+  plan.parameter_of.resize(layout.size());
   for (uint32_t tensor = 0; tensor < layout.size(); ++tensor) {
     if (layout[tensor].is_alias() || !CanBeStepped(layout[tensor].spec)) continue;
     if (const std::optional<uint32_t> group = groups[tensor] ? groups[tensor] : rest) {
+      plan.parameter_of[tensor] = plan.parameters.size();
       plan.parameters.push_back({tensor, *group});
     }
   }
@@ -79,12 +81,6 @@ Plan Plan::For(std::shared_ptr<const Layout> pushed) const {
   Plan plan{training, std::move(pushed)};
   Resolve(plan, /*stop_at_fault=*/false).IgnoreError();
   return plan;
-}
-
-std::optional<size_t> Plan::ParameterOf(uint32_t tensor) const {
-  const auto found = std::ranges::lower_bound(parameters, tensor, {}, &Stepped::tensor);
-  if (found == parameters.end() || found->tensor != tensor) return std::nullopt;
-  return found - parameters.begin();
 }
 
 const Algorithm* Plan::AlgorithmOf(uint32_t tensor) const {

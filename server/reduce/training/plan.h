@@ -30,7 +30,7 @@ struct Plan {
   Plan For(std::shared_ptr<const Layout> pushed) const;
 
   // Returns the tensor's index in `parameters`, or nullopt if it is not stepped.
-  std::optional<size_t> ParameterOf(uint32_t tensor) const;
+  std::optional<size_t> ParameterOf(uint32_t tensor) const { return parameter_of[tensor]; }
   // Returns null for a tensor that is not stepped.
   const Algorithm* AlgorithmOf(uint32_t tensor) const;
   // Returns true if rounds change the tensor: it is a parameter, a reducible buffer, or an alias of
@@ -44,6 +44,8 @@ struct Plan {
   std::shared_ptr<const Layout> layout;
   // The stepped tensors, in the layout's order.
   std::vector<Stepped> parameters;
+  // For each tensor of the layout, its index in `parameters` if it is stepped.
+  std::vector<std::optional<uint32_t>> parameter_of;
 };
 
 }  // namespace gradwire::server

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "common/base/status_macros.h"
@@ -17,6 +18,33 @@ namespace {
 // Returns the factor by which torch.nn.utils.clip_grad_norm_ would scale the gradient.
 double ClipScale(double clip_norm, double norm) {
   return clip_norm > 0 ? std::min(1.0, clip_norm / (norm + 1e-6)) : 1;
+}
+
+// Tensors below this size cost more to allocate than to copy, so each version keeps them in one
+// block. Every step moves all of them, stepped or not, so that no tensor keeps an old block alive.
+constexpr uint64_t kSmallestSeparate = 1024;
+
+// Returns the room that the tensor takes in its version's block, or 0 if it is not in the block.
+uint64_t BytesInBlock(const Plan& plan, uint32_t place) {
+  constexpr uint64_t kAlignment = alignof(std::max_align_t);
+  const uint64_t bytes = (*plan.layout)[place].plain_bytes();
+  if (bytes >= kSmallestSeparate || !plan.Changes(place)) return 0;
+  return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+}
+
+// Returns the tensors of `current`, with the small ones copied into `block`.
+std::vector<Buffer> MoveSmallTensors(const Plan& plan, const Bundle& current, const Buffer& block) {
+  std::vector<Buffer> tensors;
+  tensors.reserve(current.tensors.size());
+  std::byte* next = block.get();
+  for (uint32_t place = 0; place < current.tensors.size(); ++place) {
+    const uint64_t room = BytesInBlock(plan, place);
+    tensors.push_back(room > 0 ? Buffer(block, next) : current.tensors[place]);
+    if (room > 0)
+      std::memcpy(next, current.tensors[place].get(), (*plan.layout)[place].plain_bytes());
+    next += room;
+  }
+  return tensors;
 }
 
 }  // namespace
@@ -82,7 +110,8 @@ absl::Status Stepper::ReserveForWrites(const Plan& plan, const Contribution& con
   for (const uint32_t place : writable) {
     const uint64_t bytes = (*plan.layout)[place].plain_bytes();
     // One copy is being uploaded, and a folded round holds another.
-    needs.staging += 2 * bytes;
+    needs.staging += bytes;
+    needs.state += bytes;
     if (!plan.Changes(place)) needs.version += bytes;
   }
   needs.staging += plan.layout->footprint();
@@ -149,34 +178,40 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   const auto is_reduced = [&](uint32_t place) {
     return std::ranges::binary_search(work.places, place);
   };
-  uint64_t bytes = 0;
-  for (const uint32_t place : work.places) bytes += (*plan.layout)[place].plain_bytes();
+  const auto bytes_outside_block = [&](uint32_t place) {
+    return BytesInBlock(plan, place) > 0 ? 0 : (*plan.layout)[place].plain_bytes();
+  };
+  uint64_t block_bytes = 0;
+  for (uint32_t place = 0; place < plan.layout->size(); ++place)
+    block_bytes += BytesInBlock(plan, place);
+  uint64_t bytes = block_bytes;
+  for (const uint32_t place : work.places) bytes += bytes_outside_block(place);
   for (const uint32_t place : writes.places)
-    bytes += is_reduced(place) ? 0 : (*plan.layout)[place].plain_bytes();
+    bytes += is_reduced(place) ? 0 : bytes_outside_block(place);
   const auto claim = model_.account().Reserve(
       bytes, Claimant::kWriter, absl::StrCat("the next version of ", Quoted(model_.name())));
   GW_CO_ASSIGN_OR_RETURN(Reservation reservation, co_await Await(claim, executor));
 
   const SnapshotPtr current = model_.current();
-  std::vector<Buffer> tensors = current->bundle->contents().tensors;
+  std::vector<Buffer> tensors;
   const BufferPool pool = environment_.memory.PoolForModel(model_.name());
   std::unique_ptr<Pass> pass;
   GW_CO_RETURN_IF_ERROR(CatchAsStatus([&] {
-    for (size_t i = 0; i < writes.places.size(); ++i) {
-      Buffer& tensor = tensors[writes.places[i]];
-      writes.reductions[i].current = tensor.get();
-      tensor = reservation.Allocate((*plan.layout)[writes.places[i]].plain_bytes(), pool);
-      writes.reductions[i].output = tensor.get();
-    }
-    for (size_t i = 0; i < work.places.size(); ++i) {
-      const uint32_t place = work.places[i];
-      Reduction& reduction = work.reductions[i];
-      reduction.parameter = plan.ParameterOf(place);
+    tensors =
+        MoveSmallTensors(plan, current->bundle->contents(), reservation.Allocate(block_bytes));
+    // A tensor that already has new memory, in the block or for its write, is changed in place.
+    const auto set_memory = [&](Reduction& reduction, uint32_t place, bool is_written) {
       reduction.current = tensors[place].get();
-      // A written tensor already has new memory, and is stepped in place.
-      if (!std::ranges::binary_search(writes.places, place))
+      if (!is_written && BytesInBlock(plan, place) == 0)
         tensors[place] = reservation.Allocate((*plan.layout)[place].plain_bytes(), pool);
       reduction.output = tensors[place].get();
+    };
+    for (size_t i = 0; i < writes.places.size(); ++i)
+      set_memory(writes.reductions[i], writes.places[i], false);
+    for (size_t i = 0; i < work.places.size(); ++i) {
+      const uint32_t place = work.places[i];
+      work.reductions[i].parameter = plan.ParameterOf(place);
+      set_memory(work.reductions[i], place, std::ranges::binary_search(writes.places, place));
     }
     pass = optimizer_->Step(std::move(work.reductions), plan.training);
   }));

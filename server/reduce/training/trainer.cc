@@ -39,21 +39,41 @@ absl::StatusOr<Admission> Trainer::Admit(Contribution contribution, Caller calle
   Admission admission{std::move(contribution), staging_.get()};
   if (overlaps_)
     admission.overlap = {environment_.aggregator.slice_elements(), environment_.now().steady};
-  admission.accept_specs = [model = model_](Admission& terms) -> absl::StatusOr<uint64_t> {
-    const SnapshotPtr current = model->current();
-    if (!current) return ModelNotFound(model->name());
-    Contribution& upload = terms.contribution;
-    upload.result_layout = current->bundle->contents().layout;
-    GW_ASSIGN_OR_RETURN(upload.places, MatchToModel(*upload.sent.layout, *upload.result_layout));
-    // A round applies all writes before its first slice, so they must be complete when it closes.
-    if (upload.HasWrites()) terms.overlap.reset();
-    return Contribution::BytesToStage(*upload.sent.layout);
+  if (const std::shared_ptr<const Match> match = last_match())
+    admission.expected_layout = match->sent;
+  admission.accept_specs = [self = shared_from_this()](Admission& terms) {
+    return self->AcceptSpecs(terms);
   };
   admission.seat = [self = uploads_.Track(shared_from_this()),
                     caller = std::move(caller)](Contribution staged) {
     self->LockAndContribute(self->shared_from_this(), std::move(staged), caller);
   };
   return admission;
+}
+
+absl::StatusOr<uint64_t> Trainer::AcceptSpecs(Admission& terms) {
+  const SnapshotPtr current = model_->current();
+  if (!current) return ModelNotFound(model_->name());
+  Contribution& upload = terms.contribution;
+  upload.result_layout = current->bundle->contents().layout;
+  std::shared_ptr<const Match> match = last_match();
+  if (!match || match->sent != upload.sent.layout || match->model.lock() != upload.result_layout) {
+    GW_ASSIGN_OR_RETURN(std::vector<uint32_t> places,
+                        MatchToModel(*upload.sent.layout, *upload.result_layout));
+    match = std::make_shared<Match>(
+        Match{upload.sent.layout, upload.result_layout, std::move(places), upload.HasWrites()});
+    absl::MutexLock lock(match_mutex_);
+    last_match_ = match;
+  }
+  upload.places = match->places;
+  // A round applies all writes before its first slice, so they must be complete when it closes.
+  if (match->has_writes) terms.overlap.reset();
+  return Contribution::BytesToStage(*upload.sent.layout);
+}
+
+std::shared_ptr<const Trainer::Match> Trainer::last_match() const {
+  absl::MutexLock lock(match_mutex_);
+  return last_match_;
 }
 
 Future<absl::StatusOr<ModelStatus>> Trainer::Describe() {
@@ -331,7 +351,7 @@ Task<absl::Status> Trainer::Advance(Verdict verdict) {
 
 Task<absl::Status> Trainer::FoldRound() {
   co_await ResumeOn(environment_.executor);
-  round_->FoldWrites(environment_.aggregator, model_->current()->bundle->contents());
+  round_->FoldWrites(environment_, model_->current()->bundle->contents());
   co_return co_await round_->Fold(environment_, [&](uint32_t tensor) {
     return environment_.memory.pool().Allocate(FoldedBytes((*plan_->layout)[tensor]));
   });

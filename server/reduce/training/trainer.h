@@ -119,6 +119,19 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   void OnPush(const SnapshotPtr& next, const Layout& pushed) override;
   void OnDelete() override;
 
+  // An upload's layout, matched to the model's. Workers send the same tensors at every step, so the
+  // last match is kept for reuse.
+  struct Match {
+    std::shared_ptr<const Layout> sent;
+    std::weak_ptr<const Layout> model;
+    std::vector<uint32_t> places;
+    bool has_writes = false;
+  };
+
+  // Implements Admission::accept_specs.
+  absl::StatusOr<uint64_t> AcceptSpecs(Admission& terms);
+  std::shared_ptr<const Match> last_match() const;
+
   Detached LockAndContribute(Self self, Contribution contribution, Caller caller);
   Detached LockAndDescribe(Self self);
   Task<absl::Status> ReviewLocked();
@@ -161,6 +174,8 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   std::atomic<bool> round_is_open_ = false;
   std::atomic<Time> round_opened_at_;
   uint64_t restored_rounds_ = 0;
+  mutable absl::Mutex match_mutex_;
+  std::shared_ptr<const Match> last_match_ ABSL_GUARDED_BY(match_mutex_);
   RoundDriver driver_{environment_, "model", model_->name(), model_->state_mutex(),
                       [this] { return ReviewLocked(); }};
 

@@ -20,6 +20,9 @@ struct Admission {
   Account* account = nullptr;
   // Set if the contribution may take its seat before its upload is complete.
   std::optional<UploadStager::Overlap> overlap;
+  // The layout that the upload is likely to have, or null. If its specs are the same, the RPC layer
+  // reuses this object instead of building another.
+  std::shared_ptr<const Layout> expected_layout;
   // Checks `contribution.sent.layout`, and returns the number of bytes to reserve.
   absl::AnyInvocable<absl::StatusOr<uint64_t>(Admission&)> accept_specs;
   // Hands the staged contribution to its round.

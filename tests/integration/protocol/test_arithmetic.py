@@ -180,3 +180,15 @@ def test_three_workers_equal_one_process_on_the_joined_batch(api, algorithm):
         worker.load_state_dict(reply.tensors)
         assert reply.round.gradient_norm == pytest.approx(norm.item())
     torch.testing.assert_close(worker.state_dict(), alone.state_dict(), rtol=1e-9, atol=1e-11)
+
+
+def test_an_upload_may_repeat_all_or_part_of_the_last_uploads_specs(api):
+    # The specs travel 5,000 to a message, so some uploads differ only in their second message.
+    names = [f"w{i}" for i in range(5003)]
+    api.train({name: [0.0] for name in names})
+    expected = dict.fromkeys(names, 0)
+    for sent in names, names, names[:-1], names[:5000], names, [*names[:5000], names[-1]]:
+        reply = api.step({name: [1.0] for name in sent})
+        for name in sent:
+            expected[name] -= 1
+        assert {name: value.item() for name, value in reply.tensors.items()} == expected
