@@ -21,7 +21,7 @@ bool IsAligned(const Layout::Entry& entry, uint64_t offset) {
 }
 
 // Writes are staged on their own, because they outlive the contribution's other tensors, and
-// because the round merges other workers' writes into their memory.
+// because GetWrites sends them to other workers.
 bool IsWriteIn(const Contribution& contribution, const Layout::Entry& entry) {
   return contribution.result_layout && IsWrite(entry.spec, *contribution.result_layout);
 }
