@@ -9,8 +9,6 @@ from support.stubs import background
 from support.training import assert_same, copies, each, network, train_on
 from torch import nn, optim
 
-from gradwire._torch.digest import digest_on_device
-
 DATA = torch.randn(8, 4, 5, generator=torch.Generator().manual_seed(1))
 
 
@@ -261,13 +259,3 @@ def test_local_steps_of_parameters_that_are_frozen_or_added_are_kept(client):
     local.add_param_group({"params": model[1]})
     outer.sync()
     assert [each.item() for each in (*model, *client.pull("m").tensors.values())] == [1] * 6
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.complex128])
-def test_the_checksum_for_devices_sees_every_kind_of_change(dtype):
-    values = torch.randn(30_001, dtype=dtype)[1:]
-    swapped, one = values.clone(), values.clone()
-    swapped[[3, 7]], one[-1] = values[[7, 3]], 9
-    changed = [values, -values, values.flip(0), values.roll(4096), values * 2, swapped, one]
-    assert len(set(map(digest_on_device, changed))) == len(changed)
-    assert digest_on_device(values.clone()) == digest_on_device(values)

@@ -20,11 +20,12 @@ from gradwire._tensors.convert import (
     Tensors,
     address_of,
     choose_framework,
-    copy_of,
+    copies_of,
     framework_of,
     new_slot,
     slots_of,
 )
+from gradwire._tensors.device import packed
 from gradwire._tensors.error_feedback import Residuals
 from gradwire._tensors.parts import Assembly, cut
 from gradwire._tensors.placement import Destination, Into, NewTensors
@@ -122,8 +123,9 @@ class AllReduce:
         fed_back = self.encoding if self.error_feedback else 0
 
         def contribute(shard: int) -> dict[str, Any]:
-            with memory.residuals.fed_into(cut(sent, shard, len(shards)), fed_back) as parts:
-                return self._exchange(shard, header, parts, ups[shard], downs[shard])
+            parts = packed(cut(sent, shard, len(shards)), self.encoding)
+            with memory.residuals.fed_into(parts, fed_back) as fed:
+                return self._exchange(shard, header, fed, ups[shard], downs[shard])
 
         with (
             meters_for(progress, "up", "down") as (up, down),
@@ -261,10 +263,8 @@ def _copy_overwritten_inputs(targets: list[Slot], slots: list[Slot]) -> Iterator
     caller can retry too.
     """
     overwritten = {address_of(target) for target in targets}
-    kept = [
-        copy_of(slot) if not slot.spec.alias_of and address_of(slot) in overwritten else slot
-        for slot in slots
-    ]
+    copies = copies_of([s for s in slots if not s.spec.alias_of and address_of(s) in overwritten])
+    kept = [copies.get(slot.spec.name, slot) for slot in slots]
     try:
         yield kept
     except BaseException:

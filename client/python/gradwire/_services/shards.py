@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from gradwire._services import merge_shards
 from gradwire._services.worker_name import NameClaim
+from gradwire._tensors.device import streams
 from gradwire._transport import messages
 from gradwire._transport.connection import Connection, Scope
 from gradwire._transport.interrupts import DeferSignals
@@ -60,12 +61,13 @@ class Shards(tuple[Connection, ...]):
         """
         if not self.several:
             return [work(0)]
-        scope = Scope()
+        scope, callers = Scope(), streams.current()
         values: list[Any] = [None] * len(self)
         failures: list[BaseException] = []
 
         def run(shard: int) -> None:
             try:
+                streams.adopt(callers)
                 with scope.entered():
                     values[shard] = work(shard)
             except BaseException as failure:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from gradwire._tensors.device import packed
 from gradwire._transport import messages
 from gradwire._transport.connection import Connection
 from gradwire._transport.interface import Source, Upload
@@ -89,11 +90,11 @@ class Table:
             for first in range(0, len(priorities) or 1, NUMBERS_PER_MESSAGE)
         ]
         requests[0].header.CopyFrom(header)
-        countdown = messages.Countdown(wait)
+        countdown, sources = messages.Countdown(wait), packed(tensors, encoding)
 
         def attempt() -> data_pb2.PutResponse:
             countdown.set(requests[0].header.wait)
-            upload = Upload(requests[-1], tensors, encoding, meter, preface=requests[:-1])
+            upload = Upload(requests[-1], sources, encoding, meter, preface=requests[:-1])
             return connection.exchange("Data/Put", upload, data_pb2.PutResponse)
 
         with meters_for(progress, up=f"put {self.name}") as (meter, _):

@@ -12,6 +12,7 @@ from typing import Any
 
 from gradwire._services import merge_shards, pull_call
 from gradwire._services.shards import Shards
+from gradwire._tensors.device import packed
 from gradwire._tensors.parts import cut
 from gradwire._transport import messages
 from gradwire._transport.interface import Divisible, Upload
@@ -50,7 +51,7 @@ def push(
             header.metadata[merge_shards.PUSH_KEY] = stamp
         parts, connection = cut(tensors, shard, len(shards)), shards[shard]
         request = weights_pb2.PushRequest(header=header)
-        upload = Upload(request, parts, encoding, meters[shard])
+        upload = Upload(request, packed(parts, encoding), encoding, meters[shard])
         response = connection.retry(
             lambda: connection.exchange("Weights/Push", upload, weights_pb2.PushResponse),
             of=request.header.attempt,

@@ -111,16 +111,19 @@ def address_of(slot: Slot) -> int:
     return int(slot.value.ctypes.data if isinstance(slot, ArraySlot) else slot.value.data_ptr())
 
 
-def copy_of(slot: Slot) -> Slot:
-    """Returns a slot for a copy of the slot's tensor, on the same device."""
-    if isinstance(slot, ArraySlot):
-        copy: Slot = ArraySlot(slot.spec.name, slot.value.copy())
-    else:
+def copies_of(slots: list[Slot]) -> dict[str, Slot]:
+    """Returns a slot for a copy of each slot's tensor, on the same device, by name."""
+    arrays = [slot for slot in slots if isinstance(slot, ArraySlot)]
+    copies: dict[str, Slot] = {s.spec.name: ArraySlot(s.spec.name, s.value.copy()) for s in arrays}
+    if tensors := {s.spec.name: s.value for s in slots if not isinstance(s, ArraySlot)}:
         from gradwire._tensors import torch_slots
+        from gradwire._tensors.device import packs
 
-        copy = torch_slots.TorchSlot(slot.spec.name, slot.value.detach().clone())
-    copy.spec = slot.spec
-    return copy
+        for name, copy in zip(tensors, packs.clone_all(tensors.values()), strict=True):
+            copies[name] = torch_slots.TorchSlot(name, copy)
+    for slot in slots:
+        copies[slot.spec.name].spec = slot.spec
+    return copies
 
 
 def _checked(name: Any) -> str:

@@ -11,6 +11,7 @@ import itertools
 import math
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,11 +31,13 @@ class Residuals:
 
     def __init__(self) -> None:
         self._by_place: dict[tuple[str, int], codec.Array] = {}
+        self._on_device: dict[tuple[str, int], Any] = {}
 
     def note(self, outcome: Outcome) -> None:
         """Drops the residuals if a contribution was not counted, so none of it counts later."""
         if outcome not in (Outcome.APPLIED, Outcome.ACCEPTED):
             self._by_place.clear()
+            self._on_device.clear()
 
     @contextlib.contextmanager
     def fed_into(self, sources: Sequence[Source], encoding: int) -> Iterator[Sequence[Source]]:
@@ -45,9 +48,16 @@ class Residuals:
         if encoding != _INT8:
             yield sources
             return
+        # A source on a device adds its residual there.
+        on_device = {
+            (place := _place_of(each.spec)): each.feed_back(self._on_device.pop(place, None))
+            for each in sources
+            if hasattr(each, "feed_back") and codec.encoding_for(each.spec, encoding)
+        }
         fed = [
             _FedBack(source, self._by_place.pop(_place_of(source.spec), None))
-            if codec.encoding_for(source.spec, encoding) and not source.spec.alias_of
+            if codec.encoding_for(source.spec, encoding)
+            and not (source.spec.alias_of or isinstance(source, Encoded))
             else source
             for source in sources
         ]
@@ -55,6 +65,7 @@ class Residuals:
         # An exception skips this and drops the residuals: the contribution may not have counted.
         kept = (each for each in fed if isinstance(each, _FedBack))
         self._by_place.update((_place_of(each.spec), each.residual) for each in kept)
+        self._on_device.update(on_device)
 
 
 def _place_of(spec: Spec) -> tuple[str, int]:

@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradwire._tensors.device import packing
+from gradwire._tensors.device.runs import Run, run_of
 from gradwire._tensors.placement import Destination
 from gradwire._transport.codec import BLOCK
 from gradwire._transport.interface import Divisible, Part, Placement, Source, Spec, Target
@@ -63,6 +65,10 @@ class _SourcePart:
     def __init__(self, whole: Divisible, spec: Spec) -> None:
         self._whole, self.spec = whole, spec
 
+    def run(self) -> Run | None:
+        whole = run_of(self._whole)
+        return whole and whole.part(*_bounds(self.spec))
+
     def read(self) -> memoryview:
         return self._whole.part(*_bounds(self.spec)).read()
 
@@ -81,8 +87,8 @@ class Assembly:
     def placement(self, shard: int) -> Placement[Any]:
         """Returns the placement callback with which to receive this shard's reply."""
         if len(self._specs) == 1:
-            return self.destination.place
-        return lambda _response, specs: self._place(shard, specs)
+            return packing(self.destination.place)
+        return packing(lambda _response, specs: self._place(shard, specs))
 
     def check_same_tensors(self, what: str) -> None:
         """Raises unless all shards sent the same tensors. `what` names the replies in the error."""

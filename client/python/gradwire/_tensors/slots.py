@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from gradwire._tensors.device.runs import Run, run_of
 from gradwire._transport import dtypes
 from gradwire._transport.interface import Divisible, Spec, Target
 
@@ -80,6 +81,10 @@ class ScatteredRun:
 
     def part(self, first: int, stop: int) -> Slot:
         return ScatteredRun(self._slot_of, self.value, self._first + first, self._first + stop)
+
+    def run(self) -> Run | None:
+        rows = run_of(self._rows)
+        return rows and rows.part(self._first, self._first + self.spec.shape[0])
 
     def read(self) -> memoryview:
         return self._rows.read()[self._bytes]

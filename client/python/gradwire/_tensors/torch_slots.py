@@ -1,21 +1,24 @@
 """Wraps PyTorch tensors and modules as slots, whose bytes the transport can read or fill.
 
-Contiguous CPU tensors are read and filled in place. Other tensors go through a copy on the host.
+Contiguous CPU tensors are read and filled in place, and `device` moves those on a GPU in packs.
+Other tensors go through a copy on the host.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from gradwire._tensors import extra_state
+from gradwire._tensors.device import packed
+from gradwire._tensors.device.runs import Run, whole
 from gradwire._tensors.slots import ScatteredRun, Slot
 from gradwire._transport import dtypes
-from gradwire._transport.interface import Divisible, Source, Spec
+from gradwire._transport.interface import Divisible, Encoded, Source, Spec
 from gradwire.errors import InvalidArgumentError
 
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
@@ -38,6 +41,9 @@ class TorchSlot:
 
     def part(self, first: int, stop: int) -> Slot:
         return part_of(self.spec.name, self.value, first, stop)
+
+    def run(self) -> Run:
+        return whole(self.value)
 
     def read(self) -> memoryview:
         return self._in_place or _memory_of(self._new_plain().copy_(self.value.detach()))
@@ -66,6 +72,9 @@ class Gradient:
 
     def part(self, first: int, stop: int) -> Source:
         return part_of(self.spec.name, self._value, first, stop)
+
+    def run(self) -> Run:
+        return whole(self._value)
 
     def read(self) -> memoryview:
         value = self._value
@@ -169,6 +178,21 @@ def slot_of_entry(name: str, value: Any, at_least: int = 0) -> TorchSlot:
 
 def host_copy(value: torch.Tensor) -> torch.Tensor:
     return value.detach().to("cpu", copy=True)
+
+
+def host_copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns a `host_copy` of each tensor. Those on a GPU cross the bus in packs."""
+    copies = {}
+    sources = packed([TorchSlot(*each) for each in tensors.items()])
+    for (name, value), source in zip(tensors.items(), sources, strict=True):
+        if not isinstance(source, Encoded):
+            copies[name] = host_copy(value)
+            continue
+        copies[name] = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+        memory = _memory_of(copies[name])
+        for piece in source.encoded(0):
+            memory[: len(piece)], memory = piece, memory[len(piece) :]
+    return copies
 
 
 def assign(tensor: torch.Tensor, values: torch.Tensor) -> None:

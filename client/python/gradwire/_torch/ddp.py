@@ -16,6 +16,7 @@ import torch
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
+from gradwire._tensors.device import streams
 from gradwire._transport.messages import invalid
 from gradwire.results import Reduced
 
@@ -58,22 +59,21 @@ class _Buckets:
         names = [self._names[id(parameter)] for parameter in bucket.parameters()]
         buffer = bucket.buffer()
         tensors = dict(zip(names, _gradients_in(bucket), strict=True))
-        filled = None
-        if not buffer.is_cpu:
-            device = torch.get_device_module(buffer.device)
-            filled = device.current_stream(buffer.device).record_event()
+        filled = streams.record(buffer.device)
         earlier = self._pending[-1:]
 
+        # On its own stream, the bucket does not wait for the rest of the backward pass.
+        @streams.on_side_stream(buffer.device)
         def average() -> None:
             for future in earlier:
                 future.result()
-            if filled:
-                filled.synchronize()
+            filled.synchronize()
             closed = self._average_in_place(tensors).round
             # As with DDP's own all-reduce, every worker's GradScaler must see an overflow on any
             # worker. The bucket therefore becomes NaN unless every contribution counted in full.
             if not closed or closed.partial_workers or closed.total_weight < len(closed.workers):
                 buffer.fill_(math.nan)
+                streams.record(buffer.device).synchronize()
 
         self._pending.append(concurrent.futures.Future())
         self._jobs.put((average, self._pending[-1]))

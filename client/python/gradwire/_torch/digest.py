@@ -6,50 +6,91 @@ contents reveal it.
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import xxhash
 
+from gradwire._tensors.device import packed
+from gradwire._tensors.device.packs import Pack
+from gradwire._tensors.device.runs import whole
 from gradwire._tensors.slots import Slot
+from gradwire._transport.interface import Encoded, Source
 
-# A tensor on a device is summed there in rows of `_ROW` 64-bit words, `_ROWS_AT_ONCE` rows at a
+# Tensors on a device are summed there in rows of `_ROW` 64-bit words, `_ROWS_AT_ONCE` rows at a
 # time.
-_ROW = 1024
+_ROW = 512
 _ROWS_AT_ONCE = 4096
 
 
-def digest(slot: Slot) -> int:
-    """Returns one tensor's checksum. Equal values give different checksums on CPU and GPU."""
-    if 0 in slot.spec.shape:
-        return 0
-    if slot.value.is_cpu:
-        return xxhash.xxh3_64_intdigest(slot.read())
-    return digest_on_device(slot.value)
+def digests(slots: Sequence[Slot]) -> list[int]:
+    """Returns each tensor's checksum. Equal values give different checksums on CPU and GPU."""
+    found = [0] * len(slots)
+    by_device = collections.defaultdict(list)
+    for index, slot in enumerate(slots):
+        if 0 in slot.spec.shape:
+            continue
+        if slot.value.is_cpu:
+            found[index] = xxhash.xxh3_64_intdigest(slot.read())
+        else:
+            by_device[slot.value.device].append(index)
+    for indices in by_device.values():
+        tensors = [slots[index].value for index in indices]
+        for index, digest in zip(indices, digests_on_device(tensors), strict=True):
+            found[index] = digest
+    return found
 
 
 def digest_of_all(slots: Iterable[Slot]) -> str:
     """Returns one checksum of all the tensors, independent of their order and their devices."""
     parts = sorted(
-        (slot.spec[:3], 0 in slot.spec.shape or xxhash.xxh3_64_intdigest(slot.read()))
-        for slot in slots
+        (source.spec[:3], 0 in source.spec.shape or _digest_of_bytes(source))
+        for source in packed(list(slots))
     )
     return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
 
-def digest_on_device(tensor: torch.Tensor) -> int:
-    """Sums rows on the device, so that only about a thousandth of the bytes reach the host."""
-    data = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
-    data = data.clone() if data.storage_offset() % 8 else data
-    whole = len(data) - len(data) % (8 * _ROW)
-    parts = []
-    for rows in torch.split(data[:whole].view(torch.int64).view(-1, _ROW), _ROWS_AT_ONCE):
-        # Each position in a row has its own factor. The shift keeps changes in the high bits of
-        # different words from cancelling out.
-        mixed = rows * _factors(rows.device)
-        parts.append(mixed.bitwise_xor_(mixed >> 29).sum(1).view(torch.uint8))
-    return xxhash.xxh3_64_intdigest(torch.cat([*parts, data[whole:]]).cpu().numpy().data)
+def _digest_of_bytes(source: Source) -> int:
+    hasher = xxhash.xxh3_64()
+    for piece in source.encoded(0) if isinstance(source, Encoded) else [source.read()]:
+        hasher.update(piece)
+    return hasher.intdigest()
+
+
+@torch.inference_mode()
+def digests_on_device(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Sums rows on the tensors' device, and waits once, for a 512th of their bytes."""
+    by_type = collections.defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        by_type[tensor.dtype].append(index)
+    sums, rows_of, rows = [], {}, 0
+    for dtype, indices in by_type.items():
+        row = 8 * _ROW // dtype.itemsize
+        packs: list[Pack] = []
+        for index in indices:
+            run = whole(tensors[index])
+            rows_of[index] = slice(rows, rows := rows + -(-run.size // row))
+            while run.size:
+                if not packs or packs[-1].is_full:
+                    packs.append(Pack(_ROWS_AT_ONCE * row, row))
+                *_, run = packs[-1].add(run)
+        sums += [_sum_rows(pack, dtype, tensors[0].device) for pack in packs]
+    host = torch.cat(sums).cpu().numpy()
+    # The seed tells a tensor's own zeros from the padding.
+    return [
+        xxhash.xxh3_64_intdigest(host[rows_of[index]].data, seed=tensor.nbytes)
+        for index, tensor in enumerate(tensors)
+    ]
+
+
+def _sum_rows(pack: Pack, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    flat = pack.gather(torch.empty(pack.size, dtype=dtype, device=device))
+    # Each position in a row has its own factor. The shift keeps changes in the high bits of
+    # different words from cancelling out.
+    mixed = flat.view(torch.uint8).view(torch.int64).view(-1, _ROW).mul_(_factors(device))
+    return mixed.bitwise_xor_(mixed >> 29).sum(1)
 
 
 @functools.cache

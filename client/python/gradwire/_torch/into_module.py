@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from gradwire._tensors import extra_state, placement, torch_slots
+from gradwire._tensors.device.runs import Run, run_of
 from gradwire._tensors.placement import Destination, owner_of
 from gradwire._tensors.torch_slots import TorchSlot, new_slot, plain_name
 from gradwire._torch import start_hooks
@@ -218,6 +219,9 @@ class _Converted:
     def part(self, first: int, stop: int) -> Target:
         run = self._sent._replace(shape=(stop - first,))
         return _Converted(self._target.part(first, stop), self._dtype, run)
+
+    def run(self) -> Run | None:
+        return run_of(self._target)
 
     def open(self) -> memoryview:
         return new_slot(self._sent, "cpu").open()

@@ -13,8 +13,9 @@ import torch
 
 from gradwire._services.options import TrainingOptions
 from gradwire._services.shards import Shards
+from gradwire._tensors.device.runs import Run, whole
 from gradwire._tensors.slots import Slot
-from gradwire._tensors.torch_slots import TorchSlot, host_copy
+from gradwire._tensors.torch_slots import TorchSlot, host_copies
 from gradwire._torch.optimizer import local_optimizer
 from gradwire._torch.redirect import redirect_state_methods
 from gradwire._torch.replica import Replica
@@ -173,7 +174,7 @@ class _LastSync:
         """Takes new copies. Called whenever the module has just been synced with the server."""
         self.failed_request = None
         self.parameters.clear()
-        self.parameters.update((name, host_copy(each)) for name, each in replica.stepped.items())
+        self.parameters.update(host_copies(replica.stepped))
 
 
 class _Drift:
@@ -189,6 +190,9 @@ class _Drift:
     def part(self, first: int, stop: int) -> _Drift:
         current, synced = (each.reshape(-1)[first:stop] for each in (self._current, self._synced))
         return _Drift(self.spec, current, synced)
+
+    def run(self) -> Run:
+        return whole(self._current, base=self._synced)
 
     def read(self) -> memoryview:
         drift = self._synced.to(self._dtype) - self._current.to("cpu", self._dtype)

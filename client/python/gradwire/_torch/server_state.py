@@ -15,6 +15,7 @@ from gradwire._services import merge_shards, weights_calls
 from gradwire._services.pull_call import model_replaced
 from gradwire._services.shards import Shards
 from gradwire._tensors.convert import new_slot, slots_of
+from gradwire._tensors.device import packed
 from gradwire._tensors.parts import Assembly, cut
 from gradwire._tensors.placement import NewTensors
 from gradwire._tensors.slots import Slot
@@ -149,7 +150,8 @@ def restore(shards: Shards, name: str, order: Restore, retry: bool = True) -> Re
             ),
         )
         request = reduce_pb2.SetOptimizerStateRequest(header=header)
-        upload, connection = Upload(request, cut(slots, shard, len(shards), _cut_as)), shards[shard]
+        parts = packed(cut(slots, shard, len(shards), _cut_as))
+        upload, connection = Upload(request, parts), shards[shard]
 
         def attempt() -> Any:
             kind = reduce_pb2.SetOptimizerStateResponse

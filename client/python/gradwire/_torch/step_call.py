@@ -10,6 +10,7 @@ from typing import Any
 
 from gradwire._services import merge_shards, notices
 from gradwire._services.shards import Shards
+from gradwire._tensors.device import packed
 from gradwire._tensors.error_feedback import Residuals
 from gradwire._tensors.parts import Assembly, cut
 from gradwire._torch.writes import VALUE
@@ -61,7 +62,7 @@ class StepCalls:
             place = write.placement(weights.placement(shard), destination, _number_in)
             call, count = self._calls[shard], len(shards)
             parts = [*cut(sent, shard, count), *cut(values, shard, count, _written_tensor)]
-            with self.residuals.fed_into(parts, self._encoding) as fed:
+            with self.residuals.fed_into(packed(parts, self._encoding), self._encoding) as fed:
                 upload = Upload(request, fed, self._encoding, ups[shard], overlap=self._overlap)
                 return shards[shard].retry(
                     lambda: call.attempt(upload, place, downs[shard]),

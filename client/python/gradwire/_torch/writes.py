@@ -13,7 +13,7 @@ import torch
 
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import TorchSlot, host_copy
-from gradwire._torch.digest import digest
+from gradwire._torch.digest import digests
 from gradwire._transport import dtypes
 
 # The prefix that marks a tensor's values, "value/NAME", in a bundle that otherwise holds gradients
@@ -44,13 +44,11 @@ class Writes:
 
     def note_current(self, slots: Iterable[Slot]) -> None:
         """Records the tensors' current values as the baseline that the server also has."""
+        slots = [slot for slot in slots if not slot.spec.alias_of]
+        self._digests.update((slot.spec.name, digest) for slot, digest in _digests_of(slots))
         for slot in slots:
-            if slot.spec.alias_of:
-                continue
             name = slot.spec.name
             self._versions[name] = _version_of(slot)
-            if not is_sent_every_step(slot):
-                self._digests[name] = digest(slot)
             if (
                 self._masks
                 and name in self.written_between_steps
@@ -60,12 +58,7 @@ class Writes:
 
     def find(self, slots: Iterable[Slot]) -> list[Slot]:
         """Returns the tensors that differ from the baseline, except buffers sent at every step."""
-        return [
-            slot
-            for slot in slots
-            if not (slot.spec.alias_of or is_sent_every_step(slot))
-            and self._digests.get(slot.spec.name) != digest(slot)
-        ]
+        return [s for s, digest in _digests_of(slots) if self._digests.get(s.spec.name) != digest]
 
     def was_assigned(self, slot: Slot) -> bool:
         """Returns whether the tensor was assigned to since the baseline, even with equal values.
@@ -81,6 +74,12 @@ class Writes:
             unwritten = complex(math.nan, math.nan) if values.is_complex() else math.nan
             values = values.masked_fill(values == before, unwritten)
         return TorchSlot(VALUE + name, values, is_buffer=True)
+
+
+def _digests_of(slots: Iterable[Slot]) -> Iterable[tuple[Slot, int]]:
+    """Returns the tensors whose writes are tracked, each with its checksum."""
+    tracked = [slot for slot in slots if not (slot.spec.alias_of or is_sent_every_step(slot))]
+    return zip(tracked, digests(tracked), strict=True)
 
 
 def _version_of(slot: Slot) -> int:

@@ -66,16 +66,20 @@ def encode(
         with np.errstate(all="ignore"):
             floats = _as_float32(rows)
             if rows.dtype == np.float64 and (np.isinf(floats) & np.isfinite(rows)).any():
-                raise InvalidArgumentError(
-                    f"tensor {spec.name!r} holds a value beyond float32's range, which compression "
-                    "would make infinite: send it with no compression",
-                    "NOT_ENCODABLE",
-                )
+                raise beyond_float32_error(spec.name)
             if encoding == tensor_pb2.ENCODING_INT8:
                 wire = _to_int8(floats, next(owed) if owed else None)
             else:
                 wire = (_to_fp16 if encoding == tensor_pb2.ENCODING_FP16 else _to_bf16)(floats)
         yield wire.reshape(-1).view(np.uint8).data
+
+
+def beyond_float32_error(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"tensor {name!r} holds a value beyond float32's range, which compression would make "
+        "infinite: send it with no compression",
+        "NOT_ENCODABLE",
+    )
 
 
 def decode(spec: Spec, encoding: int, take: Callable[[int], memoryview], plain: memoryview) -> None:

@@ -1,0 +1,292 @@
+"""Tensors on a device. Each test runs on the CPU, treated as a device, and on CUDA if there is one.
+
+Packs are made small here, so that small tensors span several.
+"""
+
+import contextlib
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from support.relay import DOWN, UP, Relay
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import gradwire
+from gradwire._tensors.device import codec, packed, packing, packs, streams
+from gradwire._tensors.torch_slots import TorchSlot
+from gradwire._torch.digest import digests_on_device
+from gradwire._transport import codec as host_codec
+from gradwire.v1.tensor_pb2 import ENCODING_BF16, ENCODING_FP16, ENCODING_INT8
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+COMPRESSIONS = ["none", "fp16", "bf16", "int8"]
+LARGEST = torch.finfo(torch.float32).max
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request, monkeypatch):
+    monkeypatch.setattr(streams, "device_type", lambda: request.param)
+    monkeypatch.setattr(packs, "BUFFER_BYTES", 32 << 10)
+    return request.param
+
+
+@contextlib.contextmanager
+def without_packs():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(streams, "device_type", lambda: None)
+        yield
+
+
+def bytes_of(tensor):
+    return TorchSlot("", tensor).read().tobytes() if tensor.numel() else b""
+
+
+def assert_same_bits(ours, theirs):
+    assert list(ours) == list(theirs)
+    assert [name for name in ours if bytes_of(ours[name]) != bytes_of(theirs[name])] == []
+
+
+def edge_blocks():
+    """A block of each exponent, random bits, ties of each rounding, and special values."""
+    scaled = (torch.rand(279, 1024) * 4 - 2).double() * 2.0 ** torch.arange(-151, 128)[:, None]
+    noise = torch.randint(-(2**31), 2**31, (8, 1024)).int().view(torch.float32)
+    ties = torch.arange(-512, 512) * torch.tensor([[0.5], [2**-11], [2**-8]])
+    ties = torch.cat([ties[:1].clamp(-127, 127), ties[1:] + 1])
+    specials = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, LARGEST, -LARGEST, 1e-45])
+    among = torch.randn(len(specials), 1024)
+    among[:, 5] = specials
+    blocks = [scaled.float(), noise, ties, among, specials[:, None].expand(-1, 1024)]
+    values = torch.cat([*blocks, specials.repeat(1, 128)]).view(-1)
+    return values.masked_fill(values.isnan(), math.nan)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "dtype"),
+    [(each, dtype) for each in (ENCODING_FP16, ENCODING_BF16) for dtype in FLOATS[:2]]
+    + [(ENCODING_INT8, dtype) for dtype in FLOATS],
+)
+def test_the_codec_gives_the_hosts_bits(device, encoding, dtype):
+    values = edge_blocks().to(dtype)
+    slot, decoded = TorchSlot("w", values), TorchSlot("w", torch.empty_like(values))
+    theirs = np.zeros(len(values), np.float32) if encoding == ENCODING_INT8 else None
+    ours = None if theirs is None else torch.zeros(len(values), device=device)
+    for residuals in (None, None), (ours, theirs), (ours, theirs):
+        wire = codec.encode(encoding, values.to(device), residuals[0])
+        expected = b"".join(host_codec.encode(slot.spec, encoding, slot.read(), residuals[1]))
+        assert bytes_of(wire) == expected
+    assert ours is None or np.array_equal(ours.cpu(), theirs)
+    rest = memoryview(expected)
+
+    def take(size):
+        nonlocal rest
+        taken, rest = rest[:size], rest[size:]
+        return taken
+
+    host_codec.decode(slot.spec, encoding, take, decoded.open())
+    assert bytes_of(codec.decode(encoding, wire, dtype)) == bytes_of(decoded.value)
+
+
+def assortment(device, make=torch.randn):
+    """Tensors of every layout and kind of type, which start and end anywhere in a pack."""
+
+    def new(*shape, dtype=torch.float32):
+        return (make(shape) * 50).to(dtype).to(device)
+
+    return {
+        "scalar": new(),
+        "long": new(40_001),
+        "empty": new(0, 3),
+        "count": new(dtype=torch.int64),
+        "channels_last": new(7, 33, 11, 13).to(memory_format=torch.channels_last),
+        "strided": new(9000)[1::3],
+        "one_of_many": new(5, 2)[:1, 1],
+        "transposed": new(2, 30_000).t(),
+        "conjugate": (new(3000) * (1 + 2j)).conj(),
+        "mask": new(77, dtype=torch.bool),
+        **{str(each): new(17_000, dtype=each) for each in (*FLOATS, torch.float8_e5m2)},
+        **{f"small{size}": new(size) for size in (1, 1023, 1024, 1025)},
+    }
+
+
+@pytest.mark.parametrize(
+    ("compression", "shards"), [*((each, 1) for each in COMPRESSIONS), ("int8", 2)]
+)
+def test_a_push_and_a_pull_give_the_hosts_bits(device, connect, api, start, compression, shards):
+    client = connect([api.address, start().server.address]) if shards == 2 else connect()
+    tensors, into = assortment(device), assortment(device, torch.zeros)
+    client.push("device", tensors, compression=compression)
+    client.pull("device", into=into, compression=compression)
+    with without_packs():
+        client.push("host", {k: v.cpu() for k, v in tensors.items()}, compression=compression)
+        assert_same_bits(into, client.pull("host", compression=compression).tensors)
+
+
+def network(device):
+    torch.manual_seed(1)
+    layers = nn.Conv2d(30, 90, 3), nn.BatchNorm2d(90), nn.Linear(90, 300).bfloat16()
+    return nn.Sequential(*layers).to(device, memory_format=torch.channels_last)
+
+
+def train(client, name, device, wrap="optimizer", steps=range(3), **options):
+    model = network(device)
+    sgd = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    with getattr(client, wrap)(name, model, sgd, workers=1, **options) as trainee:
+        for _ in steps:
+            for each in model.parameters():
+                each.grad = torch.randn(each.shape).to(each)
+                if wrap == "local_steps":
+                    each.data.sub_(each.grad)
+            model[1].running_mean.add_(1)
+            model[1].bias.data.clamp_(-0.05, 0.05)
+            assert (trainee.step() if wrap == "optimizer" else trainee.sync()).applied
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("wrap", ["optimizer", "local_steps"])
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "int8"}, {"compression": "fp16", "overlap": True}], ids=str
+)
+def test_training_gives_the_hosts_bits(device, client, wrap, options):
+    trained = train(client, "device", device, wrap, **options)
+    with without_packs():
+        assert_same_bits(trained, train(client, "host", "cpu", wrap, **options))
+
+
+def test_retries_change_nothing(device, connect, api, monkeypatch):
+    monkeypatch.setenv("GRADWIRE_SHARED_MEMORY", "0")
+    relay = Relay(api.address)
+
+    def cutting():
+        for direction in UP, DOWN, UP:
+            relay.cut_after(direction, 30_000)
+            yield
+
+    retried = train(connect(relay.address), "cut", device, steps=cutting(), compression="int8")
+    assert relay.cuts == 3
+    assert_same_bits(retried, train(connect(), "whole", device, compression="int8"))
+    relay.close()
+
+
+def test_an_all_reduce_in_place_feeds_back_as_on_the_host(device, client, group):
+    def reduce(name, device):
+        torch.manual_seed(2)
+        for left_out in "long", "strided", "scalar":
+            tensors = assortment(device)
+            del tensors[left_out], tensors["torch.float8_e5m2"]
+            options = {"workers": 1, "compression": "int8", "error_feedback": True}
+            client.all_reduce(name, tensors, into=tensors, **options)
+        return tensors
+
+    reduced = reduce(group, device)
+    with without_packs():
+        assert_same_bits(reduced, reduce(f"{group}-host", "cpu"))
+
+
+def test_tables_take_tensors_on_a_device(device, client):
+    queue, replay, tensors = client.queue("q", 1), client.replay("r", 1), assortment(device)
+    queue.put(tensors)
+    replay.put({"row": tensors["long"][None]})
+    with queue.drain() as (item,):
+        assert_same_bits(item.tensors, tensors)
+    assert bytes_of(replay.sample(1).tensors["row"]) == bytes_of(tensors["long"])
+
+
+def test_a_pull_converts_types_and_tells_autograd(device, client):
+    model = network("cpu").float()
+    client.push("m", model)
+    narrow = network(device).half()
+    loss = narrow[2].weight.square().sum()
+    client.pull("m", into=narrow)
+    assert_same_bits(narrow.state_dict(), copy.deepcopy(model).half().state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_value_beyond_float32_names_its_tensor(device, client):
+    tensors = {name: torch.ones(1500, dtype=torch.float64, device=device) for name in "abc"}
+    tensors["a"][0], tensors["b"][0] = math.inf, 1e300
+    with pytest.raises(gradwire.InvalidArgumentError, match="'b' holds a value beyond"):
+        client.push("m", tensors, compression="fp16")
+
+
+def test_pieces_that_the_transport_keeps_stay_intact_and_few_are_pinned(device):
+    values = torch.randn(400_000, device=device)
+    (source,) = packed([TorchSlot("w", values)])
+    pieces = list(source.encoded(0))
+    assert b"".join(pieces) == bytes_of(values)
+    assert sum(torch.from_numpy(piece.obj).is_pinned() for piece in pieces) <= 16 < len(pieces)
+
+
+class Kernels(TorchDispatchMode):
+    """Counts the operations that are not views."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        self.count += not operation.is_view
+        return operation(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("encoding", [0, ENCODING_INT8])
+def test_the_number_of_kernels_does_not_depend_on_the_number_of_tensors(device, encoding):
+    def kernels(count):
+        slots = [TorchSlot(str(i), torch.randn(500, device=device)) for i in range(count)]
+        specs = tuple(slot.spec for slot in slots)
+        with Kernels() as counted:
+            targets = packing(lambda *_: slots)(None, specs)
+            for source, target in zip(packed(slots, encoding), targets, strict=True):
+                pieces = source.encoded(encoding)
+                for buffer in target.buffers(encoding):
+                    buffer[:] = next(pieces)
+            digests_on_device([slot.value for slot in slots])
+        return counted.count
+
+    kernels(1)
+    assert kernels(2) == kernels(12)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.complex128])
+def test_the_checksum_sees_every_kind_of_change(device, dtype, monkeypatch):
+    monkeypatch.setattr("gradwire._torch.digest._ROWS_AT_ONCE", 7)
+    values = torch.randn(30_001, dtype=dtype, device=device)[1:]
+    swapped, one = values.clone(), values.clone()
+    swapped[[3, 7]], one[-1] = values[[7, 3]], 9
+    changed = [values, -values, values.flip(0), values.roll(4096), values * 2, swapped, one]
+    changed += [values[:5].real > 0, nn.functional.pad(values, (0, 1))]
+    digests = digests_on_device(changed)
+    assert len(set(digests)) == len(changed)
+    assert digests == [digests_on_device([each.clone()])[0] for each in changed]
+
+
+@needs_cuda
+@pytest.mark.parametrize("shards", [1, 2])
+def test_calls_follow_the_work_on_the_callers_stream(connect, api, start, group, shards):
+    client = connect([api.address, start().server.address]) if shards == 2 else connect()
+    value = torch.zeros(1 << 22, device="cuda")
+
+    def fill_later(number):
+        torch.cuda._sleep(3 * 10**8)
+        return {"w": value.fill_(number)}
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        client.push("m", fill_later(7))
+        assert client.all_reduce(group, fill_later(9), workers=1)["w"].unique().tolist() == [9]
+        client.pull("m", into=fill_later(11))
+    torch.cuda.synchronize()
+    assert value.unique().tolist() == [7]
+
+
+@needs_cuda
+@pytest.mark.parametrize("compression", COMPRESSIONS)
+def test_device_memory_is_bounded(client, compression):
+    tensors = {"w": torch.randn(8192, 8192, device="cuda").t()}
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    client.push("m", tensors, compression=compression)
+    client.pull("m", into=tensors, compression=compression)
+    digests_on_device([tensors["w"]])
+    assert torch.cuda.max_memory_allocated() - before < 128 << 20
