@@ -1,10 +1,14 @@
 """Measures the figures in docs/benchmarks.md: ./dev run python benchmarks/compare.py [ROW...]
 
-The two sides of a ratio run in turn, so that both see the same machine.
+The two sides of a ratio run in turn, so that both see the same machine. A row's name starts with
+the way that Gradwire's bytes take: `one-host` is shared memory, `tcp` is TCP over loopback, and
+`links` is TCP over an emulated network.
 """
 
 import argparse
+import functools
 import json
+import os
 import shlex
 import statistics
 import subprocess
@@ -14,6 +18,7 @@ from pathlib import Path
 
 MIB = 2**20
 BENCH = ["gradwire", "bench", "--json"]
+MLP = "--model mlp --steps 1000"
 HERE = Path(__file__).parent
 PEERS = HERE / "peers.py"
 PYTHON_WORKERS = [sys.executable, HERE / "python_workers.py"]
@@ -52,17 +57,31 @@ def failover(result):
 
 
 def extra(result):
-    size = result["worker_extra_bytes"]
-    return size / result["model_bytes"], f"{size / MIB:.0f} MiB"
+    private, mapped = result["worker_extra_bytes"], result["worker_mapped_bytes"]
+    details = (
+        f"{private / MIB:.0f} MiB of its own, and {mapped / MIB:.0f} MiB of the server's mapped"
+    )
+    return private / result["model_bytes"], details
+
+
+def server_microseconds_a_tensor():
+    tensors = len(json.loads(subprocess.check_output(["gradwire", "bench-shapes", "experts"])))
+    milliseconds = bench("--model experts --workers 1")["server_cpu_ms"]
+    return 1e3 * milliseconds / tensors, f"{milliseconds:.4g} ms a step for {tensors} tensors"
+
+
+def beside_safetensors():
+    command = [sys.executable, HERE / "python_weights.py"]
+    return against(report(command, "gradwire"), report(command, "safetensors"))
 
 
 def beside_reverb(reverb_python, row_bytes):
-    """Reverb's rate over Gradwire's, for the worse of putting and sampling."""
+    """Gradwire's rate over Reverb's, for the worse of putting and sampling. Higher is better."""
     script, flags = HERE / "python_replay.py", f"--row-bytes {row_bytes}"
     ours = report([sys.executable, script, "gradwire"], flags)
     theirs = report([reverb_python, script, "reverb"], flags)
     details = "; ".join(f"{what} {ours[what]:.0f} against {theirs[what]:.0f}" for what in ours)
-    return max(theirs[what] / ours[what] for what in ("put", "sample")), f"rows a second: {details}"
+    return min(ours[what] / theirs[what] for what in ("put", "sample")), f"rows a second: {details}"
 
 
 def queue():
@@ -99,14 +118,89 @@ def overhead(result):
     return result["overhead_bytes_per_row"], f"at {result['rows']} rows"
 
 
-def on_links(options, flags, peer, ours=(*BENCH, "--netns-prefix=host"), hosts=8, through=()):
+def on_links(options, flags, theirs, ours=(*BENCH, "--netns-prefix=host"), hosts=8, through=()):
     """Both sides on a network whose every port has the same rate."""
     network = [options.links, options.rate, str(hosts), *through]
     workers = "--workers 1" if hosts == 2 else ""
     first = report([*network, *ours], f"{flags} {workers} --steps 5")
     return against(
-        first, report([*network, sys.executable, options.peers], f"{peer} {workers} --steps 5")
+        first, report([*network, sys.executable, options.peers], f"{theirs} {workers} --steps 5")
     )
+
+
+def peer(options, flags):
+    return report([sys.executable, options.peers], flags)
+
+
+def common_rows(options):
+    """The rows that are measured both through shared memory and over TCP."""
+    gloo = functools.partial(peer, options, "gloo")
+    table = {
+        "cpp-vs-gloo": lambda: against(bench(""), gloo()),
+        "python-vs-gloo": lambda: against(python(""), gloo()),
+        "server-us-a-tensor": server_microseconds_a_tensor,
+        "server-memory-in-models": lambda: added(bench("--steps 200")),
+        "python-memory-in-models": lambda: extra(python("--memory")),
+        "python-fp16-memory-in-models": lambda: extra(python("--memory --compression fp16")),
+    }
+    for size in (400, 28000) if options.reverb else ():
+        table[f"rate-over-reverb-{size}"] = functools.partial(beside_reverb, options.reverb, size)
+    if options.device:
+        device = f"--device {options.device}"
+        table["gpu-vs-gloo"] = lambda: against(python(device), peer(options, f"gloo {device}"))
+    return table
+
+
+def one_host_rows(options):
+    def best_torch_rpc():
+        results = (peer(options, f"{name} {MLP}") for name in ("torch-rpc", "torch-rpc-shm"))
+        return min(results, key=lambda result: result["ms"])
+
+    return common_rows(options) | {
+        "floor-vs-gloo": lambda: against(peer(options, "shared-memory"), peer(options, "gloo")),
+        "python-mlp-vs-torch-rpc": lambda: against(python(MLP), best_torch_rpc()),
+        "1GB-vs-safetensors": beside_safetensors,
+    }
+
+
+def tcp_rows(options):
+    def versus(ours, flags, theirs, scale=1.0):
+        return lambda: against(ours(flags), peer(options, theirs), scale)
+
+    def grpcio(flags):
+        return report(["env", "GRADWIRE_TRANSPORT=grpcio", *PYTHON_WORKERS], flags)
+
+    fp16, one = "--compression fp16", "--workers 1 --steps 30"
+    replay = "--scenario replay --steps 3000 --rows"
+    many = "--model mlp --steps 40 --workers"
+    return common_rows(options) | {
+        "cpp-vs-wire": versus(bench, "", "wire"),
+        "cpp-overlap-vs-wire": versus(bench, "--overlap", "wire"),
+        "cpp-fp16-vs-gloo": versus(bench, fp16, "gloo"),
+        "cpp-mlp-vs-torch-rpc": versus(bench, MLP, f"torch-rpc {MLP}"),
+        "python-vs-cpp": lambda: against(python(""), bench("")),
+        "python-fp16-vs-cpp": lambda: against(python(fp16), bench(fp16)),
+        "python-fp16-vs-gloo": versus(python, fp16, "gloo"),
+        "python-vs-torch-rpc": versus(python, "", "torch-rpc"),
+        "python-fp16-vs-torch-rpc": versus(python, fp16, "torch-rpc"),
+        "python-mlp-vs-torch-rpc": versus(python, MLP, f"torch-rpc {MLP}"),
+        "grpcio-vs-gloo": versus(grpcio, "", "gloo"),
+        "gpt2-per-byte": lambda: per_byte(bench("--model gpt2 --steps 5"), bench("")),
+        "failover-seconds": lambda: failover(bench("--scenario failover")),
+        "256-vs-16-workers": lambda: against(bench(f"{many} 256"), bench(f"{many} 16"), 1 / 16),
+        "32-workers-in-1GiB": lambda: added(
+            bench("--workers 32 --steps 3 --memory-limit 1GiB"), unit=2**30
+        ),
+        "16-readers-in-models": lambda: added(bench("--scenario pull --workers 16"), "loaded"),
+        "pull-vs-half-wire": versus(bench, f"--scenario pull {one}", f"wire {one}", 2),
+        "queue-vs-relay": queue,
+        "10M-vs-1M-rows": lambda: against(bench(f"{replay} 10000000"), bench(f"{replay} 1000000")),
+        "checkpoints": lambda: cost("--state-dir=s --checkpoint-seconds=10", "--steps 65"),
+        "tls": lambda: cost("--tls-cert=cert --tls-key=key", ""),
+        "durable-queue": lambda: cost("--state-dir=s", "--scenario queue --steps 100", "--durable"),
+        "durable-replay": lambda: cost("--state-dir=s", f"{replay} 100000", "--durable"),
+        "bytes-a-row": lambda: overhead(bench(f"{replay} 10000000")),
+    }
 
 
 def link_rows(options):
@@ -114,68 +208,20 @@ def link_rows(options):
     shards = "--shards 4 --overlap"
     far = {"hosts": 2, "through": [sys.executable, HERE / "long_link.py"]}
     return {
-        "links-overlap": lambda: on_links(options, "--overlap", "wire"),
-        "links-shards": lambda: on_links(options, shards, "gloo"),
-        "links-shards-fp16": lambda: on_links(options, f"{shards} --compression fp16", "gloo-fp16"),
-        "links-shards-int8": lambda: on_links(options, f"{shards} --compression int8", "gloo"),
-        "links-shards-python": lambda: on_links(options, shards, "gloo", PYTHON_WORKERS),
-        "long-link": lambda: on_links(options, "", "wire", **far),
-        "long-link-python": lambda: on_links(options, "", "wire", PYTHON_WORKERS, **far),
+        "overlap": lambda: on_links(options, "--overlap", "wire"),
+        "shards": lambda: on_links(options, shards, "gloo"),
+        "shards-fp16": lambda: on_links(options, f"{shards} --compression fp16", "gloo-fp16"),
+        "shards-int8": lambda: on_links(options, f"{shards} --compression int8", "gloo"),
+        "shards-python": lambda: on_links(options, shards, "gloo", PYTHON_WORKERS),
+        "long": lambda: on_links(options, "", "wire", **far),
+        "long-python": lambda: on_links(options, "", "wire", PYTHON_WORKERS, **far),
     }
 
 
 def rows(options):
     """How to measure each row."""
-
-    def peer(flags):
-        return report([sys.executable, options.peers], flags)
-
-    mlp = "--model mlp --steps 1000"
-    replay = "--scenario replay --steps 3000 --rows"
-    many = "--model mlp --steps 40 --workers"
-    return (
-        {
-            "fp32-vs-wire": lambda: against(bench(""), peer("wire")),
-            "overlap-vs-wire": lambda: against(bench("--overlap"), peer("wire")),
-            "fp16-vs-gloo": lambda: against(bench("--compression fp16"), peer("gloo")),
-            "mlp-vs-torch-rpc": lambda: against(bench(mlp), peer(f"torch-rpc {mlp}")),
-            "gpt2-per-byte": lambda: per_byte(bench("--model gpt2 --steps 5"), bench("")),
-            "memory-in-models": lambda: added(bench("--steps 200")),
-            "failover-seconds": lambda: failover(bench("--scenario failover")),
-            "256-vs-16-workers": lambda: against(bench(f"{many} 256"), bench(f"{many} 16"), 1 / 16),
-            "32-workers-in-1GiB": lambda: added(
-                bench("--workers 32 --steps 3 --memory-limit 1GiB"), unit=2**30
-            ),
-            "16-readers-in-models": lambda: added(bench("--scenario pull --workers 16"), "loaded"),
-            "pull-vs-half-wire": lambda: against(
-                bench("--scenario pull --workers 1 --steps 30"),
-                peer("wire --workers 1 --steps 30"),
-                2,
-            ),
-            "python-fp32": lambda: against(python(""), peer("torch-rpc")),
-            "python-fp16": lambda: against(python("--compression fp16"), peer("torch-rpc")),
-            "python-vs-gloo": lambda: against(python(""), peer("gloo")),
-            "python-mlp": lambda: against(python(mlp), peer(f"torch-rpc {mlp}")),
-            "python-memory-in-models": lambda: extra(python("--compression fp16")),
-            "queue-vs-tcp": queue,
-            "10M-vs-1M-rows": lambda: against(
-                bench(f"{replay} 10000000"), bench(f"{replay} 1000000")
-            ),
-            "checkpoints": lambda: cost("--state-dir=s --checkpoint-seconds=10", "--steps 65"),
-            "tls": lambda: cost("--tls-cert=cert --tls-key=key", ""),
-            "durable-queue": lambda: cost(
-                "--state-dir=s", "--scenario queue --steps 100", "--durable"
-            ),
-            "durable-replay": lambda: cost("--state-dir=s", f"{replay} 100000", "--durable"),
-            "bytes-a-row": lambda: overhead(bench(f"{replay} 10000000")),
-        }
-        | {
-            f"reverb-{size}": lambda size=size: beside_reverb(options.reverb, size)
-            for size in (400, 28000)
-            if options.reverb
-        }
-        | link_rows(options)
-    )
+    ways = {"one-host": one_host_rows, "tcp": tcp_rows, "links": link_rows}
+    return {f"{way}-{name}": row for way, of in ways.items() for name, row in of(options).items()}
 
 
 def main():
@@ -184,6 +230,7 @@ def main():
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--peers", default=PEERS, help="another peers script")
     parser.add_argument("--reverb", metavar="PYTHON", help="one that has dm-reverb[tensorflow]")
+    parser.add_argument("--device", help="of the workers in the gpu rows, such as cuda")
     parser.add_argument("--links", default=HERE / "links", help="another network script")
     parser.add_argument("--rate", default="1gbit", help="of each port, in the rows on links")
     options = parser.parse_args()
@@ -191,6 +238,7 @@ def main():
     if unknown := set(options.rows) - set(table):
         parser.error(f"no such row: {shlex.join(unknown)}; choose from {', '.join(table)}")
     for name in options.rows or table:
+        os.environ["GRADWIRE_SHARED_MEMORY"] = "1" if name.startswith("one-host") else "0"
         runs = sorted(table[name]() for _ in range(options.runs))
         value, details = statistics.median_low(runs)
         spread = f"{runs[0][0]:.2f} to {runs[-1][0]:.2f}"

@@ -13,6 +13,7 @@ import os
 import socket
 import statistics
 import subprocess
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ from torch.distributed import rpc
 
 WARM_UP = 2
 CHUNK = 2 << 20
+SLICE = 65536
 # Under `links` each process has a host of its own, and the one that listens has the first.
 ON_LINKS = "LINK_RATE" in os.environ
 HOST = "10.77.0.1" if ON_LINKS else "127.0.0.1"
@@ -42,10 +44,19 @@ def move_to_host(number):
             os.setns(namespace, os.CLONE_NEWNET)
 
 
+def choose_device(job, rank):
+    """Spreads the workers over the GPUs, unless `--device` names one."""
+    device = torch.device(job.device)
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        module.set_device(rank % module.device_count() if device.index is None else device)
+
+
 def median_ms(job, exchange):
     marks = [time.perf_counter()]
     for _ in range(WARM_UP + job.steps):
         exchange()
+        torch.get_device_module(job.device).synchronize()
         marks.append(time.perf_counter())
     return 1e3 * statistics.median(
         b - a for a, b in zip(marks[WARM_UP:], marks[WARM_UP + 1 :], strict=False)
@@ -56,8 +67,8 @@ class Replica:
     """Weights, and their gradients as views of one flat tensor."""
 
     def __init__(self, job):
-        self.weights = [torch.randn(shape) for shape in job.shapes]
-        self.flat = torch.randn(job.elements)
+        self.weights = [torch.randn(shape, device=job.device) for shape in job.shapes]
+        self.flat = torch.randn(job.elements, device=job.device)
         for weight, part in zip(
             self.weights, self.flat.split([w.numel() for w in self.weights]), strict=True
         ):
@@ -125,10 +136,43 @@ def relay(job, rank):
         return 1e3 * (time.perf_counter() - began) / (job.steps - 1)
 
 
+def shared_memory(job, rank):
+    """The floor on one host: one copy in, one sweep of arithmetic, and one copy out."""
+    size = (job.workers + 1) * job.elements
+    *slots, weights = torch.from_file(job.memory, shared=True, size=size).split(job.elements)
+    if rank < job.workers:
+        replica = Replica(job)
+        sizes = [weight.numel() for weight in replica.weights]
+        ours = [weight.view(-1) for weight in replica.weights]
+        theirs = weights.split(sizes)
+
+        def exchange():
+            slots[rank].copy_(replica.flat)
+            job.arrived.release()
+            job.stepped[rank].acquire()
+            torch._foreach_copy_(ours, theirs)
+
+        return median_ms(job, exchange)
+    wholes = weights, torch.zeros(job.elements), *slots
+    slices = list(zip(*(each.split(SLICE) for each in wholes), strict=True))
+    for _ in range(WARM_UP + job.steps):
+        for _ in slots:
+            job.arrived.acquire()
+        for weight, momentum, *gradients in slices:
+            momentum.mul_(0.9)
+            for gradient in gradients:
+                momentum.add_(gradient, alpha=1 / job.workers)
+            weight.add_(momentum, alpha=-0.01)
+        for semaphore in job.stepped:
+            semaphore.release()
+    return None
+
+
 def gloo(job, rank, wire_type=torch.float32):
     """As DistributedDataParallel: a ring all-reduce of 25 MiB buckets, then a step on each."""
     if rank == job.workers:
         return None
+    choose_device(job, rank)
     dist.init_process_group("gloo", f"tcp://{HOST}:{job.port}", rank=rank, world_size=job.workers)
     replica = Replica(job)
     buckets = replica.flat.split(25 * 2**20 // 4)
@@ -174,13 +218,11 @@ def contribute(gradients):
     return RpcServer.instance.add(gradients)
 
 
-def torch_rpc(job, rank):
-    """PyTorch's batch-update parameter server, on TensorPipe's fastest TCP channel."""
+def torch_rpc(job, rank, **ways):
+    """PyTorch's batch-update parameter server. TensorPipe's own choice is shared memory."""
     if rank == job.workers:
         RpcServer.instance = RpcServer(job)
-    options = rpc.TensorPipeRpcBackendOptions(
-        init_method=f"tcp://{HOST}:{job.port}", _transports=["uv"], _channels=["basic"]
-    )
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"tcp://{HOST}:{job.port}", **ways)
     rpc.init_rpc(f"rank{rank}", rank=rank, world_size=job.workers + 1, rpc_backend_options=options)
     result = None
     if rank < job.workers:
@@ -200,9 +242,12 @@ def torch_rpc(job, rank):
 PEERS = {
     "wire": wire,
     "relay": relay,
+    "shared-memory": shared_memory,
     "gloo": gloo,
     "gloo-fp16": functools.partial(gloo, wire_type=torch.float16),
-    "torch-rpc": torch_rpc,
+    # These are TensorPipe's fastest settings for TCP.
+    "torch-rpc": functools.partial(torch_rpc, _transports=["uv"], _channels=["basic"]),
+    "torch-rpc-shm": torch_rpc,
 }
 
 
@@ -222,7 +267,10 @@ def main():
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--bytes", type=int, help="one tensor of this size, in place of a model")
+    parser.add_argument("--device", default="cpu", help="of the workers' tensors, with gloo")
     job = parser.parse_args()
+    if job.device != "cpu" and not job.peer.startswith("gloo"):
+        parser.error("only gloo and gloo-fp16 take --device")
     job.shapes = json.loads(subprocess.check_output(["gradwire", "bench-shapes", job.model]))
     job.shapes = [[job.bytes // 4]] if job.bytes else job.shapes
     job.elements = sum(map(math.prod, job.shapes))
@@ -230,13 +278,18 @@ def main():
         job.port = probe.getsockname()[1]
     os.environ.update(TUNING)
     context = multiprocessing.get_context("spawn")
-    job.listening = context.Event()
-    # The last rank is the server.
-    processes = [context.Process(target=take_part, args=(job, r)) for r in range(job.workers + 1)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
+    job.listening, job.arrived = context.Event(), context.Semaphore(0)
+    job.stepped = [context.Semaphore(0) for _ in range(job.workers)]
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as memory:
+        job.memory = memory.name
+        # The last rank is the server.
+        ranks = range(job.workers + 1)
+        processes = [context.Process(target=take_part, args=(job, rank)) for rank in ranks]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+    raise SystemExit(any(process.exitcode for process in processes))
 
 
 if __name__ == "__main__":

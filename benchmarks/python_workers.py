@@ -6,35 +6,63 @@ import json
 import math
 import multiprocessing
 import subprocess
+import threading
 from pathlib import Path
 
 import torch
-from peers import ON_LINKS, WARM_UP, median_ms, move_to_host
+from peers import ON_LINKS, WARM_UP, choose_device, median_ms, move_to_host
 
 import gradwire
 
 
-def kibibytes(field):
+def resident():
+    """Returns this process's resident bytes: all, the peak of that, and those that are shared."""
     lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field))
+    fields = dict(line.split()[:2] for line in lines if line.endswith("kB"))
+    return [1024 * int(fields[name]) for name in ("VmRSS:", "VmHWM:", "RssShmem:")]
+
+
+@contextlib.contextmanager
+def extra_memory(report):
+    """Reports the block's peaks of private memory, and of the server's memory that it maps.
+
+    The kernel keeps only the peak of their sum, so a thread samples them. That slows the block.
+    """
+    Path("/proc/self/clear_refs").write_text("5")
+    samples, done = [resident()], threading.Event()
+
+    def sample():
+        while not done.wait(0.001):
+            samples.append(resident())
+
+    (sampler := threading.Thread(target=sample, daemon=True)).start()
+    yield
+    done.set()
+    sampler.join()
+    samples.append(resident())
+    (total_before, _, shared_before), (_, peak, _) = samples[0], samples[-1]
+    most_shared = max(shared for *_, shared in samples)
+    most_private = max(peak - most_shared, *(total - shared for total, _, shared in samples))
+    report["worker_extra_bytes"] = most_private - (total_before - shared_before)
+    report["worker_mapped_bytes"] = most_shared - shared_before
 
 
 def work(job, rank):
     move_to_host(job.shards + rank)
     torch.set_num_threads(1)
-    model = torch.nn.ParameterList(torch.zeros(shape) for shape in job.shapes)
+    choose_device(job, rank)
+    model = torch.nn.ParameterList(torch.zeros(shape, device=job.device) for shape in job.shapes)
     for parameter in model:
-        parameter.grad = torch.randn(parameter.shape, generator=torch.manual_seed(rank))
+        gradient = torch.randn(parameter.shape, generator=torch.manual_seed(rank))
+        parameter.grad = gradient.to(job.device)
     sgd = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     client = gradwire.connect(job.server, worker=f"worker-{rank}")
+    report = {"model_bytes": 4 * sum(map(math.prod, job.shapes))}
+    options = {"workers": job.workers, "compression": job.compression, "overlap": job.overlap}
     # Counted from before the first transfer, whose freed buffers the steps would otherwise reuse.
-    Path("/proc/self/clear_refs").write_text("5")
-    before = kibibytes("VmRSS")
-    optimizer = client.optimizer(
-        "bench", model, sgd, workers=job.workers, compression=job.compression, overlap=job.overlap
-    )
-    milliseconds = median_ms(job, optimizer.step)
-    extra = 1024 * (kibibytes("VmHWM") - before)
+    with extra_memory(report) if job.memory and rank == 0 else contextlib.nullcontext():
+        optimizer = client.optimizer("bench", model, sgd, **options)
+        report["ms"] = median_ms(job, optimizer.step)
     if rank > 0:
         return
     travelled = sum(0.01 * (1 - 0.9**step) / 0.1 for step in range(1, WARM_UP + job.steps + 1))
@@ -44,18 +72,18 @@ def work(job, rank):
         tolerance = {"none": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "int8": 5e-2}[
             job.compression
         ] * travelled
-        torch.testing.assert_close(parameter.detach(), -travelled * mean, rtol=0, atol=tolerance)
-    size = 4 * sum(map(math.prod, job.shapes))
-    print(json.dumps({"ms": milliseconds, "worker_extra_bytes": extra, "model_bytes": size}))
+        weights = parameter.detach().cpu()
+        torch.testing.assert_close(weights, -travelled * mean, rtol=0, atol=tolerance)
+    print(json.dumps(report))
 
 
 @contextlib.contextmanager
-def server_on(host):
+def server_on(host, device):
     move_to_host(host)
     flags = (
         [f"--listen=10.77.0.{host + 1}:0", "--insecure"] if ON_LINKS else ["--listen=127.0.0.1:0"]
     )
-    command = ["gradwire-server", "--log-level=warn", *flags]
+    command = ["gradwire-server", "--log-level=warn", f"--device={device}", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server.stdout.readline().split()[-1]
@@ -71,11 +99,16 @@ def main():
     parser.add_argument("--compression", default="none")
     parser.add_argument("--shards", type=int, default=1)
     parser.add_argument("--overlap", action="store_true")
+    parser.add_argument("--device", default="cpu", help="of the workers' tensors")
+    parser.add_argument("--server-device", default="auto")
+    parser.add_argument("--memory", action="store_true", help="also measure a worker's memory")
     job = parser.parse_args()
     job.shapes = json.loads(subprocess.check_output(["gradwire", "bench-shapes", job.model]))
     # The switch may last only as long as somebody holds the namespace that this process leaves.
     with open("/proc/self/ns/net"), contextlib.ExitStack() as servers:
-        job.server = [servers.enter_context(server_on(host)) for host in range(job.shards)]
+        job.server = [
+            servers.enter_context(server_on(host, job.server_device)) for host in range(job.shards)
+        ]
         context = multiprocessing.get_context("spawn")
         workers = [context.Process(target=work, args=(job, rank)) for rank in range(job.workers)]
         for worker in workers:

@@ -229,8 +229,10 @@ def test_the_python_pages_commands(blocks):
 @runs("docs/benchmarks.md", "benchmarks/compare.py")
 def test_a_comparison_with_a_peer(blocks, monkeypatch):
     monkeypatch.chdir(ROOT)
-    changes = {"./dev build && ": "", "[--runs 3] [ROW...]": "--runs 1 mlp-vs-torch-rpc"}
-    assert re.match(r"mlp-vs-torch-rpc: [\d.]+ .* ms against", shell(replaced(blocks[0], changes)))
+    changes = {"./dev build && ": "", "[--runs 3] [ROW...]": "--runs 1 tcp-cpp-mlp-vs-torch-rpc"}
+    assert re.match(
+        r"tcp-cpp-mlp-vs-torch-rpc: [\d.]+ .* ms against", shell(replaced(blocks[0], changes))
+    )
 
 
 @runs("examples/workers/README.md", "npm ci")
