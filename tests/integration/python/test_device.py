@@ -186,6 +186,28 @@ def test_an_all_reduce_in_place_feeds_back_as_on_the_host(device, client, group)
         assert_same_bits(reduced, reduce(f"{group}-host", "cpu"))
 
 
+def test_the_ddp_hook(device, client, group):
+    distributed, alone = torch.distributed, nn.Linear(200, 100, device=device)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+        client.register_ddp_hook(group, ddp)
+        for model in alone, ddp:
+            model(torch.ones(200, device=device)).square().sum().backward()
+        assert torch.equal(ddp.module.weight.grad, alone.weight.grad)
+    finally:
+        distributed.destroy_process_group()
+
+
+def test_an_optimizers_state_reaches_the_server(device, client):
+    alone = nn.Linear(200, 100, device=device)
+    alone(torch.randn(200, device=device)).sum().backward()
+    (adam := torch.optim.Adam(alone.parameters())).step()
+    state = copy.deepcopy(adam.state_dict()["state"][0])
+    with client.optimizer("m", alone, adam, workers=1) as optimizer:
+        assert bytes_of(optimizer.state_dict()["state"][0]["exp_avg"]) == bytes_of(state["exp_avg"])
+
+
 def test_tables_take_tensors_on_a_device(device, client):
     queue, replay, tensors = client.queue("q", 1), client.replay("r", 1), assortment(device)
     queue.put(tensors)
