@@ -90,6 +90,15 @@ def test_the_codec_gives_the_hosts_bits(device, encoding, dtype):
     assert bytes_of(codec.decode(encoding, wire, dtype)) == bytes_of(decoded.value)
 
 
+@pytest.mark.parametrize("encoding", [ENCODING_FP16, ENCODING_BF16, ENCODING_INT8])
+def test_the_codec_gives_the_servers_bits(device, client, api, encoding):
+    values = edge_blocks()
+    values.view(torch.int32)[:4] = torch.tensor([-1, 0x7F800001, 0x7FFFFFFF, -0x400000])
+    client.push("m", {"w": values})
+    theirs = b"".join(each.chunk.data for each in api.start_pull(encoding=encoding))
+    assert bytes_of(codec.encode(encoding, values.to(device))) == theirs
+
+
 def assortment(device, make=torch.randn):
     """Tensors of every layout and kind of type, which start and end anywhere in a pack."""
 
