@@ -3,6 +3,7 @@ project(Gradwire VERSION 0.1.0 LANGUAGES CXX)
 
 option(GRADWIRE_SERVER "Build gradwire-server, which needs LibTorch" ON)
 option(GRADWIRE_TORCH_CLIENT "Build Gradwire::torch, which needs LibTorch" ON)
+option(GRADWIRE_PYTHON_EXTENSION "Build the Python client's native transport" ${PROJECT_IS_TOP_LEVEL})
 option(GRADWIRE_TESTS "Build the tests, which need both of the above" ${PROJECT_IS_TOP_LEVEL})
 
 include(GNUInstallDirs)

@@ -2,8 +2,8 @@
 // and keeps the group's step number and error feedback up to date.
 #include <algorithm>
 
+#include "client/cpp/checksum.h"
 #include "client/cpp/exchange.h"
-#include "client/cpp/writes.h"
 #include "common/base/text.h"
 #include "common/wire/chunks.h"
 #include "gradwire/client.h"

@@ -109,6 +109,7 @@ void CancelScope::Sleep(Seconds time) const {
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view address,
                                                              ClientOptions options) {
   const Seconds timeout = options.connect_timeout;
+  FillCredentialsFromEnvironment(options);
   GW_ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection, Create(address, std::move(options)));
   absl::Status status = connection->Probe(timeout);
   if (status.ok() || (ReasonOf(status) && ReasonOf(status) != Reason::kBadToken)) return connection;
@@ -205,11 +206,14 @@ std::string Connection::token() const {
   return token_;
 }
 
+void Connection::set_token(std::string token) {
+  absl::MutexLock lock(mutex_);
+  token_ = std::move(token);
+}
+
 void Connection::RenewToken() {
   if (options_.token_file.empty()) return;
-  const absl::StatusOr<std::string> token = ReadToken(options_.token_file);
-  absl::MutexLock lock(mutex_);
-  if (token.ok()) token_ = *token;
+  if (const auto token = ReadToken(options_.token_file); token.ok()) set_token(*token);
 }
 
 Context::Context(Connection& connection, std::vector<CancelScope*> inner)

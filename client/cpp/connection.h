@@ -46,7 +46,8 @@ class Connection {
   // Connects, and makes one small call to check that the server answers and accepts the token.
   static absl::StatusOr<std::shared_ptr<Connection>> Open(std::string_view address,
                                                           ClientOptions options);
-  // Checks the options, and makes a connection without waiting for the server.
+  // Checks the options, and makes a connection without waiting for the server. Unlike Open, it
+  // takes no token or TLS settings from the environment.
   static absl::StatusOr<std::shared_ptr<Connection>> Create(std::string_view address,
                                                             ClientOptions options);
   Connection(std::string address, ClientOptions options,
@@ -88,6 +89,7 @@ class Connection {
   }
 
   std::string token() const;
+  void set_token(std::string token);
   // Reads the token file again, if there is one.
   void RenewToken();
 

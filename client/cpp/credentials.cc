@@ -42,14 +42,20 @@ absl::StatusOr<std::string> ReadToken(const std::string& path) {
                " must hold one token, of printable ASCII");
 }
 
-absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ResolveCredentials(
-    ClientOptions& options) {
-  if (!options.token.empty() && !options.token_file.empty())
-    return Error(Reason::kInvalidRequest, "give a token or a token file, not both");
+void FillCredentialsFromEnvironment(ClientOptions& options) {
   if (options.token.empty() && options.token_file.empty()) {
     options.token = GetTrimmedEnv("GRADWIRE_TOKEN");
     if (options.token.empty()) options.token_file = GetTrimmedEnv("GRADWIRE_CLIENT_TOKEN_FILE");
   }
+  const Tls given{GetTrimmedEnv("GRADWIRE_TLS_CA"), GetTrimmedEnv("GRADWIRE_CLIENT_CERT"),
+                  GetTrimmedEnv("GRADWIRE_CLIENT_KEY")};
+  if (!options.tls && !(given.ca + given.cert + given.key).empty()) options.tls = given;
+}
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ResolveCredentials(
+    ClientOptions& options) {
+  if (!options.token.empty() && !options.token_file.empty())
+    return Error(Reason::kInvalidRequest, "give a token or a token file, not both");
   if (!options.token_file.empty()) {
     GW_ASSIGN_OR_RETURN(options.token, ReadToken(options.token_file));
   }
@@ -58,9 +64,6 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ResolveCredentials(
     return Error(Reason::kInvalidRequest,
                  "a token is printable ASCII with no spaces: give the token alone");
   }
-  const Tls given{GetTrimmedEnv("GRADWIRE_TLS_CA"), GetTrimmedEnv("GRADWIRE_CLIENT_CERT"),
-                  GetTrimmedEnv("GRADWIRE_CLIENT_KEY")};
-  if (!options.tls && !(given.ca + given.cert + given.key).empty()) options.tls = given;
   if (!options.tls) return grpc::InsecureChannelCredentials();
   wire::DisableOpenSslCleanup();
   const Tls& tls = *options.tls;

@@ -8,8 +8,10 @@
 
 namespace gradwire::internal {
 
-// Fills in the token and the TLS paths that `options` leaves to environment variables or to a token
-// file, validates them, and returns the channel credentials.
+// Fills in the token, the token file and the TLS paths that `options` leaves to the environment.
+void FillCredentialsFromEnvironment(ClientOptions& options);
+
+// Reads the token file, validates the token and the TLS files, and returns the channel credentials.
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ResolveCredentials(
     ClientOptions& options);
 

@@ -57,6 +57,7 @@ class ExchangeStream {
       send();
     }
     absl::Status received;
+    if constexpr (std::is_same_v<Response, v1::StepResponse>) incoming.find_checksums();
     for (Response response; received.ok() && call.Read(response); response.Clear()) {
       if constexpr (std::is_same_v<Response, v1::StepResponse>) {
         if (response.version_number() > 0) incoming.set_version(response.version_number());

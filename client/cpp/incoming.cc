@@ -14,9 +14,12 @@ absl::Status Incoming::Add(const v1::TensorChunk& chunk) {
     GW_RETURN_IF_ERROR(wire::AddSpecs(chunk, layout_));
     if (!wire::EndsSpecs(chunk)) return absl::OkStatus();
     GW_RETURN_IF_ERROR(Place());
+    if (finds_checksums_) checksums_.emplace(layout_);
     reader_.emplace(layout_, [this](const Run& run) {
       const std::span<std::byte> place = places_[run.tensor];
-      return place.empty() ? absl::OkStatus() : DecodeRun(layout_, run, place.data());
+      if (place.empty()) return absl::OkStatus();
+      return checksums_ ? checksums_->Decode(run, place.data())
+                        : DecodeRun(layout_, run, place.data());
     });
   }
   GW_RETURN_IF_ERROR(reader_->Consume(chunk.data()));
@@ -31,6 +34,12 @@ absl::Status Incoming::Add(const v1::TensorChunk& chunk) {
   }
   complete_ = true;
   return absl::OkStatus();
+}
+
+std::optional<uint64_t> Incoming::checksum(std::string_view name) const {
+  const std::optional<uint32_t> index = layout_.Find(name);
+  if (!index || !checksums_ || !complete_) return std::nullopt;
+  return checksums_->sum(*index);
 }
 
 absl::Status Incoming::Place() {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "client/cpp/checksum.h"
 #include "client/cpp/destination.h"
 #include "client/cpp/merge_shards.h"
 #include "common/base/names.h"
@@ -27,6 +28,10 @@ class Incoming {
 
   // If the bundle is a version of a model, call this before adding the first chunk.
   void set_version(uint64_t number) { version_ = number; }
+  // If checksum() is wanted, call this before adding the first chunk.
+  void find_checksums() { finds_checksums_ = true; }
+  // Returns the TensorChecksum of this shard's part of tensor `name`, if it was found.
+  std::optional<uint64_t> checksum(std::string_view name) const;
   // Consumes the next chunk. complete() becomes true after the last one.
   absl::Status Add(const v1::TensorChunk& chunk);
   bool complete() const { return complete_; }
@@ -52,6 +57,8 @@ class Incoming {
   // Where each tensor's bytes go. The span is empty for a tensor that another shard fills.
   Destination::Places places_;
   std::optional<BundleReader> reader_;
+  bool finds_checksums_ = false;
+  std::optional<ChecksumDecoder> checksums_;
   bool complete_ = false;
 };
 

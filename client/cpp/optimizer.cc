@@ -6,6 +6,7 @@
 #include <deque>
 #include <iostream>
 
+#include "client/cpp/checksum.h"
 #include "client/cpp/exchange.h"
 #include "client/cpp/pull.h"
 #include "client/cpp/start.h"
@@ -314,7 +315,8 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
   if (step.weight != 0 && (result.applied() || result.outcome == Outcome::kAccepted)) {
     for (const Writes::Written& each : written) writes.NoteCurrent(each.tensor);
   }
-  if (!internal::AreSameVersion(parts)) {
+  const bool reloaded = !internal::AreSameVersion(parts);
+  if (reloaded) {
     torn = true;
     GW_RETURN_IF_ERROR(Load({.compression = reply_encoding}).status());
     result.model = held;
@@ -324,10 +326,16 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
   held = result.model;
   rounded = reply_encoding != Encoding::kNone;
   for (size_t i = 0; i < reply.whole().size(); ++i) {
-    const std::optional<uint32_t> index = weights.layout.Find(reply.whole()[i].spec.name);
+    const std::string& name = reply.whole()[i].spec.name;
+    const std::optional<uint32_t> index = weights.layout.Find(name);
     if (!index) continue;
     if (outgoing.overlaps()) ranks[*index] = i;
-    writes.NoteCurrent(*index);
+    std::optional<uint64_t> checksum = reloaded ? std::nullopt : std::optional<uint64_t>(0);
+    for (const auto& answer : *answers) {
+      const std::optional<uint64_t> part = answer.tensors->checksum(name);
+      checksum = checksum && part ? std::optional(*checksum + *part) : std::nullopt;
+    }
+    writes.NoteCurrent(*index, checksum);
   }
   return result;
 }

@@ -3,16 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "client/cpp/checksum.h"
 #include "common/base/names.h"
 
-#define XXH_INLINE_ALL
-#include "xxhash.h"
-
 namespace gradwire::internal {
-
-uint64_t ChecksumOf(std::span<const std::byte> bytes, uint64_t before) {
-  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), before);
-}
 
 TensorView Writes::Written::ForStep(const Layout& layout) const {
   TensorSpec spec = layout[tensor].spec;
@@ -26,13 +20,20 @@ Writes::Writes(const Targets& weights, bool masks) : weights_(weights), masks_(m
     const bool is_sent = entry.spec.is_buffer && IsReducible(entry.spec.dtype);
     tensors_.push_back({.watched = !is_sent && entry.plain_bytes() > 0});
   }
+  std::vector<std::span<std::byte>> owned;
+  for (size_t i = 0; i < weights.layout.size(); ++i) {
+    if (weights.layout[i].plain_bytes() > 0) owned.push_back(weights.bytes[i]);
+  }
+  std::ranges::sort(owned, {}, &std::span<std::byte>::data);
+  const auto overlap = [](auto a, auto b) { return a.data() + a.size() > b.data(); };
+  have_own_memory_ = std::ranges::adjacent_find(owned, overlap) == owned.end();
 }
 
-void Writes::NoteCurrent(uint32_t tensor) {
+void Writes::NoteCurrent(uint32_t tensor, std::optional<uint64_t> received) {
   Watched& known = tensors_[tensor];
   if (!known.watched) return;
   const std::span<const std::byte> bytes = weights_.bytes[tensor];
-  known.checksum = ChecksumOf(bytes);
+  known.checksum = received && have_own_memory_ ? *received : ChecksumNow(tensor);
   if (masks_ && known.usual && IsFloatOrComplex(weights_.layout[tensor].spec.dtype))
     known.copy.assign(bytes.begin(), bytes.end());
 }
@@ -46,7 +47,7 @@ std::vector<Writes::Written> Writes::Find() const {
   for (uint32_t tensor = 0; tensor < tensors_.size(); ++tensor) {
     const Watched& known = tensors_[tensor];
     const std::span<const std::byte> bytes = weights_.bytes[tensor];
-    if (!known.watched || ChecksumOf(bytes) == known.checksum) continue;
+    if (!known.watched || ChecksumNow(tensor) == known.checksum) continue;
     Written& written =
         found.emplace_back(tensor, std::vector(bytes.begin(), bytes.end()), known.copy);
     const size_t size = SizeOf(weights_.layout[tensor].spec.dtype);
@@ -61,6 +62,10 @@ std::vector<Writes::Written> Writes::Find() const {
     }
   }
   return found;
+}
+
+uint64_t Writes::ChecksumNow(uint32_t tensor) const {
+  return TensorChecksum(weights_.layout[tensor].spec.dtype, weights_.bytes[tensor]);
 }
 
 bool Writes::LookLoaded(const std::vector<Written>& written) const {

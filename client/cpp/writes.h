@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "client/cpp/destination.h"
@@ -32,7 +33,8 @@ class Writes {
   Writes(const Targets& weights, bool masks);
 
   // These record that the server has the current values of one tensor, or of all tensors.
-  void NoteCurrent(uint32_t tensor);
+  // `received` is the checksum of the values that a reply has just written, which saves a pass.
+  void NoteCurrent(uint32_t tensor, std::optional<uint64_t> received = std::nullopt);
   void NoteAllCurrent();
   // Records that the tensor was written to between two steps, and so probably will be again.
   void MarkWrittenBetweenSteps(uint32_t tensor) { tensors_[tensor].usual = true; }
@@ -51,13 +53,13 @@ class Writes {
     std::vector<std::byte> copy;
   };
 
+  uint64_t ChecksumNow(uint32_t tensor) const;
+
   const Targets& weights_;
   const bool masks_;
+  // False if tensors overlap, so that one may have changed after it was received.
+  bool have_own_memory_ = true;
   std::vector<Watched> tensors_;
 };
-
-// Returns a checksum of `bytes`, chained to the checksum `before`. It is XXH3, because Abseil's
-// CRC32C is several times slower unless Abseil was built for a particular processor.
-uint64_t ChecksumOf(std::span<const std::byte> bytes, uint64_t before = 0);
 
 }  // namespace gradwire::internal

@@ -73,13 +73,14 @@ void BundleReader::SkipFinishedTensors() {
   }
 }
 
-absl::Status DecodeRun(const Layout& layout, const Run& run, std::byte* tensor) {
+absl::Status DecodeRun(const Layout& layout, const Run& run, std::byte* tensor,
+                       std::optional<OnValues> on_values) {
   const Layout::Entry& entry = layout[run.tensor];
   const Format format = entry.format();
   const size_t size = SizeOf(format.dtype);
   std::byte* place = tensor + run.first_element * size;
   const Store store = StoreFor(layout.plain_bytes());
-  if (entry.encoding == Encoding::kNone) {
+  if (entry.encoding == Encoding::kNone && !on_values) {
     Copy(run.wire, format.Bytes(run.elements), place, store);
     return absl::OkStatus();
   }
@@ -88,12 +89,16 @@ absl::Status DecodeRun(const Layout& layout, const Run& run, std::byte* tensor) 
   const uint64_t batch = decoded.size() / size;
   for (uint64_t done = 0; done < run.elements; done += batch) {
     const uint64_t count = std::min(batch, run.elements - done);
-    if (!Decode(format, run.wire + format.Bytes(done), count, decoded.data())) {
+    const std::byte* wire = run.wire + format.Bytes(done);
+    const bool is_encoded = entry.encoding != Encoding::kNone;
+    if (is_encoded && !Decode(format, wire, count, decoded.data())) {
       return Error(
           Reason::kNotEncodable, "tensor ", Quoted(entry.spec.name),
           " has a block whose scale puts its values beyond the type's range: check the scale");
     }
-    Copy(decoded.data(), count * size, place + done * size, store);
+    const std::span values(is_encoded ? decoded.data() : wire, count * size);
+    if (on_values) (*on_values)(values);
+    Copy(values.data(), values.size(), place + done * size, store);
   }
   return absl::OkStatus();
 }

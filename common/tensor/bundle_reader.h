@@ -5,9 +5,12 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string_view>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/cord.h"
 #include "common/tensor/layout.h"
@@ -53,6 +56,9 @@ class BundleReader {
 };
 
 // Decodes `run` into the right offset of its tensor, whose decoded bytes start at `tensor`.
-absl::Status DecodeRun(const Layout& layout, const Run& run, std::byte* tensor);
+// `on_values`, if given, sees the decoded bytes a batch at a time, while they are in the cache.
+using OnValues = absl::FunctionRef<void(std::span<const std::byte>)>;
+absl::Status DecodeRun(const Layout& layout, const Run& run, std::byte* tensor,
+                       std::optional<OnValues> on_values = std::nullopt);
 
 }  // namespace gradwire

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from gradwire._services import worker_name
 from gradwire._services.shards import Shards
 from gradwire._transport import messages, process
-from gradwire._transport.connection import Connection, Settings
+from gradwire._transport.connection import Connection
 from gradwire._transport.credentials import choose_token
 from gradwire._transport.process import variable
+from gradwire._transport.settings import Settings
 from gradwire._transport.tls import FilePath, Tls
 from gradwire.client import Client
 
@@ -32,6 +33,7 @@ def connect(
     keepalive: float = 10,
     stream_window: int = 8 << 20,
     keep_freed_memory: bool = True,
+    shared_memory: bool = True,
 ) -> Client:
     """Connects to a Gradwire server, and returns a `Client`.
 
@@ -57,6 +59,8 @@ def connect(
         link that has a 40 ms round trip.
     keep_freed_memory: Makes glibc keep some freed memory for reuse, which speeds up large
         transfers. This affects the whole process.
+    shared_memory: Moves large tensors through shared memory if the server is on this host. Only the
+        native transport can. Setting $GRADWIRE_SHARED_MEMORY to 0 also turns it off.
     """
     if address is None:
         address = variable("GRADWIRE_SERVER") or "127.0.0.1:50051"
@@ -68,6 +72,7 @@ def connect(
         messages.seconds("retry_timeout", retry_timeout),
         messages.seconds("keepalive", keepalive),
         messages.count("stream_window", stream_window) or 0,
+        bool(shared_memory),
         _tls(tls),
         *choose_token(token, token_file),
     )

@@ -76,6 +76,14 @@ class Client:
         """The name that identifies this worker to the server."""
         return self._connection.worker
 
+    @property
+    def transport(self) -> Literal["native", "grpcio"]:
+        """What carries the calls: the C++ extension if it is installed, and otherwise grpcio.
+
+        Set $GRADWIRE_TRANSPORT to either name to choose.
+        """
+        return self._connection.transport.name
+
     def optimizer(
         self,
         model: str,

@@ -33,6 +33,7 @@ ALLOWED = {
         "server/storage/",
     ],
     "client/cpp": COMMON + GRPC,
+    "client/native": [*COMMON, *GRPC, "client/cpp/"],
     "client/process": COMMON,
     "client/torch": COMMON + TORCH,
     "client/bench": [*COMMON, "client/process/"],

@@ -7,15 +7,11 @@ under the same name.
 from __future__ import annotations
 
 import contextlib
-import itertools
-import math
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from gradwire._transport import codec
+from gradwire._transport.fed_back import FedBack
 from gradwire._transport.interface import Encoded, Source, Spec
 from gradwire.results import Outcome
 from gradwire.v1 import tensor_pb2
@@ -55,7 +51,7 @@ class Residuals:
             if hasattr(each, "feed_back") and codec.encoding_for(each.spec, encoding)
         }
         fed = [
-            _FedBack(source, self._by_place.pop(_place_of(source.spec), None))
+            FedBack(source, self._by_place.pop(_place_of(source.spec), None))
             if codec.encoding_for(source.spec, encoding)
             and not (source.spec.alias_of or isinstance(source, Encoded))
             else source
@@ -63,7 +59,7 @@ class Residuals:
         ]
         yield fed
         # An exception skips this and drops the residuals: the contribution may not have counted.
-        kept = (each for each in fed if isinstance(each, _FedBack))
+        kept = (each for each in fed if isinstance(each, FedBack))
         self._by_place.update((_place_of(each.spec), each.residual) for each in kept)
         self._on_device.update(on_device)
 
@@ -74,35 +70,3 @@ def _place_of(spec: Spec) -> tuple[str, int]:
     if 0 in spec.shape:
         return spec.name, -1
     return spec.name, spec.part.first_element if spec.part else 0
-
-
-class _FedBack(Encoded):
-    """A source that adds its residual to its values as it encodes them in INT8.
-
-    Encoding updates the residual, so it must happen only once. The encoded pieces are kept, and a
-    retry sends them again.
-    """
-
-    def __init__(self, source: Source, residual: codec.Array | None) -> None:
-        self.spec, self.read = source.spec, source.read
-        if residual is None or residual.size != math.prod(self.spec.shape):
-            residual = np.zeros(math.prod(self.spec.shape), np.float32)
-        self.residual: codec.Array = residual
-        self._made: list[memoryview] = []
-        self._rest = _encode(source, residual)
-        # An attempt that has failed may still be encoding, on one of gRPC's threads.
-        self._lock = threading.Lock()
-
-    def encoded(self, encoding: int) -> Iterator[memoryview]:
-        for index in itertools.count():
-            with self._lock:
-                if index == len(self._made):
-                    self._made += itertools.islice(self._rest, 1)
-            if index == len(self._made):
-                return
-            yield self._made[index]
-
-
-def _encode(source: Source, residual: codec.Array) -> Iterator[memoryview]:
-    """Encodes `source`. This is a generator, so the source is not read until it is being sent."""
-    yield from codec.encode(source.spec, _INT8, source.read(), residual)

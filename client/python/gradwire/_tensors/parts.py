@@ -16,6 +16,7 @@ from gradwire._tensors.device import packing
 from gradwire._tensors.device.runs import Run, run_of
 from gradwire._tensors.placement import Destination
 from gradwire._transport.codec import BLOCK
+from gradwire._transport.dtypes import offset_of
 from gradwire._transport.interface import Divisible, Part, Placement, Source, Spec, Target
 from gradwire.errors import ConflictError
 
@@ -64,6 +65,8 @@ class _SourcePart:
 
     def __init__(self, whole: Divisible, spec: Spec) -> None:
         self._whole, self.spec = whole, spec
+        start = getattr(whole, "address", 0)
+        self.address = start and start + offset_of(spec)
 
     def run(self) -> Run | None:
         whole = run_of(self._whole)

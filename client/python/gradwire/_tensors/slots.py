@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -37,6 +37,15 @@ class ArraySlot:
         self.value = value
         type_number = dtypes.number_of(value.dtype.name, name)
         self.spec = Spec(name, type_number, value.shape)
+
+    @property
+    def address(self) -> int:
+        is_plain = self.value.flags.c_contiguous and self.value.dtype.isnative
+        return int(self.value.ctypes.data) if is_plain else 0
+
+    @staticmethod
+    def note_filled(targets: Sequence[ArraySlot]) -> None:
+        pass
 
     def identity(self) -> Hashable:
         return self.value.ctypes.data, self.value.strides, self.value.shape, self.value.dtype

@@ -7,7 +7,7 @@ Other tensors go through a copy on the host.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,21 @@ class TorchSlot:
         self.value = value
         type_number = dtypes.number_of(str(value.dtype).removeprefix("torch."), name)
         self.spec = Spec(name, type_number, tuple(value.shape), "", is_buffer)
-        self._in_place = _memory_of(value) if _is_plain(value) and value.numel() else None
+        self.address = value.data_ptr() if _is_plain(value) and value.numel() else 0
+        # This keeps the memory alive even if the script assigns to `value.data`.
+        self._owner = value.detach() if self.address else None
+        self._memory: memoryview | None = None
+
+    @property
+    def _in_place(self) -> memoryview | None:
+        if self._memory is None and self._owner is not None:
+            self._memory = _memory_of(self._owner)
+        return self._memory
+
+    @staticmethod
+    def note_filled(targets: Sequence[TorchSlot]) -> None:
+        # Autograd did not see the write. This makes it refuse a graph built on the old values.
+        torch.autograd.graph.increment_version([target.value for target in targets])
 
     def identity(self) -> Hashable:
         value = self.value
@@ -52,9 +66,8 @@ class TorchSlot:
         return self._in_place or _memory_of(self._new_plain())
 
     def commit(self, memory: memoryview) -> None:
-        if self._in_place:
-            # Autograd did not see the write. This makes it refuse a graph built on the old values.
-            torch.autograd.graph.increment_version(self.value)
+        if self.address:
+            self.note_filled([self])
             return
         with torch.inference_mode(self.value.is_inference()):
             plain = torch.frombuffer(memory, dtype=self.value.dtype)
@@ -69,6 +82,7 @@ class Gradient:
 
     def __init__(self, spec: Spec, value: torch.Tensor) -> None:
         self.spec, self._value = spec, value
+        self.address = value.data_ptr() if _is_plain(value) else 0
 
     def part(self, first: int, stop: int) -> Source:
         return part_of(self.spec.name, self._value, first, stop)

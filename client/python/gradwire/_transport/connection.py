@@ -1,4 +1,4 @@
-"""The gRPC channel to one server, and the request ids, errors and retries that all calls share.
+"""The connection to one server, and the request ids, errors and retries that all calls share.
 
 The modules in `_services` and `_torch` make every RPC through a `Connection`.
 """
@@ -7,70 +7,33 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import random
 import secrets
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
-import grpc
 from google.protobuf.message import Message
 
 from gradwire import errors
 from gradwire._transport import messages, process
 from gradwire._transport.credentials import read_token
 from gradwire._transport.finalizer import finalizer
-from gradwire._transport.framing import CHUNK_BYTES
-from gradwire._transport.grpcio_transport import GrpcTransport
 from gradwire._transport.interface import Meter, Placement, Response, Stream, Transport, Upload
 from gradwire._transport.interrupts import DeferSignals
-from gradwire._transport.tls import Tls
-from gradwire.v1 import tensor_pb2, weights_pb2
+from gradwire._transport.settings import Settings
+from gradwire.v1 import tensor_pb2
 
 T = TypeVar("T")
 
 _FIRST_PAUSE = 0.05
-# gRPC's own back-off grows to two minutes, which would outlast a restarted server.
 _LONGEST_PAUSE = 1.0
-_RETRIED_REASONS = {"SHUTTING_DOWN", "READER_TOO_SLOW", "IDLE", "BUSY"}
-# The exception class for a failed call, looked up by the server's reason, or else by status code.
-_ERRORS: dict[str, type[errors.Error]] = {
-    "ROUND_TIMED_OUT": errors.TimedOutError,
-    "LEASE_EXPIRED": errors.TimedOutError,
-    "READER_TOO_SLOW": errors.LimitError,
-    "INVALID_ARGUMENT": errors.InvalidArgumentError,
-    "OUT_OF_RANGE": errors.InvalidArgumentError,
-    "NOT_FOUND": errors.NotFoundError,
-    "FAILED_PRECONDITION": errors.ConflictError,
-    "ALREADY_EXISTS": errors.ConflictError,
-    "ABORTED": errors.ConflictError,
-    "DEADLINE_EXCEEDED": errors.TimedOutError,
-    "RESOURCE_EXHAUSTED": errors.LimitError,
-    "UNAUTHENTICATED": errors.AccessError,
-    "PERMISSION_DENIED": errors.AccessError,
-    "UNIMPLEMENTED": errors.UnsupportedError,
-    "UNAVAILABLE": errors.UnavailableError,
-    # The server cancels a call when a stuck write keeps it from sending a status.
-    "CANCELLED": errors.UnavailableError,
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The arguments of `gradwire.connect` that apply to one server, already validated."""
-
-    address: str
-    worker: str
-    retry_timeout: float
-    keepalive: float
-    stream_window: int
-    tls: Tls | None
-    token: str = dataclasses.field(repr=False)
-    token_file: Path | None
+# These are no outage. After BUSY, the server has no room for the upload yet, and retrying takes the
+# place of waiting there. After NO_SESSION, the retry does without shared memory.
+_REASONS_TO_REPEAT = {"BUSY", "NO_SESSION"}
+_RETRIED_REASONS = {"SHUTTING_DOWN", "READER_TOO_SLOW", "IDLE", *_REASONS_TO_REPEAT}
 
 
 class Scope:
@@ -123,22 +86,17 @@ class Connection:
         self._branches: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._client, self._sequence = secrets.randbits(64) | 1, 0
-        # These two lists are changed in place, because the transport holds a reference to the
-        # headers, and the finalizer to the channels.
-        self._headers = _headers_for(settings.token)
-        self._channels: list[grpc.Channel] = []
-        self._open_channel(settings.tls._read() if settings.tls else None)
-        self.close = finalizer(self, _close, self._channels, self.closed, self._branches)
+        self._token = settings.token
+        self._pems = settings.tls._read() if settings.tls else None
+        self._new_transport = _choose_transport()
+        process.note_use_of_grpc()
+        # The list is changed in place, because the finalizer holds it. Its last entry is in use.
+        self._transports = [self._new_transport(settings, self._token)]
+        self.close = finalizer(self, _close, self._transports, self.closed, self._branches)
 
-    def _open_channel(self, pems: tuple[bytes | None, ...] | None) -> None:
-        settings = self._settings
-        options: dict[str, Any] = _channel_options(settings.keepalive, settings.stream_window)
-        if settings.tls and settings.tls.server_name:
-            options["grpc.ssl_target_name_override"] = settings.tls.server_name
-        credentials = grpc.ssl_channel_credentials(*pems) if pems else None
-        self._channels.append(channel := process.open_channel(self.address, options, credentials))
-        self._transport: Transport = GrpcTransport(channel, self._headers, _translate)
-        self._pems = pems
+    @property
+    def transport(self) -> Transport:
+        return self._transports[-1]
 
     def renew(self, error: errors.Error) -> None:
         """Reloads the token file and the TLS files after a failure, in case they were rotated."""
@@ -146,11 +104,13 @@ class Connection:
         # Errors are ignored, because a file may be half written. The next failure reads it again.
         with DeferSignals(), self._lock, contextlib.suppress(errors.InvalidArgumentError):
             if settings.token_file:
-                self._headers[:] = _headers_for(read_token(settings.token_file))
+                self._token = read_token(settings.token_file)
+                self.transport.set_token(self._token)
             lost = not error.reason and not self.closed.is_set()
             if lost and settings.tls and (pems := settings.tls._read()) != self._pems:
-                self._open_channel(pems)
-                self._channels.pop(0).close()
+                self._transports.append(self._new_transport(settings, self._token))
+                self._pems = pems
+                self._transports.pop(0).close()
 
     def is_worth_retrying(self, error: errors.Error) -> bool:
         if error.reason == "BAD_TOKEN":
@@ -161,7 +121,7 @@ class Connection:
         return isinstance(error, errors.UnavailableError)
 
     def __reduce__(self) -> tuple[type[Connection], tuple[Settings]]:
-        """Makes a copied or unpickled connection, as in a spawned process, open its own channel."""
+        """Makes a copied or unpickled connection, as in a spawned process, connect on its own."""
         return Connection, (self._settings,)
 
     def branch(self) -> Connection:
@@ -172,17 +132,14 @@ class Connection:
 
     def await_server(self, timeout: float) -> None:
         """Waits up to `timeout` seconds for the server to answer a probe, and raises otherwise."""
-        probe = weights_pb2.ListModelsRequest(page_size=1).SerializeToString()
-        call = self._channels[0].unary_unary("/gradwire.v1.Weights/ListModels")
         try:
-            call(probe, timeout=timeout, wait_for_ready=True, metadata=self._headers)
-        except grpc.RpcError as failure:
-            error = _translate(failure)
+            self.transport.probe(timeout)
+        except errors.Error as error:
             if isinstance(error, errors.UnsupportedError | errors.TimedOutError):
                 raise errors.UnavailableError(
                     f"no Gradwire server answered at {self.address} within {timeout:g} s: start "
                     "gradwire-server there, or check the address, its --listen, and that both "
-                    f"ends agree on TLS ({failure.details()})"
+                    f"ends agree on TLS ({error})"
                 ) from None
             if error.reason == "BAD_TOKEN" or not self.is_worth_retrying(error):
                 raise error from None
@@ -225,7 +182,7 @@ class Connection:
         With no upload, the call stays open for `send`.
         """
         self.check_open()
-        transport, stream = self._transport, None
+        transport, stream = self.transport, None
         try:
             with DeferSignals():
                 stream = transport.call(method, upload) if upload else transport.open(method)
@@ -233,10 +190,8 @@ class Connection:
         except BaseException as failure:
             if stream:
                 stream.close()
-            if isinstance(failure, ValueError):
+            if isinstance(failure, errors.UnavailableError):
                 self.check_open()
-                if transport is not self._transport:
-                    raise errors.UnavailableError("the connection was replaced") from None
             raise
 
     def exchange(
@@ -336,9 +291,7 @@ class Retries:
         # new outage.
         if self._failing_since is None or (now - self._started > timeout and not error.reason):
             self._failing_since, self._pause = now, _FIRST_PAUSE
-        if error.reason == "BUSY":
-            # The server is up but has no room for the upload yet. Retrying takes the place of
-            # waiting on the server, so it does not count toward the timeout.
+        if error.reason in _REASONS_TO_REPEAT:
             self._failing_since = now
         elif now - self._failing_since >= timeout:
             if error.reason:
@@ -356,10 +309,6 @@ class Retries:
         self._started = time.monotonic()
 
 
-def _headers_for(token: str) -> list[tuple[str, str]]:
-    return [("authorization", f"Bearer {token}")] if token else []
-
-
 def expect(response: T | None) -> T:
     """Returns `response`, or raises UnavailableError if the call ended without one."""
     if response is None:
@@ -367,49 +316,36 @@ def expect(response: T | None) -> T:
     return response
 
 
-def _translate(failure: Any) -> errors.Error:
-    """Converts a `grpc.RpcError` to the matching `gradwire.Error`."""
-    reason = dict(failure.trailing_metadata() or ()).get("gradwire-reason")
-    if not reason and "status: 413" in (failure.details() or ""):
-        return errors.LimitError(
-            "a proxy found the call too large (HTTP 413): in nginx, set client_max_body_size 0",
-            "LIMIT_EXCEEDED",
+def _choose_transport() -> Callable[[Settings, str], Transport]:
+    """Returns the class that $GRADWIRE_TRANSPORT names, or else the fastest that is installed."""
+    given = process.variable("GRADWIRE_TRANSPORT")
+    if given not in ("", "native", "grpcio"):
+        raise messages.invalid(
+            f"GRADWIRE_TRANSPORT cannot be {given!r}: use 'native' or 'grpcio', or leave it unset"
         )
-    if not reason and failure.code() in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN):
-        # A proxy that loses the server resets the call, or ends it with no status.
-        return errors.UnavailableError(failure.details())
-    kind = _ERRORS.get(reason or "") or _ERRORS.get(failure.code().name, errors.Error)
-    return kind(failure.details(), reason)
+    if given != "grpcio":
+        try:
+            from gradwire._transport.native_transport import NativeTransport
+        except ImportError as error:
+            if given:
+                raise errors.UnsupportedError(
+                    "GRADWIRE_TRANSPORT is 'native', and this installation cannot load the "
+                    f"extension: build it with ./dev build, or unset the variable ({error})"
+                ) from None
+        else:
+            return NativeTransport
+    from gradwire._transport.grpcio_transport import GrpcTransport
+
+    return GrpcTransport
 
 
 def _close(
-    channels: list[grpc.Channel], closed: threading.Event, branches: Iterable[Connection]
+    transports: list[Transport], closed: threading.Event, branches: Iterable[Connection]
 ) -> None:
     if not process.is_forked():
         with DeferSignals():
             closed.set()
-            for channel in channels[:]:
-                channel.close()
+            for transport in transports[:]:
+                transport.close()
             for branch in list(branches):
                 branch.close()
-
-
-def _channel_options(keepalive: float, stream_window: int) -> dict[str, int]:
-    """Returns the same options as the C++ client uses. common/wire/transport.cc explains them."""
-    keepalive_ms = round(min(max(keepalive * 1e3, 1), 1e9))
-    return {
-        "grpc.http2.bdp_probe": 0,
-        "grpc.http2.lookahead_bytes": min(max(stream_window, CHUNK_BYTES + (64 << 10)), 1 << 30),
-        "grpc.http2.max_frame_size": 4 << 20,
-        "grpc.keepalive_time_ms": keepalive_ms,
-        "grpc.keepalive_timeout_ms": keepalive_ms,
-        "grpc.http2.ping_timeout_ms": keepalive_ms,
-        "grpc.keepalive_permit_without_calls": 1,
-        "grpc.http2.max_pings_without_data": 0,
-        "grpc.use_local_subchannel_pool": 1,
-        "grpc.enable_http_proxy": 0,
-        "grpc.enable_retries": 0,
-        "grpc.initial_reconnect_backoff_ms": 100,
-        "grpc.max_reconnect_backoff_ms": round(_LONGEST_PAUSE * 1e3),
-        "grpc.dns_min_time_between_resolutions_ms": 1000,
-    }

@@ -55,6 +55,11 @@ def size_in_bytes(spec: Spec) -> int:
     return math.prod(spec.shape) * _TYPES[spec.dtype][1]
 
 
+def offset_of(spec: Spec) -> int:
+    """Returns how many bytes of the whole tensor come before this part of it."""
+    return spec.part.first_element * _TYPES[spec.dtype][1] if spec.part else 0
+
+
 def describe(spec: Spec) -> str:
     """Formats a tensor's type and shape for an error message."""
     return f"{name_of(spec)} {spec.shape}"

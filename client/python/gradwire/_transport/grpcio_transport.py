@@ -1,22 +1,20 @@
-"""Implements the transport of `interface.py` on grpcio. Each `Connection` has one.
+"""Implements the transport of `interface.py` on grpcio, for installations without the extension.
 
-Tensors are sent and received one chunk at a time, so a transfer needs little extra memory.
+It is meant to stay plain: what makes transfers fast is written once, in C++. Tensors are sent and
+received one chunk at a time, so a transfer needs little extra memory.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
-import operator
 import queue
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import grpc
-from google.protobuf.message import Message
+import xxhash
 
-from gradwire._transport import codec, framing, process
+from gradwire._transport import codec, process, spec_lists
 from gradwire._transport.dtypes import size_in_bytes
 from gradwire._transport.interface import (
     Decoding,
@@ -24,68 +22,87 @@ from gradwire._transport.interface import (
     Meter,
     Placement,
     Response,
+    Source,
     Spec,
     Target,
     Upload,
 )
 from gradwire._transport.interrupts import DeferSignals
+from gradwire._transport.settings import Settings
+from gradwire._transport.status import error_for
 from gradwire.errors import Error, UnavailableError
-from gradwire.v1 import tensor_pb2
+from gradwire.v1 import tensor_pb2, weights_pb2
 
 _PREFIX = "/gradwire.v1."
+_CHUNK_BYTES = 2 << 20
+_OVERLAP_CHUNK_ELEMENTS = 256 << 10
 
 
 class GrpcTransport:
-    """Implements `Transport` on a channel. `translate` converts gRPC's errors to the client's."""
+    """Implements `Transport` on a grpcio channel."""
 
-    def __init__(
-        self,
-        channel: grpc.Channel,
-        headers: Sequence[tuple[str, str]],
-        translate: Callable[[Any], Error],
-    ) -> None:
-        self._headers = headers
-        self._translate = translate
-        # With no serializers, messages are plain bytes.
-        self._send_one = functools.cache(channel.unary_stream)
-        self._send_many = functools.cache(channel.stream_stream)
+    name: Literal["native", "grpcio"] = "grpcio"
+
+    def __init__(self, settings: Settings, token: str) -> None:
+        options = list(_channel_options(settings).items())
+        if settings.tls:
+            credentials = grpc.ssl_channel_credentials(*settings.tls._read())
+            channel = grpc.secure_channel(settings.address, credentials, options)
+        else:
+            channel = grpc.insecure_channel(settings.address, options)
+        self._channel = process.keep_from_children(channel)
+        self.set_token(token)
+
+    def probe(self, timeout: float) -> None:
+        request = weights_pb2.ListModelsRequest(page_size=1).SerializeToString()
+        call = self._channel.unary_unary(_PREFIX + "Weights/ListModels")
+        try:
+            call(request, timeout=timeout, wait_for_ready=True, metadata=self._headers)
+        except grpc.RpcError as failure:
+            raise _translate(failure) from None
+
+    def set_token(self, token: str) -> None:
+        self._headers = [("authorization", f"Bearer {token}")] if token else []
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def checksums(self, sources: Sequence[Source]) -> list[int]:
+        return [0 if 0 in s.spec.shape else xxhash.xxh3_64_intdigest(s.read()) for s in sources]
 
     def call(self, method: str, upload: Upload) -> _Stream:
-        frames = _frames(upload)
-        first = next(frames)
-        # Send a single message as a unary request. It looks the same on the wire, and a stream of
-        # requests would cost gRPC another thread.
-        if first.last:
-            return _Stream(
-                self._send_one(_PREFIX + method)(first.message, metadata=self._headers),
-                self._translate,
-            )
-        return self.open(method, itertools.chain([first], frames), None)
+        if upload.tensors is None and not upload.preface:
+            # A stream of requests would cost grpcio another thread.
+            request = upload.request.SerializeToString()
+            return _Stream(self._start("unary_stream", method, request), _Outbox())
+        stream = self.open(method)
+        stream.send(upload)
+        stream.end_sending()
+        return stream
 
-    def open(self, method: str, *queued: Iterator[framing.Frame] | None) -> _Stream:
-        """Starts a streaming call with `queued` already in its outbox. None ends the requests."""
+    def open(self, method: str) -> _Stream:
         outbox = _Outbox()
-        for frames in queued:
-            outbox.put(frames)
-        return _Stream(
-            self._send_many(_PREFIX + method)(outbox.messages(), metadata=self._headers),
-            self._translate,
-            outbox,
-        )
+        return _Stream(self._start("stream_stream", method, outbox.messages()), outbox)
+
+    def _start(self, kind: str, method: str, requests: bytes | Iterator[bytes]) -> Any:
+        try:
+            return getattr(self._channel, kind)(_PREFIX + method)(requests, metadata=self._headers)
+        except ValueError:
+            raise UnavailableError("the connection was closed") from None
 
 
 class _Outbox:
     """The queue of a call's uploads, which gRPC reads on its own thread. None ends the queue."""
 
     def __init__(self) -> None:
-        self._uploads: queue.SimpleQueue[Iterator[framing.Frame] | None] = queue.SimpleQueue()
+        self._uploads: queue.SimpleQueue[Upload | None] = queue.SimpleQueue()
         self.put = self._uploads.put
         self.failure: Exception | None = None
 
     def messages(self) -> Iterator[bytes]:
         try:
-            for frames in iter(self._uploads.get, None):
-                yield from map(operator.attrgetter("message"), frames)
+            for messages in map(_messages, iter(self._uploads.get, None)):
+                yield from messages
         except Exception as failure:
             # Keep the exception for the receiver to raise: gRPC would only log it, and report
             # UNKNOWN. The call still ends, because the server refuses a truncated bundle.
@@ -95,16 +112,12 @@ class _Outbox:
 class _Stream:
     """Implements `Stream` on one grpcio call."""
 
-    def __init__(
-        self, call: Any, translate: Callable[[Any], Error], outbox: _Outbox | None = None
-    ) -> None:
-        self._call = process.keep_from_children(call)
-        self._translate = translate
-        self._outbox = outbox or _Outbox()
+    def __init__(self, call: Any, outbox: _Outbox) -> None:
+        self._call, self._outbox = process.keep_from_children(call), outbox
         self._peeked: list[bytes] = []
 
     def send(self, upload: Upload) -> None:
-        self._outbox.put(_frames(upload))
+        self._outbox.put(upload)
 
     def end_sending(self) -> None:
         self._outbox.put(None)
@@ -113,13 +126,15 @@ class _Stream:
         if (message := self._next()) is None:
             return None
         self._peeked.append(message)
-        response = kind()
-        if _Inbox(response, message, self._next).has_bundle:
-            getattr(response, "chunk").last = True  # noqa: B009
+        _Inbox(response := kind(), message, self._next)
         return response
 
     def receive(
-        self, kind: type[Response], place: Placement[Response] | None, meter: Meter | None = None
+        self,
+        kind: type[Response],
+        place: Placement[Response] | None,
+        meter: Meter | None = None,
+        checksums: dict[int, int] | None = None,
     ) -> Response | None:
         if (message := self._next()) is None:
             return None
@@ -128,7 +143,6 @@ class _Stream:
         response = kind()
         inbox = _Inbox(response, message, self._next)
         if inbox.has_bundle:
-            getattr(response, "chunk").last = True  # noqa: B009
             specs, encodings = inbox.read_specs()
             inbox.fill(specs, encodings, place(response, specs), meter)
         return response
@@ -148,11 +162,12 @@ class _Stream:
                 message: bytes | None = next(self._call, None)
                 return message
             except grpc.RpcError as error:
-                raise self._outbox.failure or self._translate(error) from None
+                raise self._outbox.failure or _translate(error) from None
 
 
-def _chunk_field(message: Message) -> int:
-    return int(message.DESCRIPTOR.fields_by_name["chunk"].number)
+def _translate(failure: Any) -> Error:
+    reason = dict(failure.trailing_metadata() or ()).get("gradwire-reason")
+    return error_for(failure.code().name, reason, failure.details() or "")
 
 
 def _wire_size(spec: Spec, encoding: int) -> int:
@@ -161,44 +176,62 @@ def _wire_size(spec: Spec, encoding: int) -> int:
     return codec.encoded_size(encoding, math.prod(spec.shape)) if encoding else size_in_bytes(spec)
 
 
-def _frames(upload: Upload) -> Iterator[framing.Frame]:
+def _messages(upload: Upload) -> Iterator[bytes]:
     """Yields the messages of an upload. Each tensor is read and encoded only when it is needed."""
     request, tensors, asked, meter, preface, overlap = upload
-    for message in preface:
-        yield framing.Frame(message.SerializeToString(), 0, last=False)
+    yield from (message.SerializeToString() for message in preface)
     header = request.SerializeToString()
     if tensors is None:
-        yield framing.Frame(header, 0, last=True)
+        yield header
         return
     specs = tuple(tensor.spec for tensor in tensors)
-    encodings = tuple(codec.encoding_for(spec, asked) for spec in specs)
-
-    def pieces() -> Iterator[memoryview]:
-        for tensor, spec, encoding in zip(tensors, specs, encodings, strict=True):
-            if spec.alias_of or 0 in spec.shape:
-                continue
-            if isinstance(tensor, Encoded):
-                yield from tensor.encoded(encoding)
-            elif not encoding:
-                yield tensor.read()
-            else:
-                yield from codec.encode(spec, encoding, tensor.read())
-
-    spec_lists = framing.pack_specs(specs, encodings)
-    done, total = 0, sum(map(_wire_size, specs, encodings)) if meter else 0
-    floats = Spec("", tensor_pb2.DATA_TYPE_FLOAT32, (framing.OVERLAP_CHUNK_ELEMENTS,))
-    size = _wire_size(floats, asked) if overlap else framing.CHUNK_BYTES
-    for frame in framing.frames(header, _chunk_field(request), spec_lists, pieces(), size):
+    done, total = 0, sum(_wire_size(spec, codec.encoding_for(spec, asked)) for spec in specs)
+    floats = Spec("", tensor_pb2.DATA_TYPE_FLOAT32, (_OVERLAP_CHUNK_ELEMENTS,))
+    size = _wire_size(floats, asked) if overlap else _CHUNK_BYTES
+    chunks, lists = _joined(_pieces(tensors, asked), size), spec_lists.pack_specs(specs, asked)[:]
+    while lists or done < total:
+        message: Any = type(request).FromString(header)
+        message.chunk.MergeFromString(lists.pop(0) if lists else b"")
+        message.chunk.data = data = b"" if lists else next(chunks)
+        header, done = b"", done + len(data)
+        message.chunk.last = not lists and done == total
         if meter:
-            meter(done := done + frame.size, total)
-        yield frame
+            meter(done, total)
+        yield message.SerializeToString()
+
+
+def _pieces(tensors: Sequence[Source], asked: int) -> Iterator[memoryview]:
+    """Yields the tensors' wire bytes in order, in pieces of any size."""
+    for tensor in tensors:
+        if (spec := tensor.spec).alias_of or 0 in spec.shape:
+            continue
+        encoding = codec.encoding_for(spec, asked)
+        if isinstance(tensor, Encoded):
+            yield from tensor.encoded(encoding)
+        elif encoding:
+            yield from codec.encode(spec, encoding, tensor.read())
+        else:
+            yield tensor.read()
+
+
+def _joined(pieces: Iterator[memoryview], size: int) -> Iterator[bytes]:
+    """Yields the bytes of `pieces`, `size` at a time, and then the rest."""
+    chunk: list[memoryview] = []
+    room = size
+    for piece in pieces:
+        while len(piece) > room:
+            yield b"".join([*chunk, piece[:room]])
+            piece, chunk, room = piece[room:], [], size
+        chunk.append(piece)
+        room -= len(piece)
+    yield b"".join(chunk)
 
 
 class _Inbox:
     """Reads one incoming bundle, and merges the other fields of its messages into `response`."""
 
     def __init__(
-        self, response: Message, first: bytes, next_message: Callable[[], bytes | None]
+        self, response: Any, first: bytes, next_message: Callable[[], bytes | None]
     ) -> None:
         self._response = response
         self._next_message = next_message
@@ -209,11 +242,9 @@ class _Inbox:
 
     def read_specs(self) -> tuple[tuple[Spec, ...], tuple[int, ...]]:
         """Reads messages until all specs have arrived. Returns the specs and their encodings."""
-        lists = [self._specs]
         while not self._data and not self._last:
             self._advance()
-            lists.append(self._specs)
-        return framing.unpack_specs(b"".join(lists))
+        return spec_lists.unpack_specs(self._specs)
 
     def fill(
         self,
@@ -262,18 +293,42 @@ class _Inbox:
         memory[:] = self._take(len(memory))
 
     def _advance(self) -> None:
-        # Free the previous message first, so that the next one reuses its memory, which is still in
-        # the cache.
-        self._data = memoryview(b"")
         if self._last or not (message := self._next_message()) or not self._accept(message):
             raise UnavailableError("the server ended the call in the middle of a bundle")
         self._report()
 
-    def _accept(self, message: bytes) -> bool:
-        """Makes `message` the current message, and returns whether it has a chunk."""
-        fields, chunk = framing.split(message, _chunk_field(self._response))
-        self._response.MergeFromString(fields)
-        if chunk:
-            self._specs, self._data, self._last = chunk
-            self._received += len(chunk.data)
-        return chunk is not None
+    def _accept(self, serialized: bytes) -> bool:
+        """Makes this the current message, and returns whether it has a chunk."""
+        message = self._response.FromString(serialized)
+        if has_chunk := bool(message.HasField("chunk")):
+            self._data, self._last = memoryview(message.chunk.data), message.chunk.last
+            self._received += len(self._data)
+            message.chunk.data, message.chunk.last = b"", False
+            self._specs += message.chunk.SerializeToString()
+            message.chunk.CopyFrom(tensor_pb2.TensorChunk(last=True))
+        self._response.MergeFrom(message)
+        return has_chunk
+
+
+def _channel_options(settings: Settings) -> dict[str, int | str]:
+    """Returns the same options as the C++ client uses. common/wire/transport.cc explains them."""
+    keepalive_ms = round(min(max(settings.keepalive * 1e3, 1), 1e9))
+    window = min(max(settings.stream_window, _CHUNK_BYTES + (64 << 10)), 1 << 30)
+    name = settings.tls.server_name if settings.tls else None
+    return {
+        **({"grpc.ssl_target_name_override": name} if name else {}),
+        "grpc.http2.bdp_probe": 0,
+        "grpc.http2.lookahead_bytes": window,
+        "grpc.http2.max_frame_size": 4 << 20,
+        "grpc.keepalive_time_ms": keepalive_ms,
+        "grpc.keepalive_timeout_ms": keepalive_ms,
+        "grpc.http2.ping_timeout_ms": keepalive_ms,
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.max_pings_without_data": 0,
+        "grpc.use_local_subchannel_pool": 1,
+        "grpc.enable_http_proxy": 0,
+        "grpc.enable_retries": 0,
+        "grpc.initial_reconnect_backoff_ms": 100,
+        "grpc.max_reconnect_backoff_ms": 1000,
+        "grpc.dns_min_time_between_resolutions_ms": 1000,
+    }

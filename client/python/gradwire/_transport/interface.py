@@ -1,15 +1,15 @@
 """The interface through which the rest of the client sends and receives tensors.
 
 Tensors travel as a bundle: an ordered list of specs, followed by the tensors' bytes, cut into
-messages called chunks. `grpcio_transport.py` implements this interface in Python. A native
-transport would need to implement only the same interface.
+messages called chunks. `native_transport.py` implements this interface on the C++ client, and
+`grpcio_transport.py` in plain Python.
 """
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from google.protobuf.message import Message
 
@@ -99,6 +99,23 @@ class Decoding(abc.ABC):
         """
 
 
+class InPlace(Protocol):
+    """What a source or a target may have as well, so that the transport can bypass its methods."""
+
+    @property
+    def address(self) -> int:
+        """Where the row-major bytes lie in host memory while this object lives, or else 0."""
+
+    @staticmethod
+    def note_filled(targets: Sequence[Any]) -> None:
+        """Takes the place of `commit`, for targets of this class that were filled by address."""
+
+
+def addresses_of(tensors: Iterable[object]) -> list[int]:
+    """Returns the `InPlace.address` of each source or target, or 0 if it has none."""
+    return [getattr(tensor, "address", 0) for tensor in tensors]
+
+
 class Upload(NamedTuple):
     """A request, and the bundle that goes with it, if any."""
 
@@ -123,7 +140,7 @@ class Stream(Protocol):
     """One RPC in progress. Its methods raise `gradwire.Error`, and signals can interrupt them."""
 
     def send(self, upload: Upload) -> None:
-        """Starts sending `upload` and returns at once. `receive` reports any failure."""
+        """Queues `upload`. `receive` reports any failure, and must follow if there are tensors."""
 
     def end_sending(self) -> None:
         """Tells the server, after any queued uploads, that no more requests will follow."""
@@ -132,13 +149,21 @@ class Stream(Protocol):
         """Returns the next message without its tensors, and leaves it for `receive` to read."""
 
     def receive(
-        self, kind: type[Response], place: Placement[Response] | None, meter: Meter | None = None
+        self,
+        kind: type[Response],
+        place: Placement[Response] | None,
+        meter: Meter | None = None,
+        checksums: dict[int, int] | None = None,
     ) -> Response | None:
         """Returns the next response, or None if the call has ended successfully.
 
         If the response starts a bundle, this reads the whole bundle into the targets that `place`
         chooses, and merges the other fields of its messages into one response. The `chunk` field of
         that response has only `last` set.
+
+        The transport may put in `checksums` those of the targets that it has filled by address,
+        each under the address of its whole tensor. The checksums of a tensor's parts add up, modulo
+        2 ** 64, to what `Transport.checksums` gives for the whole.
         """
 
     def close(self) -> None:
@@ -148,8 +173,23 @@ class Stream(Protocol):
 class Transport(Protocol):
     """Starts RPCs on one server.
 
-    `method` names the service and the method, as in "Weights/Push".
+    `method` names the service and the method, as in "Weights/Push". Once the transport is closed,
+    its calls fail with UnavailableError.
     """
+
+    name: Literal["native", "grpcio"]
+
+    def probe(self, timeout: float) -> None:
+        """Waits for a connection, and makes one small call. Raises TimedOutError or its failure."""
+
+    def set_token(self, token: str) -> None:
+        """Sets the bearer token of later calls."""
+
+    def close(self) -> None:
+        """Cancels every call, and disconnects."""
+
+    def checksums(self, sources: Sequence[Source]) -> list[int]:
+        """Returns a checksum of each source's bytes. Each transport has a kind of its own."""
 
     def call(self, method: str, upload: Upload) -> Stream:
         """Starts a call that sends `upload` and nothing more."""

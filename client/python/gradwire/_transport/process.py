@@ -5,9 +5,7 @@ import functools
 import os
 import platform
 import weakref
-from typing import Any, TypeVar
-
-import grpc
+from typing import TypeVar
 
 from gradwire.errors import ForkError
 
@@ -41,22 +39,17 @@ def check_not_forked() -> None:
         )
 
 
-def open_channel(
-    address: str, options: dict[str, Any], credentials: grpc.ChannelCredentials | None
-) -> grpc.Channel:
-    """Opens a gRPC channel, and records that this process uses gRPC."""
+def note_use_of_grpc() -> None:
+    """Call it before opening a channel. Raises if the parent of this process has done so."""
     global _grpc_process
     check_not_forked()
     _grpc_process = os.getpid()
     # gRPC's own fork handlers cannot run while a call is open, and log a complaint at every fork.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    if credentials:
-        return keep_from_children(grpc.secure_channel(address, credentials, list(options.items())))
-    return keep_from_children(grpc.insecure_channel(address, list(options.items())))
 
 
 def keep_from_children(handle: T) -> T:
-    """Keeps forked children from ever freeing a gRPC channel or call, and returns `handle`.
+    """Keeps forked children from ever freeing a grpcio channel or call, and returns `handle`.
 
     Freeing it in a child would end it for the parent too.
     """
