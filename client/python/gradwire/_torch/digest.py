@@ -25,20 +25,16 @@ _ROW = 512
 _ROWS_AT_ONCE = 4096
 
 
-def digests(slots: Sequence[Slot]) -> list[int]:
-    """Returns each tensor's checksum. Equal values give different checksums on CPU and GPU."""
-    found = [0] * len(slots)
+def digests_on_devices(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Returns the checksum of each tensor on a GPU. It differs from that of the same values on the host."""
+    found = [0] * len(tensors)
     by_device = collections.defaultdict(list)
-    for index, slot in enumerate(slots):
-        if 0 in slot.spec.shape:
-            continue
-        if slot.value.is_cpu:
-            found[index] = xxhash.xxh3_64_intdigest(slot.read())
-        else:
-            by_device[slot.value.device].append(index)
+    for index, tensor in enumerate(tensors):
+        if tensor.numel():
+            by_device[tensor.device].append(index)
     for indices in by_device.values():
-        tensors = [slots[index].value for index in indices]
-        for index, digest in zip(indices, digests_on_device(tensors), strict=True):
+        digests = digests_on_device([tensors[index] for index in indices])
+        for index, digest in zip(indices, digests, strict=True):
             found[index] = digest
     return found
 

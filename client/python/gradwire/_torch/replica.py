@@ -61,7 +61,7 @@ class Replica:
     ) -> None:
         self.shards, self.name, self.optimizer, self._options = shards, name, optimizer, options
         self.tensors = ModuleTensors(module)
-        self.writes = Writes(masks_writes)
+        self.writes = Writes(masks_writes, shards[0].transport.checksums)
         # True if the weights arrived compressed, and so differ slightly from their version's.
         self.rounded = False
         # True if a reply was interrupted, which left the weights a mix of two versions.
@@ -154,6 +154,7 @@ class Replica:
         parameters = (each for group in optimizer.param_groups for each in group["params"])
         if moved := self.tensors.refresh(parameters, self._layout):
             self._reply, self._layout_may_differ, self._structure = None, True, []
+            self.writes.forget_slots()
         if moved or self._structure != param_groups.structure_of(optimizer):
             param_groups.check_supported(self.tensors.module, optimizer)
             slots = list(self.slots.values())
@@ -212,13 +213,24 @@ class Replica:
             self._reply = foreign, Assembly(destination, len(self.shards))
         return self._reply[1]
 
-    def note_filled(self, destination: Any, model: ModelInfo, rounded: bool) -> None:
-        """Records that `destination` has filled the module with the version in `model`."""
+    def note_filled(
+        self,
+        destination: Any,
+        model: ModelInfo,
+        rounded: bool,
+        checksums: dict[int, int] | None = None,
+    ) -> None:
+        """Records that `destination` has filled the module with the version in `model`.
+
+        `checksums` are those that the transport found meanwhile.
+        """
         self.held, self.rounded, self.torn = model, rounded, False
         if self.tensors.extras or destination.reshaped:
             self._layout |= {spec.name: spec for spec in destination.specs}
             self.refresh()
-        self.writes.note_current(self.slots[name] for name in destination.filled)
+            # Setting extra state runs the script's code, which may have changed any tensor.
+            checksums = None
+        self.writes.note_current(map(self.slots.__getitem__, destination.filled), checksums)
 
     def load(self, replaced: dict[str, torch.Tensor] | None = None, **fields: Any) -> bool:
         """Pulls the model into the module. `fields` are options of `pull_call.Order`.

@@ -30,6 +30,7 @@ class StepCalls:
         self._shards, self._encoding, self._overlap = shards, encoding, overlap
         self._calls = [_StepCall(connection) for connection in shards]
         self.residuals = Residuals()
+        self._checksums: list[dict[int, int]] = []
 
     def run(
         self,
@@ -47,6 +48,7 @@ class StepCalls:
         written to. `weights` receives the reply, and `write` guards it against interruption.
         """
         shards, destination = self._shards, weights.destination
+        self._checksums = [{} for _ in shards]
         if self._overlap:
             # With overlap the server cannot process a slice until everything that is sent before it
             # has arrived, so the tensors are sent in the server's order.
@@ -65,7 +67,7 @@ class StepCalls:
             with self.residuals.fed_into(packed(parts, self._encoding), self._encoding) as fed:
                 upload = Upload(request, fed, self._encoding, ups[shard], overlap=self._overlap)
                 return shards[shard].retry(
-                    lambda: call.attempt(upload, place, downs[shard]),
+                    lambda: call.attempt(upload, place, downs[shard], self._checksums[shard]),
                     of=request.header.contributor.attempt,
                 )
 
@@ -90,6 +92,13 @@ class StepCalls:
                 error.reason,
             ) from None
 
+    def checksums(self) -> dict[int, int]:
+        """Returns the checksums that were found while the last reply arrived, by address."""
+        whole, *others = self._checksums
+        for parts in others:
+            whole = whole | {at: (whole.get(at, 0) + part) % 2**64 for at, part in parts.items()}
+        return whole
+
     def close(self) -> None:
         for call in self._calls:
             call.close()
@@ -111,12 +120,12 @@ class _StepCall:
         self._stream: Stream | None = None
 
     def attempt(
-        self, upload: Upload, place: Placement[Any], meter: Meter | None
+        self, upload: Upload, place: Placement[Any], meter: Meter | None, checksums: dict[int, int]
     ) -> reduce_pb2.StepResponse:
         try:
             stream = self._stream = self._stream or self._connection.open("Reduce/Step")
             Scope.track(stream).send(upload)
-            return expect(stream.receive(reduce_pb2.StepResponse, place, meter))
+            return expect(stream.receive(reduce_pb2.StepResponse, place, meter, checksums))
         except BaseException:
             self.close()
             raise

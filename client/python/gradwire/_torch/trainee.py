@@ -295,7 +295,9 @@ class Trainee:
                 replica.writes.note_current(replica.slots[name] for name in written)
             if filled:
                 weights.destination.finish()
-                replica.note_filled(weights.destination, model, bool(self._reply_encoding))
+                replica.note_filled(
+                    weights.destination, model, bool(self._reply_encoding), self._calls.checksums()
+                )
             if model.version == before.version and result.outcome is not Outcome.ACCEPTED:
                 # The server took no step, as after an overflow. In single-process training the
                 # script's writes would survive that, so they are put back.

@@ -6,15 +6,19 @@ applies the same change.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import TorchSlot, host_copy
-from gradwire._torch.digest import digests
+from gradwire._torch.digest import digests_on_devices
 from gradwire._transport import dtypes
+from gradwire._transport.interface import Source, addresses_of
 
 # The prefix that marks a tensor's values, "value/NAME", in a bundle that otherwise holds gradients
 # or optimizer state.
@@ -26,39 +30,80 @@ def is_sent_every_step(slot: Slot) -> bool:
     return slot.spec.is_buffer and dtypes.is_reducible(slot.spec)
 
 
+class _Group:
+    """A list of slots, sorted once by what `Writes` does with each."""
+
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        self.owners = [slot for slot in slots if not slot.spec.alias_of]
+        values = {slot.spec.name: slot.value for slot in self.owners}
+        self.versioned = [each for each in values.items() if not each[1].is_inference()]
+        self.unversioned = {name: 0 for name, value in values.items() if value.is_inference()}
+        self.floats = {
+            s.spec.name: s.value for s in self.owners if dtypes.is_float_or_complex(s.spec)
+        }
+        watched = [slot for slot in self.owners if not is_sent_every_step(slot)]
+        self.on_host = [slot for slot in watched if slot.value.is_cpu]
+        self.on_device = [slot for slot in watched if not slot.value.is_cpu]
+        self.names = [slot.spec.name for slot in self.on_host + self.on_device]
+        self.addresses = addresses_of(self.on_host)
+        # If tensors overlap, filling one changes another after its checksum was found.
+        starts = addresses_of(self.owners)
+        spans = sorted(
+            (at, at + v.nbytes) for at, v in zip(starts, values.values(), strict=True) if at
+        )
+        self.overlaps = any(a[1] > b[0] for a, b in itertools.pairwise(spans))
+
+
 class Writes:
     """Remembers a checksum of each tensor as it was when last synced with the server.
 
     `masks` is set if this worker's weights may be older than the server's, or rounded by
     compression. The class then also keeps a copy of each tensor that the script writes to during
-    training, so that a step can send only the elements that changed.
+    training, so that a step can send only the elements that changed. `checksums` is that of
+    the transport.
     """
 
-    def __init__(self, masks: bool) -> None:
-        self._masks = masks
+    def __init__(self, masks: bool, checksums: Callable[[Sequence[Source]], list[int]]) -> None:
+        self._masks, self._checksums = masks, checksums
+        # Each step looks at the same two lists: all the slots, and those that its reply has filled.
+        self._sort = functools.lru_cache(3)(_Group)
         self._digests: dict[str, int] = {}
         self._versions: dict[str, int] = {}
         self._copies: dict[str, torch.Tensor] = {}
         # The names of the tensors that the script has ever written to between two steps.
         self.written_between_steps: set[str] = set()
 
-    def note_current(self, slots: Iterable[Slot]) -> None:
-        """Records the tensors' current values as the baseline that the server also has."""
-        slots = [slot for slot in slots if not slot.spec.alias_of]
-        self._digests.update((slot.spec.name, digest) for slot, digest in _digests_of(slots))
-        for slot in slots:
-            name = slot.spec.name
-            self._versions[name] = _version_of(slot)
-            if (
-                self._masks
-                and name in self.written_between_steps
-                and dtypes.is_float_or_complex(slot.spec)
-            ):
-                self._copies[name] = host_copy(slot.value)
+    def forget_slots(self) -> None:
+        """Lets go of the slots seen so far, which hold on to the memory of replaced tensors."""
+        self._sort.cache_clear()
+
+    def note_current(self, slots: Iterable[Slot], received: dict[int, int] | None = None) -> None:
+        """Records the tensors' current values as the baseline that the server also has.
+
+        `received` has the checksums that a reply has just found, by address. They save a pass.
+        """
+        group = self._sort(tuple(slots))
+        self._digests.update(zip(group.names, self._digests_of(group, received), strict=True))
+        self._versions |= group.unversioned
+        self._versions |= {name: value._version for name, value in group.versioned}
+        for name in self.written_between_steps & group.floats.keys() if self._masks else ():
+            self._copies[name] = host_copy(group.floats[name])
 
     def find(self, slots: Iterable[Slot]) -> list[Slot]:
         """Returns the tensors that differ from the baseline, except buffers sent at every step."""
-        return [s for s, digest in _digests_of(slots) if self._digests.get(s.spec.name) != digest]
+        group = self._sort(tuple(slots))
+        known, now = list(map(self._digests.get, group.names)), self._digests_of(group)
+        if known == now:
+            return []
+        written = {name for name, a, b in zip(group.names, known, now, strict=True) if a != b}
+        return [slot for slot in group.owners if slot.spec.name in written]
+
+    def _digests_of(self, group: _Group, received: dict[int, int] | None = None) -> list[int]:
+        found: list[Any] = (
+            list(map(received.get, group.addresses)) if received and not group.overlaps else [None]
+        )
+        on_host = self._checksums(group.on_host) if None in found else found
+        return on_host + digests_on_devices([slot.value for slot in group.on_device])
 
     def was_assigned(self, slot: Slot) -> bool:
         """Returns whether the tensor was assigned to since the baseline, even with equal values.
@@ -74,12 +119,6 @@ class Writes:
             unwritten = complex(math.nan, math.nan) if values.is_complex() else math.nan
             values = values.masked_fill(values == before, unwritten)
         return TorchSlot(VALUE + name, values, is_buffer=True)
-
-
-def _digests_of(slots: Iterable[Slot]) -> Iterable[tuple[Slot, int]]:
-    """Returns the tensors whose writes are tracked, each with its checksum."""
-    tracked = [slot for slot in slots if not (slot.spec.alias_of or is_sent_every_step(slot))]
-    return zip(tracked, digests(tracked), strict=True)
 
 
 def _version_of(slot: Slot) -> int:

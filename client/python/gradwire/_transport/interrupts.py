@@ -8,6 +8,7 @@ and raises it later.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import logging
 import signal
@@ -42,10 +43,11 @@ class _MainThread:
     def enter(self, section: DeferSignals) -> None:
         """Opens a section. The outermost one installs `handle` over the program's handlers."""
         if not self.sections:
+            # The wrappers in `signal` take ten times as long, to turn each handler into an enum.
             for number in _SIGNALS:
-                if callable(handler := signal.getsignal(number)) and handler != self.handle:
+                if callable(handler := _signal.getsignal(number)) and handler != self.handle:
                     self.handlers[number] = handler
-                    signal.signal(number, self.handle)
+                    _signal.signal(number, self.handle)
         self.sections.append(section)
 
     def leave(self) -> None:
@@ -57,8 +59,8 @@ class _MainThread:
         try:
             for number in () if self.sections else reversed(self.handlers):
                 # A handler may have installed a different handler, which must then stay.
-                if signal.getsignal(number) == self.handle:
-                    signal.signal(number, self.handlers[number])
+                if _signal.getsignal(number) == self.handle:
+                    _signal.signal(number, self.handlers[number])
         finally:
             raised, self.raised = self.raised, None
         if raised:
