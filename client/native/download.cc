@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/base/limits.h"
 #include "common/base/status_macros.h"
 
 namespace gradwire::native {
@@ -68,10 +69,13 @@ absl::Status Download::Advance() {
 
 absl::Status Download::Consume(uint64_t size, std::byte* copy, PyObject* meter) {
   while (size > 0) {
-    const bool is_new = data_.empty() || consumed_ == 0;
     if (data_.empty()) GW_RETURN_IF_ERROR(Advance());
-    if (is_new && !Report(meter, consumed_ + data_.size(), layout_->wire_bytes())) return Ended();
-    const absl::Cord taken = data_.Subcord(0, size);
+    if (consumed_ == reported_) {
+      // A chunk in shared memory can be large, and progress and signals should not wait for it.
+      reported_ += std::min<uint64_t>(data_.size(), kChunkBytes);
+      if (!Report(meter, reported_, layout_->wire_bytes())) return Ended();
+    }
+    const absl::Cord taken = data_.Subcord(0, std::min(size, reported_ - consumed_));
     data_.RemovePrefix(taken.size());
     size -= taken.size();
     consumed_ += taken.size();

@@ -57,6 +57,7 @@ class Download {
   absl::Cord data_;
   bool last_ = false;
   uint64_t consumed_ = 0;
+  uint64_t reported_ = 0;
 
   std::shared_ptr<Layout> layout_;
   std::optional<BundleReader> reader_;

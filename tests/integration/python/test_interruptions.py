@@ -95,8 +95,9 @@ def test_ctrl_c_at_any_moment_leaves_a_client_that_works(client):
     assert optimizer.step().applied
 
 
-def test_ctrl_c_just_before_grpcio_lets_go_of_a_lock(client, monkeypatch):
-    _, optimizer = counting(client)
+def test_ctrl_c_just_before_grpcio_lets_go_of_a_lock(connect, monkeypatch):
+    monkeypatch.setenv("GRADWIRE_TRANSPORT", "grpcio")
+    _, optimizer = counting(connect())
     release = threading.Condition.__exit__
 
     def interrupt(condition, *details):

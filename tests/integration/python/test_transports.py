@@ -137,10 +137,7 @@ def bytes_of(tensor):
 
 
 def bits_of(tensors):
-    return {
-        name: (each.dtype, each.shape, bytes_of(each))
-        for name, each in tensors.items()
-    }
+    return {name: (each.dtype, each.shape, bytes_of(each)) for name, each in tensors.items()}
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)

@@ -80,6 +80,8 @@ class TorchSlot:
 class Gradient:
     """A source for a parameter's gradient during one step. It reuses the parameter's spec."""
 
+    __slots__ = "_value", "address", "spec"
+
     def __init__(self, spec: Spec, value: torch.Tensor) -> None:
         self.spec, self._value = spec, value
         self.address = value.data_ptr() if _is_plain(value) else 0
@@ -111,7 +113,7 @@ def gradient_of(parameter: Slot, value: torch.Tensor) -> Divisible | None:
         return None
     if (
         gradient.dtype is value.dtype
-        and gradient.shape == value.shape
+        and gradient.shape == parameter.spec.shape
         and gradient.layout is torch.strided
     ):
         return Gradient(parameter.spec, gradient)
@@ -123,21 +125,19 @@ def fingerprint(module: torch.nn.Module) -> list[object]:
 
     Comparing fingerprints is faster than calling `state_of`.
     """
+    # The list is flat, because a tuple for each tensor would keep the cycle collector busy.
     marks: list[object] = []
-    for each in module.modules():
+    modules: list[Any] = [module]
+    for each in modules:
+        if each is None:
+            continue
+        modules += each._modules.values()
         for tensors in each._parameters, each._buffers:
             for name, tensor in tensors.items():
                 if tensor is not None and tensor.layout is torch.strided:
-                    marks.append(
-                        (
-                            name,
-                            id(tensor),
-                            tensor.data_ptr(),
-                            tensor.shape,
-                            tensor.stride(),
-                            tensor.dtype,
-                        )
-                    )
+                    marks += name, id(tensor), tensor.data_ptr(), tensor.dtype
+                    marks += tensor.shape
+                    marks += tensor.stride()
     return marks
 
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 from torch.amp.grad_scaler import GradScaler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from gradwire._services.options import TrainingOptions
 from gradwire._services.shards import Shards
@@ -184,7 +185,8 @@ class Optimizer(torch.optim.Optimizer):
             self._scale_gradients(1 / float(scale))
         try:
             # After an overflow PyTorch takes no step, and so runs no hooks.
-            return (Optimizer._run if overflowed else _run_with_hooks)(self, *arguments, **options)
+            run = _run_with_hooks if _is_observed(self) and not overflowed else Optimizer._run
+            return run(self, *arguments, **options)
         except BaseException:
             # If the step is retried, GradScaler assumes that the gradients are still scaled.
             if scale is not None:
@@ -257,6 +259,17 @@ class Optimizer(torch.optim.Optimizer):
 
 
 _run_with_hooks = torch.optim.Optimizer.profile_hook_step(Optimizer._run)
+
+
+def _is_observed(optimizer: Optimizer) -> bool:
+    """Returns whether a step hook or a profiler needs PyTorch's wrapper, which slows a small step."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd._profiler_enabled()
+    )
 
 
 def local_optimizer(optimizer: torch.optim.Optimizer, name: str) -> torch.optim.Optimizer:

@@ -26,7 +26,7 @@ from gradwire._torch.into_module import IntoModule
 from gradwire._torch.module_tensors import IntoTensors, ModuleTensors, run_load_hooks
 from gradwire._torch.server_state import Restore, Restored
 from gradwire._torch.state_dict import Parameters, digest_of
-from gradwire._torch.writes import Writes
+from gradwire._torch.writes import Writes, is_sent_every_step
 from gradwire._transport.interface import Spec
 from gradwire._transport.interrupts import UninterruptedWrite
 from gradwire.errors import ConflictError, Error, InvalidArgumentError, NotFoundError
@@ -159,6 +159,13 @@ class Replica:
             param_groups.check_supported(self.tensors.module, optimizer)
             slots = list(self.slots.values())
             groups, self.stepped = param_groups.parameter_groups(optimizer, slots)
+            # What a step sends: buffers, paired with None, and the gradients of these parameters.
+            self.contributors = [
+                (slot, None if is_buffer else self.stepped[slot.spec.name])
+                for slot in slots
+                if not slot.spec.alias_of
+                and ((is_buffer := is_sent_every_step(slot)) or slot.spec.name in self.stepped)
+            ]
             self._grouping: list[object] = [
                 (list(each.names), each.all_remaining, each.WhichOneof("algorithm"))
                 for each in groups

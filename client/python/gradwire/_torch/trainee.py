@@ -319,16 +319,11 @@ class Trainee:
 
     def _contribution(self) -> list[Divisible]:
         """Returns the buffers and gradients that a step sends."""
-        sent: list[Divisible] = []
-        stepped = self.replica.stepped
-        for name, slot in self.replica.slots.items():
-            if slot.spec.alias_of:
-                continue
-            if is_sent_every_step(slot):
-                sent.append(slot)
-            elif name in stepped and (gradient := self._gradient_of(slot, stepped[name])):
-                sent.append(gradient)
-        return sent
+        return [
+            source
+            for slot, parameter in self.replica.contributors
+            if (source := slot if parameter is None else self._gradient_of(slot, parameter))
+        ]
 
 
 def _leave(membership: Membership, calls: StepCalls) -> None:

@@ -146,13 +146,16 @@ class Connection:
 
     def new_attempt(self) -> tensor_pb2.Attempt:
         """Returns the stamp for a new request, by which the server recognizes its retries."""
+        return tensor_pb2.Attempt(client=self._client, sequence=self._next_sequence())
+
+    def _next_sequence(self) -> int:
         with DeferSignals(), self._lock:
             self._sequence = sequence = max(self._sequence + 1, time.time_ns() // 1000)
-        return tensor_pb2.Attempt(client=self._client, sequence=sequence)
+        return sequence
 
     def request_id(self, given: str | None) -> str:
         """Returns `given`, or a new id of the form CLIENT-SEQUENCE if `given` is None."""
-        return f"{self._client:x}-{self.new_attempt().sequence}" if given is None else given
+        return f"{self._client:x}-{self._next_sequence()}" if given is None else given
 
     def identify(self, given: str | None) -> dict[str, Any]:
         """Returns the `worker`, `request_id` and `attempt` fields that identify a request.
