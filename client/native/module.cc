@@ -183,7 +183,7 @@ PyObject* Finish(const std::shared_ptr<Rpc>& rpc) {
 }
 
 PyObject* Cancel(const std::shared_ptr<Rpc>& rpc) {
-  rpc->call().Cancel();
+  rpc->Cancel();
   Py_RETURN_NONE;
 }
 
@@ -230,9 +230,9 @@ PyObject* UploadState(const std::shared_ptr<Upload>& upload) {
   return Py_BuildValue("(Nn)", PyBool_FromLong(upload->is_open() ? 1 : 0), upload->Returned());
 }
 
-PyObject* EndUpload(const std::shared_ptr<Upload>& upload) {
+PyObject* EndUpload(const std::shared_ptr<Upload>& upload, bool keeps_call) {
   return Perform([&] {
-    upload->End();
+    upload->End(keeps_call);
     return absl::OkStatus();
   });
 }

@@ -52,12 +52,14 @@ size_t Upload::Returned() {
   return count;
 }
 
-void Upload::End() {
+void Upload::End(bool keeps_call) {
   pending_.Clear();
   sender_.reset();
   lender_.reset();
-  while (!all_returned_.WaitForNotificationWithTimeout(absl::Milliseconds(50)))
-    rpc_->WhileWaiting();
+  // A server that has replied needs no more bytes, so this wait is only for gRPC's own threads.
+  if (all_returned_.WaitForNotificationWithTimeout(absl::Seconds(keeps_call ? 1 : 0))) return;
+  rpc_->Discard();
+  all_returned_.WaitForNotification();
 }
 
 std::shared_ptr<void> Upload::NewLoan() {

@@ -24,7 +24,7 @@ class Upload {
  public:
   Upload(std::shared_ptr<Rpc> rpc, std::unique_ptr<Message> request, std::shared_ptr<Layout> layout,
          size_t chunk_bytes);
-  ~Upload() { End(); }
+  ~Upload() { End(/*keeps_call=*/false); }
 
   const Layout& layout() const { return *layout_; }
   // Whether more bytes are wanted.
@@ -43,9 +43,9 @@ class Upload {
 
   // Returns how many more of the oldest loans have come back.
   size_t Returned();
-  // Waits for all loans. Unless the bundle is complete or the call has ended, cancel the call
-  // first.
-  void End();
+  // Gets all loans back, by discarding the call if need be. Set `keeps_call` if the server has
+  // replied and the call is to be used again.
+  void End(bool keeps_call);
 
  private:
   std::shared_ptr<void> NewLoan();

@@ -63,7 +63,9 @@ def test_any_bundle_gives_the_same_bits_by_every_way(server, connect, monkeypatc
     tensors = {"large": torch.randn(4_500_000)}
     for name in "abcdefghij":
         dtype, size = generator.choice(types), generator.choice(sizes)
-        tensors[name] = torch.randn(size).to(dtype) if dtype.is_floating_point else any_bits(dtype, size)
+        tensors[name] = (
+            torch.randn(size).to(dtype) if dtype.is_floating_point else any_bits(dtype, size)
+        )
     tensors = dict(generator.sample(list(tensors.items()), len(tensors)))
     options = {"compression": [None, "fp16", "bf16", "int8"][seed], "overlap": seed == 2}
     clients = [connect(server.address, shared_memory=False), connect(server.address)]
@@ -170,7 +172,9 @@ def test_shared_memory_needs_no_room_in_dev_shm():
 
 
 @pytest.mark.parametrize("direction", [UP, DOWN])
-def test_a_striped_transfer_is_retried_when_a_connection_breaks(server, connect, monkeypatch, direction):
+def test_a_striped_transfer_is_retried_when_a_connection_breaks(
+    server, connect, monkeypatch, direction
+):
     monkeypatch.setenv("GRADWIRE_CONNECTIONS", "3")
     relay = Relay(server.address)
     client = connect(relay.address)

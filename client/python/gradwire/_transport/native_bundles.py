@@ -86,8 +86,9 @@ class Sender:
             if not goes_on:
                 return
 
-    def end(self) -> None:
-        _native.end_upload(self._upload)
+    def end(self, keeps_call: bool) -> None:
+        """Unless `keeps_call` is set, this may cancel the call."""
+        _native.end_upload(self._upload, keeps_call)
         self._lent.clear()
 
     def _send_tensors(self, run: slice, memory: _native.Memory) -> bool:

@@ -167,11 +167,10 @@ class _Stream:
                 raise RuntimeError("another thread, or a signal handler, is already in this call")
             try:
                 due, self._due = self._due, None
-                try:
-                    return _send_and_read(call, *due, read) if due else read(call)
-                except _native.Ended:
-                    _native.finish(call)
-                    return None
+                return _send_and_read(call, *due, read) if due else read(call)
+            except _native.Ended:
+                _translated(lambda: _native.finish(call))
+                return None
             except _native.Failure as failure:
                 raise error_for(*failure.args) from None
             finally:
@@ -180,7 +179,7 @@ class _Stream:
 
 def _send_and_read(
     call: _native.Call, upload: Upload, last: bool, read: Callable[[_native.Call], T]
-) -> T:
+) -> T | None:
     """Once this returns or raises, nothing reads the upload's tensors any more."""
     sender = Sender(call, upload)
     failures: list[BaseException] = []
@@ -192,22 +191,29 @@ def _send_and_read(
             failures.append(failure)
             _native.cancel(call)
 
-    thread = (
-        threading.Thread(target=send, name="gradwire-upload", daemon=True)
-        if upload.overlap
-        else None
-    )
-    try:
-        thread.start() if thread else _send(call, upload, sender, last)
-        return read(call)
-    except BaseException as failure:
-        if not isinstance(failure, _native.Ended):
-            _native.cancel(call)
-        raise
-    finally:
+    def join() -> None:
         if thread and thread.ident:
             thread.join()
-        sender.end()
+
+    thread, keeps_call = None, False
+    try:
+        if upload.overlap:
+            (thread := threading.Thread(target=send, name="gradwire-upload", daemon=True)).start()
+        else:
+            _send(call, upload, sender, last)
+        response = read(call)
+        keeps_call = not last
+        return response
+    except _native.Ended:
+        join()
+        _native.finish(call)
+        return None
+    except BaseException:
+        _native.cancel(call)
+        raise
+    finally:
+        join()
+        sender.end(keeps_call)
         if failures:
             raise failures.pop() from None
 
