@@ -1,3 +1,6 @@
+import gc
+import sys
+
 import pytest
 import torch
 from support.server import Server
@@ -7,6 +10,19 @@ from gradwire.v1.data_pb2 import DeleteTableRequest
 from gradwire.v1.data_pb2_grpc import DataStub
 
 torch.set_num_threads(1)
+
+
+_frozen_modules = 0
+
+
+@pytest.fixture(autouse=True)
+def _freeze_imports():
+    """An optimizer's first step searches the heap for schedulers, and skips what is frozen."""
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules + 100:
+        gc.collect()
+        gc.freeze()
+        _frozen_modules = len(sys.modules)
 
 
 @pytest.fixture(autouse=True)

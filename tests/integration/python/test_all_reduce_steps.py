@@ -59,6 +59,7 @@ def test_a_restarted_worker_takes_up_the_step_of_the_others(connect, group):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.one_transport
 def test_restarts_of_the_server_never_pair_different_steps(connect, seed):
     draw, server, last = random.Random(seed), Server(), [None]
 

@@ -12,6 +12,8 @@ from support.training import each, through_a_file
 from torch import nn, optim
 from torch.optim import lr_scheduler as lr
 
+pytestmark = pytest.mark.one_transport
+
 STEPS = 14
 SEEDS = range(int(os.environ.get("GRADWIRE_TEST_SEEDS", 40)))
 FEATURES = ["tied", "frozen", "unused", "sometimes", "buffers", "teacher", "clamp", "rows"]

@@ -127,6 +127,7 @@ def test_the_client_needs_no_torch(api):
     assert output_of(python(api, program)) == ("2000.0 False\n", "")
 
 
+@pytest.mark.one_transport
 def test_the_ddp_hook_equals_ddps_own_all_reduce(api, start, group, tmp_path):
     program = """
         import copy, sys, pytest, torch
@@ -177,6 +178,7 @@ def test_the_ddp_hook_equals_ddps_own_all_reduce(api, start, group, tmp_path):
     assert api.group_status(group).closed_rounds > 4
 
 
+@pytest.mark.one_transport
 def test_the_collector_may_free_an_optimizer_in_a_thread_that_holds_its_lock(api):
     program = """
         import gc, time, torch

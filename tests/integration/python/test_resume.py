@@ -11,6 +11,8 @@ from torch import nn, optim
 
 import gradwire
 
+pytestmark = pytest.mark.one_transport
+
 DATA = torch.randn(8, 4, 5, generator=torch.Generator().manual_seed(1))
 ORDERS = ["-".join(order) for order in itertools.permutations(["weights", "state", "wrap"])]
 KINDS = {

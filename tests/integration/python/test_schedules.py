@@ -9,6 +9,8 @@ from torch.optim import lr_scheduler as lr
 
 import gradwire
 
+pytestmark = pytest.mark.one_transport
+
 STEPS = 20
 PLATEAU = [5, 4, 4, 4, 4, 3, 3, 3, 3, 3, 3, 2, 2, 2, 2, 2, 2, 2, 2, 2]
 

@@ -177,6 +177,7 @@ def test_a_nan_in_one_part_is_told_and_leaves_the_shards_level(cluster):
 
 
 @pytest.mark.parametrize("options", [{}, {"overlap": True, "compression": "int8"}])
+@pytest.mark.one_transport
 def test_clean_restarts_of_shards_go_on_to_the_same_bits(durable, options):
     models, clients = copies(network(), 4), [durable.connect(), durable.connect()]
     calm = wrap(clients, models[:2], "calm", **options)
@@ -190,6 +191,7 @@ def test_clean_restarts_of_shards_go_on_to_the_same_bits(durable, options):
     assert_same(models[2], models[0], **EXACTLY)
 
 
+@pytest.mark.one_transport
 def test_after_a_shard_crashes_readers_are_refused_and_workers_are_told_and_agree(durable):
     models, clients = [one_weight(), one_weight()], [durable.connect(), durable.connect()]
     optimizers = wrap(clients, models, kind=plain_sgd)
@@ -222,6 +224,7 @@ def test_one_shards_error_or_ctrl_c_ends_the_wait_on_the_others(cluster):
     assert not [thread for thread in threading.enumerate() if thread.name == "gradwire-shard"]
 
 
+@pytest.mark.one_transport
 def test_the_benchmark_uses_running_shards(cluster):
     done = run(
         "gradwire", "bench", "--model=mlp", "--overlap", "--server", ",".join(cluster.addresses)

@@ -98,6 +98,7 @@ def test_both_clients_cut_by_the_published_rule(cluster, tmp_path):
                 assert same_bits(part, tensors[name][first:stop])
 
 
+@pytest.mark.one_transport
 def test_the_command_line_pulls_reports_saves_and_deletes_across_shards(durable, tmp_path):
     tensors = awkward()
     durable.connect().push("m", tensors)
