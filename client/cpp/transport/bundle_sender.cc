@@ -11,7 +11,7 @@
 namespace gradwire::internal {
 namespace {
 
-// Values are scanned and copied this many at a time, so that the copy finds them in the L1 cache.
+// Values are copied and scanned this many at a time, so that the scan finds them in the L1 cache.
 constexpr uint64_t kStagedAtOnce = 4 * kBlockElements;
 
 }  // namespace
@@ -91,9 +91,9 @@ void BundleSender::Stage(const Run& run) {
   for (uint64_t first = 0; first < run.elements; first += kStagedAtOnce) {
     const uint64_t count = std::min(kStagedAtOnce, run.elements - first);
     const std::byte* values = run.wire + format.Bytes(first);
-    if (!entry.spec.is_buffer) peak_ = std::max(peak_, PeakMagnitude(format, values, count));
     Copy(values, format.Bytes(count), grant_.region->data() + staged_bytes_,
          StoreFor(layout_.wire_bytes()));
+    if (!entry.spec.is_buffer) peak_ = std::max(peak_, PeakMagnitude(format, values, count));
     staged_bytes_ += format.Bytes(count);
   }
 }
