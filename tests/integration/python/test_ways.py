@@ -49,7 +49,7 @@ def test_all_three_services_use_shared_memory(server, connect):
     (queue := client.queue("q", 1)).put(values)
     with queue.drain() as items:
         assert torch.equal(items[0].tensors["w"], values["w"])
-    first = (replay := client.replay("r", 256)).put(values).first_id
+    first = (replay := client.replay("r", 256)).put(values)
     batch = replay.sample(256)
     assert torch.equal(batch.tensors["w"], values["w"][[int(i) - first for i in batch.ids]])
     assert moved(server, "shared") == moved(server, "sent") + moved(server, "received") > 0
