@@ -56,7 +56,7 @@ class Sender {
   const bool overlaps_;
   // Null unless the bytes go through shared memory.
   const std::shared_ptr<MemorySession> session_;
-  // The budget's charge for the bytes of this transfer that gRPC or the session holds.
+  // The budget's charge for the bytes of this transfer that gRPC holds.
   MemoryBudget::Pin buffers_;
   Download download_;
   size_t specs_sent_ = 0;

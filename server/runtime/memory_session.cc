@@ -29,7 +29,7 @@ void Append(std::vector<Loan::Extent>& extents, const std::shared_ptr<Region>& r
 }  // namespace
 
 MemorySession::MemorySession(MemoryBudget& memory, Descriptor socket)
-    : regions_(memory.regions()),
+    : memory_(memory),
       upload_owner_{RegionOwner::Use::kUploads, absl::StrCat(NextNumber())},
       socket_(std::move(socket)),
       registration_(regions_.AddClient([this](uint64_t region) { NoteDropped(region); })),
@@ -61,7 +61,11 @@ bool MemorySession::Extend(Loan& loan, const absl::Cord& data) {
     if (!pieces.emplace_back(piece, Share(piece.data())).second) to_copy += piece.size();
   }
   if (data.empty() || loan.copied_bytes + to_copy > kChunkBytes) return false;
-  if (to_copy > 0 && !loan.copies) loan.copies = download_pool_.Allocate(kChunkBytes);
+  if (to_copy > 0 && !loan.copies) {
+    loan.copies_charge = memory_.TryChargeBuffers(kChunkBytes);
+    if (!loan.copies_charge) return false;
+    loan.copies = download_pool_.Allocate(kChunkBytes);
+  }
   const std::shared_ptr<Region> copies = to_copy > 0 ? Share(loan.copies.get()) : nullptr;
   if (to_copy > 0 && !copies) return false;
   for (const auto& [piece, region] : pieces) {

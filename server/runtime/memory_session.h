@@ -29,6 +29,7 @@ struct Loan {
   absl::Cord data;
   // Holds copies of the pieces that do not lie in a region that the client may read.
   Buffer copies;
+  MemoryBudget::Pin copies_charge;
   size_t copied_bytes = 0;
   Time since;
 };
@@ -85,7 +86,8 @@ class MemorySession {
   void NoteDropped(uint64_t region);
   std::optional<Loan> Remove(uint64_t id);
 
-  Regions& regions_;
+  MemoryBudget& memory_;
+  Regions& regions_ = memory_.regions();
   const RegionOwner upload_owner_;
   const RegionOwner download_owner_{RegionOwner::Use::kDownloads, upload_owner_.name};
   Signal loan_ended_;

@@ -156,7 +156,11 @@ bool SharedMemory::RunSession() {
   Stream stream(connection_, "Transport/ShareMemory",
                 {.scopes = {&scope_}, .headers = {{wire::kSessionHeader, session_id_}}});
   v1::ShareMemoryResponse message;
-  if (!stream.Read(message)) return IsWorthRetrying(connection_, stream.Finish());
+  if (!stream.Read(message)) {
+    // A refused token may be about to be replaced.
+    const absl::Status status = stream.Finish();
+    return IsWorthRetrying(connection_, status) || ReasonOf(status) == Reason::kBadToken;
+  }
   const v1::Invitation& invitation = message.invitation();
   if (!connection_.address().ends_with(absl::StrCat(":", invitation.port()))) return false;
   // The socket exists only in the server's network namespace, and its name is new. So connecting

@@ -132,6 +132,15 @@ def test_a_reader_that_never_releases_blocks_no_push_and_keeps_its_bytes(start):
         assert all(chunk.HasField("shared") for chunk in borrow(api, session))
 
 
+def test_copies_that_are_never_released_stay_within_the_servers_memory(start):
+    api = start("--memory-limit=16MiB")
+    api.push(filled(1))
+    with Session(api) as session:
+        shared = [borrow(api, session)[0].HasField("shared") for _ in range(100)]
+        assert shared[0]
+        assert sum(regions_of(api.server.process.pid)) < (128 + 16) << 20
+
+
 def test_a_revoked_token_sees_no_later_version(start, tmp_path):
     (tokens := tmp_path / "tokens").write_text(f"{'w' * 20}\n{'r' * 20} read-only\n")
     api = start(f"--token-file={tokens}")
