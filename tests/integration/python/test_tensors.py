@@ -67,7 +67,7 @@ def test_the_codecs_give_the_servers_bits(
 
 
 def test_compression_refuses_to_make_a_value_infinite(client):
-    with pytest.raises(gradwire.InvalidArgumentError, match="['\"]big['\"] holds a value beyond"):
+    with pytest.raises(gradwire.InvalidArgumentError, match=r"['\"]big['\"] holds a value beyond"):
         client.push("m", {"first": np.ones(2**21), "big": np.array([1e300])}, compression="fp16")
     assert client.list_models() == []
 

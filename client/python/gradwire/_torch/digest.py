@@ -26,7 +26,7 @@ _ROWS_AT_ONCE = 4096
 
 
 def digests_on_devices(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Returns the checksum of each tensor on a GPU. It differs from that of the same values on the host."""
+    """Returns a checksum of each tensor on a GPU. The same values on the host give another."""
     found = [0] * len(tensors)
     by_device = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):

@@ -262,13 +262,13 @@ _run_with_hooks = torch.optim.Optimizer.profile_hook_step(Optimizer._run)
 
 
 def _is_observed(optimizer: Optimizer) -> bool:
-    """Returns whether a step hook or a profiler needs PyTorch's wrapper, which slows a small step."""
+    """Returns whether a hook or a profiler needs PyTorch's wrapper, which slows a small step."""
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
-        or torch.autograd._profiler_enabled()
+        or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
     )
 
 

@@ -124,7 +124,7 @@ class Sender:
 
 
 class Filler:
-    """Fills one list of targets from bundles that have the same specs, as at every training step."""
+    """Fills one list of targets from bundles that have the same specs, as in training."""
 
     def __init__(self, specs: tuple[Spec, ...], targets: Sequence[Target | None]) -> None:
         self.specs, self.targets = specs, targets
@@ -158,7 +158,7 @@ class Filler:
                 kind.note_filled(targets)
 
     def by_address(self, checksums: list[int]) -> dict[int, int]:
-        """Returns the checksums of the targets that have an address, by that of the whole tensor."""
+        """Returns the checksums of the targets that have an address, by their whole tensor's."""
         found = dict(zip(self._wholes, checksums, strict=True))
         found.pop(0, None)
         return found

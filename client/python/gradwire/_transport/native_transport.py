@@ -160,7 +160,7 @@ class _Stream:
         return peeked or _native.read(call)
 
     def _exchange(self, read: Callable[[_native.Call], T]) -> T | None:
-        """Sends the upload that is due, and calls `read`. Returns None if the call has ended well."""
+        """Sends the upload that is due, and calls `read`. Returns None if the call has ended."""
         call = _alive(self._usable())
         with DeferSignals(self.close):
             if not self._receiving.acquire(blocking=False):
