@@ -32,7 +32,8 @@ absl::StatusOr<std::string> Download::ReadSpecs() {
 
 void Download::Begin(std::shared_ptr<Layout> layout, bool finds_checksums) {
   layout_ = std::move(layout);
-  reader_.emplace(*layout_, [this](const Run& run) { return Decode(run); });
+  reader_ =
+      std::make_unique<BundleReader>(*layout_, [this](const Run& run) { return Decode(run); });
   if (finds_checksums) checksums_.emplace(*layout_);
 }
 

@@ -60,7 +60,7 @@ class Download {
   uint64_t reported_ = 0;
 
   std::shared_ptr<Layout> layout_;
-  std::optional<BundleReader> reader_;
+  std::unique_ptr<BundleReader> reader_;
   std::optional<internal::ChecksumDecoder> checksums_;
   // The arguments of the FillTensors in progress.
   size_t first_ = 0;

@@ -46,13 +46,14 @@ PyObject* Apply(PyObject* (*function)(Arguments...), PyObject* given) {
   std::tuple<std::decay_t<Arguments>...> arguments;
   Py_ssize_t next = 0;
   const auto convert = [&](auto&... each) {
-    return (... && (ConverterFor(each)(PyTuple_GetItem(given, next++), &each) != 0));
+    return (... &&
+            (ConverterFor(each)(PyTuple_GetItem(given, next++), static_cast<void*>(&each)) != 0));
   };
   return std::apply(convert, arguments) ? std::apply(function, arguments) : nullptr;
 }
 
 template <auto kFunction>
-constexpr PyMethodDef Define(const char* name) {
+constexpr PyMethodDef Define(const char* name) noexcept {
   return {name, [](PyObject*, PyObject* given) { return Apply(kFunction, given); }, METH_VARARGS};
 }
 
@@ -281,7 +282,7 @@ PyObject* EndDownload(const std::shared_ptr<Download>& download, PyObject* meter
                 : PyList_New(0));
 }
 
-std::array methods = {
+constinit std::array methods = {
     Define<Connect>("connect"),
     Define<SetToken>("set_token"),
     Define<ProbeServer>("probe"),

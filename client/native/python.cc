@@ -37,10 +37,11 @@ void WithGil(Section& section, absl::FunctionRef<bool()> work) {
 void Raise(const absl::Status& status) {
   if (status == Ended()) return PyErr_SetNone(ended_type);
   const std::optional<Reason> reason = ReasonOf(status);
-  PyObject* details = Py_BuildValue(
-      "(ssN)", absl::StatusCodeToString(status.code()).c_str(),
-      std::string(reason ? NameOf(*reason) : "").c_str(),
-      PyUnicode_DecodeUTF8(status.message().data(), std::ssize(status.message()), "replace"));
+  const std::string message(status.message());
+  PyObject* details =
+      Py_BuildValue("(ssN)", absl::StatusCodeToString(status.code()).c_str(),
+                    std::string(reason ? NameOf(*reason) : "").c_str(),
+                    PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
   if (details != nullptr) PyErr_SetObject(failure_type, details);
   Py_XDECREF(details);
 }
@@ -120,7 +121,7 @@ int ViewBytes(PyObject* bytes, void* view) {
   return 1;
 }
 
-PyObject* NewBytes(std::string_view bytes) {
+PyObject* NewBytes(const std::string& bytes) {
   return PyBytes_FromStringAndSize(bytes.data(), std::ssize(bytes));
 }
 

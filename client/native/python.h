@@ -8,7 +8,8 @@
 #include <unistd.h>
 
 #include <memory>
-#include <span>
+#include <string>
+#include <string_view>
 #include <typeinfo>
 
 #include "absl/functional/function_ref.h"
@@ -67,6 +68,6 @@ int Unwrap(PyObject* capsule, void* object) {
 
 // Converts bytes to a std::string_view, which is valid while the bytes are.
 int ViewBytes(PyObject* bytes, void* view);
-PyObject* NewBytes(std::string_view bytes);
+PyObject* NewBytes(const std::string& bytes);
 
 }  // namespace gradwire::native
