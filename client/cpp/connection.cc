@@ -93,7 +93,7 @@ bool IsWorthRetrying(const Connection& connection, const absl::Status& status) {
 void CancelScope::Cancel() {
   absl::MutexLock lock(mutex_);
   cancelled_ = true;
-  for (grpc::ClientContext* context : contexts_) context->TryCancel();
+  for (Context* context : contexts_) context->Cancel();
 }
 
 bool CancelScope::cancelled() const {
@@ -216,28 +216,34 @@ void Connection::RenewToken() {
   if (const auto token = ReadToken(options_.token_file); token.ok()) set_token(*token);
 }
 
-Context::Context(Connection& connection, std::vector<CancelScope*> inner)
-    : scopes_(std::move(inner)) {
+Context::Context(Connection& connection, std::vector<CancelScope*> inner,
+                 std::function<void()> on_cancel)
+    : on_cancel_(std::move(on_cancel)), scopes_(std::move(inner)) {
   if (const std::string token = connection.token(); !token.empty())
-    context_.AddMetadata("authorization", "Bearer " + token);
+    context_->AddMetadata("authorization", "Bearer " + token);
   std::erase(scopes_, nullptr);
   scopes_.push_back(&connection.scope());
   for (CancelScope* scope : scopes_) {
     absl::MutexLock lock(scope->mutex_);
-    scope->contexts_.insert(&context_);
-    if (scope->cancelled_) context_.TryCancel();
+    scope->contexts_.insert(this);
+    if (scope->cancelled_) Cancel();
   }
 }
 
 Context::~Context() {
   for (CancelScope* scope : scopes_) {
     absl::MutexLock lock(scope->mutex_);
-    scope->contexts_.erase(&context_);
+    scope->contexts_.erase(this);
   }
 }
 
+void Context::Cancel() {
+  context_->TryCancel();
+  if (on_cancel_) on_cancel_();
+}
+
 absl::Status Context::Translate(const grpc::Status& status) const {
-  absl::Status translated = wire::FromGrpc(status, context_);
+  absl::Status translated = wire::FromGrpc(status, *context_);
   if (ReasonOf(translated) || !absl::StrContains(translated.message(), "status: 413"))
     return translated;
   return Error(Reason::kLimitExceeded,

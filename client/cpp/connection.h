@@ -3,6 +3,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -20,6 +21,7 @@
 
 namespace gradwire::internal {
 
+class Context;
 class SharedMemory;
 
 // A set of calls that can be cancelled together, from any thread. Cancellation is permanent, so it
@@ -36,7 +38,7 @@ class CancelScope {
 
   mutable absl::Mutex mutex_;
   bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
-  absl::flat_hash_set<grpc::ClientContext*> contexts_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<Context*> contexts_ ABSL_GUARDED_BY(mutex_);
 };
 
 // The channel to one server, with the state that all its calls share: stubs, token, buffer pool and
@@ -122,24 +124,29 @@ class Connection {
 // connection's scope or one of the `inner` scopes is cancelled, or when the Context is destroyed.
 class Context {
  public:
-  // A null scope is ignored.
-  explicit Context(Connection& connection, std::vector<CancelScope*> inner = {});
+  // A null scope is ignored. `on_cancel` is called by Cancel, possibly under a scope's lock.
+  explicit Context(Connection& connection, std::vector<CancelScope*> inner = {},
+                   std::function<void()> on_cancel = nullptr);
   ~Context();
 
-  grpc::ClientContext* get() { return &context_; }
+  grpc::ClientContext* get() { return context_.get(); }
+  // For a call that gRPC may finish after this Context is gone.
+  std::shared_ptr<grpc::ClientContext> share() { return context_; }
+  void Cancel();
   // Converts the call's final gRPC status, keeping the Reason that the server attached to it.
   absl::Status Translate(const grpc::Status& status) const;
 
   // Ends a streaming call early, and returns `why`.
   template <typename Stream>
   absl::Status Abandon(Stream& stream, absl::Status why) {
-    context_.TryCancel();
+    Cancel();
     stream.Finish();
     return why;
   }
 
  private:
-  grpc::ClientContext context_;
+  const std::shared_ptr<grpc::ClientContext> context_ = std::make_shared<grpc::ClientContext>();
+  const std::function<void()> on_cancel_;
   std::vector<CancelScope*> scopes_;
 };
 

@@ -184,7 +184,7 @@ PyObject* Finish(const std::shared_ptr<Rpc>& rpc) {
 }
 
 PyObject* Cancel(const std::shared_ptr<Rpc>& rpc) {
-  rpc->Cancel();
+  rpc->call().Cancel();
   Py_RETURN_NONE;
 }
 
@@ -227,15 +227,8 @@ PyObject* WriteBytes(const std::shared_ptr<Upload>& upload, PyObject* buffer, Py
                                : nullptr;
 }
 
-PyObject* UploadState(const std::shared_ptr<Upload>& upload) {
-  return Py_BuildValue("(Nn)", PyBool_FromLong(upload->is_open() ? 1 : 0), upload->Returned());
-}
-
-PyObject* EndUpload(const std::shared_ptr<Upload>& upload, bool keeps_call) {
-  return Perform([&] {
-    upload->End(keeps_call);
-    return absl::OkStatus();
-  });
+PyObject* IsUploading(const std::shared_ptr<Upload>& upload) {
+  return PyBool_FromLong(upload->is_open() ? 1 : 0);
 }
 
 PyObject* Read(const std::shared_ptr<Rpc>& rpc) {
@@ -298,8 +291,7 @@ constinit std::array methods = {
     Define<WriteTensors>("write_tensors"),
     Define<WriteChunks>("write_chunks"),
     Define<WriteBytes>("write_bytes"),
-    Define<UploadState>("upload_state"),
-    Define<EndUpload>("end_upload"),
+    Define<IsUploading>("is_uploading"),
     Define<Read>("read"),
     Define<ReadSpecs>("read_specs"),
     Define<BeginDownload>("begin_download"),

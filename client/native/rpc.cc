@@ -29,21 +29,11 @@ absl::StatusOr<std::shared_ptr<Rpc>> Rpc::Start(std::shared_ptr<internal::Connec
 
 Rpc::Rpc(std::shared_ptr<internal::Connection> connection, std::string_view method,
          const google::protobuf::MethodDescriptor& types)
-    : connection_(std::move(connection)), method_(method), types_(types) {
-  Open();
-}
-
-void Rpc::Open() {
-  call_ = std::make_unique<internal::Call>(*connection_, method_, &scope_, [this] {
-    if (!CheckSignals()) Cancel();
-  });
-}
-
-void Rpc::Discard() {
-  Cancel();
-  // The call that takes its place is cancelled from the start.
-  Open();
-}
+    : connection_(std::move(connection)),
+      types_(types),
+      call_(*connection_, method, nullptr, [this] {
+        if (!CheckSignals()) call_.Cancel();
+      }) {}
 
 absl::StatusOr<std::unique_ptr<Message>> Rpc::ParseRequest(std::string_view bytes) const {
   std::unique_ptr<Message> request = NewMessage(types_.input_type());

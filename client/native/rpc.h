@@ -3,7 +3,6 @@
 #pragma once
 
 #include <memory>
-#include <string>
 #include <string_view>
 
 #include "client/cpp/transport/call.h"
@@ -20,25 +19,15 @@ class Rpc {
   Rpc(std::shared_ptr<internal::Connection> connection, std::string_view method,
       const google::protobuf::MethodDescriptor& types);
 
-  internal::Call& call() { return *call_; }
+  internal::Call& call() { return call_; }
   const BufferPool& pool() const { return connection_->pool(); }
   absl::StatusOr<std::unique_ptr<Message>> ParseRequest(std::string_view bytes) const;
   std::unique_ptr<Message> NewResponse() const;
 
-  // Any thread may call it.
-  void Cancel() { scope_.Cancel(); }
-  // Cancels the call, and frees it. Until then, gRPC holds on to the bytes that it has not sent.
-  // Nothing else may be using call().
-  void Discard();
-
  private:
-  void Open();
-
   const std::shared_ptr<internal::Connection> connection_;
-  const std::string method_;
   const google::protobuf::MethodDescriptor& types_;
-  internal::CancelScope scope_;
-  std::unique_ptr<internal::Call> call_;
+  internal::Call call_;
 };
 
 // Connection::Probe, which a signal handler can end by raising. If no connection is made in time,

@@ -18,17 +18,17 @@ Upload::Upload(std::shared_ptr<Rpc> rpc, std::unique_ptr<Message> request,
 absl::Status Upload::WriteTensors(size_t first, std::span<std::byte* const> tensors,
                                   std::span<std::byte* const> residuals, Chunks& kept,
                                   PyObject* meter) {
-  const std::shared_ptr<void> loan = NewLoan();
   std::vector<OutgoingTensor> outgoing;
   outgoing.reserve(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     const Layout::Entry& entry = layout()[first + i];
-    OutgoingTensor& tensor = outgoing.emplace_back(
-        entry.spec.name, entry.format(), entry.own_elements(), ConstBuffer(loan, tensors[i]));
+    OutgoingTensor& tensor =
+        outgoing.emplace_back(entry.spec.name, entry.format(), entry.own_elements(),
+                              ConstBuffer(ConstBuffer(), tensors[i]));
     if (residuals.empty()) continue;
     tensor.residual = reinterpret_cast<float*>(residuals[i]);
     if (entry.encoding != Encoding::kNone) continue;
-    // The kept chunks outlast the loan, so they cannot point into the caller's memory.
+    // The kept chunks outlast this call, so they cannot point into the caller's memory.
     const Buffer copy = rpc_->pool().Allocate(entry.plain_bytes());
     std::copy_n(tensors[i], entry.plain_bytes(), copy.get());
     tensor.plain = copy;
@@ -37,62 +37,48 @@ absl::Status Upload::WriteTensors(size_t first, std::span<std::byte* const> tens
 }
 
 void Upload::WriteChunks(const Chunks& chunks, PyObject* meter) {
-  NewLoan();
-  for (const absl::Cord& chunk : chunks) Append(chunk, meter);
+  for (const absl::Cord& chunk : chunks) Append(chunk, /*borrowed=*/false, meter);
 }
 
 absl::Status Upload::WriteBytes(std::span<const std::byte> bytes, PyObject* meter) {
-  return WriteAll({{"", {DataType::kUInt8}, bytes.size(), {NewLoan(), bytes.data()}}}, nullptr,
+  return WriteAll({{"", {DataType::kUInt8}, bytes.size(), {ConstBuffer(), bytes.data()}}}, nullptr,
                   meter);
 }
 
-size_t Upload::Returned() {
-  size_t count = 0;
-  for (; !loans_.empty() && loans_.front().expired(); ++count) loans_.pop_front();
-  return count;
-}
-
-void Upload::End(bool keeps_call) {
-  pending_.Clear();
-  sender_.reset();
-  lender_.reset();
-  // A server that has replied needs no more bytes, so this wait is only for gRPC's own threads.
-  if (all_returned_.WaitForNotificationWithTimeout(absl::Seconds(keeps_call ? 1 : 0))) return;
-  rpc_->Discard();
-  all_returned_.WaitForNotification();
-}
-
-std::shared_ptr<void> Upload::NewLoan() {
-  std::shared_ptr<void> loan = std::make_shared<std::shared_ptr<void>>(lender_);
-  loans_.push_back(loan);
-  return loan;
-}
-
 absl::Status Upload::WriteAll(std::vector<OutgoingTensor> tensors, Chunks* kept, PyObject* meter) {
+  const bool borrowed =
+      kept == nullptr && std::ranges::any_of(tensors, [](const OutgoingTensor& each) {
+        return each.format.encoding == Encoding::kNone;
+      });
   BundleWriter writer(std::move(tensors), rpc_->pool(), chunk_bytes_);
   // A bundle with no bytes still needs its one chunk.
-  if (writer.done()) Append({}, meter);
+  if (writer.done()) Append({}, /*borrowed=*/false, meter);
   while (!writer.done() && (is_open() || kept != nullptr) && CheckSignals()) {
     GW_ASSIGN_OR_RETURN(absl::Cord chunk, writer.Next());
     if (kept != nullptr) kept->push_back(chunk);
-    Append(std::move(chunk), meter);
+    Append(std::move(chunk), borrowed, meter);
   }
   return absl::OkStatus();
 }
 
-void Upload::Append(absl::Cord piece, PyObject* meter) {
-  if (!pending_.empty() && pending_.size() + piece.size() > chunk_bytes_) Flush(meter);
+void Upload::Append(absl::Cord piece, bool borrowed, PyObject* meter) {
+  if (!pending_.empty() && pending_.size() + piece.size() > chunk_bytes_)
+    Flush(/*borrowed=*/false, meter);
   if (!sender_) return;
-  pending_.Append(std::move(piece));
-  const bool is_last = sender_->bytes_sent() + pending_.size() >= layout_->wire_bytes();
-  if (is_last || pending_.size() > chunk_bytes_ / 2) Flush(meter);
+  const size_t size = pending_.size() + piece.size();
+  if (size > chunk_bytes_ / 2 || sender_->bytes_sent() + size >= layout_->wire_bytes()) {
+    pending_.Append(std::move(piece));
+    Flush(borrowed, meter);
+  } else {
+    pending_.Append(std::string(piece));
+  }
 }
 
-void Upload::Flush(PyObject* meter) {
+void Upload::Flush(bool borrowed, PyObject* meter) {
   absl::Cord chunk = std::exchange(pending_, {});
   if (!sender_) return;
   const bool goes_on = Report(meter, sender_->bytes_sent() + chunk.size(), layout_->wire_bytes()) &&
-                       sender_->Write(std::move(chunk)) && !sender_->done();
+                       sender_->Write(std::move(chunk), borrowed) && !sender_->done();
   if (!goes_on) sender_.reset();
 }
 

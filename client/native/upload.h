@@ -2,13 +2,11 @@
 // time, because Python makes some tensors only when they are due.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "absl/synchronization/notification.h"
 #include "client/cpp/transport/bundle_sender.h"
 #include "client/native/python.h"
 #include "client/native/rpc.h"
@@ -18,13 +16,12 @@ namespace gradwire::native {
 
 using Chunks = std::vector<absl::Cord>;
 
-// Each write is a loan: gRPC may read its memory until Returned has counted it, or End has
-// returned. Writes do nothing once the call has ended. They report their progress to `meter`.
+// No write uses the caller's memory after it returns, so Ctrl-C never has to wait for a stalled
+// socket. Writes do nothing once the call has ended. They report their progress to `meter`.
 class Upload {
  public:
   Upload(std::shared_ptr<Rpc> rpc, std::unique_ptr<Message> request, std::shared_ptr<Layout> layout,
          size_t chunk_bytes);
-  ~Upload() { End(/*keeps_call=*/false); }
 
   const Layout& layout() const { return *layout_; }
   // Whether more bytes are wanted.
@@ -41,18 +38,12 @@ class Upload {
   // Sends bytes that are already in their wire encoding.
   absl::Status WriteBytes(std::span<const std::byte> bytes, PyObject* meter);
 
-  // Returns how many more of the oldest loans have come back.
-  size_t Returned();
-  // Gets all loans back, by discarding the call if need be. Set `keeps_call` if the server has
-  // replied and the call is to be used again.
-  void End(bool keeps_call);
-
  private:
-  std::shared_ptr<void> NewLoan();
   absl::Status WriteAll(std::vector<OutgoingTensor> tensors, Chunks* kept, PyObject* meter);
-  // Joins small pieces into chunks.
-  void Append(absl::Cord piece, PyObject* meter);
-  void Flush(PyObject* meter);
+  // Joins small pieces into chunks. `borrowed` is true if the piece may point into the caller's
+  // memory.
+  void Append(absl::Cord piece, bool borrowed, PyObject* meter);
+  void Flush(bool borrowed, PyObject* meter);
 
   const std::shared_ptr<Rpc> rpc_;
   const std::unique_ptr<Message> request_;
@@ -60,10 +51,6 @@ class Upload {
   const size_t chunk_bytes_;
   std::optional<internal::BundleSender> sender_;
   absl::Cord pending_;
-  std::deque<std::weak_ptr<void>> loans_;
-  absl::Notification all_returned_;
-  // Every loan holds a reference to this.
-  std::shared_ptr<void> lender_{nullptr, [this](void*) { all_returned_.Notify(); }};
 };
 
 }  // namespace gradwire::native

@@ -47,8 +47,7 @@ Sender::~Sender() {
 Task<absl::StatusOr<bool>> Sender::Fill(v1::TensorChunk& chunk) {
   while (!buffers_) {
     GW_CO_RETURN_IF_ERROR(download_.status());
-    buffers_ = backend_.memory.TryChargeBuffers(
-        std::min<uint64_t>(bytes_, kChunkBytes));
+    buffers_ = backend_.memory.TryChargeBuffers(std::min<uint64_t>(bytes_, kChunkBytes));
     if (!buffers_) GW_CO_RETURN_IF_ERROR(co_await call_.Sleep(Clock::now() + kLookForRoomAfter));
   }
   for (wire::SpecPacker packer(chunk); specs_sent_ < download_.tensor_count(); ++specs_sent_) {

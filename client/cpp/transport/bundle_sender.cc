@@ -1,6 +1,7 @@
 #include "client/cpp/transport/bundle_sender.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "common/base/limits.h"
@@ -14,6 +15,13 @@ namespace {
 // Values are copied and scanned this many at a time, so that the scan finds them in the L1 cache.
 constexpr uint64_t kStagedAtOnce = 4 * kBlockElements;
 
+void CopyTo(const absl::Cord& data, std::byte* to) {
+  for (const std::string_view piece : data.Chunks()) {
+    std::memcpy(to, piece.data(), piece.size());
+    to += piece.size();
+  }
+}
+
 }  // namespace
 
 BundleSender::BundleSender(Call& call, Message& request, const Layout& layout, bool overlap)
@@ -24,7 +32,8 @@ BundleSender::~BundleSender() {
   request_.Clear();
 }
 
-bool BundleSender::Write(absl::Cord data) {
+bool BundleSender::Write(absl::Cord data, bool borrowed) {
+  borrowed_ = borrowed;
   if (!std::exchange(begun_, true) && !Begin()) return false;
   for (; data.size() > kChunkBytes; data.RemovePrefix(kChunkBytes)) {
     if (!WriteChunk(data.Subcord(0, kChunkBytes))) return false;
@@ -69,13 +78,7 @@ bool BundleSender::WriteChunk(const absl::Cord& data) {
 }
 
 bool BundleSender::WriteInPlace(const absl::Cord& data) {
-  if (!stager_) {
-    stager_.emplace(layout_, [this](const Run& run) {
-      Stage(run);
-      return absl::OkStatus();
-    });
-  }
-  if (grant_.region->size() < layout_.wire_bytes() || !stager_->Consume(data).ok()) {
+  if (grant_.region->size() < layout_.wire_bytes() || !stager_.Consume(data).ok()) {
     call_.LoseBytes();
     return false;
   }
@@ -85,7 +88,7 @@ bool BundleSender::WriteInPlace(const absl::Cord& data) {
   return Announce(std::exchange(announced_bytes_, staged_bytes_), size);
 }
 
-void BundleSender::Stage(const Run& run) {
+absl::Status BundleSender::Stage(const Run& run) {
   const Layout::Entry& entry = layout_[run.tensor];
   const Format format = entry.format();
   for (uint64_t first = 0; first < run.elements; first += kStagedAtOnce) {
@@ -96,6 +99,7 @@ void BundleSender::Stage(const Run& run) {
     if (!entry.spec.is_buffer) peak_ = std::max(peak_, PeakMagnitude(format, values, count));
     staged_bytes_ += format.Bytes(count);
   }
+  return absl::OkStatus();
 }
 
 bool BundleSender::WriteToRing(const absl::Cord& data) {
@@ -103,15 +107,18 @@ bool BundleSender::WriteToRing(const absl::Cord& data) {
   if (announced_chunks_ >= slots && !AwaitGrant(announced_chunks_ - slots + 1)) return false;
   if (!grant_.region || slots == 0) return WriteToStream(data);
   const uint64_t offset = announced_chunks_ % slots * kChunkBytes;
-  std::byte* to = grant_.region->data() + offset;
-  for (const std::string_view piece : data.Chunks()) {
-    std::memcpy(to, piece.data(), piece.size());
-    to += piece.size();
-  }
+  CopyTo(data, grant_.region->data() + offset);
   return Announce(offset, data.size());
 }
 
-bool BundleSender::WriteToStream(const absl::Cord& data) {
+bool BundleSender::WriteToStream(absl::Cord data) {
+  if (borrowed_) {
+    // Sizes are rounded so that nearly every chunk reuses the same few pooled buffers.
+    const Buffer copy = call_.connection_.pool().Allocate(std::bit_ceil(data.size()));
+    CopyTo(data, copy.get());
+    data =
+        absl::MakeCordFromExternal({reinterpret_cast<char*>(copy.get()), data.size()}, [copy] {});
+  }
   v1::TensorChunk& chunk = MutableChunk(request_);
   // The last chunk commits the bundle, so it is sent only when the stripes have delivered theirs.
   const uint32_t stripe = stripes_ && !done_ ? stripes_->Next() : 0;

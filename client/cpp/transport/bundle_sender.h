@@ -19,9 +19,12 @@ class BundleSender {
   BundleSender(Call& call, Message& request, const Layout& layout, bool overlap);
   ~BundleSender();
 
-  // Sends the next bytes, in their wire encoding. gRPC may hold on to `data` after this returns.
-  // Returns false if the call has ended, and Call::Finish then gives the cause.
-  bool Write(absl::Cord data);
+  // Sends the next bytes, in their wire encoding. Returns false if the call has ended, and
+  // Call::Finish then gives the cause.
+  //
+  // gRPC holds on to bytes until the socket has taken them, even if the call is cancelled. If
+  // `data` is only `borrowed` until this returns, gRPC therefore gets a copy.
+  bool Write(absl::Cord data, bool borrowed = false);
   bool done() const { return done_; }
   uint64_t bytes_sent() const { return sent_; }
 
@@ -37,9 +40,9 @@ class BundleSender {
   bool WriteChunk(const absl::Cord& data);
   bool WriteInPlace(const absl::Cord& data);
   bool WriteToRing(const absl::Cord& data);
-  bool WriteToStream(const absl::Cord& data);
+  bool WriteToStream(absl::Cord data);
   // Copies a run to its place in the staging, and notes its largest magnitude on the way.
-  void Stage(const Run& run);
+  absl::Status Stage(const Run& run);
   // Waits until the server has granted a region and consumed this many chunks, or has declined.
   bool AwaitGrant(uint64_t consumed);
   // Tells the server that the next chunk lies at this range of the region.
@@ -52,6 +55,7 @@ class BundleSender {
   const bool overlap_;
   bool begun_ = false;
   bool done_ = false;
+  bool borrowed_ = false;
   uint64_t sent_ = 0;
 
   std::shared_ptr<MemorySession> session_;
@@ -63,7 +67,7 @@ class BundleSender {
   uint64_t announced_bytes_ = 0;
   uint64_t staged_bytes_ = 0;
   double peak_ = 0;
-  std::optional<BundleReader> stager_;
+  BundleReader stager_{layout_, [this](const Run& run) { return Stage(run); }};
 
   std::string stripe_key_;
   std::optional<Stripes> stripes_;

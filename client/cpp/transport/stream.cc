@@ -1,8 +1,11 @@
 #include "client/cpp/transport/stream.h"
 
+#include <deque>
+
 #include "grpc/event_engine/event_engine.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "grpcpp/impl/proto_utils.h"
+#include "grpcpp/support/client_callback.h"
 
 namespace gradwire::internal {
 namespace {
@@ -14,23 +17,94 @@ using Serializer = grpc::SerializationTraits<Message>;
 constexpr size_t kMessagesAhead = 4;
 constexpr size_t kLargeMessageBytes = 64 << 10;
 
+// gRPC ends a cancelled call at once, unless it is in the middle of a write to a stalled socket.
+constexpr absl::Duration kPatienceAfterCancel = absl::Milliseconds(100);
+
 }  // namespace
 
+// The part of a call that gRPC uses. It keeps itself alive until gRPC is done with it, which may be
+// long after its Stream has been cancelled and destroyed.
+struct Stream::Reactor final : grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
+  void OnReadDone(bool ok) override {
+    Advance([&] {
+      reading = false;
+      ended = !ok;
+      if (ok && !finishing) arrived.emplace_back().Swap(&arriving);
+    });
+  }
+
+  void OnWriteDone(bool ok) override {
+    // The message may point into the caller's tensors, which the caller is waiting to get back.
+    leaving.Clear();
+    Advance([&] {
+      writing = false;
+      may_write &= ok;
+    });
+  }
+
+  void OnWritesDoneDone(bool ok) override { OnWriteDone(ok); }
+
+  void OnDone(const grpc::Status& final) override {
+    const std::shared_ptr<Reactor> last = std::move(self);
+    absl::MutexLock lock(mutex);
+    status = final;
+  }
+
+  // Makes a change under the lock. Then starts a read unless enough messages are waiting, or lets
+  // gRPC finish the call if no operation can follow.
+  void Advance(absl::FunctionRef<void()> change) {
+    bool reads = false;
+    bool lets_go = false;
+    {
+      absl::MutexLock lock(mutex);
+      change();
+      const bool has_enough = arrived.size() >= kMessagesAhead ||
+                              (!arrived.empty() && arrived.back().Length() >= kLargeMessageBytes);
+      reads = !reading && !ended && !has_enough;
+      reading |= reads;
+      lets_go = finishing && ended && !writing && std::exchange(held, false);
+    }
+    if (reads) StartRead(&arriving);
+    if (lets_go) RemoveHold();
+  }
+
+  std::shared_ptr<Reactor> self;
+  std::shared_ptr<grpc::ClientContext> context;
+  grpc::ByteBuffer arriving;
+  grpc::ByteBuffer leaving;
+
+  // The mutex guards all the members after it.
+  absl::Mutex mutex;
+  std::deque<grpc::ByteBuffer> arrived;
+  bool reading = true;
+  bool writing = false;
+  bool may_write = true;
+  // True once the server has sent all that it will.
+  bool ended = false;
+  bool cancelled = false;
+  bool finishing = false;
+  // While the call is held, threads other than gRPC's may start operations.
+  bool held = true;
+  std::optional<grpc::Status> status;
+};
+
 Stream::Stream(Connection& connection, std::string_view method, const Options& options)
-    : context_(connection, options.scopes),
+    : reactor_(std::make_shared<Reactor>()),
+      context_(connection, options.scopes, [this] { Update([&] { reactor_->cancelled = true; }); }),
       while_waiting_(options.while_waiting),
       writes_in_background_(options.stripe > 0) {
   for (const auto& [name, value] : options.headers) context_.get()->AddMetadata(name, value);
+  reactor_->self = reactor_;
+  reactor_->context = context_.share();
   grpc::GenericStub(connection.channel(options.stripe))
-      .PrepareBidiStreamingCall(context_.get(), absl::StrCat("/gradwire.v1.", method), {}, this);
-  // The hold lets threads other than gRPC's start operations. Finish removes it.
-  AddHold();
-  StartRead(&arriving_);
-  StartCall();
+      .PrepareBidiStreamingCall(context_.get(), absl::StrCat("/gradwire.v1.", method), {},
+                                reactor_.get());
+  reactor_->AddHold();
+  reactor_->StartRead(&reactor_->arriving);
+  reactor_->StartCall();
 }
 
 Stream::~Stream() {
-  while_waiting_ = nullptr;
   Cancel();
   Finish().IgnoreError();
 }
@@ -39,10 +113,12 @@ bool Stream::Write(const Message& message, bool last) {
   grpc::ByteBuffer bytes;
   bool owns_bytes = false;
   if (!Serializer::Serialize(message, &bytes, &owns_bytes).ok() || !BeginWrite(last)) return false;
-  leaving_.Swap(&bytes);
+  reactor_->leaving.Swap(&bytes);
   grpc::WriteOptions options;
   if (last) options.set_last_message();
-  const auto start = [this, options] { StartWrite(&leaving_, options); };
+  const auto start = [reactor = reactor_.get(), options] {
+    reactor->StartWrite(&reactor->leaving, options);
+  };
   if (writes_in_background_) {
     grpc_event_engine::experimental::GetDefaultEventEngine()->Run(start);
   } else {
@@ -52,108 +128,74 @@ bool Stream::Write(const Message& message, bool last) {
 }
 
 void Stream::EndSending() {
-  if (BeginWrite(/*last=*/true)) StartWritesDone();
+  if (BeginWrite(/*last=*/true)) reactor_->StartWritesDone();
 }
 
 bool Stream::Read(Message& message) {
+  Reactor& call = *reactor_;
   grpc::ByteBuffer bytes;
-  {
-    absl::MutexLock lock(mutex_);
-    Wait([this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return ended_ || !arrived_.empty(); });
-    if (arrived_.empty()) return false;
-    bytes.Swap(&arrived_.front());
-    arrived_.pop_front();
-  }
-  ReadAhead();
+  call.Advance([&] {
+    Wait([&] { return call.ended || !call.arrived.empty(); });
+    if (call.arrived.empty()) return;
+    bytes.Swap(&call.arrived.front());
+    call.arrived.pop_front();
+  });
+  if (!bytes.Valid()) return false;
   malformed_ = malformed_ || !Serializer::Deserialize(&bytes, &message).ok();
   if (malformed_) Cancel();
   return !malformed_;
 }
 
 bool Stream::HasMessage() const {
-  absl::MutexLock lock(mutex_);
-  return !arrived_.empty();
+  absl::MutexLock lock(reactor_->mutex);
+  return !reactor_->arrived.empty();
 }
 
 absl::Status Stream::Finish() {
+  Reactor& call = *reactor_;
   bool first = false;
-  Update([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    first = !std::exchange(finishing_, true);
-    arrived_.clear();
+  call.Advance([&] {
+    first = !std::exchange(call.finishing, true);
+    call.arrived.clear();
   });
-  ReadAhead();
-  absl::MutexLock lock(mutex_);
-  Wait([this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return ended_ && !writing_; });
-  if (first) {
-    mutex_.unlock();
-    RemoveHold();
-    mutex_.lock();
-  }
-  Wait([this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return status_.has_value(); });
+  const auto is_done = [&] { return call.status.has_value(); };
+  absl::MutexLock lock(call.mutex);
+  Wait(is_done);
+  if (first) call.mutex.AwaitWithTimeout(absl::Condition(&is_done), kPatienceAfterCancel);
   if (malformed_) return absl::UnavailableError("the server sent a malformed message");
-  return context_.Translate(status_.value_or(grpc::Status::CANCELLED));
+  return call.status ? context_.Translate(*call.status) : absl::CancelledError("Cancelled");
 }
 
 bool Stream::Await(absl::FunctionRef<bool()> ready) {
-  absl::MutexLock lock(mutex_);
-  Wait([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return ended_ || ready(); });
-  return !ended_;
+  absl::MutexLock lock(reactor_->mutex);
+  Wait([&] { return reactor_->ended || ready(); });
+  return !reactor_->ended && !reactor_->cancelled;
 }
 
 void Stream::Update(absl::FunctionRef<void()> change) {
-  absl::MutexLock lock(mutex_);
+  absl::MutexLock lock(reactor_->mutex);
   change();
 }
 
-void Stream::OnReadDone(bool ok) {
-  Update([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    reading_ = false;
-    ended_ = !ok;
-    if (ok && !finishing_) arrived_.emplace_back().Swap(&arriving_);
-  });
-  ReadAhead();
-}
-
-void Stream::OnWriteDone(bool ok) {
-  // The message may point into the caller's tensors, which the caller is waiting to get back.
-  leaving_.Clear();
-  absl::MutexLock lock(mutex_);
-  writing_ = false;
-  may_write_ &= ok;
-}
-
-void Stream::OnDone(const grpc::Status& status) {
-  absl::MutexLock lock(mutex_);
-  status_ = status;
-}
-
-void Stream::Wait(absl::FunctionRef<bool()> ready) {
+void Stream::Wait(absl::FunctionRef<bool()> ready) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  absl::Mutex& mutex = reactor_->mutex;
+  const auto may_go_on = [&] { return reactor_->cancelled || ready(); };
   const absl::Duration pause = while_waiting_ ? absl::Milliseconds(50) : absl::InfiniteDuration();
-  while (!mutex_.AwaitWithTimeout(absl::Condition(&ready), pause)) {
-    mutex_.unlock();
+  while (!mutex.AwaitWithTimeout(absl::Condition(&may_go_on), pause)) {
+    mutex.unlock();
     while_waiting_();
-    mutex_.lock();
+    mutex.lock();
   }
 }
 
 bool Stream::BeginWrite(bool last) {
-  absl::MutexLock lock(mutex_);
-  Wait([this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return !writing_; });
-  if (ended_ || !may_write_) return false;
-  writing_ = true;
-  may_write_ = !last;
+  Reactor& call = *reactor_;
+  absl::MutexLock lock(call.mutex);
+  Wait([&] { return !call.writing; });
+  if (call.cancelled || call.ended || !call.may_write) return false;
+  call.writing = true;
+  call.may_write = !last;
   return true;
-}
-
-void Stream::ReadAhead() {
-  {
-    absl::MutexLock lock(mutex_);
-    const bool has_enough = arrived_.size() >= kMessagesAhead ||
-                            (!arrived_.empty() && arrived_.back().Length() >= kLargeMessageBytes);
-    if (reading_ || ended_ || has_enough) return;
-    reading_ = true;
-  }
-  StartRead(&arriving_);
 }
 
 }  // namespace gradwire::internal

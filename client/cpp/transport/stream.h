@@ -2,8 +2,8 @@
 // shared memory and stripes.
 #pragma once
 
-#include <deque>
 #include <functional>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,8 +11,6 @@
 #include "absl/functional/function_ref.h"
 #include "client/cpp/connection.h"
 #include "google/protobuf/message.h"
-#include "grpcpp/support/byte_buffer.h"
-#include "grpcpp/support/client_callback.h"
 
 namespace gradwire::internal {
 
@@ -21,7 +19,7 @@ using Message = google::protobuf::Message;
 // A call of any kind: on the wire, a unary call is a stream of one message. Unlike gRPC's blocking
 // API, it lets a thread wait for other events too, and notice signals meanwhile. One thread may
 // read while another writes.
-class Stream final : private grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
+class Stream {
  public:
   struct Options {
     // The call is cancelled with any of these, as well as with its connection.
@@ -37,7 +35,7 @@ class Stream final : private grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byt
   // `method` names the service and the method, as in "Weights/Push".
   Stream(Connection& connection, std::string_view method, const Options& options);
   // Cancels the call unless it has finished.
-  ~Stream() override;
+  ~Stream();
 
   // Starts to send `message`, once the one before it has been sent. Returns false if the call has
   // ended, and Finish then gives the cause. If `last` is true, no message may follow.
@@ -50,8 +48,8 @@ class Stream final : private grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byt
   bool HasMessage() const;
   // Waits for the call's end, discards unread messages, and returns the call's status.
   absl::Status Finish();
-  // Makes the call end soon. Any thread may call it.
-  void Cancel() { context_.get()->TryCancel(); }
+  // Ends the call, and every wait for it, even if its socket is stalled. Any thread may call it.
+  void Cancel() { context_.Cancel(); }
 
   // Waits until `ready` returns true or the call ends, and returns whether the call is still open.
   // `ready` may read only what is changed through Update.
@@ -59,31 +57,17 @@ class Stream final : private grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byt
   void Update(absl::FunctionRef<void()> change);
 
  private:
-  void OnReadDone(bool ok) override;
-  void OnWriteDone(bool ok) override;
-  void OnWritesDoneDone(bool ok) override { OnWriteDone(ok); }
-  void OnDone(const grpc::Status& status) override;
+  struct Reactor;
 
-  void Wait(absl::FunctionRef<bool()> ready) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Call it with the reactor's mutex held. It also returns once the call is cancelled.
+  void Wait(absl::FunctionRef<bool()> ready);
   // Waits for the turn to write. Returns false if nothing can be written any more.
   bool BeginWrite(bool last);
-  // Starts another read, unless enough messages are waiting.
-  void ReadAhead();
 
+  const std::shared_ptr<Reactor> reactor_;
   Context context_;
   std::function<void()> while_waiting_;
   const bool writes_in_background_;
-  grpc::ByteBuffer arriving_;
-  grpc::ByteBuffer leaving_;
-  mutable absl::Mutex mutex_;
-  std::deque<grpc::ByteBuffer> arrived_ ABSL_GUARDED_BY(mutex_);
-  bool reading_ ABSL_GUARDED_BY(mutex_) = true;
-  bool writing_ ABSL_GUARDED_BY(mutex_) = false;
-  bool may_write_ ABSL_GUARDED_BY(mutex_) = true;
-  // True once the server has sent all that it will.
-  bool ended_ ABSL_GUARDED_BY(mutex_) = false;
-  bool finishing_ ABSL_GUARDED_BY(mutex_) = false;
-  std::optional<grpc::Status> status_ ABSL_GUARDED_BY(mutex_);
   bool malformed_ = false;
 };
 

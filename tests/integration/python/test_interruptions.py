@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from support.relay import DOWN, Relay
+from support.relay import DOWN, UP, Relay
 from support.server import eventually
 from torch import nn, optim
 
@@ -137,6 +137,28 @@ def test_a_second_ctrl_c_ends_a_reply_that_has_stalled(api, connect, caplog, mon
     relay.cut()
     assert (optimizer.step().outcome, values_in(model)) == ("stale", [1])
     assert (optimizer.step().outcome, values_in(model)) == ("applied", [2])
+    relay.close()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_ctrl_c_ends_an_upload_that_has_stalled(start, connect, overlap):
+    # Neither a ping nor the window may end the wait for the socket.
+    relay = Relay(start("--stream-window=1GiB", "--keepalive=1000").address)
+    client = connect(relay.address, keepalive=1000)
+    relay.stall_after(UP, 1 << 20)
+
+    def press():
+        eventually(lambda: relay.cuts)
+        threading.Event().wait(0.3)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    (presser := threading.Thread(target=press)).start()
+    (watchdog := threading.Timer(20, relay.cut)).start()
+    with pytest.raises(KeyboardInterrupt):
+        client.all_reduce("g", {"w": torch.ones(16 << 20)}, workers=1, overlap=overlap)
+    assert not watchdog.finished.is_set()
+    watchdog.cancel()
+    presser.join()
     relay.close()
 
 

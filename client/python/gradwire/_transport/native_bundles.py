@@ -56,7 +56,7 @@ def _runs(
 
 
 class Sender:
-    """Sends the bundle of one upload. gRPC may read the tensors until `end` has returned."""
+    """Sends the bundle of one upload."""
 
     def __init__(self, call: _native.Call, upload: Upload) -> None:
         self._tensors, self._asked, self._meter = (
@@ -67,36 +67,27 @@ class Sender:
         self._specs = tuple([tensor.spec for tensor in self._tensors])
         request, layout = upload.request.SerializeToString(), layout_of(self._specs, self._asked)
         self._upload = _native.begin_upload(call, request, layout, self._asked, upload.overlap)
-        # The memory of each write that gRPC has not given back, oldest first.
-        self._lent: collections.deque[object] = collections.deque()
 
     def send(self) -> None:
         """Returns once the bundle is on its way, or the call has ended."""
         addresses = addresses_of(self._tensors)
         for run in _runs(self._specs, addresses):
             if isinstance(run, slice):
-                goes_on = self._send_tensors(run, addresses[run])
+                self._send_tensors(run, addresses[run])
             elif isinstance(tensor := self._tensors[run], FedBack) or not isinstance(
                 tensor, Encoded
             ):
-                goes_on = self._send_tensors(slice(run, run + 1), [tensor.read()])
+                self._send_tensors(slice(run, run + 1), [tensor.read()])
             else:
-                pieces = tensor.encoded(codec.encoding_for(tensor.spec, self._asked))
-                goes_on = all(map(self._send_bytes, pieces))
-            if not goes_on:
+                self._send_pieces(tensor.encoded(codec.encoding_for(tensor.spec, self._asked)))
+            if not _native.is_uploading(self._upload):
                 return
 
-    def end(self, keeps_call: bool) -> None:
-        """Unless `keeps_call` is set, this may cancel the call."""
-        _native.end_upload(self._upload, keeps_call)
-        self._lent.clear()
-
-    def _send_tensors(self, run: slice, memory: _native.Memory) -> bool:
+    def _send_tensors(self, run: slice, memory: _native.Memory) -> None:
         tensors: Sequence[Source] = (
             self._tensors[run] if self._asked == tensor_pb2.ENCODING_INT8 else ()
         )
         fed = next((each for each in tensors if isinstance(each, FedBack)), None)
-        self._lent.append(memory)
         if fed is None:
             _native.write_tensors(self._upload, run.start, memory, [], self._meter)
         elif fed.kept is None:
@@ -108,19 +99,12 @@ class Sender:
             )
         else:
             _native.write_chunks(self._upload, fed.kept, self._meter)
-        return self._goes_on()
 
-    def _send_bytes(self, piece: memoryview) -> bool:
-        self._lent.append(piece)
-        _native.write_bytes(self._upload, piece, self._meter)
-        return self._goes_on()
-
-    def _goes_on(self) -> bool:
-        """Drops the memory that gRPC has given back, and returns whether more bytes are wanted."""
-        is_open, returned = _native.upload_state(self._upload)
-        for _ in range(returned):
-            self._lent.popleft()
-        return is_open
+    def _send_pieces(self, pieces: Iterator[memoryview]) -> None:
+        for piece in pieces:
+            _native.write_bytes(self._upload, piece, self._meter)
+            if not _native.is_uploading(self._upload):
+                return
 
 
 class Filler:

@@ -105,7 +105,7 @@ class _Stream:
             self._due = upload, last
         elif call := self._usable():
             with DeferSignals(self.close):
-                _translated(lambda: _send(call, upload, None, last))
+                _translated(lambda: _send(call, upload, last))
 
     def end_sending(self) -> None:
         if call := self._usable():
@@ -181,12 +181,11 @@ def _send_and_read(
     call: _native.Call, upload: Upload, last: bool, read: Callable[[_native.Call], T]
 ) -> T | None:
     """Once this returns or raises, nothing reads the upload's tensors any more."""
-    sender = Sender(call, upload)
     failures: list[BaseException] = []
 
     def send() -> None:
         try:
-            _send(call, upload, sender, last)
+            _send(call, upload, last)
         except BaseException as failure:
             failures.append(failure)
             _native.cancel(call)
@@ -195,15 +194,13 @@ def _send_and_read(
         if thread and thread.ident:
             thread.join()
 
-    thread, keeps_call = None, False
+    thread = None
     try:
         if upload.overlap:
             (thread := threading.Thread(target=send, name="gradwire-upload", daemon=True)).start()
         else:
-            _send(call, upload, sender, last)
-        response = read(call)
-        keeps_call = not last
-        return response
+            _send(call, upload, last)
+        return read(call)
     except _native.Ended:
         join()
         _native.finish(call)
@@ -213,17 +210,16 @@ def _send_and_read(
         raise
     finally:
         join()
-        sender.end(keeps_call)
         if failures:
             raise failures.pop() from None
 
 
-def _send(call: _native.Call, upload: Upload, sender: Sender | None, last: bool) -> None:
+def _send(call: _native.Call, upload: Upload, last: bool) -> None:
     for message in upload.preface:
         _native.write(call, message.SerializeToString(), False)
-    if sender is None:
+    if upload.tensors is None:
         return _native.write(call, upload.request.SerializeToString(), last)
-    sender.send()
+    Sender(call, upload).send()
     if last:
         _native.end_sending(call)
 
