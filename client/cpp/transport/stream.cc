@@ -25,6 +25,11 @@ constexpr absl::Duration kPatienceAfterCancel = absl::Milliseconds(100);
 // The part of a call that gRPC uses. It keeps itself alive until gRPC is done with it, which may be
 // long after its Stream has been cancelled and destroyed.
 struct Stream::Reactor final : grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
+  // Reading starts only now. An earlier read could take a proxy's error page for an empty message.
+  void OnReadInitialMetadataDone(bool /*ok*/) override {
+    Advance([&] { reading = false; });
+  }
+
   void OnReadDone(bool ok) override {
     Advance([&] {
       reading = false;
@@ -100,7 +105,6 @@ Stream::Stream(Connection& connection, std::string_view method, const Options& o
       .PrepareBidiStreamingCall(context_.get(), absl::StrCat("/gradwire.v1.", method), {},
                                 reactor_.get());
   reactor_->AddHold();
-  reactor_->StartRead(&reactor_->arriving);
   reactor_->StartCall();
 }
 

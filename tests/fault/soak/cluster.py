@@ -63,8 +63,10 @@ class Cluster:
                 assignment = workers.Assignment(name, index, seed, pause)
                 self.workers.append(Worker(assignment, Link(lambda: self._server_address)))
 
-    def connect(self):
-        return gradwire.connect(self.server.address, worker="auditor", tls=False, token="")
+    def connect(self, **options):
+        return gradwire.connect(
+            self.server.address, worker="auditor", tls=False, token="", **options
+        )
 
     def start_server(self):
         with no_hang("the server to start"):

@@ -119,7 +119,11 @@ class Soak:
                     audit.lent([item.id for item in items], asked_at)
                     audit.consumed([(workers.key_of(item), item.id) for item in items])
         audit.check_items()
-        with no_hang("the memory to be given back"), self.cluster.connect() as client:
+        # A memory session would be one more open call.
+        with (
+            no_hang("the memory to be given back"),
+            self.cluster.connect(shared_memory=False) as client,
+        ):
             memory.check_all_given_back(client)
 
 

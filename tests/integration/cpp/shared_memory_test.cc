@@ -55,5 +55,14 @@ TEST_F(SharedMemoryTest, DoesNotGoAroundAProxy) {
   EXPECT_EQ(MappedRegions(), 0);
 }
 
+TEST_F(SharedMemoryTest, StripesCarryTheSameBytesInItsPlace) {
+  // NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment meanwhile.
+  setenv("GRADWIRE_CONNECTIONS", "3", 1);
+  const Client client = NewClient({.shared_memory = false});
+  unsetenv("GRADWIRE_CONNECTIONS");
+  // NOLINTEND(concurrency-mt-unsafe)
+  ExpectRoundTrip(client);
+}
+
 }  // namespace
 }  // namespace gradwire

@@ -384,6 +384,13 @@ def test_both_clients_outlast_a_lost_server_behind_nginx(blocks):
                 assert all(each(lambda optimizer: optimizer.step().applied, wrapped))
                 assert json.loads(follower.stdout.readline())["number"] == number
         eventually(lambda: len(clients[0].status().models[0].members) == 2)
+        # gRPC can take nginx's error page for an empty response.
+        impatient = gradwire.connect(address, retry_timeout=0)
+        server.stop()
+        for _ in range(500):
+            with pytest.raises(gradwire.UnavailableError):
+                impatient.push("m", {"w": torch.ones(1 << 14)})
+        server = Server("--state-dir=state", listen=server.address)
         for client in clients:
             client.close()
     with nginx(replaced(blocks[0], {"size 0": "size 1m"}), server.address) as address:

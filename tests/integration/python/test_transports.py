@@ -50,6 +50,16 @@ def test_the_variable_chooses_the_transport(connect_on):
         connect_on("fast")
 
 
+def test_grpcio_serves_beside_another_version_of_the_protobuf_library(api, tmp_path):
+    (library := tmp_path / "libprotobuf.so.1.2.3").write_bytes(b"mapped")
+    program = f"""
+        import mmap, gradwire
+        with open("{library}", "r+b") as file, mmap.mmap(file.fileno(), 0):
+            print(gradwire.connect().transport)
+    """
+    assert output_of(api, program) == ["grpcio"]
+
+
 def test_without_the_extension_grpcio_serves_unless_native_is_asked_for(connect_on, monkeypatch):
     monkeypatch.delitem(sys.modules, "gradwire._transport.native_transport", raising=False)
     monkeypatch.setitem(sys.modules, "gradwire._transport._native", None)

@@ -328,6 +328,7 @@ def _choose_transport() -> Callable[[Settings, str], Transport]:
         )
     if given != "grpcio":
         try:
+            process.check_extension_fits()
             from gradwire._transport.native_transport import NativeTransport
         except ImportError as error:
             if given:

@@ -4,7 +4,10 @@ import ctypes
 import functools
 import os
 import platform
+import re
+import sys
 import weakref
+from pathlib import Path
 from typing import TypeVar
 
 from gradwire.errors import ForkError
@@ -24,6 +27,21 @@ def variable(name: str) -> str:
     It strips whitespace and a byte order mark, which a file written on Windows may have added.
     """
     return os.environ.get(name, "").removeprefix("\ufeff").strip()
+
+
+@functools.cache
+def check_extension_fits() -> None:
+    """Raises ImportError if loading the extension would crash this process.
+
+    It would bind to any shared protobuf library that is loaded already, as by the PyTorch of another
+    conda environment, and that must be the version that it was linked with.
+    """
+    extension = Path(__file__).with_name("_native.abi3.so")
+    if sys.version_info < (3, 11) or not extension.exists():
+        raise ImportError("it is not built, or Python is older than 3.11")
+    for loaded in set(re.findall(rb"/(libprotobuf\.so\S*)", Path("/proc/self/maps").read_bytes())):
+        if loaded not in extension.read_bytes():
+            raise ImportError(f"it was not built for {loaded.decode()}, which is loaded")
 
 
 def is_forked() -> bool:
