@@ -7,6 +7,7 @@
 #include <list>
 #include <map>
 #include <new>
+#include <utility>
 
 #include "absl/synchronization/mutex.h"
 #include "common/base/limits.h"
@@ -54,7 +55,10 @@ class BufferPool::Blocks {
   std::shared_ptr<Block> Take(const Kind& kind) {
     absl::MutexLock lock(mutex_);
     used_ += kind.first;
-    peak_used_ = std::max(peak_used_, used_);
+    Usage& usage = by_owner_[kind.second];
+    usage.used += kind.first;
+    peaks_ += std::max(usage.peak, usage.used) - usage.peak;
+    usage.peak = std::max(usage.peak, usage.used);
     // Of the spare blocks of this kind, the most recently freed is the likeliest to be in the
     // cache.
     if (const auto [first, last] = by_kind_.equal_range(kind); first != last) {
@@ -62,7 +66,8 @@ class BufferPool::Blocks {
         return block;
     }
     // Keeping up to twice the peak use leaves room for alternating phases that use different sizes.
-    while (!by_age_.empty() && used_ + spare_ > std::min(ceiling_, 2 * peak_used_))
+    // Owners cannot use each other's blocks, so their peaks add up even if they take turns.
+    while (!by_age_.empty() && used_ + spare_ > std::min(ceiling_, 2 * peaks_))
       Remove(by_age_.begin());
     return nullptr;
   }
@@ -71,8 +76,10 @@ class BufferPool::Blocks {
   void Give(std::shared_ptr<Block> block, Kind kind) {
     absl::MutexLock lock(mutex_);
     used_ -= kind.first;
+    by_owner_[kind.second].used -= kind.first;
     if (!block || !block->reusable()) return;
     spare_ += kind.first;
+    by_owner_[kind.second].spare += kind.first;
     ASAN_POISON_MEMORY_REGION(block->data(), kind.first);
     const auto entry = by_kind_.emplace(std::move(kind), by_age_.end());
     entry->second =
@@ -85,7 +92,10 @@ class BufferPool::Blocks {
       const auto spare = next++;
       if (spare->since <= time || !spare->block->reusable()) Remove(spare);
     }
-    if (by_age_.empty()) peak_used_ = used_;
+    for (auto& [owner, usage] : by_owner_) {
+      if (usage.spare == 0) peaks_ -= std::exchange(usage.peak, usage.used) - usage.used;
+    }
+    std::erase_if(by_owner_, [](const auto& entry) { return entry.second.peak == 0; });
   }
 
   uint64_t spare_bytes() {
@@ -94,6 +104,11 @@ class BufferPool::Blocks {
   }
 
  private:
+  struct Usage {
+    uint64_t used = 0;
+    uint64_t spare = 0;
+    uint64_t peak = 0;
+  };
   struct Spare;
   using ByKind = std::multimap<Kind, std::list<Spare>::iterator>;
   struct Spare {
@@ -108,6 +123,7 @@ class BufferPool::Blocks {
     const size_t size = spare->entry->first.first;
     ASAN_UNPOISON_MEMORY_REGION(block->data(), size);
     spare_ -= size;
+    by_owner_[spare->entry->first.second].spare -= size;
     by_kind_.erase(spare->entry);
     by_age_.erase(spare);
     return block;
@@ -118,7 +134,8 @@ class BufferPool::Blocks {
   std::list<Spare> by_age_ ABSL_GUARDED_BY(mutex_);
   ByKind by_kind_ ABSL_GUARDED_BY(mutex_);
   uint64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t peak_used_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<std::string, Usage> by_owner_ ABSL_GUARDED_BY(mutex_);
+  uint64_t peaks_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t spare_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
@@ -144,8 +161,13 @@ Buffer BufferPool::Allocate(size_t size) const {
     Blocks::Kind kind;
     std::shared_ptr<Block> block = blocks->Take(kind);
   };
-  const auto lease = std::make_shared<Lease>(blocks_, Blocks::Kind(size, owner_));
+  auto lease = std::make_shared<Lease>(blocks_, Blocks::Kind(size, owner_));
   if (!lease->block && mapper_) lease->block = mapper_(size);
+  if (!lease->block && mapper_) {
+    // The private block must not be kept under this owner, whose next mapping may succeed.
+    lease.reset();
+    lease = std::make_shared<Lease>(blocks_, Blocks::Kind(size, ""));
+  }
   if (!lease->block) lease->block = std::make_shared<PrivateBlock>(size);
   return {lease, lease->block->data()};
 }

@@ -18,8 +18,6 @@ namespace {
 constexpr std::chrono::seconds kKeepSpareFor{30};
 constexpr std::chrono::milliseconds kReadTokensEvery{500};
 constexpr std::chrono::seconds kFinishOverlapWithin{5};
-// A slow reader never blocks a writer, so while one waits for memory, a loan lasts only this long.
-constexpr Seconds kShortLoan{0.2};
 
 }  // namespace
 
@@ -154,9 +152,8 @@ void Server::Tick() {
     // A client whose token is gone may keep its mappings, and must see nothing new in them.
     if (changed) memory_.regions().Retire(nullptr);
   }
-  const bool writer_waits = memory_.waiting() == Claimant::kWriter;
-  sessions_.RevokeLoansOlderThan(
-      After(now, -(writer_waits ? kShortLoan : 2 * calls_.idle_timeout())));
+  // A call that waits for a loan meets its own idle timeout first.
+  sessions_.RevokeLoans(now, 2 * calls_.idle_timeout(), memory_.waiting() == Claimant::kWriter);
   memory_.pool().DropSpareSince(now - kKeepSpareFor);
 }
 

@@ -146,6 +146,7 @@ void Call::OnCancelled() {
 
 void Call::OnFinished() {
   if (on_ended_well_ && !cancelled_) on_ended_well_();
+  if (failed_ || cancelled_) loans_.Abandon();
   const std::shared_ptr<Call> last = std::move(self_);
 }
 
@@ -182,6 +183,7 @@ Detached Call::Run(std::shared_ptr<Call> /*self*/, Task<absl::Status> handler) {
                 context_.peer(), Printable(status.message()));
   }
   calls_.Remove(*this);
+  failed_ = !status.ok();
   SendStatus(wire::ToGrpc(status, context_));
 }
 

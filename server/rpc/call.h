@@ -15,6 +15,7 @@
 #include "grpcpp/server_context.h"
 #include "server/rpc/metrics.h"
 #include "server/runtime/future.h"
+#include "server/runtime/memory_session.h"
 #include "server/runtime/moment.h"
 #include "server/runtime/signal.h"
 #include "server/runtime/task.h"
@@ -86,6 +87,7 @@ class Call : public std::enable_shared_from_this<Call> {
   void WhenEndedWell(std::function<void()> callback) { on_ended_well_ = std::move(callback); }
 
   CallMetrics& metrics() { return calls_.metrics(); }
+  CallLoans& loans() { return loans_; }
   // Returns the value of a request header, or "" if the client did not send it.
   std::string_view header(const char* name) const;
   // Returns a function that wakes this call. It may be called on any thread, even after the call
@@ -191,6 +193,8 @@ class Call : public std::enable_shared_from_this<Call> {
   absl::Status revocation_;
   std::atomic<bool> revoked_ = false;
   std::function<void()> on_ended_well_;
+  CallLoans loans_;
+  bool failed_ = false;
   Time alarm_ = Time::max();
   std::atomic<bool> cancelled_ = false;
   std::atomic<bool> reading_beside_ = false;

@@ -10,9 +10,6 @@ namespace {
 // A Sender polls for buffer space, because no signal is raised when other transfers release theirs.
 constexpr std::chrono::milliseconds kLookForRoomAfter{50};
 
-// The client reads one loan while the next is announced. More would only tie up memory.
-constexpr size_t kMostLoans = 3;
-
 uint64_t SelectedBytes(const BundleView& view) {
   uint64_t bytes = 0;
   for (const uint32_t tensor : *view.selection)
@@ -39,10 +36,6 @@ Sender::Sender(Backend& backend, Call& call, BundleView view, v1::Encoding encod
                    : nullptr),
       download_(For(encoding, std::move(view)), wire::FromProto(encoding), backend.memory,
                 call.waker()) {}
-
-Sender::~Sender() {
-  for (const uint64_t loan : loans_) session_->Revoke(loan);
-}
 
 Task<absl::StatusOr<bool>> Sender::Fill(v1::TensorChunk& chunk) {
   while (!buffers_) {
@@ -89,11 +82,9 @@ Task<absl::Status> Sender::Prepare(bool wait) {
 }
 
 Task<absl::Status> Sender::Lend(v1::TensorChunk& chunk) {
-  if (loans_.size() == kMostLoans) {
+  if (const auto has_room = [this] { return call_.loans().HasRoom(session_); }; !has_room()) {
     const Signal::Subscription releases = session_->loan_ended().Subscribe(call_.waker());
-    GW_CO_RETURN_IF_ERROR(co_await call_.AwaitReceiving(
-        [this] { return !session_->IsLent(loans_.front()); }, check_));
-    loans_.pop_front();
+    GW_CO_RETURN_IF_ERROR(co_await call_.AwaitReceiving(has_room, check_));
   }
   Loan loan;
   uint64_t bytes = 0;
@@ -111,7 +102,7 @@ Task<absl::Status> Sender::Lend(v1::TensorChunk& chunk) {
     extent.set_offset(lent.offset);
     extent.set_size(lent.size);
   }
-  chunk.mutable_shared()->set_id(loans_.emplace_back(session_->Lend(std::move(loan))));
+  chunk.mutable_shared()->set_id(call_.loans().Lend(std::move(loan)));
   call_.metrics().sent_bytes.Increment(static_cast<double>(bytes));
   call_.metrics().shared_bytes.Increment(static_cast<double>(bytes));
   co_return absl::OkStatus();

@@ -1,7 +1,6 @@
 // Streams a bundle of tensors to a client. Every RPC handler that returns tensors uses a Sender.
 #pragma once
 
-#include <deque>
 #include <functional>
 
 #include "gradwire/v1/tensor.pb.h"
@@ -18,8 +17,6 @@ class Sender {
   // fails or, if `check` is null, as soon as the bundle is withdrawn.
   Sender(Backend& backend, Call& call, BundleView view, v1::Encoding encoding,
          Call::Check check = nullptr);
-  // Takes back the shared memory of an unfinished transfer, which the client may never release.
-  ~Sender();
 
   // Sends every chunk. `on_last` may add fields to the last message. It is called only after the
   // whole bundle is final and the client's own upload, if any, has been read.
@@ -31,7 +28,6 @@ class Sender {
       if (last && on_last) on_last();
       GW_CO_RETURN_IF_ERROR(co_await call.Write(IoTimeout::kIdleTimeout, check_));
     }
-    loans_.clear();
     co_return absl::OkStatus();
   }
 
@@ -61,7 +57,6 @@ class Sender {
   Download download_;
   size_t specs_sent_ = 0;
   std::optional<Download::Chunk> next_;
-  std::deque<uint64_t> loans_;
   std::shared_ptr<StripeSet> stripes_;
 };
 

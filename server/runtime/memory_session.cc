@@ -9,6 +9,12 @@
 namespace gradwire::server {
 namespace {
 
+// The client reads one loan while the next is announced. More would only tie up memory.
+constexpr size_t kMostLoans = 3;
+// A slow reader never blocks a writer, so while one waits for memory, a loan lasts only this long.
+// It is also how long the release of a failed call's loan may take to arrive.
+constexpr Seconds kShortLoan{0.2};
+
 // Numbers sessions and loans. A late release from an earlier session then matches no loan.
 uint64_t NextNumber() {
   static std::atomic<uint64_t> last = 0;
@@ -88,7 +94,7 @@ uint64_t MemorySession::Lend(Loan loan) {
     absl::MutexLock lock(mutex_);
     loans_.emplace(id, std::move(loan));
   }
-  if (ended()) Revoke(id);
+  if (ended()) Revoke([](const Loan& /*loan*/) { return true; });
   return id;
 }
 
@@ -97,23 +103,29 @@ bool MemorySession::IsLent(uint64_t id) const {
   return loans_.contains(id);
 }
 
-void MemorySession::Release(uint64_t id) { Remove(id); }
-
-void MemorySession::Revoke(uint64_t id) {
-  const std::optional<Loan> loan = Remove(id);
-  if (!loan) return;
-  for (const Loan::Extent& extent : loan->extents) extent.region->Retire();
+void MemorySession::Release(uint64_t id) {
+  decltype(loans_)::node_type freed_after_the_lock;
+  absl::MutexLock lock(mutex_);
+  freed_after_the_lock = loans_.extract(id);
+  loan_ended_.Raise();
 }
 
-void MemorySession::RevokeOlderThan(Time time) {
-  std::vector<uint64_t> old;
-  {
-    absl::MutexLock lock(mutex_);
-    for (const auto& [id, loan] : loans_) {
-      if (loan.since <= time) old.push_back(id);
-    }
+void MemorySession::Abandon(uint64_t id) {
+  absl::MutexLock lock(mutex_);
+  if (const auto loan = loans_.find(id); loan != loans_.end())
+    loan->second.abandoned = Clock::now();
+}
+
+void MemorySession::Revoke(absl::FunctionRef<bool(const Loan&)> is_due) {
+  std::vector<Loan> freed_after_the_lock;
+  absl::MutexLock lock(mutex_);
+  for (auto next = loans_.begin(); next != loans_.end();) {
+    const auto loan = next++;
+    if (!is_due(loan->second)) continue;
+    for (const Loan::Extent& extent : loan->second.extents) extent.region->Retire();
+    freed_after_the_lock.push_back(std::move(loans_.extract(loan).mapped()));
+    loan_ended_.Raise();
   }
-  for (const uint64_t id : old) Revoke(id);
 }
 
 void MemorySession::Notify(const Grant& grant) {
@@ -135,7 +147,7 @@ void MemorySession::End() {
   registration_.reset();
   regions_.Retire(&upload_owner_);
   regions_.Retire(&download_owner_);
-  RevokeOlderThan(Time::max());
+  Revoke([](const Loan& /*loan*/) { return true; });
   notice_queued_.Raise();
 }
 
@@ -151,12 +163,14 @@ void MemorySession::NoteDropped(uint64_t region) {
   notice_queued_.Raise();
 }
 
-std::optional<Loan> MemorySession::Remove(uint64_t id) {
-  absl::MutexLock lock(mutex_);
-  const auto entry = loans_.extract(id);
-  if (!entry) return std::nullopt;
-  loan_ended_.Raise();
-  return std::move(entry.mapped());
+bool CallLoans::HasRoom(const std::shared_ptr<MemorySession>& session) {
+  session_ = session;
+  while (!ids_.empty() && !session_->IsLent(ids_.front())) ids_.pop_front();
+  return ids_.size() < kMostLoans;
+}
+
+void CallLoans::Abandon() {
+  for (const uint64_t id : ids_) session_->Abandon(id);
 }
 
 void MemorySessions::Add(const std::string& id, std::shared_ptr<MemorySession> session) {
@@ -182,9 +196,14 @@ std::shared_ptr<MemorySession> MemorySessions::Find(std::string_view id) const {
   return found == by_id_.end() ? nullptr : found->second;
 }
 
-void MemorySessions::RevokeLoansOlderThan(Time time) {
+void MemorySessions::RevokeLoans(Time now, Seconds longest, bool writer_waits) {
+  const auto is_due = [&](const Loan& loan) {
+    const bool blocks = writer_waits && !loan.data.empty();
+    return now - loan.since > (blocks ? kShortLoan : longest) ||
+           loan.abandoned < After(now, -kShortLoan);
+  };
   absl::MutexLock lock(mutex_);
-  for (const auto& [id, session] : by_id_) session->RevokeOlderThan(time);
+  for (const auto& [id, session] : by_id_) session->Revoke(is_due);
 }
 
 }  // namespace gradwire::server

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <string>
@@ -10,6 +11,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
 #include "absl/strings/cord.h"
 #include "server/runtime/memory_budget.h"
 #include "server/runtime/moment.h"
@@ -32,6 +34,8 @@ struct Loan {
   MemoryBudget::Pin copies_charge;
   size_t copied_bytes = 0;
   Time since;
+  // When the call failed, if it has. The client may then never see this loan.
+  Time abandoned = Time::max();
 };
 
 // One client's session. Thread-safe.
@@ -66,10 +70,10 @@ class MemorySession {
   uint64_t Lend(Loan loan);
   bool IsLent(uint64_t id) const;
   void Release(uint64_t id);
-  // These end loans that the client may still be reading. Their regions are never used again, so
-  // the client reads the right bytes all the same.
-  void Revoke(uint64_t id);
-  void RevokeOlderThan(Time time);
+  void Abandon(uint64_t id);
+  // Ends the loans for which `is_due` returns true, although the client may still be reading them.
+  // Their regions are never used again, so it cannot read other bytes.
+  void Revoke(absl::FunctionRef<bool(const Loan&)> is_due);
   // Raised when a loan ends.
   Signal& loan_ended() { return loan_ended_; }
 
@@ -84,7 +88,6 @@ class MemorySession {
 
  private:
   void NoteDropped(uint64_t region);
-  std::optional<Loan> Remove(uint64_t id);
 
   MemoryBudget& memory_;
   Regions& regions_ = memory_.regions();
@@ -105,6 +108,21 @@ class MemorySession {
   const BufferPool download_pool_;
 };
 
+// The loans of one call, which may send many bundles. Not thread-safe.
+class CallLoans {
+ public:
+  // Returns whether the client has released enough loans for another to be made in `session`.
+  bool HasRoom(const std::shared_ptr<MemorySession>& session);
+  // Requires HasRoom. Returns the loan's id.
+  uint64_t Lend(Loan loan) { return ids_.emplace_back(session_->Lend(std::move(loan))); }
+  // Says that the call has failed.
+  void Abandon();
+
+ private:
+  std::shared_ptr<MemorySession> session_;
+  std::deque<uint64_t> ids_;
+};
+
 // The open sessions, by the ids that their clients chose. Thread-safe.
 class MemorySessions {
  public:
@@ -114,7 +132,9 @@ class MemorySessions {
   void Remove(const std::string& id, MemorySession& session);
   // Returns null if there is none.
   std::shared_ptr<MemorySession> Find(std::string_view id) const;
-  void RevokeLoansOlderThan(Time time);
+  // Revokes the loans that are older than `longest`, and those of failed calls. If `writer_waits`,
+  // it soon revokes those that hold memory which the writer might need.
+  void RevokeLoans(Time now, Seconds longest, bool writer_waits);
 
  private:
   mutable absl::Mutex mutex_;

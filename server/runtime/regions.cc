@@ -16,6 +16,9 @@ namespace {
 
 using Use = RegionOwner::Use;
 
+// A healthy client unmaps a freed region well within this time.
+constexpr std::chrono::milliseconds kTimeToUnmap{500};
+
 // Each region takes a descriptor and a mapping. Half of the descriptors are left for connections
 // and files, and most of the 65,530 mappings that Linux allows by default.
 size_t MostRegions() {
@@ -90,7 +93,9 @@ std::shared_ptr<void> Regions::AddClient(std::function<void(uint64_t)> on_drop) 
 }
 
 std::shared_ptr<Region> Regions::Map(const RegionOwner& owner, size_t size) {
-  if (absl::MutexLock lock(mutex_); by_address_.size() >= most_regions_) return nullptr;
+  // A model with many tensors must leave room for the regions through which the rest are copied.
+  const size_t most = owner.use == Use::kPublished ? most_regions_ / 4 * 3 : most_regions_;
+  if (absl::MutexLock lock(mutex_); by_address_.size() >= most) return nullptr;
   size += OffsetFor(owner.use);
   Descriptor file(memfd_create("gradwire", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (ftruncate(file.get(), static_cast<off_t>(size)) != 0) return nullptr;
@@ -116,20 +121,21 @@ void Regions::Remove(const Region& region) {
   if (!watcher_) watcher_ = Descriptor(inotify_init1(IN_CLOEXEC | IN_NONBLOCK));
   const std::string path = absl::StrCat("/proc/self/fd/", region.file_.get());
   if (const int watch = inotify_add_watch(watcher_.get(), path.c_str(), IN_DELETE_SELF); watch >= 0)
-    orphaned_bytes_ += orphans_[watch] = region.mapping().size();
+    orphans_[watch] = {region.mapping().size(), Clock::now()};
 }
 
 bool Regions::HasTooManyOrphans() {
   absl::MutexLock lock(mutex_);
   for (inotify_event event{};
        !orphans_.empty() && read(watcher_.get(), &event, sizeof(event)) > 0;) {
-    if (const auto orphan = orphans_.extract(event.wd)) orphaned_bytes_ -= orphan.mapped();
-    if ((event.mask & IN_Q_OVERFLOW) == 0) continue;
-    // Events were lost, so the count starts over. It must not stay high forever.
-    orphans_.clear();
-    orphaned_bytes_ = 0;
+    orphans_.erase(event.wd);
+    // If events were lost, the count starts over. It must not stay high forever.
+    if ((event.mask & IN_Q_OVERFLOW) != 0) orphans_.clear();
   }
-  return orphaned_bytes_ > most_orphaned_;
+  const Time overdue = Clock::now() - kTimeToUnmap;
+  uint64_t bytes = 0;
+  for (const auto& [watch, orphan] : orphans_) bytes += orphan.since < overdue ? orphan.bytes : 0;
+  return bytes > most_orphaned_;
 }
 
 }  // namespace gradwire::server

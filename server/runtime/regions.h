@@ -15,6 +15,7 @@
 #include "absl/synchronization/mutex.h"
 #include "common/base/unix_socket.h"
 #include "common/tensor/buffer_pool.h"
+#include "server/runtime/moment.h"
 
 namespace gradwire::server {
 
@@ -72,7 +73,7 @@ class Region final : public BufferPool::Block, public std::enable_shared_from_th
 class Regions : public std::enable_shared_from_this<Regions> {
  public:
   // A freed region's memory stays taken for as long as a client keeps it mapped. While such orphans
-  // exceed `most_orphaned` bytes, no region is sent to any client.
+  // exceed `most_orphaned` bytes for more than a moment, no region is sent to any client.
   explicit Regions(uint64_t most_orphaned);
 
   // Returns a view of `pool` whose large blocks are regions of `owner`. They are private memory if
@@ -91,6 +92,11 @@ class Regions : public std::enable_shared_from_this<Regions> {
  private:
   friend class Region;
 
+  struct Orphan {
+    uint64_t bytes;
+    Time since;
+  };
+
   std::shared_ptr<Region> Map(const RegionOwner& owner, size_t size);
   void Remove(const Region& region);
   bool HasTooManyOrphans();
@@ -104,8 +110,7 @@ class Regions : public std::enable_shared_from_this<Regions> {
   std::list<std::function<void(uint64_t)>> clients_ ABSL_GUARDED_BY(mutex_);
   // An inotify instance, which reports when the kernel has freed an orphan.
   Descriptor watcher_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<int, uint64_t> orphans_ ABSL_GUARDED_BY(mutex_);
-  uint64_t orphaned_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::flat_hash_map<int, Orphan> orphans_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire::server

@@ -120,11 +120,14 @@ bool BundleSender::WriteToStream(absl::Cord data) {
         absl::MakeCordFromExternal({reinterpret_cast<char*>(copy.get()), data.size()}, [copy] {});
   }
   v1::TensorChunk& chunk = MutableChunk(request_);
-  // The last chunk commits the bundle, so it is sent only when the stripes have delivered theirs.
-  const uint32_t stripe = stripes_ && !done_ ? stripes_->Next() : 0;
-  if (stripe != 0 ? !stripes_->Write(stripe, data) : stripes_ && done_ && !stripes_->Finish()) {
-    call_.LoseBytes();
-    return false;
+  uint32_t stripe = 0;
+  if (stripes_) {
+    // The last chunk commits the bundle, so it is sent only when the stripes have delivered theirs.
+    if (!done_) stripe = stripes_->Next();
+    if (done_ ? !stripes_->Finish() : stripe != 0 && !stripes_->Write(stripe, data)) {
+      call_.LoseBytes();
+      return false;
+    }
   }
   chunk.set_stripe(stripe);
   if (stripe == 0) chunk.set_data(data);

@@ -55,8 +55,11 @@ std::optional<absl::Cord> MemorySession::Borrow(const v1::SharedData& shared) {
 uint64_t MemorySession::BeginUpload(OnGrant on_grant) {
   absl::MutexLock lock(mutex_);
   if (!running_) return 0;
-  uploads_[++last_upload_] = std::move(on_grant);
-  return last_upload_;
+  // The count is the process's, because the grant for an upload may come in a later session.
+  static std::atomic<uint64_t> last_id = 0;
+  const uint64_t id = ++last_id;
+  uploads_[id] = std::move(on_grant);
+  return id;
 }
 
 void MemorySession::EndUpload(uint64_t id) {

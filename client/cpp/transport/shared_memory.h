@@ -63,7 +63,6 @@ class MemorySession : public std::enable_shared_from_this<MemorySession> {
   std::atomic<bool> unusable_ = false;
   absl::flat_hash_map<uint64_t, Mapping> regions_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, OnGrant> uploads_ ABSL_GUARDED_BY(mutex_);
-  uint64_t last_upload_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 // Keeps a session open for one Connection, on a thread of its own, and opens another when the

@@ -12,8 +12,11 @@ from support.server import eventually
 from support.sessions import Session, regions_of
 from support.stubs import TIMEOUT, Stream, refused, reply_of, sgd
 
+import gradwire
 from gradwire.v1 import reduce_pb2 as reduce
 from gradwire.v1 import weights_pb2 as weights
+from gradwire.v1.data_pb2 import DrainRequest
+from gradwire.v1.data_pb2_grpc import DataStub
 from gradwire.v1.tensor_pb2 import TensorChunk
 
 SIZE = 1 << 18
@@ -119,6 +122,11 @@ def test_memory_is_reused_only_for_its_own_model_and_only_once_released(api, ses
 
 def test_a_reader_that_never_releases_blocks_no_push_and_keeps_its_bytes(start):
     api, size = start("--memory-limit=40MiB"), 4 << 20
+
+    def is_shared_with_a_newcomer():
+        with Session(api) as newcomer:
+            return borrow(api, newcomer)[0].HasField("shared")
+
     with Session(api) as session:
         api.push(filled(1, size))
         held = borrow(api, session)
@@ -127,9 +135,9 @@ def test_a_reader_that_never_releases_blocks_no_push_and_keeps_its_bytes(start):
         assert b"".join(map(session.read, held)) == raw(filled(1, size)["w"])
         assert region_in(held) in next(session.stream.call).dropped
         # The memory that it hoards is not the server's to free, so the server hands out no more.
-        assert not any(chunk.HasField("shared") for chunk in borrow(api, session))
+        eventually(lambda: not is_shared_with_a_newcomer())
         os.close(session.files.pop(region_in(held)))
-        assert all(chunk.HasField("shared") for chunk in borrow(api, session))
+        eventually(is_shared_with_a_newcomer)
 
 
 def test_copies_that_are_never_released_stay_within_the_servers_memory(start):
@@ -139,6 +147,24 @@ def test_copies_that_are_never_released_stay_within_the_servers_memory(start):
         shared = [borrow(api, session)[0].HasField("shared") for _ in range(100)]
         assert shared[0]
         assert sum(regions_of(api.server.process.pid)) < (128 + 16) << 20
+
+
+def test_a_drain_lends_few_items_at_a_time_and_takes_them_back_if_it_is_cancelled(start):
+    api = start()
+    with gradwire.connect(api.address, shared_memory=False) as client:
+        queue = client.queue("q", 10)
+        for value in range(10):
+            queue.put(filled(value))
+    with Session(api) as session:
+        drain = session.open(DataStub(api.channel).Drain).send(DrainRequest(header={"table": "q"}))
+        for value in range(5):
+            chunk = next(drain.call).chunk
+            assert session.read(chunk) == raw(filled(value)["w"])
+            if value < 2:
+                session.release([chunk])
+        assert len(regions_of(api.server.process.pid)) <= 4
+        drain.cancel()
+        assert next(session.stream.call).dropped
 
 
 def test_a_revoked_token_sees_no_later_version(start, tmp_path):

@@ -33,8 +33,8 @@ def variable(name: str) -> str:
 def check_extension_fits() -> None:
     """Raises ImportError if loading the extension would crash this process.
 
-    It would bind to any shared protobuf library that is loaded already, as by the PyTorch of another
-    conda environment, and that must be the version that it was linked with.
+    It would bind to any shared protobuf library that is loaded already, as by the PyTorch of
+    another conda environment, and that must be the version that it was linked with.
     """
     extension = Path(__file__).with_name("_native.abi3.so")
     if sys.version_info < (3, 11) or not extension.exists():
