@@ -1,13 +1,13 @@
 // gRPC hands a batch of operations to another thread with no lock that ThreadSanitizer could see.
-// This stands in front of the server's batches, and says that each one's start precedes its end.
+// This stands in front of the batches of its callback API, and says that each one's start precedes its end.
 #include <dlfcn.h>
-#include <pthread.h>
 #include <sanitizer/tsan_interface.h>
 
-#include <array>
-#include <string_view>
 
 #include "grpc/grpc.h"
+
+// The linker defines these: the program's code lies between them.
+extern "C" const char __executable_start, etext;  // NOLINT(bugprone-reserved-identifier)
 
 namespace {
 
@@ -23,11 +23,11 @@ struct Proxy : grpc_completion_queue_functor {
   }
 };
 
-// Reflection is served there, and its tags are no functors.
-bool IsOnSynchronousThread() {
-  std::array<char, 16> name{};
-  pthread_getname_np(pthread_self(), name.data(), name.size());
-  return std::string_view(name.data()).starts_with("grpcpp_sync");
+// A functor starts with the address of a function. The blocking API's tags start with that of a
+// virtual table.
+[[clang::no_sanitize("thread")]] bool IsFunctor(void* tag) {
+  const char* first = *static_cast<const char**>(tag);
+  return first >= &__executable_start && first < &etext;
 }
 
 }  // namespace
@@ -36,7 +36,7 @@ grpc_call_error grpc_call_start_batch(grpc_call* call, const grpc_op* ops, size_
                                       void* reserved) {
   static const auto kOriginal =
       reinterpret_cast<decltype(&grpc_call_start_batch)>(dlsym(RTLD_NEXT, "grpc_call_start_batch"));
-  if (IsOnSynchronousThread()) return kOriginal(call, ops, nops, tag, reserved);
+  if (!IsFunctor(tag)) return kOriginal(call, ops, nops, tag, reserved);
   auto* original = static_cast<grpc_completion_queue_functor*>(tag);
   tag = new Proxy{{Proxy::Run, original->inlineable}, original};
   __tsan_release(tag);
