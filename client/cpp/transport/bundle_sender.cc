@@ -14,6 +14,8 @@ namespace {
 
 // Values are copied and scanned this many at a time, so that the scan finds them in the L1 cache.
 constexpr uint64_t kStagedAtOnce = 4 * kBlockElements;
+// A copy for gRPC is no larger than this, so that the kernel finds it in the cache.
+constexpr size_t kCopiedAtOnce = 512 * kKiB;
 
 void CopyTo(const absl::Cord& data, std::byte* to) {
   for (const std::string_view piece : data.Chunks()) {
@@ -35,8 +37,9 @@ BundleSender::~BundleSender() {
 bool BundleSender::Write(absl::Cord data, bool borrowed) {
   borrowed_ = borrowed;
   if (!std::exchange(begun_, true) && !Begin()) return false;
-  for (; data.size() > kChunkBytes; data.RemovePrefix(kChunkBytes)) {
-    if (!WriteChunk(data.Subcord(0, kChunkBytes))) return false;
+  const size_t most = borrowed && !grant_.region && !overlap_ ? kCopiedAtOnce : kChunkBytes;
+  for (; data.size() > most; data.RemovePrefix(most)) {
+    if (!WriteChunk(data.Subcord(0, most))) return false;
   }
   return WriteChunk(data);
 }
