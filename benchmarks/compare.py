@@ -170,6 +170,9 @@ def tcp_rows(options):
     def grpcio(flags):
         return report(["env", "GRADWIRE_TRANSPORT=grpcio", *PYTHON_WORKERS], flags)
 
+    def on_connections(count):
+        return report(["env", f"GRADWIRE_CONNECTIONS={count}", *BENCH], "--workers 1")
+
     fp16, one = "--compression fp16", "--workers 1 --steps 30"
     replay = "--scenario replay --steps 3000 --rows"
     many = "--model mlp --steps 40 --workers"
@@ -185,6 +188,7 @@ def tcp_rows(options):
         "python-fp16-vs-torch-rpc": versus(python, fp16, "torch-rpc"),
         "python-mlp-vs-torch-rpc": versus(python, MLP, f"torch-rpc {MLP}"),
         "grpcio-vs-gloo": versus(grpcio, "", "gloo"),
+        "stripes-vs-one-connection": lambda: against(on_connections(4), on_connections(1)),
         "gpt2-per-byte": lambda: per_byte(bench("--model gpt2 --steps 5"), bench("")),
         "failover-seconds": lambda: failover(bench("--scenario failover")),
         "256-vs-16-workers": lambda: against(bench(f"{many} 256"), bench(f"{many} 16"), 1 / 16),
