@@ -1,8 +1,8 @@
 // gRPC hands a batch of operations to another thread with no lock that ThreadSanitizer could see.
-// This stands in front of the batches of its callback API, and says that each one's start precedes its end.
+// This stands in front of the batches of its callback API, and says that each one's start precedes
+// its end.
 #include <dlfcn.h>
 #include <sanitizer/tsan_interface.h>
-
 
 #include "grpc/grpc.h"
 
