@@ -80,15 +80,9 @@ def work(job, rank):
 @contextlib.contextmanager
 def server_on(host, device):
     move_to_host(host)
-    flags = (
-        [f"--listen=10.77.0.{host + 1}:0", "--insecure"] if ON_LINKS else ["--listen=127.0.0.1:0"]
-    )
-    command = ["gradwire-server", "--log-level=warn", f"--device={device}", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            yield server.stdout.readline().split()[-1]
-        finally:
-            server.terminate()
+    flags = {"listen": f"10.77.0.{host + 1}:0", "insecure": True} if ON_LINKS else {}
+    with gradwire.serve(device=device, **flags) as server:
+        yield server.address
 
 
 def main():

@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "client/cpp/merge_shards.h"
 #include "client/cpp/shards.h"
+#include "client/cpp/transport/call.h"
 #include "common/base/status_macros.h"
 #include "common/base/user_input.h"
 #include "common/wire/messages.h"
@@ -28,9 +29,8 @@ absl::StatusOr<ServerStatus> StatusOf(internal::Connection& connection) {
       if (part.has_table()) status.tables.push_back(wire::FromProto(part.table()));
       return true;
     };
-    internal::Context context(connection);
-    GW_RETURN_IF_ERROR(
-        ReadAll(context, connection.admin().GetStatus(context.get(), {}), on_message));
+    internal::Call call(connection, "Admin/GetStatus");
+    GW_RETURN_IF_ERROR(call.ReadAll<v1::GetStatusResponse>(v1::GetStatusRequest(), on_message));
     return status;
   });
 }

@@ -1,7 +1,5 @@
 #include "client/cpp/connection.h"
 
-#include <sched.h>
-
 #include <algorithm>
 
 #include "absl/random/random.h"
@@ -10,6 +8,7 @@
 #include "client/cpp/credentials.h"
 #include "client/cpp/transport/shared_memory.h"
 #include "common/base/allocator.h"
+#include "common/base/machine.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
@@ -28,7 +27,7 @@ constexpr Seconds kFirstPause{0.05};
 // waiting long after a server has restarted.
 constexpr Seconds kLongestPause{1};
 constexpr std::chrono::seconds kKeepSpareFor{30};
-constexpr int kMostDefaultStripes = 4;
+constexpr size_t kMostDefaultStripes = 4;
 // How long connecting waits for a memory session, so that the first call can already use it.
 constexpr Seconds kPatienceForSession{1};
 
@@ -55,9 +54,7 @@ grpc::ChannelArguments ArgumentsFor(const ClientOptions& options) {
 // A stripe keeps one core busy, so there is one for every four cores, which leaves the others to
 // the training itself. A single stripe would only replace the call's own connection.
 absl::StatusOr<uint32_t> ChooseStripes() {
-  cpu_set_t cores{};
-  sched_getaffinity(0, sizeof(cores), &cores);
-  uint32_t stripes = std::min(CPU_COUNT(&cores) / 4, kMostDefaultStripes);
+  auto stripes = static_cast<uint32_t>(std::min(UsableProcessors() / 4, kMostDefaultStripes));
   const std::string given = GetTrimmedEnv("GRADWIRE_CONNECTIONS");
   if (!given.empty() &&
       (!absl::SimpleAtoi(given, &stripes) || stripes == 0 || stripes > wire::kMaxStripes)) {
@@ -111,7 +108,13 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(std::string_view ad
   const Seconds timeout = options.connect_timeout;
   FillCredentialsFromEnvironment(options);
   GW_ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection, Create(address, std::move(options)));
+  const absl::Time deadline = absl::Now() + absl::Seconds(timeout.count());
   absl::Status status = connection->Probe(timeout);
+  // A proxy accepts the connection and fails the call while its server is starting.
+  while (!ReasonOf(status) && IsWorthRetrying(*connection, status) && absl::Now() < deadline) {
+    connection->scope().Sleep(kFirstPause);
+    status = connection->Probe(Seconds(absl::ToDoubleSeconds(deadline - absl::Now())));
+  }
   if (status.ok() || (ReasonOf(status) && ReasonOf(status) != Reason::kBadToken)) return connection;
   if (ReasonOf(status)) return status;
   return absl::UnavailableError(absl::StrCat(
@@ -172,7 +175,12 @@ std::shared_ptr<grpc::Channel> Connection::channel(uint32_t stripe) {
 }
 
 const BufferPool& Connection::pool() const {
-  pool_.DropSpareSince(std::chrono::steady_clock::now() - kKeepSpareFor);
+  // Dropping looks at every spare buffer, so it is not done for each chunk.
+  const auto now = std::chrono::steady_clock::now();
+  if (now - pool_trimmed_.load() > std::chrono::seconds(1)) {
+    pool_trimmed_ = now;
+    pool_.DropSpareSince(now - kKeepSpareFor);
+  }
   return pool_;
 }
 

@@ -2,6 +2,7 @@
 // client uses. Shards (shards.h) holds one Connection for each server.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -116,6 +117,7 @@ class Connection {
   v1::Data::Stub data_{channel(0)};
   v1::Admin::Stub admin_{channel(0)};
   BufferPool pool_;
+  mutable std::atomic<std::chrono::steady_clock::time_point> pool_trimmed_;
   CancelScope scope_;
   std::unique_ptr<SharedMemory> shared_memory_;
 };
@@ -135,14 +137,6 @@ class Context {
   void Cancel();
   // Converts the call's final gRPC status, keeping the Reason that the server attached to it.
   absl::Status Translate(const grpc::Status& status) const;
-
-  // Ends a streaming call early, and returns `why`.
-  template <typename Stream>
-  absl::Status Abandon(Stream& stream, absl::Status why) {
-    Cancel();
-    stream.Finish();
-    return why;
-  }
 
  private:
   const std::shared_ptr<grpc::ClientContext> context_ = std::make_shared<grpc::ClientContext>();
@@ -262,17 +256,6 @@ absl::Status Delete(Connection& connection, Stub& stub,
   // NOT_FOUND on a retry counts as success, because an earlier attempt may have done the deletion
   // and only its response was lost.
   return attempts > 1 && absl::IsNotFound(status) ? absl::OkStatus() : status;
-}
-
-// Reads a call's messages until it ends or `on_message` returns false.
-template <typename Response, typename OnMessage>
-absl::Status ReadAll(Context& context, std::unique_ptr<grpc::ClientReader<Response>> stream,
-                     const OnMessage& on_message) {
-  for (Response response; stream->Read(&response);) {
-    const absl::StatusOr<bool> more = on_message(response);
-    if (!more.ok() || !*more) return context.Abandon(*stream, more.status());
-  }
-  return context.Translate(stream->Finish());
 }
 
 }  // namespace gradwire::internal

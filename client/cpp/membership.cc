@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "client/cpp/shards.h"
+#include "client/cpp/transport/call.h"
 #include "common/base/status_macros.h"
 #include "common/wire/messages.h"
 
@@ -67,10 +68,9 @@ class Membership::State {
     // worker's other calls give up after the retry timeout.
     do {
       status = retries.Run([&] {
-        internal::Context context(*connection_, {&scope_});
+        internal::Call call(*connection_, "Reduce/Join", &scope_);
         request_.set_training(training_);
-        GW_RETURN_IF_ERROR(
-            ReadAll(context, connection_->reduce().Join(context.get(), request_), on_message));
+        GW_RETURN_IF_ERROR(call.ReadAll<v1::JoinResponse>(request_, on_message));
         return absl::UnavailableError("the server ended the call early");
       });
       if (may_pass()) scope_.Sleep(Seconds(0.1));

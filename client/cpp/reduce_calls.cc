@@ -5,6 +5,7 @@
 #include "client/cpp/merge_shards.h"
 #include "client/cpp/shards.h"
 #include "client/cpp/state_calls.h"
+#include "client/cpp/transport/call.h"
 #include "common/base/status_macros.h"
 #include "common/wire/messages.h"
 #include "common/wire/training_messages.h"
@@ -13,7 +14,7 @@
 namespace gradwire {
 namespace {
 
-using internal::Context;
+using internal::Call;
 using internal::Retries;
 
 absl::Status ReadHistory(const internal::Shards& shards, std::string_view model,
@@ -37,8 +38,7 @@ absl::Status ReadHistory(const internal::Shards& shards, std::string_view model,
     });
   };
   return retries.Run([&] {
-    Context context(connection);
-    return ReadAll(context, connection.reduce().History(context.get(), request), on_message);
+    return Call(connection, "Reduce/History").ReadAll<v1::HistoryResponse>(request, on_message);
   });
 }
 

@@ -36,11 +36,12 @@ absl::StatusOr<Batch> Replay::Sample(uint32_t batch_size, const SampleOptions& o
     *request.mutable_wait() = wait.Left();
     Batch batch;
     internal::Incoming incoming(connection_->pool());
-    const auto on_message = [&](const v1::SampleResponse& response) {
+    const auto on_message = [&](const v1::SampleResponse& response) -> absl::StatusOr<bool> {
       batch.ids.insert(batch.ids.end(), response.ids().begin(), response.ids().end());
       batch.weights.insert(batch.weights.end(), response.weights().begin(),
                            response.weights().end());
-      return incoming.Add(response.chunk());
+      GW_RETURN_IF_ERROR(incoming.Add(response.chunk()));
+      return true;
     };
     internal::Call call(*connection_, "Data/Sample", scope);
     GW_RETURN_IF_ERROR(call.ReadAll<v1::SampleResponse>(request, on_message));

@@ -21,9 +21,10 @@ class Gathered {
     return Retries(shards_[shard]).Run([&]() -> absl::StatusOr<Response> {
       parts_[shard] = std::make_unique<Incoming>(destination_, Shard{shard, shards_.size()});
       std::optional<Response> first;
-      const auto on_message = [&](const Response& response) {
+      const auto on_message = [&](const Response& response) -> absl::StatusOr<bool> {
         if (!first) first.emplace(response).clear_chunk();
-        return parts_[shard]->Add(response.chunk());
+        GW_RETURN_IF_ERROR(parts_[shard]->Add(response.chunk()));
+        return true;
       };
       GW_RETURN_IF_ERROR(Call(shards_[shard], method).ReadAll<Response>(request, on_message));
       return first.value_or(Response());

@@ -6,6 +6,7 @@
 
 #include "client/cpp/outgoing.h"
 #include "client/cpp/pull.h"
+#include "client/cpp/transport/call.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/wire/messages.h"
@@ -15,7 +16,6 @@ namespace gradwire {
 namespace {
 
 using internal::Connection;
-using internal::Context;
 using internal::Retries;
 using internal::Shards;
 
@@ -29,8 +29,8 @@ absl::Status WatchOn(Connection& connection, std::string_view name,
     return on_version(wire::FromProto(response.model()));
   };
   return retries.Run([&] {
-    Context context(connection);
-    return ReadAll(context, connection.weights().Watch(context.get(), request), on_message);
+    return internal::Call(connection, "Weights/Watch")
+        .ReadAll<v1::WatchResponse>(request, on_message);
   });
 }
 

@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing.connection
 import os
-import subprocess
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.process import BaseProcess
 
@@ -24,11 +23,7 @@ def server() -> Iterator[gradwire.Client]:
     """
     with contextlib.ExitStack() as stack:
         if "GRADWIRE_SERVER" not in os.environ:
-            command = ["gradwire-server", "--listen=127.0.0.1:0", "--log-level=warn"]
-            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
-            stack.callback(process.terminate)
-            assert process.stdout
-            os.environ["GRADWIRE_SERVER"] = process.stdout.readline().split()[-1].decode()
+            os.environ["GRADWIRE_SERVER"] = stack.enter_context(gradwire.serve()).address
         yield stack.enter_context(gradwire.connect())
 
 

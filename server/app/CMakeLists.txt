@@ -1,4 +1,4 @@
-gradwire_library(app SOURCES logging.cc machine.cc monitor.cc options.cc server.cc
+gradwire_library(app SOURCES logging.cc monitor.cc options.cc server.cc
   PUBLIC gradwire_rpc gradwire_storage prometheus-cpp::pull
   PRIVATE gradwire_aggregator gradwire_flags absl::log_initialize absl::log_globals absl::log_sink_registry
     nlohmann_json::nlohmann_json spdlog::spdlog)

@@ -1,14 +1,16 @@
 // The entry point of gradwire-server. It parses the flags, starts the Server, and calls its Tick
-// until SIGTERM or SIGINT arrives.
+// until SIGTERM or SIGINT arrives, or the parent that --parent-pid names has ended.
 
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <csignal>
 #include <iostream>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "common/base/allocator.h"
 #include "server/app/logging.h"
 #include "server/app/server.h"
@@ -43,14 +45,16 @@ int Run(const Options& options) {
     spdlog::error("{}", server.status().message());
     return 1;
   }
-  std::cout << "listening on " << (*server)->address() << '\n';
+  // One write, so that a program that has read the first line knows whether there is a second.
+  std::string announcement = absl::StrCat("listening on ", (*server)->address(), "\n");
   if (const Monitor* monitor = (*server)->monitor()) {
     const bool all = monitor->has_metrics();
-    std::cout << (all ? "metrics" : "health") << " on http://" << monitor->address()
-              << (all ? "/metrics\n" : "/healthz\n");
+    absl::StrAppend(&announcement, all ? "metrics" : "health", " on http://", monitor->address(),
+                    all ? "/metrics\n" : "/healthz\n");
   }
-  std::cout.flush();
-  while (!stop_asked) {
+  std::cout << announcement << std::flush;
+  // An orphan is given another parent.
+  while (!stop_asked && (options.parent_pid == 0 || getppid() == options.parent_pid)) {
     std::this_thread::sleep_for(kTick);
     (*server)->Tick();
   }

@@ -3,9 +3,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/limits.h"
+#include "common/base/machine.h"
 #include "common/base/text.h"
 #include "common/flags/flags.h"
-#include "server/app/machine.h"
 
 namespace gradwire::server {
 namespace {
@@ -84,6 +84,11 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
       ->type_name("SIZE")
       ->default_str("")
       ->check(CLI::Range(uint64_t{kChunkBytes}, kLargestWindow).description(""));
+
+  add("parent-pid", options.parent_pid, "Stop when this process, the server's parent, has ended")
+      ->type_name("PID")
+      ->default_str("")
+      ->check(count);
 
   section = "State";
   CLI::Option* state = add("state-dir", options.state_dir,

@@ -26,6 +26,7 @@ struct Options {
   Seconds idle_timeout{60};
   Seconds keepalive{10};
   uint64_t stream_window = 0;
+  int parent_pid = 0;
   std::string state_dir;
   Seconds checkpoint_interval{60};
   uint64_t checkpoint_rounds = 0;

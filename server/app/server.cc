@@ -3,11 +3,11 @@
 #include <system_error>
 #include <thread>
 
+#include "common/base/machine.h"
 #include "common/base/text.h"
 #include "common/codec/codec.h"
 #include "common/codec/sum.h"
 #include "server/aggregator/torch_aggregator.h"
-#include "server/app/machine.h"
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {

@@ -1,13 +1,11 @@
 """A server's HTTP port."""
 
 import contextlib
-import functools
 import http.client
 
 
-@functools.cache
 def http_address(server):
-    return server.process.stdout.readline().split("/")[2].replace("0.0.0.0", "127.0.0.1")
+    return server.http_address.replace("0.0.0.0", "127.0.0.1")
 
 
 def get(server, path):

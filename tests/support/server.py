@@ -1,14 +1,19 @@
 """A real gradwire-server process."""
 
+import contextlib
 import os
 import subprocess
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
+
+import gradwire
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("GRADWIRE_TEST_BUILD", ROOT / "build"))
 BIN = BUILD / "bin"
+os.environ["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
 # A sanitizer holds on to freed memory, so the resident size says nothing.
 SANITIZED = bool(os.environ.get("GRADWIRE_TEST_SANITIZER"))
 
@@ -28,18 +33,18 @@ def run(program, *arguments, **options):
 
 
 class Server:
+    """`gradwire.serve` with flags as they are typed, a log to read, and a check of how it ends."""
+
     def __init__(self, *flags, listen="127.0.0.1:0", env=None):
-        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [BIN / "gradwire-server", f"--listen={listen}", *flags],
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            text=True,
-            env={**os.environ, **(env or {})},
-        )
-        line = self.process.stdout.readline()
-        assert line.startswith("listening on "), self.log()
-        self.address = line.split()[-1]
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        keywords = {"listen": listen, "log_level": None}
+        for flag in flags:
+            name, _, value = flag.removeprefix("--").partition("=")
+            keywords[name.replace("-", "_")] = value or True
+        with mock.patch.dict(os.environ, env) if env else contextlib.nullcontext():
+            self._served = served = gradwire.serve(log_file=self._log.name, **keywords)
+        self.process, self.address = served.process, served.address
+        self.http_address = served.http_address
         self.killed = False
 
     def log(self):
@@ -48,7 +53,7 @@ class Server:
     def kill(self):
         self.killed = True
         self.process.kill()
-        self.process.wait()
+        self._served.stop()
 
     def stop(self):
         """Every test ends here, so each checks that the server survived it and exits cleanly."""

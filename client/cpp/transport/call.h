@@ -1,4 +1,4 @@
-// A call that may carry tensors. It is the one seam for how their bytes move: its users see only
+// A streaming call. It is the one seam for how tensors' bytes move: its users see only
 // TensorChunk.data, whether the bytes came in the message, through shared memory or on a stripe.
 // The C++ client and Python's native transport both use it. BundleSender is the way up.
 #pragma once
@@ -35,12 +35,14 @@ class Call {
   // Ends the call early, and returns `why`.
   absl::Status Abandon(absl::Status why);
 
-  // Sends `request` alone, and passes each response to `on_message` until that fails.
+  // Sends `request` alone, and passes each response to `on_message` until that fails or returns
+  // false.
   template <typename Response, typename OnMessage>
   absl::Status ReadAll(const Message& request, const OnMessage& on_message) {
     Write(request, /*last=*/true);
     for (Response response; Read(response); response.Clear()) {
-      if (absl::Status status = on_message(response); !status.ok()) return Abandon(status);
+      const absl::StatusOr<bool> more = on_message(response);
+      if (!more.ok() || !*more) return Abandon(more.status());
     }
     return Finish();
   }

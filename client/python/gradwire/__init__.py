@@ -7,6 +7,7 @@ other modules are internal and may change.
 from typing import TYPE_CHECKING
 
 from gradwire._connect import connect
+from gradwire._serve import Server, serve
 from gradwire._services.batches import Batches
 from gradwire._services.membership import Membership
 from gradwire._services.queue import Item, Loan, Queue
@@ -101,6 +102,7 @@ __all__ = [
     "ReplayWriter",
     "RoundRecord",
     "SavedModel",
+    "Server",
     "ServerStatus",
     "Snapshot",
     "StepResult",
@@ -112,4 +114,5 @@ __all__ = [
     "UnsupportedError",
     "Version",
     "connect",
+    "serve",
 ]

@@ -72,7 +72,7 @@ class Cluster:
         with no_hang("the server to start"):
             try:
                 self.server = Server(f"--state-dir={self._folder}", *_FLAGS)
-            except AssertionError as log:
+            except gradwire.Error as log:
                 require(False, NO_ERROR, f"the server did not start:\n{log}")
         host, port = self.server.address.rsplit(":", 1)
         self._server_address = host, int(port)

@@ -132,7 +132,14 @@ def test_the_readmes_worker(api, workers, blocks):
     assert_stepped_together(workers)
 
 
-@runs("docs/python.md", "connect(", "optimizer.step", "outer.sync", "all_reduce", "client.pull")
+@runs("docs/python.md", "gradwire.serve")
+def test_a_server_from_a_script(blocks):
+    (worker := Worker()).run(blocks[0] + "    limit = client.status().host_memory.limit_bytes")
+    worker.client.close()
+    assert (worker.limit, Path("state/gradwire.json").exists()) == (2 << 30, True)
+
+
+@runs("docs/python.md", "worker=", "optimizer.step", "outer.sync", "all_reduce", "client.pull")
 def test_the_python_page(api, workers, blocks):
     connecting, training, local_steps, all_reduce, weights = blocks
     for rank, worker in enumerate(workers):
@@ -373,7 +380,10 @@ def test_both_clients_outlast_a_lost_server_behind_nginx(blocks):
         clients = [gradwire.connect(address) for _ in range(2)]
         wrapped = [counter(client, 1 << 20, workers=2)[1] for client in clients]
         with started(f"gradwire history m --follow --json --server {address}") as follower:
-            for number in 1, 2:
+            # Once it has printed a round, the follower is connected.
+            each(lambda optimizer: optimizer.step(), wrapped)
+            assert json.loads(follower.stdout.readline())["number"] == 1
+            for number in 2, 3:
                 first = background(wrapped[0].step)
                 eventually(lambda: clients[1].status().models[0].open_round)
                 clients[1].checkpoint("m")

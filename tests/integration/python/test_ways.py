@@ -158,14 +158,12 @@ def test_a_tunnel_from_another_container_does_not_pass_for_the_server(server, tm
 
 def test_shared_memory_needs_no_room_in_dev_shm():
     script = """if True:
-        import subprocess, numpy, gradwire
-        command = ["gradwire-server", "--listen=127.0.0.1:0", "--log-level=warn"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            client = gradwire.connect(server.stdout.readline().split()[-1])
+        import numpy, gradwire
+        with gradwire.serve() as server:
+            client = gradwire.connect(server.address)
             client.push("m", {"w": numpy.ones(1 << 22)})
             total = client.pull("m", framework="numpy").tensors["w"].sum()
             maps = open("/proc/self/maps").read()
-            server.terminate()
         assert total == 1 << 22 and "memfd:gradwire" in maps
     """
     in_namespaces("--mount", f"mount -t tmpfs -o size=64k shm /dev/shm; python -c '{script}'")

@@ -344,7 +344,7 @@ def shard(case, root, secrets):
     flags.remove(f"--http-listen=0.0.0.0:{ports['http']}")
     server = Server(*flags, "--http-listen=127.0.0.1:0", env=environment(shards, move))
     try:
-        address = server.process.stdout.readline().split("/")[2]
+        address = server.http_address
         for probe in "startupProbe", "readinessProbe", "livenessProbe":
             assert spec[probe]["httpGet"]["port"] == "http"
             with contextlib.closing(http.client.HTTPConnection(address, timeout=20)) as connection:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from gradwire import errors
+from gradwire import _programs, errors
 from gradwire._transport import messages, process
 from gradwire._transport.credentials import read_token
 from gradwire._transport.finalizer import finalizer
@@ -137,9 +137,9 @@ class Connection:
         except errors.Error as error:
             if isinstance(error, errors.UnsupportedError | errors.TimedOutError):
                 raise errors.UnavailableError(
-                    f"no Gradwire server answered at {self.address} within {timeout:g} s: start "
-                    "gradwire-server there, or check the address, its --listen, and that both "
-                    f"ends agree on TLS ({error})"
+                    f"no Gradwire server answered at {self.address} within {timeout:g} s: "
+                    f"{_how_to_start()}. If one is running, check the address, its --listen, and "
+                    f"that both ends agree on TLS ({error})"
                 ) from None
             if error.reason == "BAD_TOKEN" or not self.is_worth_retrying(error):
                 raise error from None
@@ -353,3 +353,12 @@ def _close(
                 transport.close()
             for branch in list(branches):
                 branch.close()
+
+
+def _how_to_start() -> str:
+    """Says how to start a server with what is installed."""
+    try:
+        _programs.command("gradwire-server")
+    except errors.Error as missing:
+        return f"start one there. Here, {missing}"
+    return "start gradwire-server there, or start one from this script with `gradwire.serve()`"

@@ -1,4 +1,4 @@
-#include "server/app/machine.h"
+#include "common/base/machine.h"
 
 #include <sched.h>
 #include <unistd.h>
@@ -11,7 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "common/base/limits.h"
 
-namespace gradwire::server {
+namespace gradwire {
 namespace {
 
 using std::filesystem::path;
@@ -76,4 +76,4 @@ HostMemory ResidentMemory() {
   return memory;
 }
 
-}  // namespace gradwire::server
+}  // namespace gradwire

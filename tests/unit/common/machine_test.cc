@@ -1,4 +1,4 @@
-#include "server/app/machine.h"
+#include "common/base/machine.h"
 
 #include <gtest/gtest.h>
 
@@ -6,7 +6,7 @@
 
 #include "common/base/names.h"
 
-namespace gradwire::server {
+namespace gradwire {
 namespace {
 
 class MachineTest : public testing::Test {
@@ -52,4 +52,4 @@ TEST_F(MachineTest, TakesTheWholeMachineWhenNothingIsLimited) {
 }
 
 }  // namespace
-}  // namespace gradwire::server
+}  // namespace gradwire
