@@ -15,11 +15,9 @@ using Json = nlohmann::ordered_json;
 
 Json ToJson(const std::optional<OpenRound>& round) {
   if (!round) return nullptr;
-  return {{"tag", round->tag},
-          {"age", round->age.count()},
-          {"size", round->size},
-          {"arrived", round->arrived},
-          {"awaited", round->awaited}};
+  return {{"tag", round->tag},         {"age", round->age.count()},
+          {"size", round->size},       {"arrived", round->arrived},
+          {"awaited", round->awaited}, {"timeout", round->timeout.count()}};
 }
 
 Json ToJson(const TableInfo& table) {
@@ -31,11 +29,11 @@ Json ToJson(const TableInfo& table) {
   } else {
     settings["queue"] = {{"drop_oldest", std::get<QueueSettings>(table.settings.kind).drop_oldest}};
   }
-  return {{"name", table.name},          {"settings", settings},
-          {"size", table.size},          {"size_bytes", table.size_bytes},
-          {"added", table.added},        {"removed", table.removed},
-          {"dropped", table.dropped},    {"lent", table.lent},
-          {"set_aside", table.set_aside}};
+  return {{"name", table.name},           {"settings", settings},
+          {"size", table.size},           {"size_bytes", table.size_bytes},
+          {"added", table.added},         {"removed", table.removed},
+          {"dropped", table.dropped},     {"lent", table.lent},
+          {"set_aside", table.set_aside}, {"sampled", table.sampled}};
 }
 
 Json ToJson(const ServerStatus& status) {
@@ -75,6 +73,10 @@ Json ToJson(const ServerStatus& status) {
          {"closed_rounds", entry.closed_rounds},
          {"saved_version", entry.saved_version},
          {"save_error", entry.save_error},
+         {"saved_age", entry.saved_age ? Json(entry.saved_age->count()) : Json()},
+         {"held_versions", entry.held_versions},
+         {"metrics", entry.metrics},
+         {"gradient_norm", entry.gradient_norm ? Json(*entry.gradient_norm) : Json()},
          {"members", entry.members},
          {"open_round", ToJson(entry.open_round)}});
   }

@@ -103,6 +103,7 @@ class Puller {
       *request.mutable_version() = wire::ToProto(shards_.VersionOn(shard, *options_.version));
     if (have) *request.mutable_have() = wire::ToProto(*have);
     *request.mutable_wait() = wait;
+    request.set_worker(shards_[shard].options().worker);
     request.mutable_names()->Add(options_.names.begin(), options_.names.end());
     request.set_encoding(wire::AskFor(options_.compression));
     readers_[shard] = std::make_unique<Reader>(shards_[shard], scope_, request);

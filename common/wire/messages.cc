@@ -21,12 +21,17 @@ v1::OpenRound ToProto(const OpenRound& round) {
   message.set_size(round.size);
   message.mutable_arrived()->Add(round.arrived.begin(), round.arrived.end());
   message.mutable_awaited()->Add(round.awaited.begin(), round.awaited.end());
+  *message.mutable_timeout() = wire::ToProto(round.timeout);
   return message;
 }
 
 OpenRound FromProto(const v1::OpenRound& message) {
-  return {message.tag(), wire::FromProto(message.age()), message.size(),
-          ToVector(message.arrived()), ToVector(message.awaited())};
+  return {message.tag(),
+          wire::FromProto(message.age()),
+          message.size(),
+          ToVector(message.arrived()),
+          ToVector(message.awaited()),
+          wire::FromProto(message.timeout())};
 }
 
 }  // namespace
@@ -38,6 +43,17 @@ google::protobuf::Duration ToProto(Seconds time) {
 
 Seconds FromProto(const google::protobuf::Duration& message) {
   return Seconds(Bounded(static_cast<double>(message.seconds()) + message.nanos() / 1e9));
+}
+
+google::protobuf::Timestamp ToProto(std::chrono::system_clock::time_point time) {
+  return google::protobuf::util::TimeUtil::NanosecondsToTimestamp(
+      std::chrono::nanoseconds(time.time_since_epoch()).count());
+}
+
+std::chrono::system_clock::time_point FromProto(const google::protobuf::Timestamp& message) {
+  using Clock = std::chrono::system_clock;
+  return Clock::time_point(std::chrono::duration_cast<Clock::duration>(
+      std::chrono::nanoseconds(google::protobuf::util::TimeUtil::TimestampToNanoseconds(message))));
 }
 
 v1::Version ToProto(const Version& version) {
@@ -125,6 +141,10 @@ v1::ModelStatus ToProto(const ModelStatus& status) {
   message.set_closed_rounds(status.closed_rounds);
   message.mutable_members()->Add(status.members.begin(), status.members.end());
   if (status.open_round) *message.mutable_open_round() = ToProto(*status.open_round);
+  message.mutable_metrics()->insert(status.metrics.begin(), status.metrics.end());
+  if (status.gradient_norm) message.set_gradient_norm(*status.gradient_norm);
+  if (status.saved_age) *message.mutable_saved_age() = ToProto(*status.saved_age);
+  message.mutable_held_versions()->Add(status.held_versions.begin(), status.held_versions.end());
   return message;
 }
 
@@ -134,6 +154,10 @@ ModelStatus FromProto(const v1::ModelStatus& message) {
   status.saved_version = message.saved_version();
   status.save_error = message.save_error();
   status.closed_rounds = message.closed_rounds();
+  status.metrics = {message.metrics().begin(), message.metrics().end()};
+  if (message.has_gradient_norm()) status.gradient_norm = message.gradient_norm();
+  if (message.has_saved_age()) status.saved_age = FromProto(message.saved_age());
+  status.held_versions = ToVector(message.held_versions());
   return status;
 }
 

@@ -1,10 +1,11 @@
-// Converts durations, model descriptions and status reports between the public C++ types and their
+// Converts times, model descriptions and status reports between the public C++ types and their
 // protobuf messages. The server and the C++ client share these conversions.
 #pragma once
 
 #include <optional>
 
 #include "google/protobuf/duration.pb.h"
+#include "google/protobuf/timestamp.pb.h"
 #include "gradwire/model.h"
 #include "gradwire/server_status.h"
 #include "gradwire/v1/admin.pb.h"
@@ -15,6 +16,9 @@ namespace gradwire::wire {
 // Both conversions clamp the duration to a century, so that adding it to a clock cannot overflow.
 google::protobuf::Duration ToProto(Seconds time);
 Seconds FromProto(const google::protobuf::Duration& message);
+
+google::protobuf::Timestamp ToProto(std::chrono::system_clock::time_point time);
+std::chrono::system_clock::time_point FromProto(const google::protobuf::Timestamp& message);
 
 v1::Version ToProto(const Version& version);
 Version FromProto(const v1::Version& message);

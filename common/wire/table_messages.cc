@@ -41,6 +41,7 @@ v1::TableInfo ToProto(const TableInfo& info) {
   message.set_dropped(info.dropped);
   message.set_lent(info.lent);
   message.set_set_aside(info.set_aside);
+  message.set_sampled(info.sampled);
   return message;
 }
 
@@ -53,7 +54,8 @@ TableInfo FromProto(const v1::TableInfo& message) {
           .removed = message.removed(),
           .dropped = message.dropped(),
           .lent = message.lent(),
-          .set_aside = message.set_aside()};
+          .set_aside = message.set_aside(),
+          .sampled = message.sampled()};
 }
 
 v1::Item ToProto(const ItemInfo& item) {

@@ -2,13 +2,10 @@
 
 #include "common/base/status_macros.h"
 #include "common/wire/messages.h"
-#include "google/protobuf/util/time_util.h"
 #include "gradwire/error.h"
 
 namespace gradwire::wire {
 namespace {
-
-using google::protobuf::util::TimeUtil;
 
 static_assert(static_cast<int>(Outcome::kPartial) == v1::OUTCOME_PARTIAL);
 static_assert(static_cast<int>(Reply::kNone) == v1::REPLY_NONE);
@@ -159,8 +156,7 @@ absl::StatusOr<Training> FromProto(const v1::Training& message) {
 v1::RoundRecord ToProto(const RoundRecord& record) {
   v1::RoundRecord message;
   message.set_number(record.number);
-  *message.mutable_closed_at() = TimeUtil::NanosecondsToTimestamp(
-      std::chrono::nanoseconds(record.closed_at.time_since_epoch()).count());
+  *message.mutable_closed_at() = ToProto(record.closed_at);
   *message.mutable_duration() = ToProto(record.duration);
   message.mutable_workers()->Add(record.workers.begin(), record.workers.end());
   message.set_total_weight(record.total_weight);
@@ -173,17 +169,14 @@ v1::RoundRecord ToProto(const RoundRecord& record) {
 }
 
 RoundRecord FromProto(const v1::RoundRecord& message) {
-  using Clock = std::chrono::system_clock;
-  const std::chrono::nanoseconds closed_at(TimeUtil::TimestampToNanoseconds(message.closed_at()));
-  RoundRecord record{
-      .number = message.number(),
-      .closed_at = Clock::time_point(std::chrono::duration_cast<Clock::duration>(closed_at)),
-      .duration = FromProto(message.duration()),
-      .workers = ToVector(message.workers()),
-      .total_weight = message.total_weight(),
-      .metrics = {message.metrics().begin(), message.metrics().end()},
-      .summed_on_arrival = message.summed_on_arrival(),
-      .partial_workers = ToVector(message.partial_workers())};
+  RoundRecord record{.number = message.number(),
+                     .closed_at = FromProto(message.closed_at()),
+                     .duration = FromProto(message.duration()),
+                     .workers = ToVector(message.workers()),
+                     .total_weight = message.total_weight(),
+                     .metrics = {message.metrics().begin(), message.metrics().end()},
+                     .summed_on_arrival = message.summed_on_arrival(),
+                     .partial_workers = ToVector(message.partial_workers())};
   if (message.has_gradient_norm()) record.gradient_norm = message.gradient_norm();
   return record;
 }

@@ -52,6 +52,19 @@ class StatusMetrics final : public prometheus::Collectable {
       add("model_members", "Workers with an open Join call", model.members.size());
       add("model_open_round_seconds", "The open round's age",
           model.open_round.value_or(OpenRound()).age.count());
+      add("model_steps", "Optimizer steps applied so far", model.model.steps);
+      add("model_held_versions", "Versions that only readers keep in memory",
+          model.held_versions.size());
+      if (model.saved_age) {
+        add("model_saved_age_seconds", "The time since the last checkpoint",
+            model.saved_age->count());
+      }
+      if (model.gradient_norm)
+        add("model_gradient_norm", "The last step's norm, before clipping", *model.gradient_norm);
+      for (const auto& [metric, value] : model.metrics) {
+        labels["metric"] = metric;
+        add("model_metric", "The newest value of a metric that workers report", value);
+      }
     }
     for (const GroupStatus& group : status.groups) {
       labels = {{"group", group.name}};
@@ -67,6 +80,7 @@ class StatusMetrics final : public prometheus::Collectable {
       add("table_added_total", "Items or rows added", table.added);
       add("table_removed_total", "Acknowledged items", table.removed);
       add("table_dropped_total", "Dropped items, or overwritten rows", table.dropped);
+      add("table_sampled_total", "Rows sampled from a replay", table.sampled);
     }
     return registry.Collect();
   }

@@ -182,6 +182,7 @@ absl::StatusOr<Replay::Draw> Replay::Sample(const Bundle& batch, double beta, ui
   for (const uint64_t slot : slots) {
     draw.ids.push_back(first_id_ + newest - (newest - slot) % settings().capacity);
   }
+  sampled_ += count;
   return draw;
 }
 

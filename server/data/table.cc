@@ -31,12 +31,18 @@ Table::Table(std::string name, TableSettings settings, uint64_t first_id, TableM
 
 TableInfo Table::info() const {
   absl::ReaderMutexLock lock(mutex_);
-  return info_;
+  return InfoLocked();
+}
+
+TableInfo Table::InfoLocked() const {
+  TableInfo info = info_;
+  info.sampled = sampled_;
+  return info;
 }
 
 TableInfo Table::InfoSinceStart() const {
   absl::ReaderMutexLock lock(mutex_);
-  TableInfo info = info_;
+  TableInfo info = InfoLocked();
   for (const auto count : {&TableInfo::added, &TableInfo::removed, &TableInfo::dropped})
     info.*count -= restored_.*count;
   return info;
@@ -90,7 +96,7 @@ absl::Status Table::StatusLocked() const {
 absl::StatusOr<std::optional<PutResult>> Table::RepeatedLocked(const RequestId& request) const {
   GW_ASSIGN_OR_RETURN(const Journal::Answer* first, receipts_.Find(request));
   if (first == nullptr) return std::nullopt;
-  return PutResult{first->first_id, info_};
+  return PutResult{first->first_id, InfoLocked()};
 }
 
 PutResult Table::NoteAdded(const RequestId& request, uint64_t count, PutRecord record) {
@@ -102,7 +108,7 @@ PutResult Table::NoteAdded(const RequestId& request, uint64_t count, PutRecord r
   receipts_.Add(receipt, [&](const auto& entry) { forgotten.push_back(entry.value.place); });
   ForgetReceipts(forgotten);
   changed_.Raise();
-  return {receipt.value.first_id, info_};
+  return {receipt.value.first_id, InfoLocked()};
 }
 
 }  // namespace gradwire::server

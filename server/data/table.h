@@ -2,6 +2,7 @@
 // memory charge, and the log that recognizes retried Puts. TableStore owns the tables.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -71,8 +72,11 @@ class Table {
   Journal* journal_ ABSL_GUARDED_BY(mutex_);
   TableInfo info_ ABSL_GUARDED_BY(mutex_);
   TableMemory::Charge charge_ ABSL_GUARDED_BY(mutex_);
+  // This is apart from `info_`, because samples are drawn side by side under a shared lock.
+  mutable std::atomic<uint64_t> sampled_ = 0;
 
  private:
+  TableInfo InfoLocked() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // Erases from the journal the receipts that `receipts_` has dropped, given their serial numbers.
   void ForgetReceipts(const std::vector<uint64_t>& places) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

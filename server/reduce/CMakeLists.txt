@@ -3,8 +3,8 @@ gradwire_library(reduce_upload
   SOURCES upload/contribution.cc upload/upload_progress.cc upload/upload_stager.cc
   PUBLIC gradwire_weights)
 gradwire_library(reduce_round
-  SOURCES sweep.cc tensor_list.cc round/history.cc round/overlap.cc round/quorum.cc round/roster.cc
-    round/round.cc round/round_driver.cc
+  SOURCES sweep.cc tensor_list.cc round/event_log.cc round/history.cc round/overlap.cc round/quorum.cc
+    round/roster.cc round/round.cc round/round_driver.cc
   PUBLIC gradwire_reduce_upload absl::btree PRIVATE spdlog::spdlog)
 gradwire_library(reduce_training
   SOURCES training/changes.cc training/plan.cc training/restore.cc training/seniority.cc

@@ -53,6 +53,12 @@ absl::StatusOr<std::shared_ptr<Group>> Reducers::FindGroup(const std::string& na
   return entry.group->Use();
 }
 
+std::shared_ptr<Group> Reducers::PeekGroup(const std::string& name) const {
+  absl::MutexLock lock(mutex_);
+  const auto found = groups_.find(name);
+  return found == groups_.end() ? nullptr : found->second.group;
+}
+
 std::vector<std::shared_ptr<Group>> Reducers::groups() const {
   absl::MutexLock lock(mutex_);
   std::vector<std::shared_ptr<Group>> groups;
@@ -80,7 +86,8 @@ void Reducers::Review() {
 
 std::shared_ptr<Roster> Reducers::RosterOf(const std::string& model) {
   std::shared_ptr<Roster> roster = rosters_[model].lock();
-  if (!roster) rosters_[model] = roster = std::make_shared<Roster>();
+  if (!roster)
+    rosters_[model] = roster = std::make_shared<Roster>(environment_.memory, environment_.now);
   return roster;
 }
 

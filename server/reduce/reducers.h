@@ -31,6 +31,8 @@ class Reducers {
   // Returns the named group, creating it if necessary. The group counts as in use while the
   // returned pointer lives. At the limit on groups, the least recently used idle group is evicted.
   absl::StatusOr<std::shared_ptr<Group>> FindGroup(const std::string& name);
+  // Returns the named group, or null. This neither creates a group nor counts as a use of it.
+  std::shared_ptr<Group> PeekGroup(const std::string& name) const;
   std::vector<std::shared_ptr<Group>> groups() const;
 
   // Has every open round check whether it should close. Call this often, because timeouts take

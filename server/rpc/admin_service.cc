@@ -1,5 +1,8 @@
-// The Admin gRPC service, which reports the server's status and takes checkpoints on request.
+// The Admin gRPC service, which reports the server's status and its workers' activity, and takes
+// checkpoints on request.
 
+#include "common/base/names.h"
+#include "common/wire/activity_messages.h"
 #include "common/wire/messages.h"
 #include "common/wire/table_messages.h"
 #include "gradwire/v1/admin.grpc.pb.h"
@@ -45,10 +48,39 @@ Task<absl::Status> ServeStatus(Backend& backend, WriteCall<v1::GetStatusResponse
   co_return absl::OkStatus();
 }
 
+absl::StatusOr<Activity> ActivityOf(Backend& backend, const v1::GetActivityRequest& request) {
+  Activity activity{.time = Moment::Now().wall};
+  if (request.has_model()) {
+    GW_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                        backend.models.FindModel(request.model()));
+    activity.events =
+        backend.reducers.TrainerOf(model)->roster().events().After(request.after_event());
+    activity.readers = model->readers().List(activity.time);
+    return activity;
+  }
+  if (!request.has_group()) return Error(Reason::kInvalidRequest, "name a model or a group");
+  GW_RETURN_IF_ERROR(CheckShardableName("group", request.group()));
+  if (const std::shared_ptr<Group> group = backend.reducers.PeekGroup(request.group())) {
+    activity.events = group->roster().events().After(request.after_event());
+    for (const RecordPtr& record : group->history().After(request.after_round()))
+      activity.rounds.push_back(*record);
+  }
+  return activity;
+}
+
+Task<absl::Status> ServeActivity(Backend& backend, UnaryCall& /*call*/,
+                                 const v1::GetActivityRequest& request,
+                                 v1::GetActivityResponse& response) {
+  GW_CO_ASSIGN_OR_RETURN(const Activity activity, ActivityOf(backend, request));
+  *response.mutable_activity() = wire::ToProto(activity);
+  co_return absl::OkStatus();
+}
+
 struct AdminService final : ServiceOf<v1::Admin> {
   using ServiceOf::ServiceOf;
 
   GW_DOWNLOAD_METHOD(GetStatus, kRead, ServeStatus)
+  GW_UNARY_METHOD(GetActivity, kRead, ServeActivity)
   GW_UNARY_METHOD(Checkpoint, kWrite, ServeCheckpoint)
 };
 

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "common/base/limits.h"
+#include "common/base/names.h"
 #include "common/base/text.h"
 #include "common/wire/messages.h"
 #include "gradwire/v1/weights.grpc.pb.h"
@@ -86,14 +87,27 @@ Task<absl::StatusOr<Pulled>> AwaitProgressOrTick(ModelStore& models, Call& call,
   }
 }
 
+void NoteReader(ModelStore& models, const std::string& worker, const ModelInfo& pulled) {
+  if (worker.empty()) return;
+  const absl::StatusOr<ModelStore::Found> found = models.Find(pulled.name);
+  if (found.ok() && found->snapshot->info.id == pulled.id)
+    found->model->readers().Note({worker, pulled.version.number, Moment::Now().wall});
+}
+
 Task<absl::Status> ServePull(Backend& backend, WriteCall<v1::PullResponse>& call,
                              const v1::PullRequest& request) {
+  if (!request.worker().empty()) GW_CO_RETURN_IF_ERROR(CheckName("worker", request.worker()));
   GW_CO_ASSIGN_OR_RETURN(Pulled pulled,
                          co_await AwaitProgressOrTick(backend.models, call, request));
   *call.response().mutable_model() = wire::ToProto(pulled.model);
-  if (!pulled.tensors) co_return co_await call.Write();
-  Sender sender(backend, call, *std::move(pulled.tensors), request.encoding());
-  co_return co_await sender.SendTo(call);
+  if (pulled.tensors) {
+    Sender sender(backend, call, *std::move(pulled.tensors), request.encoding());
+    GW_CO_RETURN_IF_ERROR(co_await sender.SendTo(call));
+  } else {
+    GW_CO_RETURN_IF_ERROR(co_await call.Write());
+  }
+  NoteReader(backend.models, request.worker(), pulled.model);
+  co_return absl::OkStatus();
 }
 
 Task<absl::Status> ServeWatch(Backend& backend, WriteCall<v1::WatchResponse>& call,

@@ -101,8 +101,10 @@ void Checkpointer::Describe(ModelStatus& status) const {
   const auto found = entries_.find(status.model.name);
   if (found == entries_.end()) return;
   const DiskState& disk = found->second->disk;
-  if (disk.saved.model.id == status.model.id)
+  if (disk.saved.model.id == status.model.id) {
     status.saved_version = disk.saved.model.version.number;
+    status.saved_age = environment_.now().steady - disk.saved_at;
+  }
   status.save_error = disk.failure.message();
 }
 
@@ -170,6 +172,7 @@ absl::Status Checkpointer::Restore(CheckpointFolder::Found& found) {
                  model->revision(),
                  trainer->history().last_number(),
                  environment_.now().steady};
+  entry->disk.saved_at = entry->disk.time;
   return absl::OkStatus();
 }
 
@@ -254,6 +257,7 @@ absl::Status Checkpointer::Write(const std::string& name, Checkpoint checkpoint,
                   checkpoint.history.empty() ? 0 : checkpoint.history.back()->number,
                   environment_.now().steady,
                   disk.failure};
+  after.saved_at = after.time;
   GW_ASSIGN_OR_RETURN(after.saved.path, folder_.Add(std::move(checkpoint)));
   spdlog::debug("model {}: saved version {}", name, after.saved.model.version.number);
   disk = std::move(after);

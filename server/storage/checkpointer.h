@@ -49,6 +49,8 @@ class Checkpointer final : public CheckpointStore {
     // The time and the result of the last attempt to save.
     Time time;
     absl::Status failure;
+    // When `saved` was written, or loaded at startup.
+    Time saved_at;
   };
   // The checkpointer's state for one model name.
   struct Entry {

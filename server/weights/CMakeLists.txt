@@ -1,1 +1,2 @@
-gradwire_library(weights SOURCES merge.cc model.cc model_store.cc pull.cc PUBLIC gradwire_runtime)
+gradwire_library(weights SOURCES merge.cc model.cc model_store.cc pull.cc readers.cc
+  PUBLIC gradwire_runtime absl::btree)

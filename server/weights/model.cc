@@ -50,6 +50,7 @@ Model::Model(std::string name, Executor& executor, MemoryBudget& memory, Waker o
       account_(memory.NewAccount()),
       on_change_(std::move(on_change)),
       state_mutex_(executor),
+      readers_(memory),
       pushes_(kRememberedPushes, memory, 2 * kRememberedMetadataBytes) {}
 
 SnapshotPtr Model::current() const {
@@ -82,6 +83,16 @@ std::optional<uint64_t> Model::OldestRetired() {
   std::erase_if(retired_, [](const Retired& retired) { return retired.bundle.expired(); });
   if (retired_.empty()) return std::nullopt;
   return retired_.front().rank;
+}
+
+std::vector<uint64_t> Model::RetiredNumbers() const {
+  std::vector<uint64_t> numbers;
+  absl::MutexLock lock(mutex_);
+  for (const Retired& retired : retired_) {
+    if (!retired.bundle.expired() && numbers.size() < kMaxKeptVersions)
+      numbers.push_back(retired.number);
+  }
+  return numbers;
 }
 
 void Model::CutOffOldestRetired() {
@@ -331,7 +342,7 @@ void Model::Install(Kept kept, const RequestId& request, uint64_t revision) {
     std::erase_if(retired_, [](const Retired& retired) { return retired.bundle.expired(); });
     for (const SnapshotPtr& old : kept) {
       if (!kept_.empty() && old == kept_.front()) break;
-      retired_.push_back({NextSerial(), old->bundle});
+      retired_.push_back({NextSerial(), old->info.version.number, old->bundle});
     }
     if (!request.id.empty()) pushes_.Add(request, AnswerOf(kept_.back()->info));
   }

@@ -15,6 +15,7 @@
 #include "server/runtime/memory_budget.h"
 #include "server/runtime/request_log.h"
 #include "server/runtime/task.h"
+#include "server/weights/readers.h"
 #include "server/weights/snapshot.h"
 
 namespace gradwire::server {
@@ -98,6 +99,7 @@ class Model : public std::enable_shared_from_this<Model> {
   Account& account() { return *account_; }
   // Raised by every new version, and by deletion.
   Signal& changed() { return changed_; }
+  Readers& readers() { return readers_; }
 
   // Returns a number that changes whenever anything that a checkpoint holds changes. Revisions are
   // unique across all models in the process.
@@ -115,6 +117,8 @@ class Model : public std::enable_shared_from_this<Model> {
   // the rank of the oldest retired version, or nullopt if there is none. Ranks are comparable
   // across models, and a lower rank was retired earlier.
   std::optional<uint64_t> OldestRetired();
+  // Returns the numbers of the oldest retired versions, at most kMaxKeptVersions of them.
+  std::vector<uint64_t> RetiredNumbers() const;
   // Fails the readers of the oldest retired version with READER_TOO_SLOW, to free its memory.
   void CutOffOldestRetired();
   // Frees the newest version's cache of encoded chunks.
@@ -157,6 +161,7 @@ class Model : public std::enable_shared_from_this<Model> {
   using Kept = std::deque<SnapshotPtr>;
   struct Retired {
     uint64_t rank;
+    uint64_t number;
     std::weak_ptr<SharedBundle> bundle;
   };
 
@@ -192,6 +197,7 @@ class Model : public std::enable_shared_from_this<Model> {
   const Waker on_change_;
   AsyncMutex state_mutex_;
   Signal changed_;
+  Readers readers_;
   std::atomic<uint64_t> revision_ = 0;
 
   // These four are guarded by the state mutex.

@@ -18,6 +18,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "gradwire/activity.h"
 #include "gradwire/error.h"
 #include "gradwire/membership.h"
 #include "gradwire/model.h"
@@ -240,6 +241,12 @@ class Client {
 
   // Returns the server's memory use and the state of its models, groups and tables.
   absl::StatusOr<ServerStatus> GetStatus() const;
+  // These return what the workers of a model or a group have done lately: the events whose sequence
+  // numbers are greater than `after_event`, a model's readers, and a group's rounds after
+  // `after_round`. With shards, they ask the first.
+  absl::StatusOr<Activity> ModelActivity(std::string_view model, uint64_t after_event = 0) const;
+  absl::StatusOr<Activity> GroupActivity(std::string_view group, uint64_t after_event = 0,
+                                         uint64_t after_round = 0) const;
   // Makes the server save a checkpoint of `model` immediately, on the server's own disk.
   absl::StatusOr<SavedModel> Checkpoint(std::string_view model) const;
 

@@ -29,11 +29,13 @@ from gradwire.errors import (
     UnsupportedError,
 )
 from gradwire.results import (
+    Activity,
     Batch,
     GpuMemory,
     GroupStatus,
     HostMemory,
     ModelInfo,
+    ModelReader,
     ModelStatus,
     OpenRound,
     Outcome,
@@ -49,6 +51,8 @@ from gradwire.results import (
     TableInfo,
     TableSettings,
     Version,
+    WorkerEvent,
+    WorkerEventKind,
 )
 
 if TYPE_CHECKING:
@@ -73,6 +77,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AccessError",
+    "Activity",
     "Batch",
     "Batches",
     "Client",
@@ -89,6 +94,7 @@ __all__ = [
     "Loan",
     "Membership",
     "ModelInfo",
+    "ModelReader",
     "ModelStatus",
     "NotFoundError",
     "OpenRound",
@@ -113,6 +119,8 @@ __all__ = [
     "UnavailableError",
     "UnsupportedError",
     "Version",
+    "WorkerEvent",
+    "WorkerEventKind",
     "connect",
     "serve",
 ]

@@ -31,6 +31,7 @@ from gradwire._transport import messages
 from gradwire._transport.messages import Compression, build
 from gradwire._transport.progress import Progress
 from gradwire.results import (
+    Activity,
     ModelInfo,
     PushResult,
     Reduced,
@@ -459,6 +460,19 @@ class Client:
         """Returns the server's memory use, models, groups and tables, as in `gradwire status`."""
         shards = self._shards
         return merge_shards.status(shards.each(lambda shard: reports.status(shards[shard])))
+
+    def model_activity(self, model: str, *, after_event: int = 0) -> Activity:
+        """Returns what a model's workers have done lately, and the versions that its readers hold.
+
+        after_event: Only events with a higher `sequence` are returned.
+        """
+        return reports.activity(self._shards, "model", model, after_event=after_event)
+
+    def group_activity(self, group: str, *, after_event: int = 0, after_round: int = 0) -> Activity:
+        """Returns what an all-reduce group's workers have done lately, and its latest rounds."""
+        return reports.activity(
+            self._shards, "group", group, after_event=after_event, after_round=after_round
+        )
 
     def checkpoint(self, model: str) -> SavedModel:
         """Makes the server save a model and its optimizer's state now."""

@@ -202,7 +202,8 @@ class TableInfo:
     """The settings and counters of a queue or a replay. Counts are in items or rows.
 
     `added` always equals `size + removed + dropped`. `size` includes the items that are `lent` to
-    consumers, and those that are `set_aside` after too many failed deliveries.
+    consumers, and those that are `set_aside` after too many failed deliveries. `sampled` counts
+    the rows that have been sampled from a replay since the server started.
     """
 
     name: str
@@ -214,6 +215,7 @@ class TableInfo:
     dropped: int
     lent: int
     set_aside: int = 0
+    sampled: int = 0
 
 
 class Batch(NamedTuple):
@@ -261,6 +263,7 @@ class OpenRound:
     size: The number of contributions that closes the round, or 0 if the round is elastic.
     arrived: The workers that have contributed.
     awaited: The members that the round is still waiting for.
+    timeout: The age at which the round stops waiting.
     """
 
     tag: str
@@ -268,6 +271,7 @@ class OpenRound:
     size: int
     arrived: list[str]
     awaited: list[str]
+    timeout: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -277,6 +281,10 @@ class ModelStatus:
     configured: Whether the model has an optimizer on the server.
     saved_version: The number of the version that a crash would go back to, or 0 if none is saved.
     save_error: Why the last checkpoint failed, if it did.
+    metrics: The newest value of each of the first 64 metrics that the model's rounds have had.
+    gradient_norm: The norm of the last gradient that was stepped, before clipping.
+    saved_age: The time since `saved_version` was written, or loaded at startup.
+    held_versions: Versions that are no longer kept, but stay in memory because readers use them.
     """
 
     model: ModelInfo
@@ -286,6 +294,10 @@ class ModelStatus:
     saved_version: int
     save_error: str
     closed_rounds: int
+    metrics: dict[str, float] = field(default_factory=dict)
+    gradient_norm: float | None = None
+    saved_age: float | None = None
+    held_versions: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -324,3 +336,69 @@ class ServerStatus:
     models: list[ModelStatus]
     groups: list[GroupStatus]
     tables: list[TableInfo]
+
+
+class WorkerEventKind(str, enum.Enum):
+    """What a `WorkerEvent` reports. Each member equals its name in lower case.
+
+    JOINED: The worker became a member.
+    LEFT: The worker left, or its connection was lost.
+    CONTRIBUTED: A contribution got its outcome.
+    MISSED: A round waited for this member, and closed or timed out without it.
+    TIMED_OUT: The worker waited in a round that timed out, so that nothing was applied.
+    """
+
+    JOINED = "joined"
+    LEFT = "left"
+    CONTRIBUTED = "contributed"
+    MISSED = "missed"
+    TIMED_OUT = "timed_out"
+
+    __str__ = str.__str__
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerEvent:
+    """Something that a worker did, or failed to do.
+
+    sequence: Rises with each event, though not by 1, and keeps rising after a server restart.
+    round: The round's number or, if it did not close, that of the next round to close. It is 0 for
+        a join or a leave.
+    outcome: Set only for a contribution.
+    lateness: How long the round had been waiting for the worker. None if the round has one seat, or
+        if the worker did not wait for it.
+    staleness: How many versions the gradient was behind the model.
+    """
+
+    sequence: int
+    time: datetime
+    worker: str
+    kind: WorkerEventKind
+    round: int
+    outcome: Outcome | None
+    lateness: float | None
+    staleness: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelReader:
+    """A client that pulls a model and does not train it, with the version of its last pull."""
+
+    worker: str
+    version: int
+    pulled_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activity:
+    """The result of `Client.model_activity` and `Client.group_activity`.
+
+    time: The server's clock, against which the other times can be measured.
+    readers: Only a model has readers.
+    rounds: Only a group's rounds are here. `Client.history` returns a model's.
+    """
+
+    time: datetime
+    events: list[WorkerEvent]
+    readers: list[ModelReader]
+    rounds: list[RoundRecord]

@@ -9,6 +9,7 @@
 
 #include "gradwire/model.h"
 #include "gradwire/table.h"
+#include "gradwire/training.h"
 
 namespace gradwire {
 
@@ -44,6 +45,8 @@ struct OpenRound {
   std::vector<std::string> arrived;
   // The members that the round still waits for.
   std::vector<std::string> awaited;
+  // The age at which the round stops waiting.
+  Seconds timeout{};
 };
 
 // The state of one model and of its training.
@@ -59,6 +62,14 @@ struct ModelStatus {
   // Why the last checkpoint failed. Empty if it did not fail.
   std::string save_error;
   uint64_t closed_rounds = 0;
+  // The newest value of each of the first 64 metrics that the model's rounds have had.
+  Metrics metrics;
+  // The norm of the last gradient that was stepped, before clipping.
+  std::optional<double> gradient_norm;
+  // The time since `saved_version` was written, or loaded at startup. Unset if none is saved.
+  std::optional<Seconds> saved_age;
+  // The versions that are no longer kept, but stay in memory because readers are still using them.
+  std::vector<uint64_t> held_versions;
 };
 
 // The result of saving a checkpoint.

@@ -59,6 +59,8 @@ struct TableInfo {
   // The number of items whose delivery failed too often. Only a drain that asks for set-aside items
   // returns them. Included in `size`.
   uint64_t set_aside = 0;
+  // The number of rows that have been sampled from a replay since the server started.
+  uint64_t sampled = 0;
 };
 
 // The server's answer to a put.

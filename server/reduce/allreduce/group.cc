@@ -186,6 +186,10 @@ absl::StatusOr<std::optional<Group::Key>> Group::Place(const Order& order,
   }
   GW_ASSIGN_OR_RETURN(std::optional<Answer> closed, FindClosedAnswer(key, who));
   if (closed) {
+    if (closed->disposition.outcome == Outcome::kLate) {
+      roster_.events().Add(
+          {{.worker = who.worker, .round = closed->round->number, .outcome = Outcome::kLate}});
+    }
     caller.promise.Set(*std::move(closed));
     return std::nullopt;
   }
@@ -334,6 +338,8 @@ Task<absl::Status> Group::Advance(Key key) {
     // Expire the round even if nobody waits for it. Otherwise it would hold its memory forever.
     if (!Closes(verdict)) verdict = Verdict::kExpired;
   }
+  if (verdict == Verdict::kExpired)
+    roster_.events().Add(round.Events(closed_rounds_ + 1, now, /*expired=*/true));
   const RoundDriver::Actions actions{
       .close = [&] { return CloseRound(key, open); },
       .fold =
@@ -404,6 +410,8 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   if (!skipped.empty()) answer.tensors->selection = std::make_shared<Selection>();
   round.DropTensors();
   round.RecordOutcomes(++closed_rounds_, skipped, counted_);
+  roster_.events().Add(round.Events(record->number, now.steady));
+  history_.Add(record);
   ++rounds_here_;
   closed_tags_.Add(RequestId{.id = key.tag}, closed_rounds_);
   const size_t expected = round.policy().size > 0 ? round.policy().size : roster_.members()->size();

@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 
+#include "common/base/limits.h"
 #include "server/reduce/allreduce/group_steps.h"
 #include "server/reduce/allreduce/kept_results.h"
 #include "server/reduce/round/round.h"
@@ -38,6 +39,7 @@ class Group final : public std::enable_shared_from_this<Group> {
   void WatchRoster() { driver_.Watch(roster(), weak_from_this()); }
 
   Roster& roster() { return roster_; }
+  const History& history() const { return history_; }
   KeptResults& kept() { return kept_; }
   // The group is in use, and cannot be evicted, while a pointer returned by Use lives or while a
   // round is open.
@@ -104,7 +106,8 @@ class Group final : public std::enable_shared_from_this<Group> {
   Environment& environment_;
   const std::string name_;
   const size_t max_tensors_;
-  Roster roster_;
+  Roster roster_{environment_.memory, environment_.now};
+  History history_{environment_.memory, kMiB};
   AsyncMutex state_mutex_;
   StatusCache<GroupStatus> status_cache_;
   KeptResults kept_{environment_.memory};

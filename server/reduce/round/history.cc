@@ -7,9 +7,6 @@
 namespace gradwire::server {
 namespace {
 
-// This holds about 10,000 rounds with four workers and one metric each.
-constexpr size_t kMaxBytes = 4 * kMiB;
-
 // Estimates the record's size in memory, which is larger than its size on the wire.
 size_t SizeOf(const RoundRecord& record) {
   size_t bytes = sizeof record;
@@ -23,9 +20,14 @@ size_t SizeOf(const RoundRecord& record) {
 void History::Add(RecordPtr record) {
   {
     absl::MutexLock lock(mutex_);
+    for (const auto& [name, value] : record->metrics) {
+      if (latest_.metrics.size() < kMaxMetrics || latest_.metrics.contains(name))
+        latest_.metrics[name] = value;
+    }
+    if (record->gradient_norm) latest_.gradient_norm = record->gradient_norm;
     bytes_ += SizeOf(*record);
     records_.push_back(std::move(record));
-    while (records_.size() > 1 && (bytes_ > kMaxBytes || !memory_.Resize(bytes_))) {
+    while (records_.size() > 1 && (bytes_ > max_bytes_ || !memory_.Resize(bytes_))) {
       bytes_ -= SizeOf(*records_.front());
       records_.pop_front();
     }
@@ -55,6 +57,11 @@ std::vector<RecordPtr> History::After(uint64_t number) const {
 std::vector<RecordPtr> History::All() const {
   absl::MutexLock lock(mutex_);
   return {records_.begin(), records_.end()};
+}
+
+History::Latest History::latest() const {
+  absl::MutexLock lock(mutex_);
+  return latest_;
 }
 
 uint64_t History::last_number() const {

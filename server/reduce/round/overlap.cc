@@ -133,6 +133,7 @@ Task<absl::Status> ApplyAsUploaded(Environment& environment, Round& round, Round
     pause_after(paced ? ready + lead : pass.slice_count());
     if (ready == done) {
       co_await AwaitProgressOrTick(environment, *slowest, done);
+      seats[slowest->seat()].lateness += environment.now().steady - now;
       continue;
     }
     GW_CO_RETURN_IF_ERROR(co_await FillSlices(

@@ -28,6 +28,7 @@ absl::StatusOr<uint64_t> Roster::Join(const std::string& worker, bool training) 
     training_.erase(worker);
     if (training) training_.insert(worker);
     members_ = std::move(members);
+    events_.Add({{.worker = worker, .kind = WorkerEventKind::kJoined}});
   }
   changed_.Raise();
   return join;
@@ -41,6 +42,7 @@ void Roster::Leave(const std::string& worker, uint64_t join) {
     members->erase(worker);
     training_.erase(worker);
     members_ = std::move(members);
+    events_.Add({{.worker = worker, .kind = WorkerEventKind::kLeft}});
   }
   changed_.Raise();
 }

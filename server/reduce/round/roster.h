@@ -11,6 +11,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "server/reduce/round/event_log.h"
 #include "server/runtime/executor.h"
 #include "server/runtime/signal.h"
 
@@ -24,6 +25,8 @@ std::vector<std::string> NamesOf(const Members& members);
 // The members of one model or group. Thread-safe.
 class Roster {
  public:
+  Roster(MemoryBudget& memory, std::function<Moment()> now) : events_(memory, std::move(now)) {}
+
   // Adds a member and returns its join number. This replaces an earlier Join under the same name.
   absl::StatusOr<uint64_t> Join(const std::string& worker, bool training = false);
   // Removes a member, unless a newer Join has replaced the one numbered `join`.
@@ -38,8 +41,11 @@ class Roster {
   // Returns an immutable snapshot. The pointer stays the same until someone joins or leaves.
   std::shared_ptr<const Members> members() const;
   Signal& changed() { return changed_; }
+  // The roster logs joins and leaves here, and the model's Trainer or the Group logs its rounds.
+  EventLog& events() { return events_; }
 
  private:
+  EventLog events_;
   Signal changed_;
   mutable absl::Mutex mutex_;
   std::shared_ptr<const Members> members_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Members>();

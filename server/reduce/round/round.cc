@@ -110,7 +110,9 @@ Round::Seat& Round::Add(Contribution contribution, bool waits, Time now) {
     overlapped_ = true;
     if (seats_.empty() || (Overdue(now) && !Watched())) opened_at_ = contribution.progress->began();
   }
-  return seats_.emplace_back(std::move(contribution), std::move(disposition), waits);
+  Seat& seat = seats_.emplace_back(std::move(contribution), std::move(disposition), waits);
+  seat.lateness = Age(now);
+  return seat;
 }
 
 bool Round::DropLost(const Contributor* retrying) {
@@ -188,15 +190,19 @@ absl::Status Round::Expiry(std::string_view owner) const {
 }
 
 OpenRound Round::Describe(Time now) const {
-  return {.age = Age(now), .size = policy_.size, .arrived = Arrived(), .awaited = Awaited()};
+  return {.age = Age(now),
+          .size = policy_.size,
+          .arrived = Arrived(),
+          .awaited = Awaited(),
+          .timeout = policy_.timeout};
 }
 
 std::function<OpenRound(Time)> Round::Describer() const {
   std::map<std::string, std::shared_ptr<UploadProgress>> uploads;
   for (const Seat& seat : seats_)
     uploads.emplace(seat.contribution.who.worker, seat.contribution.progress);
-  return [uploads, opened_at = opened_at_, size = policy_.size](Time now) {
-    OpenRound round{.age = now - opened_at, .size = size};
+  return [uploads, opened_at = opened_at_, policy = policy_](Time now) {
+    OpenRound round{.age = now - opened_at, .size = policy.size, .timeout = policy.timeout};
     for (const auto& [worker, progress] : uploads) {
       const bool coming = progress && progress->status().state == UploadProgress::State::kUploading;
       (coming ? round.awaited : round.arrived).push_back(worker);
@@ -425,6 +431,30 @@ void Round::RecordOutcomes(uint64_t number, const std::string& skipped, CountedR
     for (Caller& caller : seat.callers) settle(caller.disposition);
     counted.Add(seat.contribution.who, {seat.disposition, number});
   }
+}
+
+std::vector<WorkerEvent> Round::Events(uint64_t number, Time now, bool expired) const {
+  std::vector<WorkerEvent> events;
+  events.reserve(seats_.size());
+  for (const Seat& seat : seats_) {
+    // A contribution whose caller did not wait outlasts the timeout.
+    if (expired && !seat.waits) continue;
+    events.push_back({.worker = seat.contribution.who.worker,
+                      .kind = expired ? WorkerEventKind::kTimedOut : WorkerEventKind::kContributed,
+                      .round = number,
+                      .staleness = seat.contribution.staleness});
+    if (!expired) events.back().outcome = seat.disposition.outcome;
+    if (seat.waits && policy_.size != 1) events.back().lateness = seat.lateness;
+  }
+  // A full round has missed nobody, even if it has fewer seats than there are members.
+  if (policy_.size > 0 && seats_.size() >= policy_.size) return events;
+  for (std::string& worker : Awaited()) {
+    events.push_back({.worker = std::move(worker),
+                      .kind = WorkerEventKind::kMissed,
+                      .round = number,
+                      .lateness = Age(now)});
+  }
+  return events;
 }
 
 void Round::ForEachCaller(absl::FunctionRef<void(Caller&)> visit) {

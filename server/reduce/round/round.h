@@ -37,6 +37,8 @@ class Round {
     bool waits = false;
     // The calls to answer. There can be more than one after a retry.
     std::vector<Caller> callers;
+    // How long the round had to wait for this contribution.
+    Seconds lateness{};
   };
 
   // One reduction for each tensor that some worker sent, in the order of `result_layout`, with
@@ -130,6 +132,10 @@ class Round {
   // Settles each seat's disposition, and records its request in `counted` under round `number`. If
   // `skipped` is not empty, it is the reason why the round changed nothing.
   void RecordOutcomes(uint64_t number, const std::string& skipped, CountedRequests& counted);
+
+  // Returns what each worker did in this round, for the EventLog. Call it after RecordOutcomes, or
+  // with `expired` before the round's callers are failed.
+  std::vector<WorkerEvent> Events(uint64_t number, Time now, bool expired = false) const;
 
   // Visits every caller, even one that has been answered or has disconnected. Answering such a
   // caller again has no effect.

@@ -46,7 +46,7 @@ class CheckpointStore {
   // Brings the disk up to date with the named model. If the server has no such model, the saved one
   // is removed.
   virtual Future<absl::StatusOr<SavedModel>> Save(const std::string& model) = 0;
-  // Fills in the model's saved version, and the error of its last save if that failed.
+  // Fills in the model's saved version and its age, and the error of its last save if that failed.
   virtual void Describe(ModelStatus& status) const = 0;
 };
 

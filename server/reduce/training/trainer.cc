@@ -85,8 +85,8 @@ Future<absl::StatusOr<ModelStatus>> Trainer::Describe() {
 std::optional<ModelStatus> Trainer::QuickStatus() const {
   const SnapshotPtr current = model_->current();
   if (!current) return std::nullopt;
-  ModelStatus status{current->info, configured_, NamesOf(*roster_->members())};
-  status.closed_rounds = history_.last_number() - restored_rounds_;
+  ModelStatus status = StatusAt(*current);
+  status.closed_rounds -= restored_rounds_;
   if (round_is_open_)
     status.open_round = {.age = environment_.now().steady - round_opened_at_.load()};
   return status;
@@ -121,9 +121,19 @@ Detached Trainer::LockAndDescribe(Self /*self*/) {
   status_cache_.Answer(Status());
 }
 
+ModelStatus Trainer::StatusAt(const Snapshot& current) const {
+  History::Latest latest = history_.latest();
+  return {.model = current.info,
+          .configured = configured_,
+          .members = NamesOf(*roster_->members()),
+          .closed_rounds = history_.last_number(),
+          .metrics = std::move(latest.metrics),
+          .gradient_norm = latest.gradient_norm,
+          .held_versions = model_->RetiredNumbers()};
+}
+
 ModelStatus Trainer::Status() const {
-  ModelStatus status{model_->current()->info, configured_, NamesOf(*roster_->members())};
-  status.closed_rounds = history_.last_number();
+  ModelStatus status = StatusAt(*model_->current());
   if (round_) status.open_round = round_->Describe(environment_.now().steady);
   return status;
 }
@@ -236,6 +246,7 @@ void Trainer::OnPush(const SnapshotPtr& next, const Layout& pushed) {
   if (!round_) return;
 
   round_->DropTensors();
+  for (const Round::Seat& seat : round_->seats()) LogRefusal(seat.contribution, Outcome::kStale);
   round_->ForEachCaller([&](Caller& caller) {
     caller.disposition = {Outcome::kStale, absl::StrCat("version ", next->info.version.number,
                                                         " was pushed while the round was open")};
@@ -248,6 +259,7 @@ void Trainer::OnDelete() {
   if (round_) round_->Fail(ModelNotFound(model_->name()));
   next_plan_.reset();
   EndRound();
+  roster_->events().ForgetRounds();
   stepper_.reset();
   staging_->SetFloor(0, 0, "").IgnoreError();
 }
@@ -276,7 +288,13 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
     return answer(Error(Reason::kInvalidRequest, overlaps_ ? "with overlap" : "on shards",
                         " every step waits for its round: leave `reply` unset"));
   }
+  // A worker that trains gets its weights from its steps, so its last pull says nothing.
+  model_->readers().Forget(who.worker);
+  const uint64_t number = current->info.version.number;
+  if (caller.base && current->InEpoch(*caller.base) && caller.base->number <= number)
+    contribution.staleness = number - caller.base->number;
   if (std::optional<Disposition> disposition = ReasonNotToCount(contribution, caller, *current)) {
+    LogRefusal(contribution, disposition->outcome);
     caller.disposition = *std::move(disposition);
     return answer(AnswerFor(caller, current, nullptr));
   }
@@ -296,6 +314,13 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
   const Time now = environment_.now().steady;
   if (!round_) StartRound(now);
   return &round_->Add(std::move(contribution), caller.waits(), now);
+}
+
+void Trainer::LogRefusal(const Contribution& contribution, Outcome outcome) {
+  roster_->events().Add({{.worker = contribution.who.worker,
+                          .round = history_.last_number() + 1,
+                          .outcome = outcome,
+                          .staleness = contribution.staleness}});
 }
 
 void Trainer::SeparateWrites(Contribution& contribution, bool keep_writes) const {
@@ -342,6 +367,10 @@ std::optional<Disposition> Trainer::ReasonNotToCount(const Contribution& contrib
 }
 
 Task<absl::Status> Trainer::Advance(Verdict verdict) {
+  if (verdict == Verdict::kExpired) {
+    roster_->events().Add(
+        round_->Events(history_.last_number() + 1, environment_.now().steady, /*expired=*/true));
+  }
   const RoundDriver::Actions actions{.close = [this] { return CloseRound(); },
                                      .fold = [this] { return FoldRound(); }};
   const RoundDriver::Result result = co_await driver_.Advance(*round_, verdict, actions);
@@ -366,8 +395,8 @@ Task<absl::Status> Trainer::CloseRound() {
   }
   const absl::Cleanup clear_provider = [this] { status_cache_.SetProvider(nullptr); };
   co_await ResumeOn(environment_.executor);
-  const std::shared_ptr<RoundRecord> record =
-      round_->Close(history_.last_number() + 1, environment_.now());
+  const Moment now = environment_.now();
+  const std::shared_ptr<RoundRecord> record = round_->Close(history_.last_number() + 1, now);
   const Contribution* senior = seniority_.Count(round_->seats(), *roster_->members());
   if (senior != nullptr) GW_CO_RETURN_IF_ERROR(AdoptStepSettings(senior->groups));
   const Schedule* schedule = senior != nullptr ? &senior->schedule : nullptr;
@@ -385,6 +414,7 @@ Task<absl::Status> Trainer::CloseRound() {
   round_->DropTensors();
   round_->RecordOutcomes(record->number, result.skipped, counted_);
   for (const std::string& worker : record->workers) roster_->SetTraining(worker, true);
+  roster_->events().Add(round_->Events(record->number, now.steady));
   history_.Add(record);
   model_->NoteChange();
   status_cache_.SetProvider(nullptr);

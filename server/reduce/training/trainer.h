@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "common/base/limits.h"
 #include "gradwire/server_status.h"
 #include "server/reduce/round/history.h"
 #include "server/reduce/round/round_driver.h"
@@ -136,6 +137,8 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   Detached LockAndDescribe(Self self);
   Task<absl::Status> ReviewLocked();
 
+  // Returns the part of the status that needs no state mutex.
+  ModelStatus StatusAt(const Snapshot& current) const;
   ModelStatus Status() const;
   // Validates the settings of a Configure call, and installs them if they should take effect.
   absl::StatusOr<ConfigureResult> Adopt(Training training, bool replace);
@@ -148,6 +151,8 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   // Returns the seat that the contribution takes, or that an earlier attempt of the request took.
   // Returns null if `caller` has been answered, or attached to its worker's existing seat.
   Round::Seat* Place(Contribution contribution, Caller& caller);
+  // Logs a contribution that is refused without taking a seat.
+  void LogRefusal(const Contribution& contribution, Outcome outcome);
   // Drops the tensors that rounds do not use. Moves the worker's writes to `contribution.writes` if
   // `keep_writes` is true, and otherwise drops them too.
   void SeparateWrites(Contribution& contribution, bool keep_writes) const;
@@ -164,7 +169,8 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   const std::shared_ptr<Model> model_;
   const std::shared_ptr<Roster> roster_;
   const std::shared_ptr<Account> staging_;
-  History history_{environment_.memory};
+  // This holds about 10,000 rounds with four workers and one metric each.
+  History history_{environment_.memory, 4 * kMiB};
   Signal seated_;
   std::atomic<bool> configured_ = false;
   std::atomic<bool> overlaps_ = false;

@@ -78,6 +78,8 @@ struct Contribution {
   // Set if the contribution took its seat during its upload (overlap). `fault` and `peak` are then
   // meaningless.
   std::shared_ptr<UploadProgress> progress;
+  // How many versions a step's gradient was behind the model when it arrived, if that is known.
+  std::optional<uint64_t> staleness;
 };
 
 }  // namespace gradwire::server

@@ -98,7 +98,8 @@ class Story {
 
   std::mt19937 random_;
   SimpleRound model_;
-  Roster roster_;
+  MemoryBudget memory_{0};
+  Roster roster_{memory_, Moment::Now};
   Time now_;
   std::unique_ptr<Round> round_;
   std::vector<AnswerFuture> calls_;

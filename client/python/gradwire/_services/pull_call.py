@@ -160,6 +160,7 @@ class _Puller:
             have=shards.version_on(shard, have),
             names=order.names,
             encoding=order.encoding,
+            worker=shards[shard].worker,
         )
         wait.set(request.wait)
         if earlier := self._streams.get(shard):

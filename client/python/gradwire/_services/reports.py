@@ -1,4 +1,4 @@
-"""The calls behind `Client.history`, `Client.status` and `Client.checkpoint`."""
+"""The calls behind `Client.history`, `status`, `checkpoint` and the two that report activity."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from gradwire._services.shards import Shards
 from gradwire._transport import messages
 from gradwire._transport.connection import Connection
-from gradwire.results import ModelInfo, RoundRecord, SavedModel, ServerStatus
+from gradwire.results import Activity, ModelInfo, RoundRecord, SavedModel, ServerStatus
 from gradwire.v1 import admin_pb2, reduce_pb2
 
 
@@ -35,6 +35,15 @@ def status(connection: Connection) -> ServerStatus:
         elif kind:
             fields[f"{kind}s"].append(messages.result_of(getattr(part, kind)))
     return ServerStatus(**fields)
+
+
+def activity(shards: Shards, kind: str, name: str, **after: int) -> Activity:
+    """Asks the first shard about a model or a group. `kind` is "model" or "group"."""
+    target = {kind: shards.name_on(0, name)}
+    request = messages.build(admin_pb2.GetActivityRequest, **target, **after)
+    response = shards[0].ask("Admin/GetActivity", request, admin_pb2.GetActivityResponse)
+    result: Activity = messages.result_of(response.activity)
+    return result
 
 
 def checkpoint(shards: Shards, name: str) -> SavedModel:

@@ -11,7 +11,7 @@ import numbers
 import operator
 import reprlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timezone
 from typing import Any, Literal, TypeVar
 
@@ -20,7 +20,7 @@ from google.protobuf.message import Message
 
 from gradwire import results
 from gradwire.errors import InvalidArgumentError
-from gradwire.v1 import reduce_pb2, tensor_pb2
+from gradwire.v1 import admin_pb2, reduce_pb2, tensor_pb2
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
@@ -188,11 +188,20 @@ def result_of(message: Message) -> Any:
     return getattr(results, message.DESCRIPTOR.name)(**fields_of(message))
 
 
+def _results_of(messages: Iterable[Message]) -> list[Any]:
+    return [result_of(message) for message in messages]
+
+
 _OUTCOMES = {reduce_pb2.Outcome.Value(f"OUTCOME_{each.name}"): each for each in results.Outcome}
+_EVENT_KINDS = {
+    admin_pb2.WorkerEventKind.Value(f"WORKER_EVENT_KIND_{each.name}"): each
+    for each in results.WorkerEventKind
+}
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "Duration": lambda span: span.seconds + span.nanos / 1e9,
     "Timestamp": lambda when: datetime.fromtimestamp(when.seconds + when.nanos / 1e9, timezone.utc),
     "Outcome": _OUTCOMES.__getitem__,
+    "WorkerEventKind": _EVENT_KINDS.__getitem__,
 }
 
 
@@ -203,7 +212,9 @@ def _conversions(descriptor: Any) -> list[tuple[str, bool, Callable[[Any], Any] 
     def conversion(field: Any) -> Callable[[Any], Any] | None:
         # This detects a repeated field. No direct test for one works in every protobuf release.
         if not field.has_presence and field.default_value == []:
-            return dict if field.message_type else operator.itemgetter(slice(None))
+            if not field.message_type:
+                return operator.itemgetter(slice(None))
+            return dict if field.message_type.GetOptions().map_entry else _results_of
         kind = field.message_type or field.enum_type
         return _CONVERSIONS.get(kind.name, result_of) if kind else None
 

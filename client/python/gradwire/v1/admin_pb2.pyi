@@ -1,15 +1,33 @@
 import datetime
 
 from google.protobuf import duration_pb2 as _duration_pb2
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from gradwire.v1 import data_pb2 as _data_pb2
+from gradwire.v1 import reduce_pb2 as _reduce_pb2
 from gradwire.v1 import weights_pb2 as _weights_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class WorkerEventKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    WORKER_EVENT_KIND_UNSPECIFIED: _ClassVar[WorkerEventKind]
+    WORKER_EVENT_KIND_JOINED: _ClassVar[WorkerEventKind]
+    WORKER_EVENT_KIND_LEFT: _ClassVar[WorkerEventKind]
+    WORKER_EVENT_KIND_CONTRIBUTED: _ClassVar[WorkerEventKind]
+    WORKER_EVENT_KIND_MISSED: _ClassVar[WorkerEventKind]
+    WORKER_EVENT_KIND_TIMED_OUT: _ClassVar[WorkerEventKind]
+WORKER_EVENT_KIND_UNSPECIFIED: WorkerEventKind
+WORKER_EVENT_KIND_JOINED: WorkerEventKind
+WORKER_EVENT_KIND_LEFT: WorkerEventKind
+WORKER_EVENT_KIND_CONTRIBUTED: WorkerEventKind
+WORKER_EVENT_KIND_MISSED: WorkerEventKind
+WORKER_EVENT_KIND_TIMED_OUT: WorkerEventKind
 
 class HostMemory(_message.Message):
     __slots__ = ("limit_bytes", "reserved_bytes", "resident_bytes", "peak_resident_bytes", "table_limit_bytes", "table_bytes")
@@ -52,21 +70,30 @@ class ServerStatus(_message.Message):
     def __init__(self, release: _Optional[str] = ..., device: _Optional[str] = ..., threads: _Optional[int] = ..., host_memory: _Optional[_Union[HostMemory, _Mapping]] = ..., gpu_memory: _Optional[_Union[GpuMemory, _Mapping]] = ..., open_streams: _Optional[int] = ...) -> None: ...
 
 class OpenRound(_message.Message):
-    __slots__ = ("tag", "age", "size", "arrived", "awaited")
+    __slots__ = ("tag", "age", "size", "arrived", "awaited", "timeout")
     TAG_FIELD_NUMBER: _ClassVar[int]
     AGE_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     ARRIVED_FIELD_NUMBER: _ClassVar[int]
     AWAITED_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     tag: str
     age: _duration_pb2.Duration
     size: int
     arrived: _containers.RepeatedScalarFieldContainer[str]
     awaited: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, tag: _Optional[str] = ..., age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., size: _Optional[int] = ..., arrived: _Optional[_Iterable[str]] = ..., awaited: _Optional[_Iterable[str]] = ...) -> None: ...
+    timeout: _duration_pb2.Duration
+    def __init__(self, tag: _Optional[str] = ..., age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., size: _Optional[int] = ..., arrived: _Optional[_Iterable[str]] = ..., awaited: _Optional[_Iterable[str]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("model", "configured", "members", "open_round", "saved_version", "save_error", "closed_rounds")
+    __slots__ = ("model", "configured", "members", "open_round", "saved_version", "save_error", "closed_rounds", "metrics", "gradient_norm", "saved_age", "held_versions")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CONFIGURED_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +101,10 @@ class ModelStatus(_message.Message):
     SAVED_VERSION_FIELD_NUMBER: _ClassVar[int]
     SAVE_ERROR_FIELD_NUMBER: _ClassVar[int]
     CLOSED_ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_NORM_FIELD_NUMBER: _ClassVar[int]
+    SAVED_AGE_FIELD_NUMBER: _ClassVar[int]
+    HELD_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     model: _weights_pb2.ModelInfo
     configured: bool
     members: _containers.RepeatedScalarFieldContainer[str]
@@ -81,7 +112,11 @@ class ModelStatus(_message.Message):
     saved_version: int
     save_error: str
     closed_rounds: int
-    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., configured: _Optional[bool] = ..., members: _Optional[_Iterable[str]] = ..., open_round: _Optional[_Union[OpenRound, _Mapping]] = ..., saved_version: _Optional[int] = ..., save_error: _Optional[str] = ..., closed_rounds: _Optional[int] = ...) -> None: ...
+    metrics: _containers.ScalarMap[str, float]
+    gradient_norm: float
+    saved_age: _duration_pb2.Duration
+    held_versions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., configured: _Optional[bool] = ..., members: _Optional[_Iterable[str]] = ..., open_round: _Optional[_Union[OpenRound, _Mapping]] = ..., saved_version: _Optional[int] = ..., save_error: _Optional[str] = ..., closed_rounds: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., gradient_norm: _Optional[float] = ..., saved_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., held_versions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GroupStatus(_message.Message):
     __slots__ = ("name", "members", "closed_rounds", "open_rounds", "oldest_open_round")
@@ -112,6 +147,66 @@ class GetStatusResponse(_message.Message):
     group: GroupStatus
     table: _data_pb2.TableInfo
     def __init__(self, server: _Optional[_Union[ServerStatus, _Mapping]] = ..., model: _Optional[_Union[ModelStatus, _Mapping]] = ..., group: _Optional[_Union[GroupStatus, _Mapping]] = ..., table: _Optional[_Union[_data_pb2.TableInfo, _Mapping]] = ...) -> None: ...
+
+class WorkerEvent(_message.Message):
+    __slots__ = ("sequence", "time", "worker", "kind", "round", "outcome", "lateness", "staleness")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    LATENESS_FIELD_NUMBER: _ClassVar[int]
+    STALENESS_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    time: _timestamp_pb2.Timestamp
+    worker: str
+    kind: WorkerEventKind
+    round: int
+    outcome: _reduce_pb2.Outcome
+    lateness: _duration_pb2.Duration
+    staleness: int
+    def __init__(self, sequence: _Optional[int] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., worker: _Optional[str] = ..., kind: _Optional[_Union[WorkerEventKind, str]] = ..., round: _Optional[int] = ..., outcome: _Optional[_Union[_reduce_pb2.Outcome, str]] = ..., lateness: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., staleness: _Optional[int] = ...) -> None: ...
+
+class ModelReader(_message.Message):
+    __slots__ = ("worker", "version", "pulled_at")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PULLED_AT_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    version: int
+    pulled_at: _timestamp_pb2.Timestamp
+    def __init__(self, worker: _Optional[str] = ..., version: _Optional[int] = ..., pulled_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+
+class Activity(_message.Message):
+    __slots__ = ("time", "events", "readers", "rounds")
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    time: _timestamp_pb2.Timestamp
+    events: _containers.RepeatedCompositeFieldContainer[WorkerEvent]
+    readers: _containers.RepeatedCompositeFieldContainer[ModelReader]
+    rounds: _containers.RepeatedCompositeFieldContainer[_reduce_pb2.RoundRecord]
+    def __init__(self, time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., events: _Optional[_Iterable[_Union[WorkerEvent, _Mapping]]] = ..., readers: _Optional[_Iterable[_Union[ModelReader, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[_reduce_pb2.RoundRecord, _Mapping]]] = ...) -> None: ...
+
+class GetActivityRequest(_message.Message):
+    __slots__ = ("model", "group", "after_event", "after_round")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    AFTER_EVENT_FIELD_NUMBER: _ClassVar[int]
+    AFTER_ROUND_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    group: str
+    after_event: int
+    after_round: int
+    def __init__(self, model: _Optional[str] = ..., group: _Optional[str] = ..., after_event: _Optional[int] = ..., after_round: _Optional[int] = ...) -> None: ...
+
+class GetActivityResponse(_message.Message):
+    __slots__ = ("activity",)
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    activity: Activity
+    def __init__(self, activity: _Optional[_Union[Activity, _Mapping]] = ...) -> None: ...
 
 class CheckpointRequest(_message.Message):
     __slots__ = ("model",)

@@ -20,6 +20,11 @@ class AdminStub(object):
                 request_serializer=gradwire_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=gradwire_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.GetActivity = channel.unary_unary(
+                '/gradwire.v1.Admin/GetActivity',
+                request_serializer=gradwire_dot_v1_dot_admin__pb2.GetActivityRequest.SerializeToString,
+                response_deserializer=gradwire_dot_v1_dot_admin__pb2.GetActivityResponse.FromString,
+                _registered_method=True)
         self.Checkpoint = channel.unary_unary(
                 '/gradwire.v1.Admin/Checkpoint',
                 request_serializer=gradwire_dot_v1_dot_admin__pb2.CheckpointRequest.SerializeToString,
@@ -33,6 +38,14 @@ class AdminServicer(object):
 
     def GetStatus(self, request, context):
         """Streams one message about the server itself, then one for each model, group and table.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetActivity(self, request, context):
+        """Returns what the workers of a model or a group have done lately. The server keeps this only in
+        memory, and forgets the oldest events first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -53,6 +66,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=gradwire_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
                     response_serializer=gradwire_dot_v1_dot_admin__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'GetActivity': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetActivity,
+                    request_deserializer=gradwire_dot_v1_dot_admin__pb2.GetActivityRequest.FromString,
+                    response_serializer=gradwire_dot_v1_dot_admin__pb2.GetActivityResponse.SerializeToString,
             ),
             'Checkpoint': grpc.unary_unary_rpc_method_handler(
                     servicer.Checkpoint,
@@ -88,6 +106,33 @@ class Admin(object):
             '/gradwire.v1.Admin/GetStatus',
             gradwire_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
             gradwire_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetActivity(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gradwire.v1.Admin/GetActivity',
+            gradwire_dot_v1_dot_admin__pb2.GetActivityRequest.SerializeToString,
+            gradwire_dot_v1_dot_admin__pb2.GetActivityResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,7 +39,7 @@ class TableSettings(_message.Message):
     def __init__(self, capacity: _Optional[int] = ..., max_bytes: _Optional[int] = ..., durable: _Optional[bool] = ..., queue: _Optional[_Union[QueueSettings, _Mapping]] = ..., replay: _Optional[_Union[ReplaySettings, _Mapping]] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("name", "settings", "size", "size_bytes", "added", "removed", "dropped", "lent", "set_aside")
+    __slots__ = ("name", "settings", "size", "size_bytes", "added", "removed", "dropped", "lent", "set_aside", "sampled")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +49,7 @@ class TableInfo(_message.Message):
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     LENT_FIELD_NUMBER: _ClassVar[int]
     SET_ASIDE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_FIELD_NUMBER: _ClassVar[int]
     name: str
     settings: TableSettings
     size: int
@@ -58,7 +59,8 @@ class TableInfo(_message.Message):
     dropped: int
     lent: int
     set_aside: int
-    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., size: _Optional[int] = ..., size_bytes: _Optional[int] = ..., added: _Optional[int] = ..., removed: _Optional[int] = ..., dropped: _Optional[int] = ..., lent: _Optional[int] = ..., set_aside: _Optional[int] = ...) -> None: ...
+    sampled: int
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., size: _Optional[int] = ..., size_bytes: _Optional[int] = ..., added: _Optional[int] = ..., removed: _Optional[int] = ..., dropped: _Optional[int] = ..., lent: _Optional[int] = ..., set_aside: _Optional[int] = ..., sampled: _Optional[int] = ...) -> None: ...
 
 class CreateTableRequest(_message.Message):
     __slots__ = ("table", "settings")

@@ -90,20 +90,22 @@ class PushResponse(_message.Message):
     def __init__(self, accepted: _Optional[bool] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ("model", "version", "have", "wait", "names", "encoding")
+    __slots__ = ("model", "version", "have", "wait", "names", "encoding", "worker")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HAVE_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: _tensor_pb2.Version
     have: _tensor_pb2.Version
     wait: _duration_pb2.Duration
     names: _containers.RepeatedScalarFieldContainer[str]
     encoding: _tensor_pb2.Encoding
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., have: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., names: _Optional[_Iterable[str]] = ..., encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ...) -> None: ...
+    worker: str
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., have: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., names: _Optional[_Iterable[str]] = ..., encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., worker: _Optional[str] = ...) -> None: ...
 
 class PullResponse(_message.Message):
     __slots__ = ("model", "chunk")
