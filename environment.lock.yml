@@ -3,9 +3,11 @@ channels: [conda-forge, nodefaults]
 dependencies:
   - _go_select=2.2.0=nocgo
   - _openmp_mutex=4.5=8_kmp_llvm
+  - attrs=26.1.0=pyhcf101f3_0
   - backports.zstd=1.8.0=py312h3f22e6b_0
   - binutils=2.46.1=default_h4852527_103
   - binutils_impl_linux-64=2.46.1=default_hfdba357_103
+  - biome=2.4.10=hb17b654_0
   - brotli=1.2.1=h505cf86_0
   - brotli-bin=1.2.1=h9908984_0
   - brotli-python=1.2.1=py312he9c40d5_0
@@ -15,6 +17,8 @@ dependencies:
   - ca-certificates=2026.10.18=hbd8a1cb_0
   - cairo=1.18.6=h3c89d7e_0
   - ccache=4.14=h420ae53_0
+  - certifi=2026.10.18=pyhd8ed1ab_1
+  - cffi=2.1.1=py312h703531f_3
   - clang-22=22.1.0=default_h99862b1_0
   - clang=22.1.0=default_cfg_hcbb2b3e_0
   - clang-format-22=22.1.0=default_h99862b1_0
@@ -33,6 +37,7 @@ dependencies:
   - compiler-rt_linux-64=22.1.0=ha770c72_0
   - conda-gcc-specs=14.4.0=h611768e_7
   - contourpy=1.4.0=py312h9be0db6_1
+  - cpp-httplib=0.43.2=h3b75817_0
   - cpython=3.12.15=py312hd8ed1ab_2
   - cycler=0.12.1=pyhcf101f3_2
   - exceptiongroup=1.3.1=pyhd8ed1ab_0
@@ -65,10 +70,12 @@ dependencies:
   - gxx=14.4.0=hc6a0c74_7
   - gxx_impl_linux-64=14.4.0=hc436dd5_7
   - gymnasium=1.2.3=np2py312hcdd156d_0
+  - h11=0.16.0=pyhcf101f3_1
   - h2=4.4.1=pyhcf101f3_0
   - hpack=4.2.0=pyhd8ed1ab_0
   - hyperframe=6.1.0=pyhd8ed1ab_0
   - icu=78.3=py310h44b86e0_2
+  - idna=3.20=pyh5ded981_0
   - indicators=2.3=h84d6215_2
   - iniconfig=2.3.1=pyhd8ed1ab_0
   - jax-jumpy=1.0.0=pyhd8ed1ab_1
@@ -168,6 +175,7 @@ dependencies:
   - openjpeg=2.5.4=heb1ab33_2
   - openssl=3.6.5=h781a0a9_0
   - optree=0.20.0=py312ha5105d2_1
+  - outcome=1.3.0.post0=pyhd8ed1ab_1
   - packaging=26.3=pyhc364b38_0
   - pathspec=1.1.1=pyhd8ed1ab_0
   - pcre2=10.47=h8b3dc9c_1
@@ -182,6 +190,7 @@ dependencies:
   - pybind11=3.0.1=pyh7a1b43c_0
   - pybind11-abi=11=hc364b38_1
   - pybind11-global=3.0.1=pyhc7ab6ef_0
+  - pycparser=3.11=pyh5ded981_0
   - pygments=2.21.0=pyhcf101f3_0
   - pyparsing=3.3.3=pyh5ded981_0
   - pysocks=1.7.1=pyha55dd90_7
@@ -202,11 +211,15 @@ dependencies:
   - rocksdb=11.8.1=h5280e37_1_default
   - ruff=0.16.9=hbcb56a7_0
   - safetensors=0.8.0=py312hc767a74_1
+  - selenium=4.51.0=pyh5ded981_0
+  - selenium-manager=4.51.0=hf19af3b_0
   - setuptools=84.0.0=pyh332efcf_0
   - shellcheck=0.11.0=ha770c72_1
   - six=1.17.0=pyhe01879c_1
   - sleef=3.9.0=ha0421bc_0
   - snappy=1.2.2=h34e00bb_2
+  - sniffio=1.3.1=pyhd8ed1ab_2
+  - sortedcontainers=2.4.0=pyhd8ed1ab_1
   - spdlog=1.17.0=hb6aa676_2
   - sympy=1.14.0=pyh2585a3b_106
   - sysroot_linux-64=2.34=h087de78_3
@@ -214,6 +227,8 @@ dependencies:
   - tomli=2.5.0=pyh5ded981_0
   - torchmetrics=1.9.0=pyhd8ed1ab_0
   - tqdm=4.70.1=pyhfa0c392_0
+  - trio=0.34.0=py312h20c3967_1
+  - trio-websocket=0.12.2=pyh29332c3_0
   - types-futures=3.3.8=pyhcf101f3_3
   - types-protobuf=7.34.1.20260518=pyhcf101f3_0
   - types-requests=2.32.4.20260107=pyhcf101f3_1
@@ -224,7 +239,9 @@ dependencies:
   - unicodedata2=18.0.0=py312h5cc1888_0
   - urllib3=2.8.0=pyhd8ed1ab_0
   - uv=0.12.21=h841d291_0
+  - websocket-client=1.9.2=pyh5ded981_1
   - wheel=0.48.0=pyhd8ed1ab_0
+  - wsproto=1.3.2=pyhd8ed1ab_0
   - xorg-libice=1.1.2=h280c20c_0
   - xorg-libsm=1.2.6=h0d788c3_1
   - xorg-libx11=1.8.13=he1eb515_1

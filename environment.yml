@@ -13,6 +13,7 @@ dependencies:
   - cli11=2.7
   - indicators=2.3
   - nlohmann_json=3.12
+  - cpp-httplib=0.43
   - rocksdb=11
   - prometheus-cpp=1.3
   - openssl=3
@@ -34,6 +35,7 @@ dependencies:
   - matplotlib-base=3
   - pytest=9
   - pytest-xdist=3
+  - selenium=4
   - uv=0.12
   - go-nocgo=1.26
   - nodejs>=22
@@ -42,6 +44,7 @@ dependencies:
   - clang-tools=22.1
   - clangxx=22.1
   - buf=1.66
+  - biome=2.4
   - ruff=0.16
   - mypy=1.20
   - types-protobuf

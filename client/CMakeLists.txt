@@ -1,6 +1,7 @@
 add_subdirectory(cpp)
 add_subdirectory(process)
 add_subdirectory(bench)
+add_subdirectory(dashboard)
 add_subdirectory(cli)
 if(GRADWIRE_PYTHON_EXTENSION AND NOT GRADWIRE_SANITIZER)
   add_subdirectory(native)

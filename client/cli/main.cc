@@ -1,10 +1,11 @@
 // The `gradwire` program. This file defines the subcommands and their flags, and dispatches to the
-// functions in commands.h and client/bench.
+// functions in commands.h, client/bench and client/dashboard.
 #include <functional>
 #include <iostream>
 
 #include "client/bench/bench.h"
 #include "client/cli/commands.h"
+#include "client/dashboard/dashboard.h"
 #include "common/base/limits.h"
 #include "common/base/text.h"
 #include "common/base/user_input.h"
@@ -21,6 +22,7 @@ class CommandLine {
     app_.require_subcommand(0, 1);
     AddStatus();
     AddHistory();
+    AddDashboard();
     AddFiles();
     AddAdminCommands();
     AddBench();
@@ -39,10 +41,19 @@ class CommandLine {
   }
 
  private:
-  // Adds a subcommand that works on a running server, with the connection flags that all such
-  // commands share. The subcommand connects and then calls `run`.
+  // Adds a subcommand that works on a running server. It connects and then calls `run`.
   CLI::App* Add(const std::string& name, const std::string& help,
                 std::function<absl::Status(const Client&)> run) {
+    return AddWithConnectionFlags(name, help, [this, run = std::move(run)] {
+      const absl::StatusOr<Client> client = Connect(server_, options_);
+      return client.ok() ? run(*client) : client.status();
+    });
+  }
+
+  // Adds a subcommand with the flags that say how to reach a server. They are in `server_` and
+  // `options_` when `run` is called.
+  CLI::App* AddWithConnectionFlags(const std::string& name, const std::string& help,
+                                   std::function<absl::Status()> run) {
     CLI::App* command = app_.add_subcommand(name, help);
     command
         ->add_option("--server", server_,
@@ -76,8 +87,7 @@ class CommandLine {
       if (use_tls_ || !(tls_.ca + tls_.cert + tls_.key + tls_.server_name).empty())
         options_.tls = tls_;
       options_.connect_timeout = Seconds(connect_timeout_);
-      const absl::StatusOr<Client> client = Connect(server_, options_);
-      status_ = client.ok() ? run(*client) : client.status();
+      status_ = run();
     });
   }
 
@@ -106,6 +116,15 @@ class CommandLine {
         ->type_name("[METRIC]")
         ->expected(0, 1)
         ->excludes("--json", "--csv", "--follow");
+  }
+
+  void AddDashboard() {
+    AddWithConnectionFlags("dashboard",
+                           "Serve a live page of the curves, the workers and the memory",
+                           [this] { return dashboard::Serve(server_, options_, port_); })
+        ->add_option("--port", port_, "The page's port on 127.0.0.1; 0 picks a free one")
+        ->check(CLI::Range(0, UINT16_MAX).description(""))
+        ->capture_default_str();
   }
 
   void AddFiles() {
@@ -232,6 +251,7 @@ class CommandLine {
   bool json_ = false;
   std::string name_;
   bool is_table_ = false;
+  uint16_t port_ = dashboard::kDefaultPort;
   FileOptions files_;
   HistoryOptions history_;
   bench::Options bench_;

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <iostream>
+#include <thread>
 
 #include "absl/strings/str_format.h"
 #include "client/process/process.h"
@@ -20,11 +21,16 @@ namespace {
 using gradwire::Client;
 using gradwire::Process;
 
+// With --dashboard, workers sleep this long at each step, as if the model were larger.
+constexpr std::chrono::milliseconds kPause{30};
+constexpr std::chrono::milliseconds kLastWorkersPause{90};
+
 struct Options {
   int workers = 4;
   int epochs = 30;
   std::string compression = "none";
   std::string device = "auto";
+  bool dashboard = false;
   // Hidden flags, which the demo sets when it runs itself as a worker process.
   std::string server;
   int rank = -1;
@@ -47,6 +53,9 @@ absl::Status Work(const Options& options, const Data& data) {
     for (const Examples& batch : BatchesOf(data.training, epoch)) {
       const Examples share = batch.Take(torch::arange(options.rank, batch.size(), options.workers));
       const double loss = Backward(model, share);
+      if (options.dashboard)
+        std::this_thread::sleep_for(options.rank + 1 == options.workers ? kLastWorkersPause
+                                                                        : kPause);
       GW_RETURN_IF_ERROR(
           optimizer.Step({.weight = static_cast<double>(share.size()), .metrics = {{"loss", loss}}})
               .status());
@@ -75,9 +84,19 @@ absl::Status ShowProgress(const Options& options, const Client& client,
   return absl::OkStatus();
 }
 
-absl::StatusOr<torch::nn::Sequential> TrainWithServer(const Options& options) {
-  GW_ASSIGN_OR_RETURN(const auto server,
-                      gradwire::LocalServer::Start({"--device=" + options.device}));
+absl::StatusOr<Process> StartDashboard(const gradwire::LocalServer& server) {
+  GW_ASSIGN_OR_RETURN(Process dashboard,
+                      Process::Start({gradwire::OwnExecutable().parent_path() / "gradwire",
+                                      "dashboard", "--port=0", "--server=" + server.address}));
+  GW_ASSIGN_OR_RETURN(const auto lines, Process::ReadLines({&dashboard, 1}));
+  std::cout << "Open the " << lines[0]
+            << "\nThe workers pause at each step, and the last one longest, so that there is time "
+               "to watch.\n";
+  return dashboard;
+}
+
+absl::StatusOr<torch::nn::Sequential> TrainWithServer(const Options& options,
+                                                      const gradwire::LocalServer& server) {
   GW_ASSIGN_OR_RETURN(const Client client, gradwire::Connect(server.address));
   GW_ASSIGN_OR_RETURN(const gradwire::ServerStatus status, client.GetStatus());
   std::cout << "Training on handwritten digits with " << options.workers
@@ -91,6 +110,7 @@ absl::StatusOr<torch::nn::Sequential> TrainWithServer(const Options& options) {
         Process::Start({gradwire::OwnExecutable(), absl::StrCat("--rank=", rank),
                         absl::StrCat("--workers=", options.workers),
                         absl::StrCat("--epochs=", options.epochs),
+                        absl::StrCat("--dashboard=", options.dashboard),
                         "--compression=" + options.compression, "--server=" + server.address}));
     workers.push_back(std::move(worker));
   }
@@ -112,8 +132,9 @@ torch::nn::Sequential TrainAlone(const Options& options, const Data& data) {
   return model;
 }
 
-absl::Status Compare(const Options& options, const Data& data) {
-  GW_ASSIGN_OR_RETURN(torch::nn::Sequential together, TrainWithServer(options));
+absl::Status Compare(const Options& options, const Data& data,
+                     const gradwire::LocalServer& server) {
+  GW_ASSIGN_OR_RETURN(torch::nn::Sequential together, TrainWithServer(options, server));
   torch::nn::Sequential alone = TrainAlone(options, data);
   double difference = 0;
   for (const auto& item : together->named_parameters()) {
@@ -134,6 +155,17 @@ absl::Status Compare(const Options& options, const Data& data) {
   return absl::OkStatus();
 }
 
+absl::Status Run(const Options& options, const Data& data) {
+  GW_ASSIGN_OR_RETURN(const auto server,
+                      gradwire::LocalServer::Start({"--device=" + options.device}));
+  if (!options.dashboard) return Compare(options, data, server);
+  GW_ASSIGN_OR_RETURN(const Process dashboard, StartDashboard(server));
+  GW_RETURN_IF_ERROR(Compare(options, data, server));
+  std::cout << "The dashboard stays up until you press Ctrl-C.\n" << std::flush;
+  pause();
+  return absl::OkStatus();
+}
+
 }  // namespace
 }  // namespace digits
 
@@ -148,6 +180,7 @@ int main(int argc, char** argv) try {
   app.add_option("--compression", options.compression, "The compression for gradients and weights")
       ->transform(CLI::IsMember(gradwire::EncodingsByName(), CLI::ignore_case));
   app.add_option("--device", options.device, "The server's device: auto, cpu, cuda or cuda:N");
+  app.add_flag("--dashboard", options.dashboard, "Train slowly, and serve a live page of the run");
   app.add_option("--server", options.server)->group("");
   app.add_option("--rank", options.rank)->group("");
   gradwire::InstallValueParsers(app);
@@ -156,7 +189,7 @@ int main(int argc, char** argv) try {
   at::set_num_threads(1);
   const digits::Data data = digits::LoadData();
   const absl::Status status =
-      options.rank < 0 ? digits::Compare(options, data) : digits::Work(options, data);
+      options.rank < 0 ? digits::Run(options, data) : digits::Work(options, data);
   if (!status.ok()) std::cerr << "gradwire-demo: " << status.message() << '\n';
   return status.ok() ? 0 : 1;
 } catch (const std::exception& error) {

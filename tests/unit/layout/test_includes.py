@@ -37,7 +37,14 @@ ALLOWED = {
     "client/process": COMMON,
     "client/torch": COMMON + TORCH,
     "client/bench": [*COMMON, "client/process/"],
-    "client/cli": [*COMMON, "common/flags/", "common/safetensors/", "client/bench/"],
+    "client/dashboard": COMMON,
+    "client/cli": [
+        *COMMON,
+        "common/flags/",
+        "common/safetensors/",
+        "client/bench/",
+        "client/dashboard/",
+    ],
     "examples": [*COMMON, *TORCH, "common/flags/", "client/process/"],
 }
 LAYERS = sorted(
