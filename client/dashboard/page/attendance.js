@@ -37,6 +37,7 @@ export class Attendance {
       worker.seenAt = Math.max(worker.seenAt, time);
       if (what === "joined" || what === "left") {
         worker.leftAt = what === "left" ? time : null;
+        worker.since = this.lastRound;
         this.changes.push({ name, what, time });
         continue;
       }
@@ -68,7 +69,7 @@ export class Attendance {
 
   // Forgets the rounds, whose numbers are about to be used again.
   forgetRounds() {
-    for (const worker of this.#workers.values()) worker.events = [];
+    for (const worker of this.#workers.values()) Object.assign(worker, { since: 0, events: [] });
     this.lastRound = 0;
   }
 
@@ -102,9 +103,22 @@ export class Attendance {
     return this.asynchronous ? event.staleness : event.lateness;
   }
 
+  // Returns the worker's entry. `since` is the last round before it appeared.
   #worker(name) {
+    const since = this.lastRound;
     if (!this.#workers.has(name))
-      this.#workers.set(name, { name, events: [], isMember: false, leftAt: null, seenAt: 0 });
+      this.#workers.set(name, {
+        name,
+        since,
+        events: [],
+        isMember: false,
+        leftAt: null,
+        seenAt: 0,
+      });
     return this.#workers.get(name);
+  }
+
+  get size() {
+    return this.#workers.size;
   }
 }

@@ -49,8 +49,8 @@ export class Chart {
     this.#buckets = this.#content.buckets();
     const { rounds, means, lows, highs } = this.#buckets;
     // uPlot finds no ticks for values near a double's limits, so it gets them scaled to about 1.
-    const largest = Math.max(1e-300, ...[...lows, ...means, ...highs].map(Math.abs));
-    const unit = 10 ** Math.floor(Math.log10(largest));
+    const largest = Math.max(0, ...[...lows, ...highs].map(Math.abs));
+    const unit = largest < 1e-300 ? 1 : 10 ** Math.floor(Math.log10(largest));
     const place = (value) => {
       if (value === null || (log && value <= 0)) return null;
       return log ? Math.log10(value) : value / unit;

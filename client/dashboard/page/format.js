@@ -18,17 +18,21 @@ export function number(value, digits = 3) {
   return size >= 1000 ? whole(value) : String(Number(value.toPrecision(digits)));
 }
 
+// A line never breaks between a figure and its unit.
+const withUnit = (figure, unit) => `${figure}\u00a0${unit}`;
+
 export function bytes(value) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
   const power = Math.min(Math.floor(Math.log2(Math.max(value, 1)) / 10), units.length - 1);
-  return `${number(value / 1024 ** power)} ${units[power]}`;
+  return withUnit(number(value / 1024 ** power), units[power]);
 }
 
 export function duration(seconds) {
-  if (seconds < 0.995) return `${number(Math.round(Math.max(seconds, 0) * 1e4) / 10, 2)} ms`;
-  if (seconds < 99.5) return `${number(seconds, 2)} s`;
-  if (seconds < 5970) return `${whole(seconds / 60)} min`;
-  return seconds < 172800 ? `${number(seconds / 3600, 2)} h` : `${whole(seconds / 86400)} days`;
+  if (seconds < 0.995) return withUnit(number(Math.round(seconds * 1e4) / 10, 2), "ms");
+  if (seconds < 99.5) return withUnit(number(seconds, 2), "s");
+  if (seconds < 5970) return withUnit(whole(seconds / 60), "min");
+  if (seconds < 172800) return withUnit(number(seconds / 3600, 2), "h");
+  return withUnit(whole(seconds / 86400), "days");
 }
 
 export const ago = (seconds) => (seconds < 2 ? "just now" : `${duration(Math.round(seconds))} ago`);

@@ -28,11 +28,17 @@ export function showHealth({ servers, subjects }, tables, run) {
     ...tables.map(({ finding }) => finding),
     ...(model ? modelFindings(run) : []),
   ].filter(Boolean);
+  const used = Math.max(...answering.map(({ reserved, limit }) => reserved / limit));
+  const memory = `${percent(used)} of the memory is in use`;
   if (findings.length === 0) {
-    const used = Math.max(...answering.map(({ reserved, limit }) => reserved / limit));
     const crash = model ? ` A crash would lose ${lossOf(run)}.` : "";
-    const note = `${percent(used)} of the memory is in use.${crash}`;
-    findings.push({ level: "good", headline: "Nothing is close to a limit", note });
+    findings.push({
+      level: "good",
+      headline: "Nothing is close to a limit",
+      note: `${memory}.${crash}`,
+    });
+  } else if (used < TIGHT) {
+    findings.push({ level: "idle", headline: memory });
   }
   showAnswer("health-answer", "Is anything about to break?", findings);
   fill(
@@ -136,11 +142,11 @@ function memorySection(servers, areShards, hasTables) {
 }
 
 function checkpointSection(run) {
-  const { savedVersion, savedAge } = run.detail.model;
+  const { savedVersion } = run.detail.model;
   return element(
     "div",
     element("h3", "Checkpoint"),
-    savedVersion > 0 && element("p", `Version ${whole(savedVersion)} was saved ${ago(savedAge)}.`),
+    savedVersion > 0 && element("p", `Version ${whole(savedVersion)} is on the disk.`),
     element("p", `A crash would lose ${lossOf(run)}.`),
   );
 }

@@ -6,6 +6,8 @@ import { ago, byName, count, duration, names, number, short, whole } from "./for
 import { direction, mean, powerOfTwoAbove } from "./statistics.js";
 
 const BUCKETS = 200;
+// The time of one step says little, so the rate is averaged over more rounds.
+const RATE_BUCKETS = 60;
 const FEW_METRICS = 6;
 const FEWEST_TO_JUDGE = 10;
 // The metrics that best say whether a run is learning, best first, and the way that each should go.
@@ -64,7 +66,7 @@ function findings(run, metrics) {
   if (run.isIdle && hasWorkers)
     found.push({ level: "warn", headline: `No round for ${duration(Math.round(run.idleFor))}` });
   if (metrics.length === 0) {
-    const note = "Workers can send a loss or a reward with each round, in `metrics`.";
+    const note = "Workers can send a loss or a reward as a metric of each step or all-reduce.";
     found.push({ level: "idle", headline: "The workers report no metrics", note });
   } else if (metrics[0] !== broken[0]) {
     found.push(trendOf(metrics[0].curve, GOALS[metrics[0].rank][1]));
@@ -130,9 +132,12 @@ function showCharts(run, metrics) {
   for (const curve of [...shown.map((metric) => metric.curve), curves.norm])
     draw(curve, curve.name, curve.values.at(-1), () => curve.buckets(first, width));
   draw(curves.intervals, paceOf(run), run.isIdle ? 0 : curves.rate, () => {
-    const buckets = curves.intervals.buckets(first, width);
+    const buckets = curves.intervals.buckets(
+      first,
+      powerOfTwoAbove((newest - first) / RATE_BUCKETS),
+    );
     const means = buckets.means.map((seconds) => 1 / seconds);
-    return { ...buckets, means, lows: means, highs: means };
+    return { ...buckets, means, lows: means.map(() => 0), highs: means };
   });
   for (const [curve, chart] of before) if (!charts.has(curve)) chart.destroy();
   arrange(

@@ -51,7 +51,7 @@ async function update() {
   if (asked !== run) return;
   failure = why;
   if (answer) {
-    poll = { ...answer, subjects: sortSubjects(answer.subjects) };
+    poll = { ...answer, subjects: sortSubjects(answer.subjects, poll?.subjects) };
     if (poll.detail) run.update(poll.detail);
     if (poll.servers.some(({ state }) => state === "ok"))
       known = { ...poll, tables: measureTables(poll.tables) };
@@ -95,7 +95,7 @@ function factsOf({ detail: { model, shards, closedRounds }, attendance }) {
     : ["all-reduce group", count(closedRounds, "round")];
   return [
     ...facts,
-    model && attendance.asynchronous && "asynchronous",
+    model && attendance.asynchronous && attendance.size > 1 && "asynchronous",
     shards > 1 && `${shards} shards`,
   ].filter(Boolean);
 }

@@ -37,7 +37,7 @@ function ownNotice(failure) {
     : [
         "bad",
         "The dashboard is not answering.",
-        "Check that `gradwire dashboard`, and any tunnel to it, is still running.",
+        "Check that its command, and any tunnel to it, is still running.",
       ];
 }
 

@@ -6,12 +6,24 @@ const LONG_LIST = 12;
 const MAX_LISTED = 100;
 // A round that has been open for this many seconds is worth a look.
 const LONG_OPEN = 30;
+// A subject without members counts as active for this many milliseconds after a round.
+const ACTIVE_FOR_MS = 30_000;
 
-// Returns the poll's subjects, each with its kind and name, and with those that have workers first.
-export function sortSubjects(subjects) {
-  const rank = (subject) => (troubleOf(subject) || subject.members ? 0 : subject.rounds ? 1 : 2);
+// Returns the poll's subjects, each with its kind and name, and with the active ones first.
+// `before` is the last result.
+export function sortSubjects(subjects, before = []) {
+  const now = performance.now();
+  const earlier = new Map(before.map((subject) => [subject.key, subject]));
+  const complete = (subject) => {
+    const { key, rounds, members } = subject;
+    const steppedAt = rounds > earlier.get(key)?.rounds ? now : earlier.get(key)?.steppedAt;
+    const isActive = members > 0 || now - steppedAt < ACTIVE_FOR_MS;
+    const [kind, name] = key.split("/");
+    return { ...subject, kind, name, steppedAt, isActive };
+  };
+  const rank = (subject) => (troubleOf(subject) || subject.isActive ? 0 : subject.rounds ? 1 : 2);
   return subjects
-    .map((subject) => ({ ...subject, kind: subject.key.slice(0, 5), name: subject.key.slice(6) }))
+    .map(complete)
     .sort((a, b) => byName(b.kind, a.kind) || rank(a) - rank(b) || byName(a.name, b.name));
 }
 
@@ -43,7 +55,10 @@ function linkTo(subject, isChosen) {
   const progress = rounds > 0 || !version ? count(rounds, "round") : `version ${whole(version)}`;
   const figures = [metric ? `${metric[0]} ${number(Number(metric[1]))}` : progress];
   if (members) figures.push(count(members, "worker"));
-  const [level, words] = troubleOf(subject) ?? [members ? "good" : "idle", figures.join(" · ")];
+  const [level, words] = troubleOf(subject) ?? [
+    subject.isActive ? "good" : "idle",
+    figures.join(" · "),
+  ];
   const link = element("a", clipped(`div dot ${level}`, name), element("div muted clipped", words));
   link.href = `#${encodeURI(key)}`;
   if (isChosen) link.setAttribute("aria-current", "page");

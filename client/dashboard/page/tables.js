@@ -57,7 +57,7 @@ export function showTables(tables) {
   const head = [
     element("th", "Name"),
     element("th", "Fill"),
-    ["In a second", "Out a second", "Dropped a second"].map((title) => element("th number", title)),
+    ["In/s", "Out/s", "Dropped/s"].map((title) => element("th number", title)),
     element("th"),
   ];
   fill(

@@ -1,6 +1,6 @@
 // Decides which workers are slow or gone, and whom the open round waits for.
 import { TROUBLES } from "./attendance.js";
-import { ago, count, duration, names, number, whole } from "./format.js";
+import { ago, count, duration, names, whole } from "./format.js";
 import { median } from "./statistics.js";
 
 // Lateness below this many seconds is the scheduler's noise, however short the rounds are.
@@ -29,8 +29,8 @@ export function workerFindings(run, workers) {
     return [{ level: "idle", headline: "No workers", note }];
   }
   if (run.isIdle) return [{ level: "idle", headline: `${count(present, "worker")} connected` }];
-  const headline =
-    present === 1 ? "One worker, and no trouble" : `All ${whole(present)} workers keep up`;
+  const all = present === 2 ? "Both" : `All ${whole(present)}`;
+  const headline = present === 1 ? "One worker, and no trouble" : `${all} workers keep up`;
   const worst = Math.max(0, ...workers.map(({ delay }) => delay ?? 0));
   const note = run.attendance.asynchronous
     ? `The stalest is usually ${count(worst, "version")} behind.`
@@ -110,7 +110,9 @@ function departures(run, workers) {
 
 function stragglers(run, workers) {
   const here = workers.filter(({ leftAt }) => leftAt === null);
-  const slow = run.attendance.asynchronous ? slowToContribute(here) : slowToArrive(run, here);
+  const slow = run.attendance.asynchronous
+    ? slowToContribute(run.attendance, here)
+    : slowToArrive(run, here);
   if (run.isIdle || slow.workers.length === 0) return null;
   const list = slow.workers.map(({ name }) => name);
   const headline = `${names(list)} ${list.length > 1 ? "are" : "is"} slow`;
@@ -130,14 +132,17 @@ function slowToArrive(run, workers) {
 }
 
 // Where nobody waits, a worker is slow if it contributes a third as often as the middle worker.
-function slowToContribute(workers) {
+function slowToContribute({ firstRound, lastRound }, workers) {
   const usual = -median(workers.map(({ events }) => -events.length));
-  const isSlow = ({ events, isMember }) =>
-    events.length < usual / 3 && (isMember || events.length > 0);
+  // A newcomer has had only some of the grid's rounds in which to contribute.
+  const due = ({ since }) =>
+    usual * Math.min((lastRound - since) / (lastRound - firstRound + 1), 1);
+  const isSlow = (worker) => due(worker) >= 10 && worker.events.length < due(worker) / 3;
   return {
-    workers:
-      usual >= 10 ? workers.filter(isSlow).sort((a, b) => a.events.length - b.events.length) : [],
-    note: ({ events }) =>
-      `It sent ${count(events.length, "gradient")} while others sent ${number(usual)} each.`,
+    workers: workers
+      .filter((worker) => isSlow(worker) && (worker.isMember || worker.events.length > 0))
+      .sort((a, b) => a.events.length - b.events.length),
+    note: (worker) =>
+      `It sent ${count(worker.events.length, "gradient")} while others sent ${whole(due(worker))} each.`,
   };
 }

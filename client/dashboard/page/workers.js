@@ -2,7 +2,7 @@
 import { showAnswer } from "./answer.js";
 import { TROUBLES } from "./attendance.js";
 import { arrange, byId, clipped, element, fill, filtered } from "./dom.js";
-import { ago, count, duration, names, short, whole } from "./format.js";
+import { ago, byName, count, duration, names, short, whole } from "./format.js";
 import { Grid, legend } from "./grid.js";
 import { awaited, NOISE, workerFindings } from "./worker_findings.js";
 
@@ -101,7 +101,8 @@ function newRow() {
 }
 
 function showRow(row, worker, level, run) {
-  const isHere = worker.isMember || (worker.leftAt === null && !run.isIdle);
+  const isSilent = !worker.isMember && worker.events.length === 0;
+  const isHere = worker.isMember || (worker.leftAt === null && !isSilent && !run.isIdle);
   fill(row.name, clipped(`div dot ${level ?? (isHere ? "good" : "idle")}`, worker.name));
   const format = run.attendance.asynchronous ? whole : duration;
   fill(row.delay, worker.delay === undefined ? "–" : format(worker.delay));
@@ -109,6 +110,7 @@ function showRow(row, worker, level, run) {
     ([what, times]) => `${times} ${TROUBLES.get(what).words}`,
   );
   if (worker.leftAt !== null) remarks.unshift(`left ${ago(run.detail.time - worker.leftAt)}`);
+  else if (isSilent) remarks.push(`last seen ${ago(run.detail.time - worker.seenAt)}`);
   fill(row.remark, clipped(level ? `div flagged ${level}` : "div muted", remarks.join(", ")));
 }
 
@@ -128,7 +130,7 @@ function showChanges(run) {
       .map(({ what, time, workers }) =>
         element(
           "p pair",
-          element("span", `${names([...workers])} ${what}`),
+          element("span", `${names([...workers].sort(byName))} ${what}`),
           element("span muted", ago(run.detail.time - time)),
         ),
       ),

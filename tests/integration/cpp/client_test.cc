@@ -173,6 +173,26 @@ TEST_F(ClientTest, AllReduces) {
   EXPECT_EQ(client_.GetStatus()->groups.at(0).closed_rounds, 1);
 }
 
+TEST_F(ClientTest, ReportsTheActivityOfAModelAndOfAGroup) {
+  OneTensor weights(0);
+  Optimizer optimizer = client_.NewOptimizer("m", weights.targets(), PlainSgd()).value();
+  ASSERT_TRUE(optimizer.Step(OneTensor(1).sources()).ok());
+  ASSERT_TRUE(NewClient({.worker = "actor"}).Pull("m").ok());
+  const Activity activity = client_.ModelActivity("m").value();
+  ASSERT_EQ(activity.events.size(), 2);
+  EXPECT_EQ(activity.events[0].kind, WorkerEventKind::kJoined);
+  EXPECT_EQ(activity.events[1].outcome, Outcome::kApplied);
+  EXPECT_EQ(activity.events[1].staleness, 0);
+  EXPECT_EQ(client_.ModelActivity("m", activity.events[0].sequence)->events.size(), 1);
+  EXPECT_EQ(activity.readers.at(0).worker, "actor");
+  EXPECT_EQ(activity.readers.at(0).version, 2);
+
+  ASSERT_TRUE(
+      client_.AllReduce("g", weights.sources(), {.round = {1}, .metrics = {{"loss", 3}}}).ok());
+  EXPECT_EQ(client_.GroupActivity("g")->rounds.at(0).metrics.at("loss"), 3);
+  EXPECT_TRUE(client_.GroupActivity("g", 0, /*after_round=*/1)->rounds.empty());
+}
+
 TEST_F(ClientTest, WatchesListsAndDeletes) {
   ASSERT_TRUE(client_.Push("m", {}).ok());
   std::vector<uint64_t> seen;

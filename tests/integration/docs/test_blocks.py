@@ -427,6 +427,19 @@ def test_history(api, blocks):
             assert any("0.25" in line for line in process.stdout), command
 
 
+@runs("docs/dashboard.md", "gradwire dashboard", "model_activity")
+def test_the_dashboard_page(api, blocks, capsys):
+    with started(
+        replaced(blocks[0], {"gradwire dashboard": "gradwire dashboard --port=0"})
+    ) as board:
+        assert board.stdout.readline().startswith("dashboard at http://127.0.0.1:")
+    api.train({"w": [0.0]}, model="resnet")
+    api.step({"w": [1.0]}, model="resnet")
+    with gradwire.connect() as client:
+        exec(blocks[1], {"client": client})
+    assert capsys.readouterr().out == "1 a applied None\n"
+
+
 @runs("docs/protocol.md", "grpcurl")
 def test_grpcurl(api, blocks):
     api.push({"w": [0.0]})
