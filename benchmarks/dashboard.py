@@ -1,4 +1,4 @@
-"""Measures what the dashboard's page costs with 10,000 rounds and 256 workers, in headless Chromium.
+"""Measures what the dashboard's page costs with 10,000 rounds and 256 workers, in Chromium.
 
 Run it with `./dev run python benchmarks/dashboard.py`, after `./dev build`.
 """
@@ -22,15 +22,18 @@ ROUNDS, WORKERS, LIVE_SECONDS = 10_000, 256, 20
 WEIGHTS = {"w": [1.0]}
 
 
-def contribute(api: Stubs, count: int, first_round: int, workers: int) -> None:
+def contribute(api: Stubs, rounds: int, workers: int) -> None:
     """Sends the workers' gradients in turn on one call, which is cheaper than a thread for each."""
     [request] = api.step_requests(WEIGHTS, reply=REPLY_NONE)
-    call = Stream(api.reduce.Step)
-    for i in range(count):
-        request.header.contributor.worker = f"worker-{i % workers}"
-        loss = math.exp(-(first_round + i // workers) / 3000) + random.random() / 5
-        request.header.contributor.metrics["loss"] = loss
-        call.send(type(request).FromString(request.SerializeToString()))
+    first, call = api.version(), Stream(api.reduce.Step)
+    for version in range(first, first + rounds):
+        for worker in range(workers):
+            header = request.header
+            header.contributor.worker = f"worker-{worker}"
+            header.contributor.metrics["loss"] = math.exp(-version / 3000) + random.random() / 5
+            # A random staleness gives each cell of the grid its own shade, which is the most work.
+            header.base.number = max(version - random.randrange(8), 1)
+            call.send(type(request).FromString(request.SerializeToString()))
     call.close()
     list(call.call)
 
@@ -50,19 +53,19 @@ def poll_sizes(browser: Browser) -> list[int]:
 
 def measure(api: Stubs, board: Dashboard, browser: Browser) -> None:
     api.train(WEIGHTS)
-    contribute(api, ROUNDS, 0, workers=1)
+    contribute(api, ROUNDS, workers=1)
     browser.open(board.url)
     browser.shows("#learning-answer", f"{ROUNDS:,} rounds")
     print(f"the first poll: {poll_sizes(browser)[0] / 1e3:.0f} kB")
     api.configure(round={"size": WORKERS}, replace=True)
-    contribute(api, 64 * WORKERS, ROUNDS, WORKERS)
+    contribute(api, 64, WORKERS)
     browser.shows("#workers", f"to {ROUNDS + 64:,}")
 
     browser.driver.execute_cdp_cmd("Performance.enable", {})
     polls, busy = len(poll_sizes(browser)), busy_seconds(browser)
     for _ in range(LIVE_SECONDS):
         began = time.monotonic()
-        contribute(api, 2 * WORKERS, ROUNDS, WORKERS)
+        contribute(api, 2, WORKERS)
         time.sleep(max(began + 1 - time.monotonic(), 0))
     busy, sizes = busy_seconds(browser) - busy, poll_sizes(browser)[polls:]
     print(f"a poll, at two rounds a second: {statistics.mean(sizes) / 1e3:.0f} kB")

@@ -222,6 +222,7 @@ Json Detail(const Subject& subject, const Query& query) {
   Cursor cursor = CursorFor(subject, query);
   const uint64_t after_round = cursor.round;
   std::vector<std::future<News>> calls;
+  calls.reserve(subject.parts.size());
   for (const Part& part : subject.parts) {
     calls.push_back(std::async(std::launch::async, FetchNews, std::cref(part),
                                OffsetOf(part, subject.parts.front()), std::cref(cursor)));

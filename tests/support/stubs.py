@@ -104,6 +104,13 @@ class Stubs:
     def start_pull(self, model="m", **fields):
         return self.weights.Pull(weights.PullRequest(model=model, **fields), timeout=TIMEOUT)
 
+    def stall_a_pull(self, model="m"):
+        """Returns a download that has begun, and holds its version until it is cancelled."""
+        # With probing, the connection's window may grow until it takes in the whole model.
+        download = Stubs(self.address, [("grpc.http2.bdp_probe", 0)]).start_pull(model)
+        next(download)
+        return download
+
     def pull(self, model="m", **fields):
         responses = list(self.start_pull(model, **fields))
         received = [response.chunk for response in responses if response.HasField("chunk")]

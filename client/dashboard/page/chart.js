@@ -76,7 +76,7 @@ export class Chart {
     );
     return {
       legend: { show: false },
-      padding: [8, 14, 0, 0],
+      padding: [8, 22, 0, 0],
       cursor: { y: false, drag: { x: false }, points: { show: false }, sync: { key: "rounds" } },
       scales: {
         x: { time: false, range: () => [this.#content.first, this.#content.last] },

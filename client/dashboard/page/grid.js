@@ -28,25 +28,35 @@ export class Grid {
     canvas.width = Math.round(view.width * devicePixelRatio);
     canvas.height = Math.round(height * devicePixelRatio);
     const x = (column) => Math.round((column * canvas.width) / COLUMNS);
-    const y = (row) => Math.round((row * canvas.height) / workers.length);
     const context = canvas.getContext("2d");
-    workers.forEach((worker, row) => {
-      const shades = new Uint8Array(COLUMNS);
-      for (const event of worker.events) {
-        const column = this.#columnOf(event);
-        shades[column] = Math.max(shades[column], this.#shadeOf(event));
-      }
-      // Neighbors of one shade are filled together, which saves most of the work for a large grid.
-      for (let start = 0, end = 1; end <= COLUMNS; end++) {
-        if (shades[end] === shades[start]) continue;
-        context.fillStyle = color(`cell-${SHADES[shades[start]]}`);
-        context.fillRect(x(start), y(row), x(end) - x(start), Math.max(y(row + 1) - y(row), 1));
-        start = end;
-      }
-    });
+    context.imageSmoothingEnabled = false;
+    context.drawImage(this.#cells(), 0, 0, canvas.width, canvas.height);
     if (x(1) < 4) return;
     for (let column = 1; column < COLUMNS; column++)
       context.clearRect(x(column) - 1, 0, 1, canvas.height);
+  }
+
+  // Returns an image with one pixel for each cell. Stretching it is much quicker than filling
+  // thousands of rectangles.
+  #cells() {
+    const shades = new Uint8Array(COLUMNS * this.#workers.length);
+    this.#workers.forEach(({ events }, row) => {
+      for (const event of events) {
+        const column = this.#columnOf(event);
+        const cell = row * COLUMNS + column;
+        if (column >= 0) shades[cell] = Math.max(shades[cell], this.#shadeOf(event));
+      }
+    });
+    const palette = SHADES.map((shade) =>
+      Number.parseInt(`${color(`cell-${shade}`).slice(1)}ff`, 16),
+    );
+    const image = new ImageData(COLUMNS, this.#workers.length);
+    const pixels = new DataView(image.data.buffer);
+    for (let cell = 0; cell < shades.length; cell++)
+      pixels.setUint32(4 * cell, palette[shades[cell]]);
+    const cells = new OffscreenCanvas(image.width, image.height);
+    cells.getContext("2d").putImageData(image, 0, 0);
+    return cells;
   }
 
   #columnOf({ round }) {

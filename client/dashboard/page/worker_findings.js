@@ -35,7 +35,7 @@ export function workerFindings(run, workers) {
   const note = run.attendance.asynchronous
     ? `The stalest is usually ${count(worst, "version")} behind.`
     : `The last is usually ${duration(worst)} after the first.`;
-  return [{ level: "good", headline, note: present > 1 ? note : "" }];
+  return [{ level: "good", headline, note: present > 1 && worst > 0 ? note : "" }];
 }
 
 // Returns the workers that the open round waits for, and the words for them. A round of fixed size

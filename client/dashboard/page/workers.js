@@ -60,8 +60,8 @@ function showGrid(run, workers, findings) {
     firstRound,
     roundsPerColumn,
     width: byId("worker-head").children[1].clientWidth,
-    // With n workers that take turns, a gradient is normally n - 1 versions behind.
-    darkest: asynchronous ? 6 * workers.length : Math.max(0.75 * run.curves.period, 3 * NOISE),
+    // Where workers take turns, a gradient is normally about one column's rounds behind.
+    darkest: asynchronous ? 6 * roundsPerColumn : Math.max(0.75 * run.curves.period, 3 * NOISE),
   };
   named.forEach((worker, i) => {
     rows[i] ??= newRow();

@@ -123,8 +123,7 @@ def test_it_warns_of_memory_and_slow_readers(start, dashboard, page):
     downloads = []
     for _ in range(3):
         api.push({"w": torch.zeros(8 << 20)})
-        downloads.append(api.start_pull())
-        next(downloads[-1])
+        downloads.append(api.stall_a_pull())
     page.open(dashboard(api).url)
     page.shows(HEALTH, "Memory is 86% full", "Slow readers hold 2 old versions")
     page.shows(LEARNING, "The server does not train it")
@@ -147,7 +146,7 @@ def test_stragglers_are_told_from_noise(api, dashboard, page):
                 latenesses.map((late, i) => [`w${i}`, "applied", round, round * period, late, 0]));
               const rounds = { numbers, times, norms: numbers, skipped: [], metrics: [] };
               const run = new Run("model/m");
-              run.update({ rounds, events, members: [], time: times[4], openRound: null, next: {} });
+              run.update({ rounds, events, members: [], time: times[4], next: {} });
               done(workerFindings(run, run.attendance.summarize())[0].headline);
             });""",
             latenesses,

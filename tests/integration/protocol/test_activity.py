@@ -168,10 +168,9 @@ def test_readers_are_listed_with_their_versions_until_they_train(api, client):
 
 
 def test_the_status_names_the_versions_that_slow_readers_keep_in_memory(api, client):
-    large = {"w": torch.zeros(16 << 20)}
+    large = {"w": torch.zeros(8 << 20)}
     api.push(large)
-    download = api.start_pull()
-    next(download)
+    download = api.stall_a_pull()
     api.push(W)
     assert client.status().models[0].held_versions == [1]
     download.cancel()
