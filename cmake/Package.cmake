@@ -12,6 +12,8 @@ install(TARGETS ${libraries} EXPORT GradwireTargets)
 install(TARGETS gradwire)
 if(GRADWIRE_SERVER)
   install(TARGETS gradwire-server)
+  # The server looks for it here, whatever this system calls its folder of libraries.
+  install(TARGETS gradwire_aggregator_module DESTINATION lib/gradwire)
 endif()
 install(DIRECTORY common/api/gradwire client/cpp/gradwire DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY protos/gradwire DESTINATION ${CMAKE_INSTALL_DATADIR}/gradwire/protos)

@@ -63,7 +63,8 @@ at::Device ChooseDevice(const std::string& name) {
 
 std::string WhyNoGpu() {
   if (!at::detail::getCUDAHooks().isBuilt()) {
-    return "this build's LibTorch has no CUDA (./dev build --cuda makes a CUDA build)";
+    return "this LibTorch has no CUDA (install the wheel beside a PyTorch for CUDA, or run ./dev "
+           "build --cuda)";
   }
   if (std::string why = UnusableGpu(); !why.empty()) return why;
   if (!at::hasCUDA()) return "no GPU was found (check nvidia-smi and CUDA_VISIBLE_DEVICES)";

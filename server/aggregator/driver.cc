@@ -21,7 +21,7 @@ std::string DescribeUnusableGpu(const char* driver_library) {
   int version = 0;
   get_version(&version);
   return "there is a GPU, but its driver is for CUDA " + std::to_string(version / 1000) + "." +
-         std::to_string(version % 1000 / 10) + ", which is too old for this build: upgrade it";
+         std::to_string(version % 1000 / 10) + ", which is too old for this LibTorch: upgrade it";
 }
 
 }  // namespace gradwire::server

@@ -7,7 +7,6 @@
 #include "common/base/text.h"
 #include "common/codec/codec.h"
 #include "common/codec/sum.h"
-#include "server/aggregator/torch_aggregator.h"
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {
@@ -22,6 +21,7 @@ constexpr std::chrono::seconds kFinishOverlapWithin{5};
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options) {
+  GW_ASSIGN_OR_RETURN(const AggregatorModule* const module, LoadAggregator());
   std::unique_ptr<StateFolder> state;
   if (!options.state_dir.empty()) {
     GW_ASSIGN_OR_RETURN(state, StateFolder::Claim(options.state_dir));
@@ -32,7 +32,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options) {
   }
   std::unique_ptr<Server> server;
   try {
-    server.reset(new Server(options, std::move(state), std::move(tokens)));
+    server.reset(new Server(options, *module, std::move(state), std::move(tokens)));
   } catch (const std::system_error& error) {
     return absl::ResourceExhaustedError(
         absl::StrCat("cannot start ", options.threads, " threads (", error.what(),
@@ -44,7 +44,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options) {
   const std::string device = server->aggregator_->device();
   const bool fell_back = options.device == "auto" && device == "cpu";
   spdlog::info("Gradwire {} on {}{}", GRADWIRE_RELEASE, device,
-               fell_back ? ", because " + WhyNoGpu() : "");
+               fell_back ? ", because " + module->why_no_gpu() : "");
   spdlog::info("{} threads, {} kernels, a memory limit of {}", options.threads, SimdTarget(),
                FormatBytes(options.memory_limit));
   if (absl::Status status = server->Open(options); !status.ok()) {
@@ -75,12 +75,12 @@ absl::Status Server::Open(const Options& options) {
   return absl::OkStatus();
 }
 
-Server::Server(const Options& options, std::unique_ptr<StateFolder> state,
+Server::Server(const Options& options, const AggregatorModule& module, std::unique_ptr<StateFolder> state,
                std::unique_ptr<Tokens> tokens)
     : state_(std::move(state)),
       tokens_(std::move(tokens)),
       memory_(options.memory_limit),
-      aggregator_(NewTorchAggregator(
+      aggregator_(module.new_aggregator(
           {.device = options.device,
            .streams = options.threads,
            .allocate = [pool = memory_.pool()](size_t size) { return pool.Allocate(size); },

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "server/app/aggregator_loader.h"
 #include "server/app/monitor.h"
 #include "server/app/options.h"
 #include "server/rpc/listener.h"
@@ -32,7 +33,7 @@ class Server {
   absl::Status Stop();
 
  private:
-  Server(const Options& options, std::unique_ptr<StateFolder> state,
+  Server(const Options& options, const AggregatorModule& module, std::unique_ptr<StateFolder> state,
          std::unique_ptr<Tokens> tokens);
 
   absl::Status Open(const Options& options);
