@@ -40,6 +40,7 @@ dependencies:
   - cpp-httplib=0.43.2=h3b75817_0
   - cpython=3.12.15=py312hd8ed1ab_2
   - cycler=0.12.1=pyhcf101f3_2
+  - editables=0.6=pyhcf101f3_0
   - exceptiongroup=1.3.1=pyhd8ed1ab_0
   - execnet=2.1.2=pyhd8ed1ab_0
   - farama-notifications=0.0.4=pyhd8ed1ab_0
@@ -72,6 +73,7 @@ dependencies:
   - gymnasium=1.2.3=np2py312hcdd156d_0
   - h11=0.16.0=pyhcf101f3_1
   - h2=4.4.1=pyhcf101f3_0
+  - hatchling=1.32.4=pyh5ded981_0
   - hpack=4.2.0=pyhd8ed1ab_0
   - hyperframe=6.1.0=pyhd8ed1ab_0
   - icu=78.3=py310h44b86e0_2
@@ -177,6 +179,7 @@ dependencies:
   - optree=0.20.0=py312ha5105d2_1
   - outcome=1.3.0.post0=pyhd8ed1ab_1
   - packaging=26.3=pyhc364b38_0
+  - patchelf=0.19.2=hee9eb32_0
   - pathspec=1.1.1=pyhd8ed1ab_0
   - pcre2=10.47=h8b3dc9c_1
   - pillow=12.3.0=py312h38079b3_4
@@ -225,10 +228,12 @@ dependencies:
   - sysroot_linux-64=2.34=h087de78_3
   - tk=8.6.13=noxft_h1df4ec4_4
   - tomli=2.5.0=pyh5ded981_0
+  - tomlkit=0.15.1=pyhcf101f3_0
   - torchmetrics=1.9.0=pyhd8ed1ab_0
   - tqdm=4.70.1=pyhfa0c392_0
   - trio=0.34.0=py312h20c3967_1
   - trio-websocket=0.12.2=pyh29332c3_0
+  - trove-classifiers=2026.9.21.13=pyh5ded981_0
   - types-futures=3.3.8=pyhcf101f3_3
   - types-protobuf=7.34.1.20260518=pyhcf101f3_0
   - types-requests=2.32.4.20260107=pyhcf101f3_1

@@ -22,8 +22,10 @@ dependencies:
   - cmake=4
   - ninja=1
   - ccache=4
-  # Tests and linters. The CUDA environment leaves out everything from here on.
+  # Tests and linters, and what builds the wheel. The CUDA environment leaves out everything from here on.
   - python=3.12
+  - hatchling=1
+  - patchelf=0.19
   - grpcio=1.80
   - protobuf=6.33.5
   - numpy=2

@@ -33,12 +33,15 @@ def variable(name: str) -> str:
 def check_extension_fits() -> None:
     """Raises ImportError if loading the extension would crash this process.
 
-    It would bind to any shared protobuf library that is loaded already, as by the PyTorch of
-    another conda environment, and that must be the version that it was linked with.
+    The checkout's extension would bind to any shared protobuf library that is loaded already, as by
+    the PyTorch of another conda environment, and that must be the version that it was linked with.
+    The wheel's has private libraries, and fits any process.
     """
     extension = Path(__file__).with_name("_native.abi3.so")
     if sys.version_info < (3, 11) or not extension.exists():
         raise ImportError("it is not built, or Python is older than 3.11")
+    if extension.with_name("_native.libs").exists():
+        return
     for loaded in set(re.findall(rb"/(libprotobuf\.so\S*)", Path("/proc/self/maps").read_bytes())):
         if loaded not in extension.read_bytes():
             raise ImportError(f"it was not built for {loaded.decode()}, which is loaded")
