@@ -75,8 +75,8 @@ absl::Status Server::Open(const Options& options) {
   return absl::OkStatus();
 }
 
-Server::Server(const Options& options, const AggregatorModule& module, std::unique_ptr<StateFolder> state,
-               std::unique_ptr<Tokens> tokens)
+Server::Server(const Options& options, const AggregatorModule& module,
+               std::unique_ptr<StateFolder> state, std::unique_ptr<Tokens> tokens)
     : state_(std::move(state)),
       tokens_(std::move(tokens)),
       memory_(options.memory_limit),

@@ -53,7 +53,9 @@ def bundle(binaries: list[Path], folder: Path, public: set[str]) -> set[Path]:
             run("patchelf", *options, "--rename-dynamic-symbols", renames.name, path)
 
         def copy(name: str) -> None:
-            patch(Path(shutil.copy(sources[name], folder / names[name])), "--set-soname", names[name])
+            patch(
+                Path(shutil.copy(sources[name], folder / names[name])), "--set-soname", names[name]
+            )
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(copy, sources))

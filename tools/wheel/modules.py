@@ -3,12 +3,13 @@
 import runpy
 import sys
 import tempfile
-import tomllib
 import zipfile
 from pathlib import Path
 
+import tomllib
 from packaging.requirements import Requirement
 from packaging.version import Version
+
 from toolchain import BUILD, ROOT, run
 
 

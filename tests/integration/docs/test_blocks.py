@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -20,6 +21,7 @@ from support.bundles import spec
 from support.server import BIN, BUILD, ROOT, Server, eventually
 from support.stubs import background
 from support.training import assert_same, counter, each, network
+from support.venvs import PLAIN, Venv
 
 import gradwire
 from gradwire.v1.tensor_pb2 import Encoding, TensorChunk
@@ -290,6 +292,17 @@ def test_a_diagram_names_parts_that_exist(block):
     assert names
     assert [name for name in names if name not in source] == []
     assert [folder for folder in folders if not (ROOT / folder).is_dir()] == []
+
+
+@pytest.mark.long
+@runs("docs/install.md", "pip install")
+def test_pip_installs_everything_from_the_checkout(blocks, tmp_path):
+    venv = Venv(tmp_path / "venv", sys.executable, hidden=False)
+    script = f"cd {shlex.quote(str(ROOT))}\n{blocks[0]}"
+    path = f"{venv.folder}/bin:{PLAIN['PATH']}"
+    assert gradwire.__version__ in venv.output("bash", "-ec", script, PATH=path).splitlines()
+    venv.train()
+    shutil.rmtree(venv.folder)
 
 
 @pytest.mark.long

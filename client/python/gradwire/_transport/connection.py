@@ -334,7 +334,8 @@ def _choose_transport() -> Callable[[Settings, str], Transport]:
             if given:
                 raise errors.UnsupportedError(
                     "GRADWIRE_TRANSPORT is 'native', and this installation cannot load the "
-                    f"extension: build it with ./dev build, or unset the variable ({error})"
+                    "extension: run `pip install .` or `./dev build` in Gradwire's checkout, or "
+                    f"unset the variable ({error})"
                 ) from None
         else:
             return NativeTransport
