@@ -68,8 +68,13 @@ absl::StatusOr<std::filesystem::path> LoadPyTorch(const std::filesystem::path& m
   GW_ASSIGN_OR_RETURN(const std::string version, ChooseModule(installed, built));
   // `import torch` loads the same two. libtorch.so brings in the GPU's library, if there is one.
   for (const char* name : {"libtorch_global_deps.so", "libtorch.so"}) {
+    // conda's are links, and find what they need relative to their targets.
+    std::error_code missing;
+    const std::filesystem::path link = pytorch / "lib" / name;
+    const std::filesystem::path target = std::filesystem::canonical(link, missing);
     GW_RETURN_IF_ERROR(
-        OpenLibrary(pytorch / "lib" / name, RTLD_LAZY, "check that `import torch` works").status());
+        OpenLibrary(missing ? link : target, RTLD_LAZY, "check that `import torch` works")
+            .status());
   }
   return modules / absl::StrCat("aggregator-", version, ".so");
 }

@@ -83,8 +83,10 @@ def check_portable(stage: Path) -> None:
 
 def _symbols(libraries: list[Path]) -> set[str]:
     """Returns the symbols that the libraries define, without the names of symbol versions."""
-    listing = run("nm", "--dynamic", "--defined-only", *libraries) if libraries else ""
-    return set(re.findall(r"^[0-9a-f]{16} [^A] ([^@\n]+)", listing, re.MULTILINE))
+    listing = run("nm", "--dynamic", *libraries) if libraries else ""
+    defined = re.findall(r"^[0-9a-f]{16} [^A] ([^@\n]+)", listing, re.MULTILINE)
+    # These are the optional initializers of their thread-local variables.
+    return {*defined, *re.findall(r" w (_ZTH\w+)", listing)}
 
 
 def _forget_prefix(path: Path) -> None:
