@@ -35,31 +35,29 @@ def bundle(binaries: list[Path], folder: Path, public: set[str]) -> set[Path]:
     private = _symbols([sources[name] for name in sources.keys() - public])
     private -= _symbols([sources[name] for name in public])
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w") as renames:
-        # Debuggers still demangle a name that has a suffix.
-        renames.writelines(f"{symbol} {symbol}.gw\n" for symbol in sorted(private))
-        renames.flush()
-
-        def patch(path: Path, *options: str) -> None:
-            run("strip", "--strip-unneeded", path)
-            _forget_prefix(path)
-            needed = set(run("patchelf", "--print-needed", path).split()) & names.keys() - public
-            for name in sorted(needed):
+    def patch(path: Path, *options: str) -> None:
+        run("strip", "--strip-unneeded", path)
+        _forget_prefix(path)
+        for name in run("patchelf", "--print-needed", path).split():
+            if name in names.keys() - public:
                 options += ("--replace-needed", name, names[name])
-            # Unlike a RUNPATH, an RPATH wins over the user's LD_LIBRARY_PATH.
-            rpath = "$ORIGIN/" + os.path.relpath(folder, path.parent)
-            options += ("--force-rpath", "--set-rpath", rpath)
+        # Unlike a RUNPATH, an RPATH wins over the user's LD_LIBRARY_PATH.
+        rpath = "$ORIGIN/" + os.path.relpath(folder, path.parent)
+        options += ("--force-rpath", "--set-rpath", rpath)
+        symbols = run("nm", "--dynamic", "--just-symbols", "--without-symbol-versions", path)
+        with tempfile.NamedTemporaryFile("w") as renames:
+            # Debuggers still demangle a name that has a suffix.
+            renames.writelines(f"{name} {name}.gw\n" for name in private & set(symbols.split()))
+            renames.flush()
             run("patchelf", *options, "--rename-dynamic-symbols", renames.name, path)
 
-        def copy(name: str) -> None:
-            patch(
-                Path(shutil.copy(sources[name], folder / names[name])), "--set-soname", names[name]
-            )
+    def copy(name: str) -> None:
+        patch(Path(shutil.copy(sources[name], folder / names[name])), "--set-soname", names[name])
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(copy, sources))
-            list(pool.map(patch, binaries))
+    folder.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(copy, sources))
+        list(pool.map(patch, binaries))
     return set(sources.values())
 
 
