@@ -1,6 +1,7 @@
 """Every fenced block of the manual is run here, or checked if it is no program."""
 
 import contextlib
+import faulthandler
 import json
 import os
 import re
@@ -297,6 +298,8 @@ def test_a_diagram_names_parts_that_exist(block):
 @pytest.mark.long
 @runs("docs/install.md", "pip install")
 def test_pip_installs_everything_from_the_checkout(blocks, tmp_path):
+    # The downloads may take longer than pytest allows a test that hangs.
+    faulthandler.cancel_dump_traceback_later()
     venv = Venv(tmp_path / "venv", sys.executable, hidden=False)
     script = f"cd {shlex.quote(str(ROOT))}\n{blocks[0]}"
     path = f"{venv.folder}/bin:{PLAIN['PATH']}"

@@ -3,6 +3,7 @@
 Each test makes a fresh environment, and runs in a mount namespace in which the checkout is empty.
 """
 
+import faulthandler
 import re
 import shutil
 import subprocess
@@ -39,6 +40,9 @@ def wheel():
 
 @pytest.fixture
 def venv_of(tmp_path):
+    # Downloads and builds may take longer than pytest allows a test that hangs.
+    faulthandler.cancel_dump_traceback_later()
+
     def make(python):
         installers = filter(None, map(shutil.which, ["micromamba", "mamba", "conda"]))
         create = next(installers, ROOT / ".conda/micromamba"), "create", "--yes"
