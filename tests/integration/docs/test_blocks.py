@@ -301,6 +301,7 @@ def test_pip_installs_everything_from_the_checkout(blocks, tmp_path):
     # The downloads may take longer than pytest allows a test that hangs.
     faulthandler.cancel_dump_traceback_later()
     venv = Venv(tmp_path / "venv", sys.executable, hidden=False)
+    venv.install("--requirement", ROOT / "tests/packaging/python/newest.txt")
     script = f"cd {shlex.quote(str(ROOT))}\n{blocks[0]}"
     path = f"{venv.folder}/bin:{PLAIN['PATH']}"
     assert gradwire.__version__ in venv.output("bash", "-ec", script, PATH=path).splitlines()
