@@ -97,8 +97,14 @@ def delay_retries(cluster, generator):
         api.step_requests(None, "flood", model=RETRIED, pieces=nothing, request_id=uuid4().hex)[0]
         for _ in range(REMEMBERED_IDS)
     )
-    answered = background(lambda: sum(1 for _ in api.reduce.Step(flood)))
-    cluster.wait_until(answered.done, "a flood of steps")
+    answers = []
+    answered = background(lambda: answers.extend(None for _ in api.reduce.Step(flood)))
+    # On a busy machine the whole flood takes minutes, so only a pause in it counts as a hang.
+    while not answered.done():
+        goal = len(answers) + 1000
+        cluster.wait_until(
+            lambda goal=goal: answered.done() or len(answers) >= goal, "a flood of steps"
+        )
     answered.result()
     api.channel.close()
     victim.link.cut()

@@ -138,6 +138,7 @@ def test_the_benchmark_runs_on_separate_hosts():
     assert "2 shards" in subprocess.check_output([LINKS, "1gbit", "4", *bench], text=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("compression", ["fp16", "int8"])
 def test_the_demo_ends_within_a_point_of_float32(compression):
     result = run("gradwire-demo", f"--compression={compression}")

@@ -58,7 +58,7 @@ def scratch(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_it_installs_outside_the_checkout_and_trains(api, scratch, source):
     pip = scratch / "venv/bin/pip"
     run(pip, "uninstall", "--yes", "gradwire")
@@ -76,11 +76,13 @@ def run_suite(python):
     run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *SUITE, cwd=ROOT)
 
 
+@pytest.mark.long
 def test_it_works_with_the_newest_of_everything(scratch):
     run("uv", "pip", "install", "--python", scratch / "venv", scratch / "repository/client/python")
     run_suite(scratch / "venv/bin/python")
 
 
+@pytest.mark.long
 def test_it_works_with_the_oldest_of_everything(tmp_path):
     project = ROOT / "client/python/pyproject.toml"
     python, torch = re.findall(r'(?:requires-python = "|"torch)>=([\d.]+)', project.read_text())
