@@ -13,8 +13,9 @@ namespace gradwire {
 // as that call is open.
 class Membership::State {
  public:
-  static absl::StatusOr<Membership> Start(const internal::Shards& shards, std::string_view name,
-                                          bool is_group) {
+  static absl::StatusOr<Membership> Start(
+      const internal::Shards& shards, std::string_view name, bool is_group,
+      const std::function<void(uint64_t)>& on_refresh = nullptr) {
     Membership membership;
     for (uint32_t shard = 0; shard < shards.size(); ++shard) {
       v1::JoinRequest request;
@@ -22,7 +23,7 @@ class Membership::State {
           shards.NameOnShard(shard, name);
       request.set_worker(shards.first().options().worker);
       membership.states_.push_back(
-          std::make_shared<State>(shards.share(shard), std::move(request)));
+          std::make_shared<State>(shards.share(shard), std::move(request), on_refresh));
     }
     for (uint32_t shard = 0; shard < shards.size(); ++shard) {
       GW_RETURN_IF_ERROR(shards.From(shard, membership.states_[shard]->AwaitFirstAnswer()));
@@ -30,8 +31,11 @@ class Membership::State {
     return membership;
   }
 
-  State(std::shared_ptr<internal::Connection> connection, v1::JoinRequest request)
-      : connection_(std::move(connection)), request_(std::move(request)) {}
+  State(std::shared_ptr<internal::Connection> connection, v1::JoinRequest request,
+        std::function<void(uint64_t)> on_refresh)
+      : connection_(std::move(connection)),
+        request_(std::move(request)),
+        on_refresh_(std::move(on_refresh)) {}
   ~State() { scope_.Cancel(); }
 
   std::vector<std::string> members() const {
@@ -55,6 +59,7 @@ class Membership::State {
     internal::Retries retries(*connection_, &scope_);
     const auto on_message = [&](const v1::JoinResponse& response) {
       retries.NoteProgress();
+      if (response.refresh_from() > 0 && on_refresh_) on_refresh_(response.refresh_from());
       absl::MutexLock lock(mutex_);
       members_ = wire::ToVector(response.members());
       answered_ = true;
@@ -83,6 +88,7 @@ class Membership::State {
 
   const std::shared_ptr<internal::Connection> connection_;
   v1::JoinRequest request_;
+  const std::function<void(uint64_t)> on_refresh_;
   std::atomic<bool> training_ = false;
   internal::CancelScope scope_;
   mutable absl::Mutex mutex_;
@@ -110,7 +116,12 @@ absl::Status Membership::status() const {
 }
 
 absl::StatusOr<Membership> Client::JoinModel(std::string_view model) const {
-  return Membership::State::Start(*shards_, model, /*is_group=*/false);
+  return JoinModel(model, nullptr);
+}
+
+absl::StatusOr<Membership> Client::JoinModel(
+    std::string_view model, const std::function<void(uint64_t)>& on_refresh) const {
+  return Membership::State::Start(*shards_, model, /*is_group=*/false, on_refresh);
 }
 
 absl::StatusOr<Membership> Client::JoinGroup(std::string_view group) const {

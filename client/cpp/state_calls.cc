@@ -1,5 +1,6 @@
 #include "client/cpp/state_calls.h"
 
+#include "absl/strings/strip.h"
 #include "client/cpp/incoming.h"
 #include "client/cpp/outgoing.h"
 #include "client/cpp/pull.h"
@@ -65,7 +66,7 @@ absl::Status AddState(const RestoreOrder& order, Outgoing& outgoing) {
 }  // namespace
 
 absl::StatusOr<Snapshot> GetState(const Shards& shards, std::string_view model,
-                                  const std::optional<Version>& have) {
+                                  const std::optional<Version>& have, bool* pushed_since) {
   Gathered state(shards);
   GW_ASSIGN_OR_RETURN(
       ModelInfo whole, shards.AtOneVersion([&](uint32_t shard) -> absl::StatusOr<ModelInfo> {
@@ -75,10 +76,36 @@ absl::StatusOr<Snapshot> GetState(const Shards& shards, std::string_view model,
         GW_ASSIGN_OR_RETURN(
             const v1::GetOptimizerStateResponse first,
             state.Read<v1::GetOptimizerStateResponse>(shard, "Reduce/GetOptimizerState", request));
+        if (shard == 0 && pushed_since != nullptr) *pushed_since = first.pushed_since();
         return wire::FromProto(first.model());
       }));
   GW_ASSIGN_OR_RETURN(std::vector<Tensor> tensors, state.Take("their optimizer state"));
   return Snapshot{std::move(whole), std::move(tensors)};
+}
+
+absl::Status TakeValues(std::vector<Tensor>& tensors, std::span<const MutableTensorView> weights) {
+  absl::flat_hash_map<std::string_view, const Tensor*> values;
+  for (const Tensor& tensor : tensors) {
+    if (std::string_view name = tensor.spec.name; absl::ConsumePrefix(&name, kValuePrefix))
+      values[name] = &tensor;
+  }
+  if (values.empty()) return absl::OkStatus();
+  for (const MutableTensorView& weight : weights) {
+    const Tensor* value = values[weight.spec.name];
+    if (value == nullptr || value->spec.dtype != weight.spec.dtype ||
+        value->spec.shape != weight.spec.shape) {
+      return Error(Reason::kTensorMismatch, "the server's model now lacks ",
+                   Quoted(weight.spec.name), " as ", FormatType(weight.spec),
+                   ": build the same model on every worker");
+    }
+  }
+  for (const MutableTensorView& weight : weights) {
+    if (weight.spec.alias_of.empty())
+      std::ranges::copy(values[weight.spec.name]->bytes, weight.bytes.begin());
+  }
+  std::erase_if(tensors,
+                [](const Tensor& each) { return each.spec.name.starts_with(kValuePrefix); });
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<Tensor>> GetWrites(const Shards& shards, std::string_view model,
@@ -102,6 +129,7 @@ absl::StatusOr<Restored> Restore(const Shards& shards, std::string_view model,
   Outgoing outgoing({.shards = shards.size()});
   GW_RETURN_IF_ERROR(AddState(order, outgoing));
   const v1::Attempt attempt = shards.first().NewAttempt();
+  const bool is_refresh = order.fields.refreshes() > 0;
   const auto send = [&](uint32_t shard) {
     v1::SetOptimizerStateRequest request;
     v1::SetOptimizerStateHeader& header = *request.mutable_header();
@@ -113,7 +141,8 @@ absl::StatusOr<Restored> Restore(const Shards& shards, std::string_view model,
     v1::Restore& restore = *header.mutable_restore() = order.fields;
     *restore.mutable_attempt() = attempt;
     if (shard > 0) restore.clear_phase();
-    if (shards.several()) (*restore.mutable_metadata())[kPushKey] = restore.request_id();
+    if (shards.several() && !is_refresh)
+      (*restore.mutable_metadata())[kPushKey] = restore.request_id();
     return outgoing.SendTo<v1::SetOptimizerStateResponse>(
         shards[shard], "Reduce/SetOptimizerState", shard, [&](Call& /*call*/) { return request; },
         order.retry);
@@ -123,11 +152,13 @@ absl::StatusOr<Restored> Restore(const Shards& shards, std::string_view model,
   std::atomic<bool> refused = !first->accepted();
   GW_ASSIGN_OR_RETURN(std::vector<ModelInfo> parts,
                       shards.Map<ModelInfo>([&](uint32_t shard) -> absl::StatusOr<ModelInfo> {
-                        GW_ASSIGN_OR_RETURN(const v1::SetOptimizerStateResponse response,
-                                            shard == 0 || !first->accepted() ? first : send(shard));
+                        GW_ASSIGN_OR_RETURN(
+                            const v1::SetOptimizerStateResponse response,
+                            shard == 0 || !(first->accepted() || is_refresh) ? first : send(shard));
                         if (!response.accepted()) refused = true;
                         return wire::FromProto(response.model());
                       }));
+  if (is_refresh) return Restored{{!refused, MergeShards(parts)}};
   if (refused && first->accepted() && order.fields.phase() == v1::PHASE_UNSPECIFIED) {
     return Error(Reason::kShardsDiffer, "a round of model ", Quoted(model),
                  " closed meanwhile, so only some shards took the optimizer's state: set it again "

@@ -13,9 +13,14 @@
 namespace gradwire::internal {
 
 // Downloads the optimizer state. If `have` is set and the state belongs to a different version, the
-// model's tensors are included too, named "value/NAME".
+// model's tensors are included too, named "value/NAME". `pushed_since` receives the response's
+// field of that name.
 absl::StatusOr<Snapshot> GetState(const Shards& shards, std::string_view model,
-                                  const std::optional<Version>& have);
+                                  const std::optional<Version>& have, bool* pushed_since = nullptr);
+
+// Moves each "value/NAME" of `tensors` into the weight NAME. Nothing changes unless there are none,
+// or they match every weight.
+absl::Status TakeValues(std::vector<Tensor>& tensors, std::span<const MutableTensorView> weights);
 
 // Returns the weights that other workers have changed outside the optimizer, as by clamping, since
 // version `base`. Waits up to `wait` for a worker to send them. Empty if there are none.
@@ -40,7 +45,8 @@ struct Restored {
 };
 
 // Sends `order` to the first shard, which decides whether to accept it, and then to the other
-// shards if it did. A refusal is not an error: `result.accepted` is then false.
+// shards if it did, or if it is a refresh. A refusal is not an error: `result.accepted` is then
+// false.
 absl::StatusOr<Restored> Restore(const Shards& shards, std::string_view model,
                                  const RestoreOrder& order);
 

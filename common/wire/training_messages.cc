@@ -141,13 +141,15 @@ v1::Training ToProto(const Training& training) {
   if (training.max_staleness) message.set_max_staleness(*training.max_staleness);
   message.set_clip_norm(training.clip_norm);
   message.set_max_steps(training.max_steps);
+  message.set_worker_optimizer(training.worker_optimizer);
   return message;
 }
 
 absl::StatusOr<Training> FromProto(const v1::Training& message) {
   Training training{.round = FromProto(message.round()),
                     .clip_norm = message.clip_norm(),
-                    .max_steps = message.max_steps()};
+                    .max_steps = message.max_steps(),
+                    .worker_optimizer = message.worker_optimizer()};
   GW_ASSIGN_OR_RETURN(training.groups, FromProto(message.groups()));
   if (message.has_max_staleness()) training.max_staleness = message.max_staleness();
   return training;

@@ -86,17 +86,19 @@ Server::Server(const Options& options, const AggregatorModule& module,
            .allocate = [pool = memory_.pool()](size_t size) { return pool.Allocate(size); },
            .sum = WeightedSum})),
       executor_(options.threads),
-      environment_{executor_, memory_, *aggregator_},
+      environment_{executor_,
+                   memory_,
+                   *aggregator_,
+                   Moment::Now,
+                   {options.checkpoint_interval, options.checkpoint_rounds}},
       models_(executor_, memory_, {options.max_models, options.max_tensors}),
       reducers_(environment_, {options.max_groups, options.max_tensors}),
       journal_(state_ ? NewRocksJournal(state_->path() / "tables") : nullptr),
-      checkpointer_(
-          state_
-              ? std::make_unique<Checkpointer>(
-                    CheckpointFolder(FileSystem::Real(), state_->path(), options.keep_checkpoints),
-                    Checkpointer::Schedule{options.checkpoint_interval, options.checkpoint_rounds},
-                    environment_, models_, reducers_)
-              : nullptr),
+      checkpointer_(state_ ? std::make_unique<Checkpointer>(
+                                 CheckpointFolder(FileSystem::Real(), state_->path(),
+                                                  options.keep_checkpoints),
+                                 environment_, models_, reducers_)
+                           : nullptr),
       tables_(memory_, {options.max_tables, options.table_memory}, Moment::Now, journal_.get()),
       stripes_(2 * options.threads),
       calls_({options.max_streams, options.idle_timeout}),

@@ -9,7 +9,8 @@ gradwire_library(reduce_round
 gradwire_library(reduce_training
   SOURCES training/changes.cc training/plan.cc training/restore.cc training/seniority.cc
     training/settings.cc training/stepper.cc training/trainer.cc training/trainer_state.cc
-  PUBLIC gradwire_reduce_round PRIVATE spdlog::spdlog)
+    training/trainer_workers.cc training/worker_run.cc
+  PUBLIC gradwire_reduce_allreduce PRIVATE spdlog::spdlog)
 gradwire_library(reduce_allreduce
   SOURCES allreduce/group.cc allreduce/group_steps.cc allreduce/kept_results.cc
   PUBLIC gradwire_reduce_round)

@@ -11,12 +11,25 @@
 
 namespace gradwire::server {
 
+// How often a model that changes is saved: once `interval` has passed or `rounds` rounds have
+// closed since the last time. A value of 0 turns that trigger off.
+struct CheckpointSchedule {
+  Seconds interval{0};
+  uint64_t rounds = 0;
+
+  bool IsDue(Seconds elapsed, uint64_t rounds_closed) const {
+    return (interval > Seconds::zero() && elapsed >= interval) ||
+           (rounds > 0 && rounds_closed >= rounds);
+  }
+};
+
 // Everything that rounds need in order to run. Tests supply their own clock and executor.
 struct Environment {
   Executor& executor;
   MemoryBudget& memory;
   Aggregator& aggregator;
   std::function<Moment()> now = Moment::Now;
+  CheckpointSchedule checkpoint_schedule;
   // True while the server shuts down. Members then leave only because of the shutdown, so no round
   // may close without them.
   std::atomic<bool> stopping = false;

@@ -13,7 +13,8 @@ std::shared_ptr<Trainer> Reducers::TrainerOf(const std::shared_ptr<Model>& model
   absl::MutexLock lock(mutex_);
   std::shared_ptr<Trainer>& trainer = trainers_[model.get()];
   if (trainer) return trainer;
-  trainer = std::make_shared<Trainer>(environment_, model, RosterOf(model->name()));
+  trainer =
+      std::make_shared<Trainer>(environment_, model, RosterOf(model->name()), limits_.tensors);
   trainer->WatchRoster();
   return trainer;
 }
@@ -75,7 +76,7 @@ void Reducers::Review() {
     absl::erase_if(trainers_, [&](const auto& entry) {
       const bool gone = !entry.first->current();
       // Copying a deleted model's trainer too ensures that it is destroyed outside the lock.
-      if (gone || entry.second->has_open_round()) trainers.push_back(entry.second);
+      if (gone || entry.second->is_active()) trainers.push_back(entry.second);
       return gone;
     });
     absl::erase_if(rosters_, [](const auto& entry) { return entry.second.expired(); });

@@ -51,9 +51,26 @@ absl::StatusOr<Admission> Admit(Backend& backend, const v1::StepHeader& header, 
   return trainer->Admit(std::move(contribution), std::move(caller));
 }
 
+absl::StatusOr<Admission> AdmitWorkerStep(Backend& backend, const v1::AllReduceHeader& header,
+                                          Contributor who, Caller caller) {
+  const v1::WorkerStep& step = header.worker_step();
+  GW_ASSIGN_OR_RETURN(const ModelStore::Found found, backend.models.Find(step.model()));
+  if (!step.model_id().empty() && step.model_id() != found.snapshot->info.id)
+    return wire::ModelReplaced(step.model());
+  GW_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer,
+                      ConfiguredTrainer(backend, found.model));
+  Contribution contribution{.who = std::move(who),
+                            .seniority = step.seniority(),
+                            .schedule = {step.schedule().begin(), step.schedule().end()},
+                            .checksum = step.checksum()};
+  return trainer->AdmitWorkerStep(header.step(), std::move(contribution), std::move(caller));
+}
+
 absl::StatusOr<Admission> Admit(Backend& backend, const v1::AllReduceHeader& header,
                                 Caller caller) {
   GW_ASSIGN_OR_RETURN(Contributor who, ContributorOf(header.contributor()));
+  if (header.has_worker_step())
+    return AdmitWorkerStep(backend, header, std::move(who), std::move(caller));
   GW_ASSIGN_OR_RETURN(const std::shared_ptr<Group> group,
                       backend.reducers.FindGroup(header.group()));
   Group::Order order{header.tag(),
@@ -113,6 +130,10 @@ void SetResult(Call& call, const Answer& answer, Result& result) {
   if (answer.round) *result.mutable_round() = wire::ToProto(*answer.round);
   if constexpr (std::is_same_v<Result, v1::StepResult>) {
     *result.mutable_model() = wire::ToProto(*answer.model);
+  } else if (answer.agreement) {
+    result.set_checksum(answer.agreement->checksum);
+    result.mutable_schedule()->insert(answer.agreement->schedule.begin(),
+                                      answer.agreement->schedule.end());
   }
 }
 
@@ -154,7 +175,8 @@ Task<absl::Status> ServeExchange(Backend& backend, CallType& call,
     SetResult(call, answer, *call.response().mutable_result());
     if constexpr (!kIsStep) {
       if (header.step() > 0) call.response().mutable_result()->set_step(answer.step);
-      on_received = MakeReceivedCallback(backend, header, answer);
+      // A worker that steps shows what it has received by the version that it holds next.
+      if (!header.has_worker_step()) on_received = MakeReceivedCallback(backend, header, answer);
     }
   };
   if (!answer.tensors) {

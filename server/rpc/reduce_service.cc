@@ -78,7 +78,8 @@ Task<absl::Status> ServeJoin(Backend& backend, WriteCall<v1::JoinResponse>& call
   const absl::Cleanup leave = [&] { roster->Leave(worker, join); };
   const Signal::Subscription changes = roster->changed().Subscribe(call.waker());
   for (std::shared_ptr<const Members> announced;;) {
-    if (announced == roster->members()) {
+    const uint64_t refresh_from = roster->TakeRefreshRequest(worker);
+    if (announced == roster->members() && refresh_from == 0) {
       GW_CO_RETURN_IF_ERROR(co_await call.Sleep());
       continue;
     }
@@ -88,6 +89,7 @@ Task<absl::Status> ServeJoin(Backend& backend, WriteCall<v1::JoinResponse>& call
                       ": give each worker its own name");
     }
     for (const auto& [member, number] : *announced) call.response().add_members(member);
+    call.response().set_refresh_from(refresh_from);
     GW_CO_RETURN_IF_ERROR(co_await call.Write(IoTimeout::kUnlimited));
   }
 }
@@ -126,6 +128,7 @@ struct ReduceService final : ServiceOf<v1::Reduce> {
   GW_UPLOAD_METHOD(SetOptimizerState, kWrite, ServeSetState)
   GW_DOWNLOAD_METHOD(GetWrites, kRead, ServeGetWrites)
   GW_UNARY_METHOD(CatchUp, kWrite, ServeCatchUp)
+  GW_UNARY_METHOD(Refresh, kWrite, ServeRefresh)
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "server/rpc/state_calls.h"
 
+#include "common/base/names.h"
 #include "common/base/text.h"
 #include "common/wire/messages.h"
 #include "server/rpc/sender.h"
@@ -7,6 +8,8 @@
 
 namespace gradwire::server {
 namespace {
+
+constexpr Seconds kPatienceForCopy{600};
 
 static_assert(static_cast<int>(Phase::kLeaving) == v1::PHASE_LEAVING);
 
@@ -22,7 +25,8 @@ absl::StatusOr<RestoreOrder> RestoreOrderOf(const v1::SetOptimizerStateHeader& h
                      .whole = restore.whole(),
                      .steps = restore.has_steps() ? std::optional(restore.steps()) : std::nullopt,
                      .schedule = {restore.schedule().begin(), restore.schedule().end()},
-                     .metadata = {restore.metadata().begin(), restore.metadata().end()}};
+                     .metadata = {restore.metadata().begin(), restore.metadata().end()},
+                     .refreshes = restore.refreshes()};
   if (header.has_restore()) GW_RETURN_IF_ERROR(CheckRestore(order));
   return order;
 }
@@ -33,7 +37,60 @@ Sender SenderOf(Backend& backend, Call& call, Bundle tensors) {
   return {backend, call, {bundle, SelectAll(bundle->layout())}, v1::ENCODING_UNSPECIFIED};
 }
 
+// Counts the changes that it is told of, because waiting for a model's state mutex may consume the
+// wake-up that announced one.
+class ChangeCounter {
+ public:
+  explicit ChangeCounter(Call& call)
+      : waker_([changes = changes_, wake = call.waker()] {
+          ++*changes;
+          wake();
+        }) {}
+
+  void Watch(Signal& signal) { subscriptions_.push_back(signal.Subscribe(waker_)); }
+  // Returns whether anything has changed since the last call.
+  bool TakeChange() { return changes_->exchange(0) > 0; }
+
+ private:
+  const std::shared_ptr<std::atomic<uint64_t>> changes_ = std::make_shared<std::atomic<uint64_t>>();
+  const Waker waker_;
+  std::vector<Signal::Subscription> subscriptions_;
+};
+
+// Waits up to `patience` for the server's copy of a model to be as new as its workers'.
+Task<absl::StatusOr<Trainer::Refreshed>> AwaitCopy(Backend& backend, Call& call, std::string name,
+                                                   Trainer::RefreshOrder order, Seconds patience) {
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, backend.models.FindModel(name));
+  const std::shared_ptr<Trainer> trainer = backend.reducers.TrainerOf(model);
+  const Time deadline = After(Clock::now(), patience);
+  ChangeCounter changes(call);
+  changes.Watch(trainer->roster().changed());
+  changes.Watch(model->changed());
+  while (true) {
+    GW_CO_ASSIGN_OR_RETURN(const Trainer::Refreshed copy,
+                           co_await call.Wait(trainer->Refresh(order)));
+    if (copy.model.version.number >= copy.wanted || Clock::now() >= deadline) co_return copy;
+    order.wanted = copy.wanted;
+    if (!changes.TakeChange())
+      GW_CO_RETURN_IF_ERROR(
+          co_await call.Sleep(std::min(deadline, After(Clock::now(), Seconds(1)))));
+  }
+}
+
 }  // namespace
+
+Task<absl::Status> ServeRefresh(Backend& backend, UnaryCall& call,
+                                const v1::RefreshRequest& request, v1::RefreshResponse& response) {
+  GW_CO_RETURN_IF_ERROR(CheckName("worker", request.worker()));
+  GW_CO_RETURN_IF_ERROR(CheckNumber("holds", request.holds()));
+  const Trainer::RefreshOrder order{request.worker(), request.holds(), request.wanted()};
+  GW_CO_ASSIGN_OR_RETURN(
+      const Trainer::Refreshed copy,
+      co_await AwaitCopy(backend, call, request.model(), order, wire::FromProto(request.wait())));
+  *response.mutable_model() = wire::ToProto(copy.model);
+  response.set_wanted(copy.wanted);
+  co_return absl::OkStatus();
+}
 
 Task<absl::Status> AwaitSaved(Backend& backend, Call& call, std::string model) {
   if (backend.checkpoints == nullptr) co_return absl::OkStatus();
@@ -54,7 +111,13 @@ Task<absl::Status> ServeCheckpoint(Backend& backend, UnaryCall& call,
         Reason::kNoStateFolder,
         "a checkpoint needs a state folder: restart the server with --state-dir FOLDER");
   }
-  GW_CO_RETURN_IF_ERROR(backend.models.FindModel(request.model()).status());
+  GW_CO_ASSIGN_OR_RETURN(const Trainer::Refreshed copy,
+                         co_await AwaitCopy(backend, call, request.model(), {}, kPatienceForCopy));
+  if (copy.model.version.number < copy.wanted) {
+    co_return Error(Reason::kRoundTimedOut, "no worker sent its copy of model ",
+                    Quoted(request.model()), " within ", kPatienceForCopy.count(),
+                    " s: see the workers' logs");
+  }
   GW_CO_ASSIGN_OR_RETURN(const SavedModel saved,
                          co_await call.Wait(backend.checkpoints->Save(request.model())));
   if (saved.path.empty()) co_return ModelNotFound(request.model());
@@ -72,6 +135,7 @@ Task<absl::Status> ServeGetState(Backend& backend, WriteCall<v1::GetOptimizerSta
       Trainer::OptimizerState state,
       co_await call.Wait(trainer->GetState(wire::VersionIf(request.has_have(), request.have()))));
   *call.response().mutable_model() = wire::ToProto(state.model);
+  call.response().set_pushed_since(state.pushed_since);
   Sender sender = SenderOf(backend, call, std::move(state.tensors));
   co_return co_await sender.SendTo(call);
 }
@@ -82,22 +146,14 @@ Task<absl::Status> ServeGetWrites(Backend& backend, WriteCall<v1::GetWritesRespo
                          backend.models.FindModel(request.model()));
   GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer, ConfiguredTrainer(backend, model));
   const Time deadline = After(Clock::now(), wire::FromProto(request.wait()));
-  // Count the changes, because waiting for the model's state mutex in GetWrites may consume the
-  // wake-up that announced one.
-  const auto changes = std::make_shared<std::atomic<uint64_t>>();
-  const Waker note_change = [changes, wake = call.waker()] {
-    ++*changes;
-    wake();
-  };
-  const std::array subscriptions = {trainer->seated().Subscribe(note_change),
-                                    trainer->roster().changed().Subscribe(note_change),
-                                    model->changed().Subscribe(note_change)};
+  ChangeCounter changes(call);
+  for (Signal* signal : {&trainer->seated(), &trainer->roster().changed(), &model->changed()})
+    changes.Watch(*signal);
   std::optional<Bundle> writes;
   do {
-    const uint64_t seen = *changes;
     GW_CO_ASSIGN_OR_RETURN(writes, co_await call.Wait(trainer->GetWrites(
                                        request.worker(), wire::FromProto(request.base()))));
-    if (!writes && seen == *changes) GW_CO_RETURN_IF_ERROR(co_await call.Sleep(deadline));
+    if (!writes && !changes.TakeChange()) GW_CO_RETURN_IF_ERROR(co_await call.Sleep(deadline));
   } while (!writes && Clock::now() < deadline);
   Sender sender = SenderOf(backend, call, writes.value_or(Bundle{std::make_shared<Layout>()}));
   co_return co_await sender.SendTo(call);
@@ -117,12 +173,17 @@ Task<absl::Status> ServeSetState(Backend& backend, ReadCall<v1::SetOptimizerStat
   GW_CO_ASSIGN_OR_RETURN(Upload::Whole sent,
                          co_await upload.ReadWhole(backend.memory.general(), Claimant::kUpload,
                                                    "the optimizer's state", backend.memory.pool()));
-  GW_CO_ASSIGN_OR_RETURN(CheckpointStore::Writer write,
-                         co_await OpenWriter(backend, call, header.model()));
-  GW_CO_ASSIGN_OR_RETURN(const RestoreResult result,
-                         co_await call.Wait(trainer->SetState(
-                             std::move(order), std::move(sent.bundle), std::move(sent.reservation),
-                             backend.max_tensors, std::move(write))));
+  // A worker does not step during its refresh, so that is saved only after it has been answered.
+  const bool saves_later = order.refreshes > 0;
+  CheckpointStore::Writer write;
+  if (!saves_later) {
+    GW_CO_ASSIGN_OR_RETURN(write, co_await OpenWriter(backend, call, header.model()));
+  }
+  GW_CO_ASSIGN_OR_RETURN(
+      const RestoreResult result,
+      co_await call.Wait(trainer->SetState(std::move(order), std::move(sent.bundle),
+                                           std::move(sent.reservation), std::move(write))));
+  if (saves_later && backend.checkpoints != nullptr) backend.checkpoints->Save(header.model());
   response.set_accepted(result.accepted);
   response.set_others_training(result.others_training);
   *response.mutable_model() = wire::ToProto(result.model);

@@ -22,6 +22,8 @@ Task<absl::Status> ServeCheckpoint(Backend& backend, UnaryCall& call,
                                    const v1::CheckpointRequest& request,
                                    v1::CheckpointResponse& response);
 // Sends the state of the model's optimizer.
+Task<absl::Status> ServeRefresh(Backend& backend, UnaryCall& call,
+                                const v1::RefreshRequest& request, v1::RefreshResponse& response);
 Task<absl::Status> ServeGetState(Backend& backend, WriteCall<v1::GetOptimizerStateResponse>& call,
                                  const v1::GetOptimizerStateRequest& request);
 // Sends a joining worker the open round's writes: changes that other workers' scripts made to the

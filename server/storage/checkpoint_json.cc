@@ -162,6 +162,7 @@ Json StateOf(const Checkpoint& checkpoint) {
           {"pushes", std::move(pushes)},
           {"pushes_horizon", model.pushes.horizon},
           {"training", checkpoint.training},
+          {"worker_optimizer", checkpoint.training.value_or(Training()).worker_optimizer},
           {"next_training", checkpoint.next_training},
           {"history", std::move(history)},
           {"counted", std::move(counted)},
@@ -175,6 +176,8 @@ Checkpoint CheckpointOf(const Json& state) {
       .model = {state.at("model"), state.at("pushed_at"), state.at("keep_versions")},
       .training = state.at("training").get<std::optional<Training>>(),
       .next_training = state.at("next_training").get<std::optional<Training>>()};
+  if (checkpoint.training)
+    checkpoint.training->worker_optimizer = state.value("worker_optimizer", "");
   if (state.contains("schedule"))
     checkpoint.model.info.schedule = state.at("schedule").get<Schedule>();
   for (const Json& record : state.at("history")) checkpoint.history.push_back(RecordOf(record));

@@ -16,13 +16,9 @@ constexpr Seconds kRetryAfter{5};
 
 }  // namespace
 
-Checkpointer::Checkpointer(CheckpointFolder folder, Schedule schedule, Environment& environment,
-                           ModelStore& models, Reducers& reducers)
-    : folder_(std::move(folder)),
-      schedule_(schedule),
-      environment_(environment),
-      models_(models),
-      reducers_(reducers) {}
+Checkpointer::Checkpointer(CheckpointFolder folder, Environment& environment, ModelStore& models,
+                           Reducers& reducers)
+    : folder_(std::move(folder)), environment_(environment), models_(models), reducers_(reducers) {}
 
 absl::Status Checkpointer::RestoreAll() {
   GW_ASSIGN_OR_RETURN(const std::vector<std::string> names, folder_.ListModels());
@@ -68,7 +64,7 @@ bool Checkpointer::SaveIfDue(const std::string& name, Time now) {
 
 absl::Status Checkpointer::Finish() {
   for (const ModelStore::Found& found : models_.List()) {
-    if (reducers_.TrainerOf(found.model)->has_open_round()) found.model->NoteChange();
+    if (reducers_.TrainerOf(found.model)->is_active()) found.model->NoteChange();
   }
   std::vector<Future<absl::StatusOr<SavedModel>>> saves;
   for (const std::string& name : Names()) {
@@ -126,8 +122,7 @@ bool Checkpointer::IsDue(const DiskState& disk, const std::shared_ptr<Model>& mo
   if (disk.saved.model.id != (current ? current->info.id : "")) return true;
   if (!current || model->revision() == disk.revision) return false;
   const uint64_t rounds = reducers_.TrainerOf(model)->history().last_number() - disk.rounds;
-  return (schedule_.interval > Seconds::zero() && now - disk.time >= schedule_.interval) ||
-         (schedule_.rounds > 0 && rounds >= schedule_.rounds);
+  return environment_.checkpoint_schedule.IsDue(now - disk.time, rounds);
 }
 
 std::vector<std::string> Checkpointer::Names() const {

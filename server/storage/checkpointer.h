@@ -16,15 +16,8 @@ namespace gradwire::server {
 // Decides when each model is saved, and saves it on the checkpointer's own threads. Thread-safe.
 class Checkpointer final : public CheckpointStore {
  public:
-  // A changed model is saved once `interval` has passed or `rounds` rounds have closed since its
-  // last checkpoint. A value of 0 turns that trigger off.
-  struct Schedule {
-    Seconds interval;
-    uint64_t rounds;
-  };
-
-  Checkpointer(CheckpointFolder folder, Schedule schedule, Environment& environment,
-               ModelStore& models, Reducers& reducers);
+  Checkpointer(CheckpointFolder folder, Environment& environment, ModelStore& models,
+               Reducers& reducers);
 
   // Loads every model from its newest undamaged checkpoint. Call it before the server listens.
   absl::Status RestoreAll();
@@ -98,7 +91,6 @@ class Checkpointer final : public CheckpointStore {
                    const absl::Status& failure);
 
   CheckpointFolder folder_;
-  const Schedule schedule_;
   Environment& environment_;
   ModelStore& models_;
   Reducers& reducers_;

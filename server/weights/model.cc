@@ -177,7 +177,12 @@ absl::StatusOr<Model::Pending> Model::DraftPush(const PushOrder& order, Bundle b
   next.all = SelectAll(*bundle.layout);
   next.bundle = std::make_shared<SharedBundle>(std::move(bundle));
   next.bundle->Advance(next.bundle->end());
-  next.pushed_at = next.info.version.number + 1;
+  const uint64_t current = next.info.version.number;
+  const std::shared_ptr<Observer> observer = observer_.lock();
+  next.pushed_at = order.number > 0 ? order.number
+                   : observer       ? observer->NumberAfter(current)
+                                    : current + 1;
+  next.info.version.number = next.pushed_at - 1;
 
   const size_t keep = order.keep_versions > 0 ? order.keep_versions : keep_;
   Pending pending = PendingFor(Draft(std::move(next), keep), keep);

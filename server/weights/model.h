@@ -37,6 +37,8 @@ struct PushOrder {
   RequestId request;
   // If unset, the model keeps its position.
   std::optional<TrainingPosition> position;
+  // If not 0, the new version's number. It must be higher than the current one.
+  uint64_t number = 0;
 };
 
 // Returns the MODEL_NOT_FOUND error for `name`.
@@ -57,6 +59,8 @@ class Model : public std::enable_shared_from_this<Model> {
     using Reserve = absl::FunctionRef<absl::Status(uint64_t round_bytes)>;
 
     virtual ~Observer() = default;
+    // Returns the number for a push that follows version `current`. OnDraft is called next.
+    virtual uint64_t NumberAfter(uint64_t current) = 0;
     // Called before a push is saved or published. Reserves the memory needed to train `next`, or
     // returns an error to refuse the push. After a success, either OnDiscard or OnPush follows.
     virtual absl::Status OnDraft(const Snapshot& next, Reserve reserve) = 0;

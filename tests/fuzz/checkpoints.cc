@@ -36,7 +36,6 @@ absl::Status RestoreAndSave(server::FileSystem& disk) {
   server::ModelStore models(executor, memory, {1, 1000});
   server::Reducers reducers(environment, {1, 1000});
   auto checkpointer = std::make_unique<server::Checkpointer>(server::CheckpointFolder(disk, "/", 1),
-                                                             server::Checkpointer::Schedule{},
                                                              environment, models, reducers);
   absl::Status status = checkpointer->RestoreAll();
   if (status.ok()) {

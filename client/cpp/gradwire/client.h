@@ -20,6 +20,7 @@
 #include "absl/status/statusor.h"
 #include "gradwire/activity.h"
 #include "gradwire/error.h"
+#include "gradwire/local_optimizer.h"
 #include "gradwire/membership.h"
 #include "gradwire/model.h"
 #include "gradwire/optimizer.h"
@@ -193,6 +194,12 @@ class Client {
   absl::StatusOr<Optimizer> NewOptimizer(std::string_view model,
                                          std::vector<MutableTensorView> weights,
                                          const OptimizerOptions& options) const;
+  // The same for an optimizer that each worker runs for itself. Name it in
+  // `options.training.worker_optimizer`, and leave `options.training.groups` empty.
+  absl::StatusOr<LocalOptimizer> NewLocalOptimizer(std::string_view model,
+                                                   std::vector<MutableTensorView> weights,
+                                                   LocalAlgorithm algorithm,
+                                                   const OptimizerOptions& options) const;
   // Gives an existing model an optimizer and a round policy, and returns the settings in force. If
   // the model is already configured, its settings change only if `replace` is true.
   absl::StatusOr<ConfigureResult> Configure(std::string_view model, const Training& training,
@@ -259,6 +266,9 @@ class Client {
 
   explicit Client(std::shared_ptr<internal::Shards> shards) : shards_(std::move(shards)) {}
 
+  // `on_refresh` is called on another thread with each JoinResponse.refresh_from.
+  absl::StatusOr<Membership> JoinModel(std::string_view model,
+                                       const std::function<void(uint64_t)>& on_refresh) const;
   // Makes sure that this client is a member of `group`, as an elastic all-reduce requires.
   absl::Status EnsureGroupMembership(std::string_view group) const;
 

@@ -92,12 +92,15 @@ class Client:
         optimizer: torch.optim.Optimizer,
         **options: Unpack[TrainingOptions],
     ) -> Optimizer:
-        """Wraps an optimizer so that the server takes its steps, on the workers' mean gradient.
+        """Wraps an optimizer, so that each of its steps is taken on the workers' mean gradient.
 
         The first worker creates the model on the server. Every other worker, including one that
         starts later, loads the server's weights into `module`. Each step contributes this worker's
-        gradients to a round, and the server steps the model when the round closes.
+        gradients to a round, and the model is stepped when the round closes.
 
+        step_on: With "server", the server runs the optimizer and sends back the weights. With
+            "workers", it sends back the combined gradient, and each worker's own optimizer steps.
+            The default is "server" if the server has the algorithm, and otherwise "workers".
         workers: The number of contributions that closes a round. None makes rounds elastic: they
             wait for one contribution from each current member.
         min_workers: The fewest contributions that may close a round, either once every member has
@@ -133,7 +136,7 @@ class Client:
     ) -> LocalSteps:
         """Sets up training in which each worker takes local steps, and calls `sync` now and then.
 
-        The `optimizer` argument is the outer optimizer, which the server runs at each `sync`: SGD
+        The `optimizer` argument is the outer optimizer, which takes a step at each `sync`: SGD
         with lr=1 gives federated averaging. The options are those of `Client.optimizer`.
         """
         from gradwire._torch.local_steps import LocalSteps

@@ -115,7 +115,11 @@ struct Training {
   double clip_norm = 0;
   // Training ends after this many steps. 0 means no limit.
   uint64_t max_steps = 0;
+  // If not empty, the name of an optimizer that each worker runs for itself. `groups` is then
+  // empty.
+  std::string worker_optimizer;
 
+  bool steps_on_workers() const { return !worker_optimizer.empty(); }
   bool operator==(const Training&) const = default;
 };
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/cleanup/cleanup.h"
+#include "common/base/limits.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
@@ -90,9 +91,17 @@ absl::StatusOr<uint64_t> BytesToReserve(const RoundPolicy& policy, const Contrib
 }  // namespace
 
 Group::Group(Environment& environment, std::string name, size_t max_tensors)
+    : Group(environment, std::move(name), max_tensors,
+            {std::make_shared<Roster>(environment.memory, environment.now),
+             std::make_shared<History>(environment.memory, kMiB)}) {}
+
+Group::Group(Environment& environment, std::string name, size_t max_tensors, Owner owner)
     : environment_(environment),
       name_(std::move(name)),
       max_tensors_(max_tensors),
+      roster_(std::move(owner.roster)),
+      history_(std::move(owner.history)),
+      agree_(std::move(owner.agree)),
       state_mutex_(environment.executor) {}
 
 absl::StatusOr<Admission> Group::Admit(Order order, Contribution contribution, Caller caller) {
@@ -145,7 +154,7 @@ Detached Group::LockAndContribute(Self /*self*/, Order order, Contribution contr
 
 Detached Group::LockAndDescribe(Self /*self*/) {
   const AsyncMutex::Guard guard = co_await state_mutex_.Lock();
-  GroupStatus status{name_, NamesOf(*roster_.members()), closed_rounds_,
+  GroupStatus status{name_, NamesOf(*roster_->members()), closed_rounds_,
                      static_cast<uint32_t>(open_.size())};
   const Time now = environment_.now().steady;
   for (const auto& [key, open] : open_) {
@@ -156,6 +165,13 @@ Detached Group::LockAndDescribe(Self /*self*/) {
     }
   }
   status_cache_.Answer(std::move(status));
+}
+
+Detached Group::LockAndFail(Self /*self*/, absl::Status status) {
+  const AsyncMutex::Guard guard = co_await state_mutex_.Lock();
+  for (const auto& [key, open] : open_) open.round->Fail(status);
+  open_.clear();
+  has_open_round_ = false;
 }
 
 Task<absl::Status> Group::ReviewLocked() {
@@ -187,7 +203,7 @@ absl::StatusOr<std::optional<Group::Key>> Group::Place(const Order& order,
   GW_ASSIGN_OR_RETURN(std::optional<Answer> closed, FindClosedAnswer(key, who));
   if (closed) {
     if (closed->disposition.outcome == Outcome::kLate) {
-      roster_.events().Add(
+      roster_->events().Add(
           {{.worker = who.worker, .round = closed->round->number, .outcome = Outcome::kLate}});
     }
     caller.promise.Set(*std::move(closed));
@@ -213,10 +229,11 @@ absl::StatusOr<std::optional<Group::Key>> Group::Place(const Order& order,
       return Error(Reason::kLimitExceeded, "group ", Quoted(name_), " has ", kMaxOpenTags,
                    " open rounds: check that its workers use the same tags");
     }
-    open.round = std::make_unique<Round>(order.policy, open.result_layout, roster_.members(), now);
+    open.round = std::make_unique<Round>(order.policy, open.result_layout, roster_->members(), now);
   }
   Round& round = *open.round;
-  if (!SamePolicy(round.policy(), order.policy)) {
+  // A model's new policy applies from its next round.
+  if (!agree_ && !SamePolicy(round.policy(), order.policy)) {
     return Error(Reason::kSettingsConflict, "the open round of group ", Quoted(name_), " has ",
                  FormatPolicy(round.policy()), ", not ", FormatPolicy(order.policy),
                  ": give every caller the same policy");
@@ -331,7 +348,7 @@ Task<absl::Status> Group::Advance(Key key) {
   Open& open = open_.at(key);
   Round& round = *open.round;
   const Time now = environment_.now().steady;
-  Verdict verdict = round.Review(roster_.members(), now);
+  Verdict verdict = round.Review(roster_->members(), now);
   if (round.Overdue(now) && verdict != Verdict::kFull && verdict != Verdict::kEveryMemberIn) {
     // Queued contributions may have arrived in time, while another tag's uploads held the mutex.
     if (queued_ > 0) co_return absl::OkStatus();
@@ -339,7 +356,7 @@ Task<absl::Status> Group::Advance(Key key) {
     if (!Closes(verdict)) verdict = Verdict::kExpired;
   }
   if (verdict == Verdict::kExpired)
-    roster_.events().Add(round.Events(closed_rounds_ + 1, now, /*expired=*/true));
+    roster_->events().Add(round.Events(closed_rounds_ + 1, now, /*expired=*/true));
   const RoundDriver::Actions actions{
       .close = [&] { return CloseRound(key, open); },
       .fold =
@@ -356,7 +373,7 @@ Task<absl::Status> Group::Advance(Key key) {
 Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   Round& round = *open.round;
   if (round.overlapped()) {
-    const GroupStatus status{name_, NamesOf(*roster_.members()), closed_rounds_,
+    const GroupStatus status{name_, NamesOf(*roster_->members()), closed_rounds_,
                              static_cast<uint32_t>(open_.size())};
     status_cache_.SetProvider(
         [this, status = status, tag = key.tag, describe = round.Describer()]() mutable {
@@ -387,13 +404,17 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
 
   const auto result =
       std::make_shared<SharedBundle>(Bundle{open.result_layout, std::move(open.results)});
-  Answer answer{.round = record,
-                .tensors = BundleView{result, SelectSent(*open.result_layout, work.places)},
-                .step = key.step};
+  Answer answer{
+      .round = record,
+      .tensors = BundleView{result, SelectSent(*open.result_layout, work.places)},
+      .step = key.step,
+      .agreement = agree_ ? std::make_shared<Agreement>(agree_(round.seats(), key.step)) : nullptr};
   const auto answer_all = [&] {
     round.ForEachCaller([&](Caller& caller) {
-      caller.promise.Set(
-          Answer{caller.disposition, record, nullptr, answer.tensors, caller.progress, key.step});
+      Answer own = answer;
+      own.disposition = caller.disposition;
+      own.progress = caller.progress;
+      caller.promise.Set(std::move(own));
     });
   };
   std::string skipped = record->total_weight == 0 ? "the round's total weight is 0" : "";
@@ -408,13 +429,15 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   }
   if (may_overflow) skipped = DescribeOverflow(result->contents());
   if (!skipped.empty()) answer.tensors->selection = std::make_shared<Selection>();
+  if (agree_ && skipped.empty()) record->gradient_norm = pass->GradientNorm();
   round.DropTensors();
   round.RecordOutcomes(++closed_rounds_, skipped, counted_);
-  roster_.events().Add(round.Events(record->number, now.steady));
-  history_.Add(record);
+  roster_->events().Add(round.Events(record->number, now.steady));
+  history_->Add(record);
   ++rounds_here_;
   closed_tags_.Add(RequestId{.id = key.tag}, closed_rounds_);
-  const size_t expected = round.policy().size > 0 ? round.policy().size : roster_.members()->size();
+  const size_t expected =
+      round.policy().size > 0 ? round.policy().size : roster_->members()->size();
   const bool was_full = record->workers.size() >= expected;
   if (key.tag.empty()) steps_.NoteClosed(key.step, was_full);
   kept_.Add(answer, was_full, now.steady);

@@ -7,7 +7,6 @@
 #include <memory>
 #include <string>
 
-#include "common/base/limits.h"
 #include "server/reduce/allreduce/group_steps.h"
 #include "server/reduce/allreduce/kept_results.h"
 #include "server/reduce/round/round.h"
@@ -34,12 +33,21 @@ class Group final : public std::enable_shared_from_this<Group> {
     GroupSteps::Claim claim;
   };
 
+  // What a group shares with a model, if its rounds are that model's. `agree` is called as the
+  // round of a step closes, and its result goes to every caller.
+  struct Owner {
+    std::shared_ptr<Roster> roster;
+    std::shared_ptr<History> history;
+    std::function<Agreement(const std::vector<Round::Seat>&, uint64_t step)> agree;
+  };
+
   Group(Environment& environment, std::string name, size_t max_tensors);
+  Group(Environment& environment, std::string name, size_t max_tensors, Owner owner);
   // Call it once, after construction. Rounds then notice members that join or leave.
   void WatchRoster() { driver_.Watch(roster(), weak_from_this()); }
 
-  Roster& roster() { return roster_; }
-  const History& history() const { return history_; }
+  Roster& roster() { return *roster_; }
+  const History& history() const { return *history_; }
   KeptResults& kept() { return kept_; }
   // The group is in use, and cannot be evicted, while a pointer returned by Use lives or while a
   // round is open.
@@ -52,10 +60,12 @@ class Group final : public std::enable_shared_from_this<Group> {
   Future<absl::StatusOr<GroupStatus>> Describe();
   // Returns a status for metrics without waiting for the state mutex. It counts only the rounds
   // that this process has closed.
-  GroupStatus QuickStatus() const { return {name_, NamesOf(*roster_.members()), rounds_here_}; }
+  GroupStatus QuickStatus() const { return {name_, NamesOf(*roster_->members()), rounds_here_}; }
   // Schedules a check of the open rounds and kept results against their timeouts, the members and
   // memory use.
   void Review();
+  // Answers the callers of every open round with `status`.
+  void Fail(absl::Status status) { LockAndFail(shared_from_this(), std::move(status)); }
 
  private:
   // Identifies a round by either a tag or a step. Untagged rounds sort first, in step order.
@@ -82,6 +92,7 @@ class Group final : public std::enable_shared_from_this<Group> {
 
   Detached LockAndContribute(Self self, Order order, Contribution contribution, Caller caller);
   Detached LockAndDescribe(Self self);
+  Detached LockAndFail(Self self, absl::Status status);
   Task<absl::Status> ReviewLocked();
 
   void DropLost(const Contributor* retrying);
@@ -106,8 +117,9 @@ class Group final : public std::enable_shared_from_this<Group> {
   Environment& environment_;
   const std::string name_;
   const size_t max_tensors_;
-  Roster roster_{environment_.memory, environment_.now};
-  History history_{environment_.memory, kMiB};
+  const std::shared_ptr<Roster> roster_;
+  const std::shared_ptr<History> history_;
+  const decltype(Owner::agree) agree_;
   AsyncMutex state_mutex_;
   StatusCache<GroupStatus> status_cache_;
   KeptResults kept_{environment_.memory};
@@ -116,7 +128,7 @@ class Group final : public std::enable_shared_from_this<Group> {
   // True if no round is open and no result is kept, so that there is nothing to review.
   std::atomic<bool> idle_ = true;
   UsageCounter users_;
-  RoundDriver driver_{environment_, "group", name_, state_mutex_,
+  RoundDriver driver_{environment_, agree_ ? "model" : "group", name_, state_mutex_,
                       [this] { return ReviewLocked(); }};
   // The number of contributions that are waiting for the state mutex.
   std::atomic<size_t> queued_ = 0;

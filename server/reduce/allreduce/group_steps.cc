@@ -13,6 +13,7 @@ constexpr uint64_t kStartingSteps = 64;
 
 GroupSteps::Choice GroupSteps::Choose(const Claim& claim, const std::string& worker,
                                       const RoundPolicy& policy) const {
+  if (claim.is_version) return {claim.step, false};
   // A round of size 1 matches no callers with each other, so the caller's step does not matter.
   if (claim.step == 0 || policy.size == 1) return {current_, true};
   // An established caller keeps its own step. So does a retry whose first attempt may have been

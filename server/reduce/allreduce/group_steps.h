@@ -19,6 +19,8 @@ class GroupSteps {
     uint64_t step = 0;
     bool joining = false;
     bool is_retry = false;
+    // True if the step is a model's version number, which means the same to every caller.
+    bool is_version = false;
   };
 
   struct Choice {

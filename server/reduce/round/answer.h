@@ -14,6 +14,12 @@
 
 namespace gradwire::server {
 
+// What the workers of a round agree on, if they step for themselves.
+struct Agreement {
+  uint64_t checksum = 0;
+  Schedule schedule;
+};
+
 // The reply to a Step or an AllReduce. It may be delivered while the round is still being computed,
 // so read `round` and FinalDisposition only after reading the last chunk of `tensors`.
 struct Answer {
@@ -25,6 +31,7 @@ struct Answer {
   std::shared_ptr<const UploadProgress> progress;
   // For an AllReduce, the round's step number, or 0 if the round has a tag.
   uint64_t step = 0;
+  std::shared_ptr<const Agreement> agreement;
 
   // Returns `disposition`, corrected if the upload ended early in a round with overlap.
   Disposition FinalDisposition() const {

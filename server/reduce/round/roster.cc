@@ -1,5 +1,7 @@
 #include "server/reduce/round/roster.h"
 
+#include <utility>
+
 #include "common/base/limits.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
@@ -64,6 +66,19 @@ bool Roster::IsTraining(const std::string& worker) const {
 bool Roster::OthersAreTraining(const std::string& worker) const {
   absl::MutexLock lock(mutex_);
   return training_.size() > training_.count(worker);
+}
+
+void Roster::AskForRefresh(RefreshRequest request) {
+  {
+    absl::MutexLock lock(mutex_);
+    refresh_ = std::move(request);
+  }
+  changed_.Raise();
+}
+
+uint64_t Roster::TakeRefreshRequest(const std::string& worker) {
+  absl::MutexLock lock(mutex_);
+  return refresh_.worker == worker ? std::exchange(refresh_, {}).number : 0;
 }
 
 std::shared_ptr<const Members> Roster::members() const {

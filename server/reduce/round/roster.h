@@ -38,6 +38,15 @@ class Roster {
   bool IsTraining(const std::string& worker) const;
   bool OthersAreTraining(const std::string& worker) const;
 
+  // Asks a member to refresh the server's copy of the model, from version `number` on.
+  struct RefreshRequest {
+    std::string worker;
+    uint64_t number = 0;
+  };
+  void AskForRefresh(RefreshRequest request);
+  // Returns the number that `worker` has been asked for since the last such call, or 0.
+  uint64_t TakeRefreshRequest(const std::string& worker);
+
   // Returns an immutable snapshot. The pointer stays the same until someone joins or leaves.
   std::shared_ptr<const Members> members() const;
   Signal& changed() { return changed_; }
@@ -50,6 +59,7 @@ class Roster {
   mutable absl::Mutex mutex_;
   std::shared_ptr<const Members> members_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Members>();
   absl::flat_hash_set<std::string> training_ ABSL_GUARDED_BY(mutex_);
+  RefreshRequest refresh_ ABSL_GUARDED_BY(mutex_);
   uint64_t joins_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

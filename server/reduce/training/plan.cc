@@ -68,7 +68,8 @@ absl::Status Resolve(Plan& plan, bool stop_at_fault) {
 absl::StatusOr<Plan> Plan::Make(Training training, std::shared_ptr<const Layout> layout) {
   Plan plan{std::move(training), std::move(layout)};
   if (absl::Status status = Resolve(plan, /*stop_at_fault=*/true); !status.ok()) return status;
-  if (std::ranges::all_of(plan.training.groups, [](const ParameterGroup& group) {
+  if (!plan.training.steps_on_workers() &&
+      std::ranges::all_of(plan.training.groups, [](const ParameterGroup& group) {
         return group.names.empty() && !group.all_remaining;
       })) {
     return Error(Reason::kInvalidRequest,
@@ -94,7 +95,15 @@ bool Plan::Changes(uint32_t tensor) const {
                               : ParameterOf(entry.owner).has_value();
 }
 
+std::string Plan::DescribeOptimizer() const {
+  if (training.steps_on_workers()) return Printable(training.worker_optimizer) + " on the workers";
+  return absl::StrCat(NameOf(training.groups[0].algorithm), " on the server");
+}
+
 std::string Plan::ConflictWith(const Plan& other) const {
+  if (training.worker_optimizer != other.training.worker_optimizer)
+    return absl::StrCat("it is stepped by ", DescribeOptimizer(), ", not by ",
+                        other.DescribeOptimizer());
   if (!SamePolicy(training.round, other.training.round)) {
     return absl::StrCat("its rounds have ", FormatPolicy(training.round), ", not ",
                         FormatPolicy(other.training.round));

@@ -36,6 +36,8 @@ struct Plan {
   // Returns true if rounds change the tensor: it is a parameter, a reducible buffer, or an alias of
   // either.
   bool Changes(uint32_t tensor) const;
+  // Returns text such as "AdamW on the server".
+  std::string DescribeOptimizer() const;
   // Describes how `other` differs in the settings on which all workers must agree: the round
   // policy, the grouping and the algorithms. Returns "" if there is no such difference.
   std::string ConflictWith(const Plan& other) const;

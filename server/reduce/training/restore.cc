@@ -9,6 +9,7 @@ namespace gradwire::server {
 absl::Status CheckRestore(const RestoreOrder& order) {
   GW_RETURN_IF_ERROR(CheckName("worker", order.worker));
   GW_RETURN_IF_ERROR(CheckNumber("steps", order.steps.value_or(0)));
+  GW_RETURN_IF_ERROR(CheckNumber("refreshes", order.refreshes));
   return CheckSchedule(order.schedule);
 }
 

@@ -26,6 +26,7 @@ struct RestoreOrder {
   std::optional<uint64_t> steps;
   Schedule schedule;
   Metadata metadata;
+  uint64_t refreshes = 0;
 };
 
 struct RestoreResult : PushResult {

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "common/base/limits.h"
+#include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
@@ -74,9 +75,22 @@ absl::Status CheckGroups(const std::vector<ParameterGroup>& groups) {
   return absl::OkStatus();
 }
 
+absl::Status CheckWorkerTraining(const Training& training) {
+  GW_RETURN_IF_ERROR(CheckLabel("worker_optimizer", training.worker_optimizer));
+  if (!training.groups.empty() || training.max_staleness.value_or(0) > 0) {
+    return Error(
+        Reason::kInvalidRequest,
+        "workers that step for themselves keep their own parameter groups, and all take the "
+        "same steps: leave out groups and max_staleness");
+  }
+  GW_RETURN_IF_ERROR(NotNegative("clip_norm", training.clip_norm));
+  return CheckPolicy(training.round);
+}
+
 }  // namespace
 
 absl::Status CheckTraining(const Training& training) {
+  if (training.steps_on_workers()) return CheckWorkerTraining(training);
   if (training.groups.empty()) {
     return Error(Reason::kInvalidRequest,
                  "training needs at least one parameter group: add one with all_remaining and a "
@@ -101,6 +115,7 @@ absl::Status CheckTraining(const Training& training) {
 }
 
 absl::Status CheckShardTraining(const Training& training, size_t members) {
+  if (training.steps_on_workers()) return absl::OkStatus();
   if (training.clip_norm > 0) {
     return Error(Reason::kInvalidRequest,
                  "clip_norm needs the whole gradient, and a shard has only a part: clip on each "

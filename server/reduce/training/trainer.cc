@@ -21,10 +21,11 @@ constexpr std::chrono::seconds kRejoinWithin{3};
 }  // namespace
 
 Trainer::Trainer(Environment& environment, std::shared_ptr<Model> model,
-                 std::shared_ptr<Roster> roster)
+                 std::shared_ptr<Roster> roster, size_t max_tensors)
     : environment_(environment),
       model_(std::move(model)),
       roster_(std::move(roster)),
+      max_tensors_(max_tensors),
       staging_(environment.memory.NewAccount()),
       stepper_(std::make_unique<Stepper>(environment, *model_, staging_)) {}
 
@@ -62,7 +63,7 @@ absl::StatusOr<uint64_t> Trainer::AcceptSpecs(Admission& terms) {
                         MatchToModel(*upload.sent.layout, *upload.result_layout));
     match = std::make_shared<Match>(
         Match{upload.sent.layout, upload.result_layout, std::move(places), upload.HasWrites()});
-    absl::MutexLock lock(match_mutex_);
+    absl::MutexLock lock(mutex_);
     last_match_ = match;
   }
   upload.places = match->places;
@@ -72,7 +73,7 @@ absl::StatusOr<uint64_t> Trainer::AcceptSpecs(Admission& terms) {
 }
 
 std::shared_ptr<const Trainer::Match> Trainer::last_match() const {
-  absl::MutexLock lock(match_mutex_);
+  absl::MutexLock lock(mutex_);
   return last_match_;
 }
 
@@ -94,6 +95,10 @@ std::optional<ModelStatus> Trainer::QuickStatus() const {
 
 void Trainer::Review() {
   if (round_is_open_) driver_.RequestReview(shared_from_this());
+  if (const std::shared_ptr<const Workers> workers = this->workers()) {
+    workers->group->Review();
+    workers->run->Review();
+  }
 }
 
 Detached Trainer::LockAndContribute(Self /*self*/, Contribution contribution, Caller caller) {
@@ -118,15 +123,20 @@ Detached Trainer::LockAndContribute(Self /*self*/, Contribution contribution, Ca
 Detached Trainer::LockAndDescribe(Self /*self*/) {
   const AsyncMutex::Guard guard = co_await model_->state_mutex().Lock();
   if (model_->deleted()) co_return status_cache_.Answer(ModelNotFound(model_->name()));
-  status_cache_.Answer(Status());
+  ModelStatus status = Status();
+  if (const std::shared_ptr<const Workers> workers = this->workers()) {
+    const auto group = co_await Await(workers->group->Describe(), environment_.executor);
+    if (group.ok()) status.open_round = group->oldest_open_round;
+  }
+  status_cache_.Answer(std::move(status));
 }
 
 ModelStatus Trainer::StatusAt(const Snapshot& current) const {
-  History::Latest latest = history_.latest();
+  History::Latest latest = history_->latest();
   return {.model = current.info,
           .configured = configured_,
           .members = NamesOf(*roster_->members()),
-          .closed_rounds = history_.last_number(),
+          .closed_rounds = history_->last_number(),
           .metrics = std::move(latest.metrics),
           .gradient_norm = latest.gradient_norm,
           .held_versions = model_->RetiredNumbers()};
@@ -161,8 +171,16 @@ absl::StatusOr<ConfigureResult> Trainer::Adopt(Training training, bool replace) 
     }
     return ConfigureResult{current->info, in_force.training};
   }
+  const bool changes_hands =
+      plan_ && plan_->training.worker_optimizer != plan.training.worker_optimizer;
+  if (changes_hands && (round_ || (workers() && workers()->group->in_use()))) {
+    return Error(Reason::kSettingsConflict, "model ", Quoted(model_->name()),
+                 " is in a round with ", plan_->DescribeOptimizer(),
+                 ": stop its workers, and then change the optimizer");
+  }
   ConfigureResult result{current->info, plan.training};
   GW_RETURN_IF_ERROR(Install(std::move(plan)));
+  if (changes_hands) worker_state_ = {std::make_shared<Layout>()};
   return result;
 }
 
@@ -178,9 +196,8 @@ absl::Status Trainer::Install(Plan plan) {
       return status;
     }
   }
-  spdlog::info("model {}: training {} tensors with {}; rounds have {}", model_->name(),
-               plan.parameters.size(), NameOf(plan.training.groups[0].algorithm),
-               FormatPolicy(plan.training.round));
+  spdlog::info("model {}: training with {}; rounds have {}", model_->name(),
+               plan.DescribeOptimizer(), FormatPolicy(plan.training.round));
   (round_ ? next_plan_ : plan_) = std::make_unique<Plan>(std::move(plan));
   if (!round_) FollowPlan(*current);
   model_->SetObserver(weak_from_this());
@@ -215,6 +232,7 @@ absl::Status Trainer::AdoptStepSettings(const std::vector<ParameterGroup>& group
 void Trainer::FollowPlan(const Snapshot& snapshot) {
   overlaps_ = plan_->training.round.overlap;
   changes_.Follow(*plan_, snapshot);
+  FollowWorkerPlan(snapshot);
 }
 
 absl::Status Trainer::OnDraft(const Snapshot& next, Reserve reserve) {
@@ -222,14 +240,16 @@ absl::Status Trainer::OnDraft(const Snapshot& next, Reserve reserve) {
       (next_plan_ ? next_plan_ : plan_)->For(next.bundle->contents().layout));
   const Stepper::Needs needs = stepper_->NeedsOf(*plan, next);
   needs_before_draft_ = stepper_->reserved();
-  GW_RETURN_IF_ERROR(stepper_->Reserve(needs.Max(needs_before_draft_),
-                                       [&](uint64_t /*most*/) { return reserve(needs.version); }));
+  absl::Status status = stepper_->Reserve(
+      needs.Max(needs_before_draft_), [&](uint64_t /*most*/) { return reserve(needs.version); });
   draft_plan_ = std::move(plan);
-  return absl::OkStatus();
+  if (!status.ok()) OnDiscard();
+  return status;
 }
 
 void Trainer::OnDiscard() {
   draft_plan_.reset();
+  if (const std::shared_ptr<const Workers> workers = this->workers()) workers->run->CancelRestart();
   stepper_->Reserve(needs_before_draft_).IgnoreError();
 }
 
@@ -242,6 +262,7 @@ void Trainer::OnPush(const SnapshotPtr& next, const Layout& pushed) {
   stepper_->Reserve(stepper_->NeedsOf(*plan_, *next)).IgnoreError();
   stepper_->NotePush(pushed, *next);
   changes_ = {};
+  pushed_since_worker_state_ = plan_->training.steps_on_workers();
   FollowPlan(*next);
   if (!round_) return;
 
@@ -260,6 +281,9 @@ void Trainer::OnDelete() {
   next_plan_.reset();
   EndRound();
   roster_->events().ForgetRounds();
+  if (const std::shared_ptr<const Workers> workers = this->workers())
+    workers->group->Fail(ModelNotFound(model_->name()));
+  worker_state_ = {};
   stepper_.reset();
   staging_->SetFloor(0, 0, "").IgnoreError();
 }
@@ -272,13 +296,18 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
     return nullptr;
   };
   if (!current) return answer(ModelNotFound(model_->name()));
+  if (plan_->training.steps_on_workers()) {
+    return answer(Error(Reason::kSettingsConflict, "model ", Quoted(model_->name()),
+                        " is stepped by ", plan_->DescribeOptimizer(),
+                        ": use the same optimizer, or configure the model again with replace"));
+  }
   const Contributor& who = contribution.who;
   if (Round::Seat* seat = round_ ? round_->FindRequest(who) : nullptr) return seat;
   const absl::StatusOr<const Counted*> counted = counted_.Find(who);
   if (!counted.ok()) return answer(counted.status());
   if (*counted != nullptr) {
     caller.disposition = (*counted)->disposition;
-    return answer(AnswerFor(caller, current, history_.Find((*counted)->round)));
+    return answer(AnswerFor(caller, current, history_->Find((*counted)->round)));
   }
   if (absl::Status status = CheckStepSettings(contribution.groups, plan_->training.groups);
       !status.ok()) {
@@ -318,7 +347,7 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
 
 void Trainer::LogRefusal(const Contribution& contribution, Outcome outcome) {
   roster_->events().Add({{.worker = contribution.who.worker,
-                          .round = history_.last_number() + 1,
+                          .round = history_->last_number() + 1,
                           .outcome = outcome,
                           .staleness = contribution.staleness}});
 }
@@ -369,7 +398,7 @@ std::optional<Disposition> Trainer::ReasonNotToCount(const Contribution& contrib
 Task<absl::Status> Trainer::Advance(Verdict verdict) {
   if (verdict == Verdict::kExpired) {
     roster_->events().Add(
-        round_->Events(history_.last_number() + 1, environment_.now().steady, /*expired=*/true));
+        round_->Events(history_->last_number() + 1, environment_.now().steady, /*expired=*/true));
   }
   const RoundDriver::Actions actions{.close = [this] { return CloseRound(); },
                                      .fold = [this] { return FoldRound(); }};
@@ -396,7 +425,7 @@ Task<absl::Status> Trainer::CloseRound() {
   const absl::Cleanup clear_provider = [this] { status_cache_.SetProvider(nullptr); };
   co_await ResumeOn(environment_.executor);
   const Moment now = environment_.now();
-  const std::shared_ptr<RoundRecord> record = round_->Close(history_.last_number() + 1, now);
+  const std::shared_ptr<RoundRecord> record = round_->Close(history_->last_number() + 1, now);
   const Contribution* senior = seniority_.Count(round_->seats(), *roster_->members());
   if (senior != nullptr) GW_CO_RETURN_IF_ERROR(AdoptStepSettings(senior->groups));
   const Schedule* schedule = senior != nullptr ? &senior->schedule : nullptr;
@@ -415,7 +444,7 @@ Task<absl::Status> Trainer::CloseRound() {
   round_->RecordOutcomes(record->number, result.skipped, counted_);
   for (const std::string& worker : record->workers) roster_->SetTraining(worker, true);
   roster_->events().Add(round_->Events(record->number, now.steady));
-  history_.Add(record);
+  history_->Add(record);
   model_->NoteChange();
   status_cache_.SetProvider(nullptr);
   if (result.next) {

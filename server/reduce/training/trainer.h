@@ -1,6 +1,6 @@
 // The server's side of training one model. The RPC layer gets a model's Trainer from Reducers, and
 // passes it the Reduce service's calls. The methods that save and restore state are defined in
-// trainer_state.cc.
+// trainer_state.cc, and those for a model whose workers step in trainer_workers.cc.
 #pragma once
 
 #include <atomic>
@@ -10,6 +10,7 @@
 
 #include "common/base/limits.h"
 #include "gradwire/server_status.h"
+#include "server/reduce/allreduce/group.h"
 #include "server/reduce/round/history.h"
 #include "server/reduce/round/round_driver.h"
 #include "server/reduce/round/status_cache.h"
@@ -17,6 +18,7 @@
 #include "server/reduce/training/restore.h"
 #include "server/reduce/training/seniority.h"
 #include "server/reduce/training/stepper.h"
+#include "server/reduce/training/worker_run.h"
 #include "server/reduce/upload/admission.h"
 #include "server/runtime/usage_counter.h"
 
@@ -28,12 +30,13 @@ namespace gradwire::server {
 // the future.
 class Trainer final : public Model::Observer, public std::enable_shared_from_this<Trainer> {
  public:
-  Trainer(Environment& environment, std::shared_ptr<Model> model, std::shared_ptr<Roster> roster);
+  Trainer(Environment& environment, std::shared_ptr<Model> model, std::shared_ptr<Roster> roster,
+          size_t max_tensors);
   // Call it once, after construction. Rounds then notice members that join or leave.
   void WatchRoster() { driver_.Watch(roster(), weak_from_this()); }
 
   Model& model() const { return *model_; }
-  History& history() { return history_; }
+  History& history() { return *history_; }
   bool configured() const { return configured_; }
   // The account that uploads reserve their memory from. One contribution always fits in it.
   Account& staging() const { return *staging_; }
@@ -44,6 +47,23 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   // The entry point for a Step call. Returns the terms for uploading the contribution. `caller` is
   // answered after the contribution has been staged and processed.
   absl::StatusOr<Admission> Admit(Contribution contribution, Caller caller);
+  // The same for an AllReduce call of a worker that steps for itself, and holds version `number`.
+  absl::StatusOr<Admission> AdmitWorkerStep(uint64_t number, Contribution contribution,
+                                            Caller caller);
+
+  // The fields of RefreshRequest and RefreshResponse in reduce.proto.
+  struct RefreshOrder {
+    std::string worker;
+    uint64_t holds = 0;
+    uint64_t wanted = 0;
+  };
+  struct Refreshed {
+    ModelInfo model;
+    uint64_t wanted = 0;
+  };
+  // Asks a worker to refresh the server's copy, if necessary. It does not wait for the copy, so
+  // call it again when the model or its members have changed.
+  Future<absl::StatusOr<Refreshed>> Refresh(const RefreshOrder& order);
   // Brings a shard that has fallen behind up to version `number`. It closes the open round as it
   // stands and, if still behind, republishes the weights under that number. It does nothing while a
   // contribution is being uploaded.
@@ -52,19 +72,21 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   // Returns a status for metrics without waiting for the state mutex, or nullopt if the model has
   // no version. The open round has only its age set, and only rounds closed by this process count.
   std::optional<ModelStatus> QuickStatus() const;
-  bool has_open_round() const { return round_is_open_; }
+  // Returns true if Review may have work to do, and a checkpoint would hold something new.
+  bool is_active() const { return round_is_open_ || workers(); }
   // Schedules a check of the open round, if any, against its timeout, the members and memory use.
   void Review();
 
   struct OptimizerState {
     ModelInfo model;
     Bundle tensors;
+    bool pushed_since = false;
   };
   // These implement GetOptimizerState and SetOptimizerState, which reduce.proto describes. The
   // model must be configured.
   Future<absl::StatusOr<OptimizerState>> GetState(const std::optional<Version>& have);
   Future<absl::StatusOr<RestoreResult>> SetState(RestoreOrder order, Bundle bundle,
-                                                 Reservation reservation, size_t max_tensors,
+                                                 Reservation reservation,
                                                  CheckpointStore::Writer write);
   // Implements Reduce.GetWrites: returns the tensors that workers in the open round have changed
   // outside the optimizer. Nullopt means that the caller should wait for `seated` or for a new
@@ -115,6 +137,20 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   Checkpoint SettingsAndHistory() const;
   absl::Status RestoreRound(const SavedRound& saved);
 
+  // What a Trainer has only while the workers step. It is replaced, and never changed.
+  struct Workers {
+    std::shared_ptr<WorkerRun> run;
+    std::shared_ptr<Group> group;
+    RoundPolicy policy;
+    // The number of the server's copy.
+    uint64_t copy = 0;
+  };
+  std::shared_ptr<const Workers> workers() const;
+  void FollowWorkerPlan(const Snapshot& snapshot);
+  // Returns the optimizer's state, wherever it is kept. The model must be configured.
+  absl::StatusOr<TensorList> State();
+
+  uint64_t NumberAfter(uint64_t current) override;
   absl::Status OnDraft(const Snapshot& next, Reserve reserve) override;
   void OnDiscard() override;
   void OnPush(const SnapshotPtr& next, const Layout& pushed) override;
@@ -168,9 +204,11 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   Environment& environment_;
   const std::shared_ptr<Model> model_;
   const std::shared_ptr<Roster> roster_;
+  const size_t max_tensors_;
   const std::shared_ptr<Account> staging_;
   // This holds about 10,000 rounds with four workers and one metric each.
-  History history_{environment_.memory, 4 * kMiB};
+  const std::shared_ptr<History> history_ =
+      std::make_shared<History>(environment_.memory, 4 * kMiB);
   Signal seated_;
   std::atomic<bool> configured_ = false;
   std::atomic<bool> overlaps_ = false;
@@ -180,13 +218,17 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   std::atomic<bool> round_is_open_ = false;
   std::atomic<Time> round_opened_at_;
   uint64_t restored_rounds_ = 0;
-  mutable absl::Mutex match_mutex_;
-  std::shared_ptr<const Match> last_match_ ABSL_GUARDED_BY(match_mutex_);
+  mutable absl::Mutex mutex_;
+  std::shared_ptr<const Match> last_match_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const Workers> workers_ ABSL_GUARDED_BY(mutex_);
   RoundDriver driver_{environment_, "model", model_->name(), model_->state_mutex(),
                       [this] { return ReviewLocked(); }};
 
   // The members below are guarded by the model's state mutex.
   std::unique_ptr<Stepper> stepper_;
+  // The optimizer state that workers which step for themselves have sent, exactly as they sent it.
+  Bundle worker_state_{std::make_shared<Layout>()};
+  bool pushed_since_worker_state_ = false;
   std::unique_ptr<Plan> plan_;
   // Replaces `plan_` when the open round ends.
   std::unique_ptr<Plan> next_plan_;

@@ -95,8 +95,8 @@ TensorList StateThatStays(const TensorList& state, const Plan& before, const Pla
 }  // namespace
 
 absl::Status Trainer::Restore(const Checkpoint& checkpoint) {
-  for (const RecordPtr& record : checkpoint.history) history_.Add(record);
-  restored_rounds_ = history_.last_number();
+  for (const RecordPtr& record : checkpoint.history) history_->Add(record);
+  restored_rounds_ = history_->last_number();
   if (!checkpoint.history.empty()) expected_back_ = checkpoint.history.back()->workers;
   counted_.Restore(checkpoint.counted);
   workers_write_ = checkpoint.workers_write;
@@ -107,6 +107,14 @@ absl::Status Trainer::Restore(const Checkpoint& checkpoint) {
     return Install(Plan{training}.For(model_->current()->bundle->contents().layout));
   };
   GW_RETURN_IF_ERROR(adopt(*checkpoint.training));
+  if (plan_->training.steps_on_workers()) {
+    GW_ASSIGN_OR_RETURN(const auto layout, LayoutOf(checkpoint.optimizer));
+    GW_ASSIGN_OR_RETURN(worker_state_, AllocateCopy(environment_, layout, "the optimizer's state"));
+    return CatchAsStatus([&] {
+      for (size_t i = 0; i < layout->size(); ++i)
+        checkpoint.optimizer.read(i, 0, (*layout)[i].plain_bytes(), worker_state_.tensors[i].get());
+    });
+  }
   GW_RETURN_IF_ERROR(stepper_->SetState(*plan_, checkpoint.optimizer));
   if (checkpoint.round) GW_RETURN_IF_ERROR(RestoreRound(*checkpoint.round));
   return checkpoint.next_training ? adopt(*checkpoint.next_training) : absl::OkStatus();
@@ -126,9 +134,14 @@ absl::Status Trainer::RestoreRound(const SavedRound& saved) {
   });
 }
 
+absl::StatusOr<TensorList> Trainer::State() {
+  if (plan_->training.steps_on_workers()) return ListOf(worker_state_);
+  return stepper_->State(*plan_);
+}
+
 Checkpoint Trainer::SettingsAndHistory() const {
   Checkpoint checkpoint{
-      .history = history_.All(), .counted = counted_.Save(), .workers_write = workers_write_};
+      .history = history_->All(), .counted = counted_.Save(), .workers_write = workers_write_};
   if (plan_) checkpoint.training = plan_->training;
   if (next_plan_) checkpoint.next_training = next_plan_->training;
   return checkpoint;
@@ -143,12 +156,12 @@ Task<absl::Status> Trainer::SaveAhead(const Model::Pending& pending,
   if (state != nullptr) {
     checkpoint.optimizer = *state;
   } else if (plan_) {
-    GW_CO_ASSIGN_OR_RETURN(checkpoint.optimizer, stepper_->State(*plan_));
+    GW_CO_ASSIGN_OR_RETURN(checkpoint.optimizer, State());
   }
   if (draft_plan_) {
     checkpoint.training = draft_plan_->training;
     checkpoint.next_training.reset();
-    if (state == nullptr) {
+    if (state == nullptr && !plan_->training.steps_on_workers()) {
       checkpoint.optimizer =
           StateThatStays(checkpoint.optimizer, *plan_, *draft_plan_, *pending.pushed);
     }
@@ -159,7 +172,10 @@ Task<absl::Status> Trainer::SaveAhead(const Model::Pending& pending,
 Future<absl::StatusOr<ModelInfo>> Trainer::CatchUp(uint64_t number, uint64_t steps) {
   return WithLock<ModelInfo>([=, this](const Hold&) -> Work<ModelInfo> {
     const auto own_number = [this] { return model_->current()->info.version.number; };
-    if (own_number() >= number || uploads_.in_use()) co_return model_->current()->info;
+    // A copy that is behind its own workers is brought up to date by them.
+    const bool awaits_copy = workers() && workers()->run->head() > own_number();
+    if (own_number() >= number || uploads_.in_use() || awaits_copy)
+      co_return model_->current()->info;
     if (round_ && !round_->DropLost()) EndRound();
     if (round_) GW_CO_RETURN_IF_ERROR(co_await Advance(Verdict::kEveryMemberIn));
     if (own_number() < number && !environment_.stopping) {
@@ -168,6 +184,7 @@ Future<absl::StatusOr<ModelInfo>> Trainer::CatchUp(uint64_t number, uint64_t ste
           "shard misses the steps in between",
           model_->name(), number, own_number());
       model_->Renumber(number, steps);
+      FollowWorkerPlan(*model_->current());
     }
     co_return model_->current()->info;
   });
@@ -209,7 +226,8 @@ Future<absl::StatusOr<Checkpoint>> Trainer::Capture() {
       checkpoint.round = round_->Save();
     }
     TensorList& state = checkpoint.optimizer;
-    GW_CO_ASSIGN_OR_RETURN(state, stepper_->State(*plan_));
+    GW_CO_ASSIGN_OR_RETURN(state, State());
+    if (plan_->training.steps_on_workers()) co_return checkpoint;
     const bool copied = co_await ReadFromCopy(environment_, state);
     if (copied && !checkpoint.round) co_return checkpoint;
     // Hold the state mutex, and so pause training, until the checkpoint has been written. It refers
@@ -222,27 +240,33 @@ Future<absl::StatusOr<Checkpoint>> Trainer::Capture() {
 Future<absl::StatusOr<Trainer::OptimizerState>> Trainer::GetState(
     const std::optional<Version>& have) {
   return WithLock<OptimizerState>([=, this](const Hold&) -> Work<OptimizerState> {
-    GW_CO_ASSIGN_OR_RETURN(const TensorList tensors, stepper_->State(*plan_));
-    GW_CO_ASSIGN_OR_RETURN(Bundle copy, co_await CopyOf(environment_, tensors));
+    Bundle copy = worker_state_;
+    if (!plan_->training.steps_on_workers()) {
+      GW_CO_ASSIGN_OR_RETURN(const TensorList tensors, stepper_->State(*plan_));
+      GW_CO_ASSIGN_OR_RETURN(copy, co_await CopyOf(environment_, tensors));
+    }
     const SnapshotPtr current = model_->current();
     if (have && !current->Is(*have)) {
       GW_CO_ASSIGN_OR_RETURN(copy, AppendValues(std::move(copy), current->bundle->contents()));
     }
-    co_return OptimizerState{current->info, std::move(copy)};
+    co_return OptimizerState{current->info, std::move(copy), pushed_since_worker_state_};
   });
 }
 
 Future<absl::StatusOr<RestoreResult>> Trainer::SetState(RestoreOrder order, Bundle bundle,
-                                                        Reservation reservation, size_t max_tensors,
+                                                        Reservation reservation,
                                                         CheckpointStore::Writer write) {
   return WithLock<RestoreResult>([this, order = std::move(order), bundle = std::move(bundle),
-                                  reservation = std::move(reservation), max_tensors,
-                                  write = std::move(write)](
+                                  reservation = std::move(reservation), write = std::move(write)](
                                      const Hold&) mutable -> Work<RestoreResult> {
     PushOrder push{.model = model_->name(),
                    .expected = order.expected,
                    .partial = !order.whole,
-                   .request = order.request};
+                   .request = order.request,
+                   .number = order.refreshes};
+    const bool on_workers = plan_->training.steps_on_workers();
+    if (order.refreshes > 0 && !(on_workers && workers()->run->CanRefresh(order.refreshes)))
+      co_return RestoreResult{{false, model_->current()->info}};
     GW_CO_ASSIGN_OR_RETURN(const std::optional<PushResult> foregone,
                            model_->ResultWithoutUpload(push));
     const bool repeats = foregone && foregone->accepted;
@@ -259,9 +283,13 @@ Future<absl::StatusOr<RestoreResult>> Trainer::SetState(RestoreOrder order, Bund
       co_return Error(Reason::kInvalidRequest, Quoted(state.spec(0).name),
                       " is optimizer state, and keep_state is set: leave one of them out");
     }
+    if (order.refreshes > 0 && sent.values.tensors.empty()) {
+      co_return Error(Reason::kInvalidRequest,
+                      "a refresh has no weights: send them as \"value/NAME\", with the state");
+    }
     // Check the state before the weights are published, so that both change or neither does.
     const Plan& next = next_plan_ && !sent.values.tensors.empty() ? *next_plan_ : *plan_;
-    if (!order.keep_state) GW_CO_RETURN_IF_ERROR(stepper_->CheckState(next, state));
+    if (!order.keep_state && !on_workers) GW_CO_RETURN_IF_ERROR(stepper_->CheckState(next, state));
     if (order.steps) push.position = {*order.steps, std::move(order.schedule)};
     Model::Saver save;
     if (write) {
@@ -273,14 +301,19 @@ Future<absl::StatusOr<RestoreResult>> Trainer::SetState(RestoreOrder order, Bund
       push.metadata = model_->current()->info.metadata;
       for (const auto& [key, value] : order.metadata) push.metadata[key] = value;
       GW_CO_RETURN_IF_ERROR((co_await model_->Push(push, std::move(sent.values),
-                                                   std::move(reservation), max_tensors, save))
+                                                   std::move(reservation), max_tensors_, save))
                                 .status());
       workers_write_ |= order.phase == Phase::kLeaving;
       if (order.phase == Phase::kStarting) roster_->SetTraining(order.worker, true);
     } else if (order.steps || !order.keep_state) {
       GW_CO_RETURN_IF_ERROR(co_await model_->UpdatePosition(push, save));
     }
-    if (!order.keep_state) GW_CO_RETURN_IF_ERROR(stepper_->SetState(*plan_, state));
+    if (!order.keep_state && on_workers) {
+      worker_state_ = sent.state;
+      pushed_since_worker_state_ = false;
+    } else if (!order.keep_state) {
+      GW_CO_RETURN_IF_ERROR(stepper_->SetState(*plan_, state));
+    }
     co_return RestoreResult{{true, model_->current()->info}};
   });
 }

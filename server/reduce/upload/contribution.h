@@ -62,6 +62,8 @@ struct Contribution {
   // The worker's own count of the rounds that it has been in, or 0 if it sent none.
   uint64_t seniority = 0;
   Schedule schedule;
+  // If the workers step, a checksum of the weights that the gradients were computed on.
+  uint64_t checksum = 0;
   Bundle sent;
   Reservation reservation;
   // The layout that the round sums into, and each sent tensor's index in that layout. An all-reduce

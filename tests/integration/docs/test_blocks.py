@@ -161,6 +161,13 @@ def test_the_python_page(api, workers, blocks):
     assert (first.pushed.accepted, first.snapshot) == (True, None)
 
 
+@runs("docs/frameworks.md", "Adafactor")
+def test_any_optimizer(workers, blocks):
+    run_on_all(workers, "client = gradwire.connect()\n" + blocks[0])
+    run_on_all(workers, "criterion(model(batch), targets).backward(); optimizer.step()")
+    assert_stepped_together(workers)
+
+
 @runs("docs/shards.md", "gradwire.connect")
 def test_the_shards_page(api, start, workers, blocks):
     second = start()
@@ -239,9 +246,9 @@ def test_the_python_pages_commands(blocks):
 @runs("docs/benchmarks.md", "benchmarks/compare.py")
 def test_a_comparison_with_a_peer(blocks, monkeypatch):
     monkeypatch.chdir(ROOT)
-    changes = {"./dev build && ": "", "[--runs 3] [ROW...]": "--runs 1 tcp-cpp-mlp-vs-torch-rpc"}
+    changes = {"./dev build && ": "", "[--runs 3] [ROW...]": "--runs 1 tcp-pull-vs-half-wire"}
     assert re.match(
-        r"tcp-cpp-mlp-vs-torch-rpc: [\d.]+ .* ms against", shell(replaced(blocks[0], changes))
+        r"tcp-pull-vs-half-wire: [\d.]+ .* ms against", shell(replaced(blocks[0], changes))
     )
 
 

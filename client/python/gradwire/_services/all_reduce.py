@@ -32,7 +32,7 @@ from gradwire._tensors.placement import Destination, Into, NewTensors
 from gradwire._tensors.slots import Slot
 from gradwire._transport import messages
 from gradwire._transport.connection import Connection, expect
-from gradwire._transport.interface import Meter, Source, Spec, Stream, Target, Upload
+from gradwire._transport.interface import Divisible, Meter, Source, Spec, Stream, Target, Upload
 from gradwire._transport.interrupts import DeferSignals
 from gradwire._transport.progress import Progress, meters_for
 from gradwire.results import Outcome, Reduced
@@ -75,6 +75,8 @@ class AllReduce:
     error_feedback: bool
     # True once a result has begun to arrive.
     _answered = False
+    # For a WorkerStep, the first shard's checksum and schedule.
+    agreed: tuple[int, dict[str, float]] = dataclasses.field(default_factory=lambda: (0, {}))
 
     def run(self, tensors: Tensors, into: Tensors | None, progress: Progress) -> Reduced:
         slots = slots_of(_without_none(tensors), tie_dicts=False)
@@ -100,13 +102,13 @@ class AllReduce:
         """Runs the call under the right step number, and records what a failure means for it."""
         memory, header = self.memory, self.header
         if header.tag:
-            return self._run(slots, destination, progress)
+            return self.exchange(slots, destination, progress)
         if memory.unanswered is not None and memory.unanswered != _checksum(slots):
             memory.step += 1
         memory.unanswered = None
         header.step, header.joining = memory.step, memory.joining
         try:
-            return self._run(slots, destination, progress)
+            return self.exchange(slots, destination, progress)
         except BaseException as failure:
             reason = getattr(failure, "reason", None)
             if reason == "RESULT_GONE":
@@ -115,7 +117,9 @@ class AllReduce:
                 memory.unanswered = _checksum(slots)
             raise
 
-    def _run(self, slots: list[Slot], destination: Destination, progress: Progress) -> Reduced:
+    def exchange(
+        self, slots: Sequence[Divisible], destination: Destination, progress: Progress
+    ) -> Reduced:
         """Contributes to every shard, merges the results, and advances the step number."""
         shards, header, memory = self.shards, self.header, self.memory
         self._assembly = Assembly(destination, len(shards))
@@ -127,9 +131,10 @@ class AllReduce:
             with memory.residuals.fed_into(parts, fed_back) as fed:
                 return self._exchange(shard, header, fed, ups[shard], downs[shard])
 
+        model = header.worker_step.model
         with (
             meters_for(progress, "up", "down") as (up, down),
-            notices.in_round(shards, "group", header.group),
+            notices.in_round(shards, "model" if model else "group", model or header.group),
         ):
             ups, downs = (
                 merge_shards.meters(up, len(shards)),
@@ -137,6 +142,7 @@ class AllReduce:
             )
             results = shards.each(contribute)
         steps = [result.pop("step") for result in results]
+        self.agreed, *_ = [(result.pop("checksum"), result.pop("schedule")) for result in results]
         if min(steps) < max(steps) and header.round.size != 1:
             self._align_shard_steps(results, steps)
         skipped = any(
@@ -163,7 +169,11 @@ class AllReduce:
     ) -> dict[str, Any]:
         """Sends `parts` to one shard, with retries, and returns the fields of its result."""
         request = reduce_pb2.AllReduceRequest(header=header)
-        request.header.group = self.shards.name_on(shard, header.group)
+        if (step := request.header.worker_step).model:
+            step.model = self.shards.name_on(shard, step.model)
+            step.model_id = self.shards.id_on(shard, step.model_id)
+        else:
+            request.header.group = self.shards.name_on(shard, header.group)
         upload = Upload(request, parts, self.encoding, up, overlap=header.round.overlap)
         connection, placement = self.shards[shard], self._assembly.placement(shard)
 

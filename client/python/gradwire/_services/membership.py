@@ -7,6 +7,7 @@ memberships.
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Literal
 
 from gradwire._services.shards import Shards
@@ -26,11 +27,18 @@ class Membership:
     worker joins again automatically.
     """
 
-    def __init__(self, shards: Shards, name: str, target: Literal["model", "group"]) -> None:
+    def __init__(
+        self,
+        shards: Shards,
+        name: str,
+        target: Literal["model", "group"],
+        refresh: Callable[[int], None] | None = None,
+    ) -> None:
+        """`refresh` is called on another thread when the server asks for a copy of the model."""
         self._joins: list[_Join] = []
         try:
             for shard, connection in enumerate(shards):
-                self._joins.append(_Join(connection, target, shards.name_on(shard, name)))
+                self._joins.append(_Join(connection, target, shards.name_on(shard, name), refresh))
         except BaseException:
             self.close()
             raise
@@ -75,8 +83,10 @@ class Membership:
 class _Join:
     """Holds the Join call to one server open on a background thread, and rejoins after outages."""
 
-    def __init__(self, connection: Connection, target: str, name: str) -> None:
-        self._connection = connection
+    def __init__(
+        self, connection: Connection, target: str, name: str, refresh: Callable[[int], None] | None
+    ) -> None:
+        self._connection, self._refresh = connection, refresh
         self.request = messages.build(
             reduce_pb2.JoinRequest, worker=connection.worker, **{target: name}
         )
@@ -107,6 +117,7 @@ class _Join:
             return
         with self._lock:
             self._ended.set()
+            self._refresh = None
             if self._stream:
                 self._stream.close()
 
@@ -118,7 +129,10 @@ class _Join:
 
     def _listen(self) -> None:
         assert self._stream
-        self.members = list(expect(self._stream.receive(reduce_pb2.JoinResponse, None)).members)
+        response = expect(self._stream.receive(reduce_pb2.JoinResponse, None))
+        self.members = list(response.members)
+        if response.refresh_from and (refresh := self._refresh):
+            refresh(response.refresh_from)
 
     def _hold(self) -> None:
         # Keep rejoining however long an outage lasts. Only the worker's other calls time out.

@@ -52,8 +52,8 @@ def note_rollback(before: ModelInfo, after: ModelInfo) -> None:
     if after.steps < before.steps:
         _log.warning(
             f"gradwire: model {after.name!r} went back from step {before.steps} to {after.steps}, "
-            "probably to its last checkpoint because the server crashed. A loop on "
-            "`optimizer.steps` repeats the lost steps"
+            "probably to its last checkpoint because of a crash. A loop on `optimizer.steps` "
+            "repeats the lost steps"
         )
 
 
@@ -62,6 +62,23 @@ def note_unsent(model: ModelInfo, error: Error) -> None:
     _log.warning(
         f"gradwire: what this worker changed after its last step did not reach model "
         f"{model.name!r}: {error}"
+    )
+
+
+def note_drift(model: ModelInfo) -> None:
+    """Warns that a worker which steps for itself no longer has the same weights as the others."""
+    _log.warning(
+        f"gradwire: at step {model.steps}, this worker's weights of model {model.name!r} differ "
+        "from the others', so it loads theirs. Unlike processors, unlike settings or a change that "
+        "only this worker made can cause that. If it goes on, the loads become less frequent"
+    )
+
+
+def note_unrefreshed(model: ModelInfo, error: Exception) -> None:
+    """Warns that a worker which steps for itself could not send its state to the server."""
+    _log.warning(
+        f"gradwire: the server's copy of model {model.name!r} was not brought up to step "
+        f"{model.steps}: {error}"
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from gradwire._tensors.convert import Framework
 from gradwire._transport.messages import Compression, Reply
@@ -14,6 +14,7 @@ from gradwire.results import Version
 class TrainingOptions(TypedDict, total=False):
     """The options of `Client.optimizer`, which documents them, and of `Client.local_steps`."""
 
+    step_on: Literal["server", "workers"] | None
     workers: int | None
     min_workers: int | None
     timeout: float | None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from gradwire._services import merge_shards
 from gradwire._services.shards import Shards
 from gradwire._transport import messages
 from gradwire._transport.connection import Connection
@@ -58,3 +59,12 @@ def checkpoint(shards: Shards, name: str) -> SavedModel:
         return part
 
     return SavedModel(model=shards.at_one_version(save), path=",".join(paths))
+
+
+def models_awaiting(shards: Shards) -> set[str]:
+    """Returns the names of the models whose open round is waiting for this worker."""
+    return {
+        merge_shards.whole_name(each.model.name)
+        for each in status(shards[0]).models
+        if each.open_round and shards[0].worker in each.open_round.awaited
+    }

@@ -4,16 +4,19 @@ This package needs PyTorch, so `import gradwire` does not load it. `Client` impo
 
 A script *wraps* its own torch.optim optimizer, the *local optimizer*, in one of two classes:
 
-    optimizer       `Optimizer` sends gradients, and the server takes the step.
+    optimizer       `Optimizer` sends gradients, for a step on their mean.
     local_steps     `LocalSteps` sends how far the parameters have moved since the last sync.
 
 Both delegate to a `Trainee` (trainee), which is one worker's part in training one model. It owns:
 
+    gradients       `Gradients` or `Drifts` says what a step sends for each parameter.
     replica         `Replica` keeps the module's tensors consistent with the server's model.
     step_call       `StepCalls` runs one step's exchange with every shard.
     resume          `Resume` turns a checkpoint that the script loads into a restore on the server.
     remote_state    `RemoteState` presents the server's optimizer state as the local optimizer's.
     schedule        `Schedule` keeps the learning rate schedulers at the run's current step.
+
+If the workers step for themselves, the package `workers` replaces some of these.
 
 Those classes are built on:
 

@@ -48,6 +48,13 @@ def digest_of_all(slots: Iterable[Slot]) -> str:
     return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
 
+def quick_digest(slots: Sequence[Slot]) -> int:
+    """Returns one checksum of the tensors, found on their own devices and so particular to them."""
+    on_host = [_digest_of_bytes(s) for s in slots if s.value.is_cpu and s.value.numel()]
+    on_devices = digests_on_devices([slot.value for slot in slots if not slot.value.is_cpu])
+    return xxhash.xxh3_64_intdigest(repr(on_host + on_devices).encode())
+
+
 def _digest_of_bytes(source: Source) -> int:
     hasher = xxhash.xxh3_64()
     for piece in source.encoded(0) if isinstance(source, Encoded) else [source.read()]:

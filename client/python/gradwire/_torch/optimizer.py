@@ -10,7 +10,7 @@ import copy
 import functools
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -18,9 +18,12 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from gradwire._services.options import TrainingOptions
 from gradwire._services.shards import Shards
+from gradwire._torch import param_groups
+from gradwire._torch.gradients import Gradients
 from gradwire._torch.redirect import redirect_state_methods
 from gradwire._torch.trainee import Trainee
-from gradwire._transport.messages import Reply
+from gradwire._torch.workers.trainee import WorkerTrainee, step_without_hooks
+from gradwire._transport.messages import Reply, choose, invalid
 from gradwire._transport.progress import Progress
 from gradwire.errors import UnsupportedError
 from gradwire.results import StepResult, Version
@@ -29,11 +32,11 @@ Loss = TypeVar("Loss")
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Runs a torch.optim optimizer on the server. Created by `Client.optimizer`.
+    """Steps a torch.optim optimizer on the workers' mean gradient. Created by `Client.optimizer`.
 
     This wrapper is an instance of the local optimizer's class, and shares the local optimizer's
     `param_groups`, hooks and other attributes, so a scheduler or a hook may be attached to either.
-    The local optimizer never updates the weights. Use the wrapper from one thread at a time.
+    Step only the wrapper, and use it from one thread at a time.
     """
 
     def __init__(self, trainee: Trainee) -> None:
@@ -41,6 +44,11 @@ class Optimizer(torch.optim.Optimizer):
         # share its class and forward only the attributes that they lack.
         self._trainee = trainee
         redirect_state_methods(trainee.optimizer, self)
+
+    @property
+    def step_on(self) -> Literal["server", "workers"]:
+        """Whether the server takes each step, or each worker's own optimizer does."""
+        return self._trainee.step_on
 
     @property
     def version(self) -> Version:
@@ -99,6 +107,14 @@ class Optimizer(torch.optim.Optimizer):
         if name.startswith("__") or "_trainee" not in vars(self):
             raise AttributeError(name)
         return getattr(self._trainee.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass's own methods run on the wrapper, and must change the local optimizer.
+        trainee = vars(self).get("_trainee")
+        if trainee and name in vars(trainee.optimizer) and not hasattr(type(self), name):
+            setattr(trainee.optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def last_result(self) -> StepResult | None:
@@ -228,7 +244,9 @@ class Optimizer(torch.optim.Optimizer):
         if self._only_creates_state():
             return self._create_state()
         overflowed = bool(vars(self).get("found_inf", False))
-        result = self._trainee.exchange(weight, metrics, reply, request_id, progress, overflowed)
+        result = self._trainee.exchange(
+            weight, metrics, reply, request_id, progress, overflowed, closure and (closure, loss)
+        )
         return result if closure is None else loss
 
     def _only_creates_state(self) -> bool:
@@ -240,15 +258,14 @@ class Optimizer(torch.optim.Optimizer):
         if not self._trainee.state.was_read or self._trainee.optimizer.state:
             return False
         return not any(
-            group["lr"]
+            group.get("lr", 1)
             or any(each.grad is not None and each.grad.any() for each in group["params"])
             for group in self.param_groups
         )
 
     def _create_state(self) -> None:
         """Has the local optimizer create its state, with no round. This counts as a state edit."""
-        step: Any = type(self._trainee.optimizer).step
-        (step.__wrapped__ if getattr(step, "hooked", False) else step)(self._trainee.optimizer)
+        step_without_hooks(self._trainee.optimizer)
 
     @torch.no_grad()
     def _scale_gradients(self, factor: float) -> None:
@@ -272,12 +289,23 @@ def _is_observed(optimizer: Optimizer) -> bool:
     )
 
 
-def local_optimizer(optimizer: torch.optim.Optimizer, name: str) -> torch.optim.Optimizer:
-    """Returns the plain torch.optim optimizer to wrap for the model `name`.
-
-    An optimizer that is already wrapped first leaves its current model.
-    """
-    return optimizer._trainee.unwrap(name) if isinstance(optimizer, Optimizer) else optimizer
+def join(
+    shards: Shards,
+    name: str,
+    module: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    options: TrainingOptions,
+    gradients: Gradients,
+) -> Trainee:
+    """Joins the model `name`. An optimizer that is already wrapped first leaves its own model."""
+    if not isinstance(module, torch.nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
+        raise invalid(
+            "wrong argument types: pass a name, a torch.nn.Module and its optimizer, in that order"
+        )
+    local = optimizer._trainee.unwrap(name) if isinstance(optimizer, Optimizer) else optimizer
+    step_on = options.get("step_on") or ("workers" if param_groups.lack_for(local) else "server")
+    kind = choose("step_on", step_on, {"server": Trainee, "workers": WorkerTrainee})
+    return kind(shards, name, module, local, options, gradients)
 
 
 def wrap(
@@ -287,8 +315,8 @@ def wrap(
     optimizer: torch.optim.Optimizer,
     options: TrainingOptions,
 ) -> Optimizer:
-    """Joins the model `name`, and returns an `Optimizer` that trains it on the server."""
-    trainee = Trainee(shards, name, module, local_optimizer(optimizer, name), options)
+    """Joins the model `name`, and returns an `Optimizer` that trains it."""
+    trainee = join(shards, name, module, optimizer, options, Gradients())
     kind: Any = type(trainee.optimizer)
     return _wrapper_of(kind)(trainee)
 

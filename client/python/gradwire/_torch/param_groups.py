@@ -6,6 +6,7 @@ step.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -28,30 +29,33 @@ _ALGORITHMS: dict[type, tuple[str, list[str]]] = {
 _TRANSLATED = ["lr", "weight_decay", "maximize", "betas", "decoupled_weight_decay"]
 # These options only select a kernel, and do not change the result.
 _IGNORED = ["foreach", "fused", "capturable"]
-_INSTEAD = "average the gradients with client.all_reduce, and step it on each worker"
 
 
-def check_supported(module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+def check_supported(optimizer: torch.optim.Optimizer) -> None:
     """Raises unless the server implements this optimizer and every option that it uses."""
-    if not isinstance(module, torch.nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
-        raise messages.invalid(
-            "wrong argument types: pass a name, a torch.nn.Module and its optimizer, in that order"
-        )
+    if lack := lack_for(optimizer):
+        raise UnsupportedError(f"{lack}: wrap it with step_on='workers'")
+
+
+def lack_for(optimizer: torch.optim.Optimizer) -> str | None:
+    """Says what the server lacks to step this optimizer, or returns None if it lacks nothing."""
     name = type(optimizer).__name__
     if type(optimizer) not in _ALGORITHMS:
         known = ", ".join(kind.__name__ for kind in _ALGORITHMS)
-        raise UnsupportedError(f"the server has torch.optim's {known}, and not {name}: {_INSTEAD}")
+        return f"the server has torch.optim's {known}, and not {name}"
     known_options = [*_ALGORITHMS[type(optimizer)][1], *_TRANSLATED, *_IGNORED]
     for option in optimizer.defaults:
         if option not in known_options and any(
             group.get(option) for group in optimizer.param_groups
         ):
-            raise UnsupportedError(f"the server's {name} has no option {option!r}: {_INSTEAD}")
+            return f"the server's {name} has no option {option!r}"
+    return None
 
 
 def has_stepped(optimizer: torch.optim.Optimizer) -> bool:
     # Adagrad has state before its first step.
-    return any(state and state.get("step", 1) > 0 for state in optimizer.state.values())
+    entries = (each for each in optimizer.state.values() if isinstance(each, Mapping))
+    return any(state and state.get("step", 1) > 0 for state in entries)
 
 
 def structure_of(optimizer: torch.optim.Optimizer) -> list[object]:
@@ -68,11 +72,10 @@ def current_settings(optimizer: torch.optim.Optimizer) -> list[reduce_pb2.Parame
 
 
 def parameter_groups(
-    optimizer: torch.optim.Optimizer, slots: list[Slot]
+    optimizer: torch.optim.Optimizer, slots: list[Slot], groups: list[reduce_pb2.ParameterGroup]
 ) -> tuple[list[reduce_pb2.ParameterGroup], dict[str, torch.Tensor]]:
-    """Returns the groups with their parameter names, and a map from those names to parameters."""
+    """Returns `groups` with their parameter names, and a map from those names to parameters."""
     specs = {id(slot.value): slot.spec for slot in slots if not slot.spec.is_buffer}
-    groups = current_settings(optimizer)
     stepped: dict[str, torch.Tensor] = {}
     trained_at: dict[object, str] = {}
     for number, (group, local) in enumerate(zip(groups, optimizer.param_groups, strict=True)):

@@ -156,9 +156,8 @@ class Replica:
             self._reply, self._layout_may_differ, self._structure = None, True, []
             self.writes.forget_slots()
         if moved or self._structure != param_groups.structure_of(optimizer):
-            param_groups.check_supported(self.tensors.module, optimizer)
             slots = list(self.slots.values())
-            groups, self.stepped = param_groups.parameter_groups(optimizer, slots)
+            groups, self.stepped = param_groups.parameter_groups(optimizer, slots, self._settings())
             # What a step sends: buffers, paired with None, and the gradients of these parameters.
             self.contributors = [
                 (slot, None if is_buffer else self.stepped[slot.spec.name])
@@ -395,11 +394,17 @@ class Replica:
             )
         self._layout = specs
 
+    def _settings(self) -> list[reduce_pb2.ParameterGroup]:
+        param_groups.check_supported(self.optimizer)
+        return param_groups.current_settings(self.optimizer)
+
+    def _training(self) -> reduce_pb2.Training:
+        slots = list(self.slots.values())
+        groups, _ = param_groups.parameter_groups(self.optimizer, slots, self._settings())
+        return configure.training_of(self._options, groups)
+
     def _configure(self, replace: bool) -> None:
-        groups, _ = param_groups.parameter_groups(self.optimizer, list(self.slots.values()))
-        configure.configure(
-            self.shards, self.name, configure.training_of(self._options, groups), replace
-        )
+        configure.configure(self.shards, self.name, self._training(), replace)
         self._configured = self._grouping
 
 

@@ -114,7 +114,7 @@ class Resume:
         `before_wrap` means that the optimizer already had this state when it was wrapped.
         """
         replica = self._replica
-        if self.starting and (self._joined or self._others_train()):
+        if self.starting and (self._joined or self.others_train()):
             self._adopt_running_state(loaded_state=saved)
             return
         self._saved, self._state_is_sent = saved, False
@@ -202,9 +202,13 @@ class Resume:
         """Applies changes, such as clamping, that other workers have made to the held version."""
         replica = self._replica
         if self._awaits_writes and replica.held.steps and len(self._membership.members) > 1:
-            writes = server_state.fetch_writes(replica.shards, replica.held, PATIENCE)
             replica.refresh()
             foreign = replica.foreign_parameter_ids()
+            # If the module has another optimizer, the others may be waiting in that one's round.
+            is_shared = any(id(slot.value) in foreign for slot in replica.slots.values())
+            writes = server_state.fetch_writes(
+                replica.shards, replica.held, 0 if is_shared else PATIENCE
+            )
             for name, values in writes.items():
                 if name in replica.slots and id(replica.slots[name].value) not in foreign:
                     replica.tensors.set(name, values)
@@ -217,7 +221,7 @@ class Resume:
         if not self._undecided:
             return True
         if self._weights_loaded or (not self._trains_alone and self._changed()):
-            if self._joined or self._others_train():
+            if self._joined or self.others_train():
                 return self._adopt_running_state()
             if self._weights_loaded:
                 self._take_back_own_weights()
@@ -296,7 +300,7 @@ class Resume:
             notices.note_joined(replica.held)
         return same
 
-    def _others_train(self) -> bool:
+    def others_train(self) -> bool:
         replica = self._replica
         return not self._restore_accepted and server_state.others_train(
             replica.shards, replica.name

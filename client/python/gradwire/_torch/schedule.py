@@ -59,7 +59,7 @@ class Schedule:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        self._initial_rates = [float(g.get("initial_lr", g["lr"])) for g in optimizer.param_groups]
+        self._initial_rates = [rate_of(g, "initial_lr") for g in optimizer.param_groups]
         # The references are weak, because a scheduler holds the optimizer's wrapper, and the worker
         # must leave the run when the script drops that wrapper.
         self._schedulers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -81,8 +81,9 @@ class Schedule:
         for group in self._optimizer.param_groups:
             # Create a new float object, so that `_follow` can tell by identity whether the script
             # has assigned a learning rate since, even an equal one.
-            group["lr"] = group["lr"] + 0.0 if type(group["lr"]) is float else group["lr"]
-        self._marks = [(g["lr"], float(g["lr"])) for g in self._optimizer.param_groups]
+            if type(group.get("lr")) is float:
+                group["lr"] = group["lr"] + 0.0
+        self._marks = [(g.get("lr"), rate_of(g)) for g in self._optimizer.param_groups]
 
     def note_restore(self) -> None:
         """Notes that the script has loaded a checkpoint, so its schedulers need no replay."""
@@ -160,7 +161,7 @@ class Schedule:
             for name in _LEARNED if isinstance(scheduler, ReduceLROnPlateau) else ():
                 if math.isfinite(value := getattr(scheduler, name)):
                     record[f"{key}.{name}"] = value
-        rates = [float(group["lr"]) for group in self._optimizer.param_groups]
+        rates = [rate_of(group) for group in self._optimizer.param_groups]
         if record or rates != self._initial_rates:
             record |= {f"lr.{number}": rate for number, rate in enumerate(rates)}
             record["settings"] = self._settings
@@ -183,7 +184,7 @@ class Schedule:
             return
         if not self._schedulers:
             groups = zip(self._optimizer.param_groups, self._marks, strict=False)
-            if all(g["lr"] is mark and float(mark) == rate for g, (mark, rate) in groups):
+            if all(g.get("lr") is mark and rate_of(g) == rate for g, (mark, rate) in groups):
                 self._take_rates(record)
             return
         moves = {key: pace.stride if pace.is_due() else 0 for key, pace in paces.items()}
@@ -233,7 +234,7 @@ class Schedule:
         """Adopts the recorded learning rates, unless the schedule's settings have changed."""
         if record.get("settings") == self._settings:
             for number, group in enumerate(self._optimizer.param_groups):
-                _set(group, "lr", record.get(f"lr.{number}", group["lr"]))
+                _set(group, "lr", record.get(f"lr.{number}", rate_of(group)))
 
     def _rewind(self) -> None:
         """Resets the schedulers and group settings to their values at this worker's first step."""
@@ -244,6 +245,12 @@ class Schedule:
         for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=False):
             for name, value in first.items():
                 _set(group, name, value)
+
+
+def rate_of(group: Mapping[str, Any], key: str = "lr") -> float:
+    """Returns a group's learning rate, or 0 for an optimizer that chooses its own."""
+    rate = group.get(key, group.get("lr"))
+    return 0.0 if rate is None else float(rate)
 
 
 def _subclasses(kind: type) -> Iterator[type]:
@@ -288,7 +295,7 @@ def _numbers(scheduler: Any) -> dict[str, Any]:
 
 def _numbers_in(group: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in group.items() if _is_numeric(v) and k != "params"} | {
-        "lr": float(group["lr"])
+        "lr": rate_of(group)
     }
 
 
@@ -306,6 +313,8 @@ def _settings(scheduler: Any) -> str:
 
 
 def _set(group: dict[str, Any], name: str, value: Any) -> None:
+    if group.get(name) is None:
+        return
     if isinstance(group[name], torch.Tensor):
         group[name].fill_(value)
     else:

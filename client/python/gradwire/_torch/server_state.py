@@ -6,7 +6,9 @@ Each function covers all the shards of a model. `Replica`, `Resume` and `RemoteS
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +25,7 @@ from gradwire._tensors.torch_slots import TorchSlot
 from gradwire._torch.writes import VALUE
 from gradwire._transport import messages
 from gradwire._transport.interface import Spec, Upload
-from gradwire.errors import ConflictError
+from gradwire.errors import ConflictError, TimedOutError
 from gradwire.results import ModelInfo, Version
 from gradwire.v1 import reduce_pb2
 
@@ -38,12 +40,15 @@ class Fetched(NamedTuple):
     state: State
     # The model's tensors, if they were asked for and the caller holds another version.
     values: dict[str, torch.Tensor]
+    # For a model whose workers step: whether weights were pushed after the state was sent.
+    pushed_since: bool = False
 
 
 def fetch(shards: Shards, held: ModelInfo, with_weights: bool) -> Fetched:
     """Fetches the optimizer state. `with_weights` adds the weights if `held` is out of date."""
     found = NewTensors(lambda spec: new_slot(spec, "torch"))
     assembly, kind = Assembly(found, len(shards)), reduce_pb2.GetOptimizerStateResponse
+    pushed: dict[int, bool] = {}
 
     def fetch_part(shard: int) -> ModelInfo:
         connection, place = shards[shard], assembly.placement(shard)
@@ -54,13 +59,14 @@ def fetch(shards: Shards, held: ModelInfo, with_weights: bool) -> Fetched:
         response = connection.retry(
             lambda: connection.exchange("Reduce/GetOptimizerState", Upload(request), kind, place)
         )
+        pushed[shard] = response.pushed_since
         part: ModelInfo = messages.result_of(response.model)
         return part
 
     if (model := shards.at_one_version(fetch_part)).id != held.id:
         raise model_replaced(held.name)
     assembly.check_same_tensors("their optimizer state")
-    fetched = Fetched(model, {}, {})
+    fetched = Fetched(model, {}, {}, pushed[0])
     for name, value in (found.tensors or {}).items():
         (fetched.values if name.startswith(VALUE) else fetched.state)[name.removeprefix(VALUE)] = (
             value
@@ -115,6 +121,7 @@ class Restore:
     steps: int | None = None
     schedule: Mapping[str, float] | None = None
     request_id: str = ""
+    refreshes: int = 0
 
 
 class Restored(NamedTuple):
@@ -126,10 +133,13 @@ class Restored(NamedTuple):
 
 
 def restore(shards: Shards, name: str, order: Restore, retry: bool = True) -> Restored:
-    """Sends a restore to the first shard and, only if that shard accepts it, to the others."""
+    """Sends a restore to the first shard and, only if that shard accepts it, to the others.
+
+    A refresh goes to all shards at once, because each asks for its own.
+    """
     slots = [*map(_as_value, order.values), *slots_of(order.state or {}, tie_dicts=False)]
 
-    first_attempt = shards[0].new_attempt()
+    first_attempt, is_push = shards[0].new_attempt(), shards.several and not order.refreshes
 
     def send(shard: int) -> Any:
         header = reduce_pb2.SetOptimizerStateHeader(
@@ -146,7 +156,8 @@ def restore(shards: Shards, name: str, order: Restore, retry: bool = True) -> Re
                 whole=order.whole,
                 steps=order.steps,
                 schedule=order.schedule,
-                metadata={merge_shards.PUSH_KEY: order.request_id} if shards.several else None,
+                metadata={merge_shards.PUSH_KEY: order.request_id} if is_push else None,
+                refreshes=order.refreshes,
             ),
         )
         request = reduce_pb2.SetOptimizerStateRequest(header=header)
@@ -159,6 +170,9 @@ def restore(shards: Shards, name: str, order: Restore, retry: bool = True) -> Re
 
         return connection.retry(attempt, of=request.header.restore.attempt) if retry else attempt()
 
+    if order.refreshes:
+        answers = shards.each(send)
+        return Restored(merge_shards.model([messages.result_of(each.model) for each in answers]))
     if not (first := send(0)).accepted:
         return Restored(None, first.others_training)
     answers = shards.each(lambda shard: send(shard) if shard else first)
@@ -176,6 +190,39 @@ def restore(shards: Shards, name: str, order: Restore, retry: bool = True) -> Re
         "optimizer's state: call pull, and load the state again while no worker is stepping",
         "SHARDS_DIFFER",
     )
+
+
+def await_copy(
+    shards: Shards, name: str, holds: int, wait: float, check: Callable[[], None], retry: bool
+) -> int:
+    """Waits until the server's copy of a model is as new as its workers', and returns its number.
+
+    `holds` is the number of this worker's version, or 0. `check` is called now and then, and may
+    raise.
+    """
+    deadline, kind = time.monotonic() + wait, reduce_pb2.RefreshResponse
+
+    def await_part(shard: int) -> int:
+        connection = shards[shard]
+        request = reduce_pb2.RefreshRequest(
+            model=shards.name_on(shard, name), worker=connection.worker, holds=holds
+        )
+        request.wait.seconds = 1
+        attempt = functools.partial(connection.exchange, "Reduce/Refresh", Upload(request), kind)
+        while True:
+            response = connection.retry(attempt) if retry else attempt()
+            if response.model.version.number >= response.wanted:
+                return response.model.version.number
+            check()
+            if time.monotonic() > deadline:
+                raise TimedOutError(
+                    f"no worker sent the weights and the optimizer state of model {name!r} within "
+                    f"{wait:g} s: see the other workers' logs, or raise `timeout`",
+                    "ROUND_TIMED_OUT",
+                )
+            request.wanted = response.wanted
+
+    return min(shards.each(await_part))
 
 
 def others_train(shards: Shards, name: str) -> bool:
@@ -202,7 +249,7 @@ def _as_value(slot: Slot) -> Slot:
 def _cut_as(spec: Spec) -> str | None:
     """Returns the name of the parameter whose split across shards this tensor follows.
 
-    Returns None for a step count, which every shard stores in full.
+    Returns None for a step count or a description of the state, which every shard stores in full.
     """
-    key, parameter = (spec.alias_of or spec.name).split("/", 1)
-    return None if key == "step" else parameter
+    key, _, parameter = (spec.alias_of or spec.name).partition("/")
+    return None if key == "step" else parameter or None

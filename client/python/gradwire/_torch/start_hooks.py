@@ -27,8 +27,14 @@ class StartHooks:
 
     def call_after_load(self, method: Callable[[torch.nn.Module], None]) -> None:
         hook = _Hook(method)
-        self._on_load = [
+        self._on_load += [
             _add(each._load_state_dict_post_hooks, hook) for each in self._module.modules()
+        ]
+
+    def call_before_load(self, method: Callable[[Any], None]) -> None:
+        hook = _Hook(method)
+        self._on_load += [
+            _add(each._load_state_dict_pre_hooks, hook) for each in self._module.modules()
         ]
 
     def call_before_forward(self, method: Callable[[torch.nn.Module], None]) -> None:
@@ -58,9 +64,9 @@ class _Hook:
     def __init__(self, method: Callable[[torch.nn.Module], None]) -> None:
         self._method = weakref.WeakMethod(method)
 
-    def __call__(self, module: torch.nn.Module, _: object) -> None:
+    def __call__(self, subject: Any, *_: object) -> None:
         if not torch.compiler.is_compiling() and (method := self._method()):
-            method(module)
+            method(subject)
 
 
 def _add(hooks: Any, hook: _Hook) -> RemovableHandle:

@@ -11,25 +11,27 @@ import contextlib
 import dataclasses
 import functools
 import sys
+import time
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import torch
 
-from gradwire._services import configure, merge_shards, notices
+from gradwire._services import configure, merge_shards, notices, reports
 from gradwire._services.membership import Membership
 from gradwire._services.options import TrainingOptions
 from gradwire._services.shards import Shards
-from gradwire._tensors.slots import Slot
-from gradwire._tensors.torch_slots import gradient_of, host_copy
-from gradwire._torch import param_groups
+from gradwire._tensors.torch_slots import host_copy
+from gradwire._torch import param_groups, resume
+from gradwire._torch.gradients import Gradients
 from gradwire._torch.remote_state import RemoteState
 from gradwire._torch.replica import Replica
 from gradwire._torch.resume import Resume, looks_loaded
 from gradwire._torch.schedule import Schedule
 from gradwire._torch.server_state import Fetched, Restore
 from gradwire._torch.step_call import StepCalls
+from gradwire._torch.workers.own_state import OwnState
 from gradwire._torch.writes import is_sent_every_step
 from gradwire._transport import messages, process
 from gradwire._transport.finalizer import finalizer, is_collecting
@@ -40,19 +42,26 @@ from gradwire.errors import Error
 from gradwire.results import ModelInfo, Outcome, StepResult
 from gradwire.v1 import reduce_pb2
 
+# A step's closure, and the loss that its first call returned.
+Closure = tuple[Callable[[], Any], Any]
+
+_POLL = 0.02
+
 _open: weakref.WeakSet[Trainee] = weakref.WeakSet()
 
 
 class Trainee:
     """Runs a worker's steps, and coordinates its weights, optimizer state and schedule.
 
-    The constructor joins the model, creates it on the server or loads it, and configures it.
+    The constructor joins the model, creates it on the server or loads it, and configures it. Here
+    the server takes the steps. `workers.trainee.WorkerTrainee` takes them itself.
     """
 
-    # True if the script steps the parameters itself between exchanges, as with local steps.
-    _trains_alone = False
+    step_on: Literal["server", "workers"] = "server"
     # True if the trainee has started, is not closed, and is not in the middle of an exchange.
     _idle = False
+    # True if the next gradient must not count: see `_first_step`.
+    _missed = False
 
     def __init__(
         self,
@@ -61,13 +70,13 @@ class Trainee:
         module: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         options: TrainingOptions,
+        gradients: Gradients,
     ) -> None:
         if unknown := options.keys() - TrainingOptions.__annotations__:
             known = ", ".join(TrainingOptions.__annotations__)
             raise TypeError(f"there is no keyword {min(unknown)!r}: the options are {known}")
-        param_groups.check_supported(module, optimizer)
         configure.training_of(options, [])
-        self._shards = shards
+        self._shards, self._options, self._gradients = shards, options, gradients
         self.optimizer: torch.optim.Optimizer = optimizer
         self._rounds = 0
         self._reply_encoding = messages.ask_for(
@@ -78,8 +87,8 @@ class Trainee:
         self._synchronous = not (
             options.get("workers") == 1 or self._reply or options.get("max_staleness")
         )
-        masks_writes = bool(self._reply_encoding) or not self._synchronous
-        self.replica = Replica(shards, name, module, optimizer, options, masks_writes)
+        has_stepped = param_groups.has_stepped(optimizer)
+        self.replica = self._new_replica(name, module)
         self._schedule = Schedule(optimizer)
         self.last_result: StepResult | None = None
         self._uncounted = notices.UncountedSteps()
@@ -87,9 +96,9 @@ class Trainee:
         self._calls = StepCalls(shards, encoding, options.get("overlap", False))
         # Join before pulling the weights, so that an elastic round (one that waits for the current
         # members) cannot close without this worker and make its first step stale.
-        self.membership = Membership(shards, name, "model")
+        self.membership = self._join()
         is_first = len(self.membership.members) == 1
-        self._leave = finalizer(self, _leave, self.membership, self._calls)
+        self._leave = finalizer(self, self._leaver())
         try:
             self.replica.start(is_first)
             self.resume = Resume(
@@ -97,11 +106,13 @@ class Trainee:
                 self._schedule,
                 self.membership,
                 module,
-                self._trains_alone,
+                gradients.trains_alone,
                 self._synchronous,
             )
-            self.state = RemoteState(self.replica, self.resume)
-            self.state.take_over(has_stepped := param_groups.has_stepped(optimizer))
+            self.state = self._new_state()
+            self.state.take_over(has_stepped)
+            self.replica.after_load = gradients.note_sync
+            gradients.note_sync(self.replica)
             if self.replica.held.steps > 0 and not has_stepped:
                 (notices.note_resumed if is_first else notices.note_late)(self.replica.held)
         except BaseException:
@@ -113,13 +124,27 @@ class Trainee:
         _open.add(self)
         _close_all_at_exit()
 
+    def _new_replica(self, name: str, module: torch.nn.Module) -> Replica:
+        masks_writes = bool(self._reply_encoding) or not self._synchronous
+        return Replica(self._shards, name, module, self.optimizer, self._options, masks_writes)
+
+    def _new_state(self) -> RemoteState | OwnState:
+        return RemoteState(self.replica, self.resume)
+
+    def _join(self) -> Membership:
+        return Membership(self._shards, self.replica.name, "model")
+
+    def _leaver(self) -> Callable[[], None]:
+        """Returns a function that leaves the model. It must not refer to this object."""
+        return functools.partial(_leave, self.membership, self._calls)
+
     def pull(self, wait: float, progress: Progress) -> bool:
         """Loads the newest version, uncompressed. Returns False if there was nothing to load."""
         self.resume.commit_state()
         replica = self.replica
         before = replica.held
         loaded = replica.load(have=before.version, wait=wait, progress=progress)
-        if replica.rounded and not self._has_local_steps():
+        if replica.rounded and not self._gradients.has_local_steps(replica):
             loaded = replica.load(progress=progress)
         self._note_move(before, missed_rounds=self._synchronous)
         return loaded
@@ -127,7 +152,7 @@ class Trainee:
     def take(self, fetched: Fetched) -> None:
         """Loads into the module the weights that were fetched with the optimizer's state."""
         before = self.replica.held
-        self.replica.take(fetched.model, fetched.values)
+        self._gradients.take(self.replica, fetched)
         self._note_move(before, missed_rounds=self._synchronous)
 
     def __del__(self) -> None:
@@ -159,7 +184,7 @@ class Trainee:
         replica.refresh()
         # Weights that the script loaded after training, such as its best checkpoint, must not
         # replace the run's weights.
-        written = [] if looks_loaded(replica) else self._own_writes()
+        written = [] if looks_loaded(replica) else self._gradients.writes(replica)
         values = [slot for slot in written if replica.is_stored(slot)]
         schedule = self._schedule.for_close()
         if values or schedule:
@@ -178,18 +203,6 @@ class Trainee:
         self.close(send_changes=False)
         return self.optimizer
 
-    def _gradient_of(self, slot: Slot, parameter: torch.Tensor) -> Divisible | None:
-        return gradient_of(slot, parameter)
-
-    def _has_local_steps(self) -> bool:
-        return False
-
-    def _own_writes(self) -> list[Slot]:
-        return self.replica.written()
-
-    def _note_exchange(self) -> None:
-        """A hook for subclasses, called after a step's reply and before signal handlers can run."""
-
     def _note_move(self, before: ModelInfo, missed_rounds: bool) -> None:
         """Tells the schedule if the model was rolled back, or has advanced without this worker."""
         after = self.replica.held
@@ -207,31 +220,27 @@ class Trainee:
         request_id: str | None,
         progress: Progress,
         overflowed: bool = False,
+        closure: Closure | None = None,
     ) -> StepResult:
         """Sends one contribution, loads the reply into the module, and returns the result.
 
         `overflowed` means that GradScaler found a non-finite gradient. The worker then contributes
         with weight 0, so that the round does not wait for it.
         """
-        connection = self._shards[0]
-        connection.check_open()
+        self._shards[0].check_open()
         self.membership.check()
-        header = messages.build(
-            reduce_pb2.StepHeader,
-            contributor=messages.contributor(
-                connection.identify(request_id), 0 if overflowed else weight, metrics
-            ),
-            reply=self._reply if reply is None else messages.reply(reply),
-            reply_encoding=self._reply_encoding,
-            seniority=self._rounds + 1,
-        )
+        header = self._header(0 if overflowed else weight, metrics, reply, request_id)
         self._idle = False
         try:
             if reason := self._prepare():
                 held = self.replica.held
                 result = StepResult(outcome=Outcome.STALE, reason=reason, model=held, round=None)
+            elif self._missed:
+                result = self._miss_step()
+            elif self.resume.starting:
+                result = self._first_step(header, progress, closure)
             else:
-                result = self._step(header, progress)
+                result = self._step(header, progress, closure)
         finally:
             self._idle = self._leave.alive
         if overflowed and result.outcome in (Outcome.APPLIED, Outcome.ACCEPTED, Outcome.SKIPPED):
@@ -241,6 +250,73 @@ class Trainee:
             self._uncounted.note(self.replica.name, result.outcome, result.reason)
         self.last_result = result
         return result
+
+    def _first_step(
+        self, header: reduce_pb2.StepHeader, progress: Progress, closure: Closure | None
+    ) -> StepResult:
+        """Takes the first step, which needs care if the module has other wrapped optimizers.
+
+        The other workers may then be waiting for this one in any of their rounds. If it waited for
+        them in another, nobody could go on. So it fills its seats, without gradients, until they
+        wait in this optimizer's round.
+        """
+        ours = self._tensor_ids()
+        siblings = {
+            each.replica.name: each
+            for each in list(_open)
+            if each is not self and each._synchronous and not ours.isdisjoint(each._tensor_ids())
+        }
+        if not (self._synchronous and siblings):
+            return self._step(header, progress, closure)
+        name, deadline = self.replica.name, time.monotonic() + resume.PATIENCE
+        while not self._missed and time.monotonic() < deadline and self.resume.others_train():
+            awaiting = reports.models_awaiting(self._shards)
+            if name in awaiting:
+                break
+            for other in awaiting & siblings.keys():
+                siblings[other]._fill_seat()
+                self._missed = True
+            time.sleep(_POLL)
+        result = None if self._missed else self._step(header, progress, closure)
+        if result and result.outcome not in (Outcome.STALE, Outcome.LATE):
+            return result
+        for each in siblings.values():
+            each._missed = True
+        return self._miss_step()
+
+    def _tensor_ids(self) -> set[int]:
+        return {id(slot.value) for slot in self.replica.slots.values()}
+
+    def _miss_step(self) -> StepResult:
+        """Takes a step without the gradient, which was computed on outdated weights."""
+        self._missed = False
+        self._fill_seat()
+        reason = "the gradient was computed before this worker had caught up with the others"
+        return StepResult(outcome=Outcome.STALE, reason=reason, model=self.replica.held, round=None)
+
+    def _fill_seat(self) -> None:
+        """Catches up with the other workers, and goes through their round with weight 0."""
+        while True:
+            self._prepare()
+            outcome = self._step(self._header(0, None, None, None), False, None).outcome
+            self._schedule.note_move("stale")
+            if outcome not in (Outcome.STALE, Outcome.LATE):
+                return
+
+    def _header(
+        self,
+        weight: float,
+        metrics: Mapping[str, Any] | None,
+        reply: messages.Reply | None,
+        request_id: str | None,
+    ) -> reduce_pb2.StepHeader:
+        return messages.build(
+            reduce_pb2.StepHeader,
+            contributor=messages.contributor(self._shards[0].identify(request_id), weight, metrics),
+            reply=self._reply if reply is None else messages.reply(reply),
+            reply_encoding=self._reply_encoding,
+            seniority=self._rounds + 1,
+        )
 
     def _prepare(self) -> str | None:
         """Sends the script's pending loads, state edits and layout changes to the server.
@@ -260,13 +336,17 @@ class Trainee:
         replica.update_server()
         return None
 
-    def _step(self, header: reduce_pb2.StepHeader, progress: Progress) -> StepResult:
+    def _step(
+        self, header: reduce_pb2.StepHeader, progress: Progress, closure: Closure | None
+    ) -> StepResult:
         replica = self.replica
         before, counts = replica.held, header.contributor.weight != 0
         header.schedule.update(self._schedule.for_step(before.schedule, self._synchronous))
         header.groups.extend(param_groups.current_settings(self.optimizer))
         # The written values are copied, because the reply overwrites the tensors.
-        written = {slot.spec.name: host_copy(slot.value) for slot in self._own_writes()}
+        written = {
+            slot.spec.name: host_copy(slot.value) for slot in self._gradients.writes(replica)
+        }
         if not self.resume.starting:
             replica.writes.written_between_steps.update(written)
         values = [replica.writes.for_step(*each) for each in written.items()] if counts else []
@@ -315,14 +395,14 @@ class Trainee:
         self._note_move(before, missed_rounds=False)
         if was_stale:
             self._schedule.note_move("stale")
-        self._note_exchange()
+        self._gradients.note_sync(self.replica)
 
     def _contribution(self) -> list[Divisible]:
         """Returns the buffers and gradients that a step sends."""
         return [
             source
             for slot, parameter in self.replica.contributors
-            if (source := slot if parameter is None else self._gradient_of(slot, parameter))
+            if (source := slot if parameter is None else self._gradients.source_of(slot, parameter))
         ]
 
 

@@ -135,18 +135,20 @@ class RoundPolicy(_message.Message):
     def __init__(self, size: _Optional[int] = ..., min_size: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., sum: _Optional[bool] = ..., overlap: _Optional[bool] = ...) -> None: ...
 
 class Training(_message.Message):
-    __slots__ = ("groups", "round", "max_staleness", "clip_norm", "max_steps")
+    __slots__ = ("groups", "round", "max_staleness", "clip_norm", "max_steps", "worker_optimizer")
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     MAX_STALENESS_FIELD_NUMBER: _ClassVar[int]
     CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
     MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     groups: _containers.RepeatedCompositeFieldContainer[ParameterGroup]
     round: RoundPolicy
     max_staleness: int
     clip_norm: float
     max_steps: int
-    def __init__(self, groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., round: _Optional[_Union[RoundPolicy, _Mapping]] = ..., max_staleness: _Optional[int] = ..., clip_norm: _Optional[float] = ..., max_steps: _Optional[int] = ...) -> None: ...
+    worker_optimizer: str
+    def __init__(self, groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., round: _Optional[_Union[RoundPolicy, _Mapping]] = ..., max_staleness: _Optional[int] = ..., clip_norm: _Optional[float] = ..., max_steps: _Optional[int] = ..., worker_optimizer: _Optional[str] = ...) -> None: ...
 
 class ConfigureRequest(_message.Message):
     __slots__ = ("model", "training", "replace", "attempt")
@@ -277,8 +279,29 @@ class StepResponse(_message.Message):
     version_number: int
     def __init__(self, result: _Optional[_Union[StepResult, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ..., version_number: _Optional[int] = ...) -> None: ...
 
+class WorkerStep(_message.Message):
+    __slots__ = ("model", "model_id", "seniority", "schedule", "checksum")
+    class ScheduleEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    MODEL_ID_FIELD_NUMBER: _ClassVar[int]
+    SENIORITY_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    model_id: str
+    seniority: int
+    schedule: _containers.ScalarMap[str, float]
+    checksum: int
+    def __init__(self, model: _Optional[str] = ..., model_id: _Optional[str] = ..., seniority: _Optional[int] = ..., schedule: _Optional[_Mapping[str, float]] = ..., checksum: _Optional[int] = ...) -> None: ...
+
 class AllReduceHeader(_message.Message):
-    __slots__ = ("group", "contributor", "round", "reply_encoding", "tag", "after_round", "step", "joining")
+    __slots__ = ("group", "contributor", "round", "reply_encoding", "tag", "after_round", "step", "joining", "worker_step")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     CONTRIBUTOR_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
@@ -287,6 +310,7 @@ class AllReduceHeader(_message.Message):
     AFTER_ROUND_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     JOINING_FIELD_NUMBER: _ClassVar[int]
+    WORKER_STEP_FIELD_NUMBER: _ClassVar[int]
     group: str
     contributor: Contributor
     round: RoundPolicy
@@ -295,7 +319,8 @@ class AllReduceHeader(_message.Message):
     after_round: int
     step: int
     joining: bool
-    def __init__(self, group: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., round: _Optional[_Union[RoundPolicy, _Mapping]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., tag: _Optional[str] = ..., after_round: _Optional[int] = ..., step: _Optional[int] = ..., joining: _Optional[bool] = ...) -> None: ...
+    worker_step: WorkerStep
+    def __init__(self, group: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., round: _Optional[_Union[RoundPolicy, _Mapping]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., tag: _Optional[str] = ..., after_round: _Optional[int] = ..., step: _Optional[int] = ..., joining: _Optional[bool] = ..., worker_step: _Optional[_Union[WorkerStep, _Mapping]] = ...) -> None: ...
 
 class AllReduceRequest(_message.Message):
     __slots__ = ("header", "chunk")
@@ -306,16 +331,27 @@ class AllReduceRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[AllReduceHeader, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
 
 class AllReduceResult(_message.Message):
-    __slots__ = ("outcome", "reason", "round", "step")
+    __slots__ = ("outcome", "reason", "round", "step", "checksum", "schedule")
+    class ScheduleEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     outcome: Outcome
     reason: str
     round: RoundRecord
     step: int
-    def __init__(self, outcome: _Optional[_Union[Outcome, str]] = ..., reason: _Optional[str] = ..., round: _Optional[_Union[RoundRecord, _Mapping]] = ..., step: _Optional[int] = ...) -> None: ...
+    checksum: int
+    schedule: _containers.ScalarMap[str, float]
+    def __init__(self, outcome: _Optional[_Union[Outcome, str]] = ..., reason: _Optional[str] = ..., round: _Optional[_Union[RoundRecord, _Mapping]] = ..., step: _Optional[int] = ..., checksum: _Optional[int] = ..., schedule: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class AllReduceResponse(_message.Message):
     __slots__ = ("result", "chunk")
@@ -338,10 +374,12 @@ class JoinRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., group: _Optional[str] = ..., worker: _Optional[str] = ..., training: _Optional[bool] = ...) -> None: ...
 
 class JoinResponse(_message.Message):
-    __slots__ = ("members",)
+    __slots__ = ("members", "refresh_from")
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    REFRESH_FROM_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, members: _Optional[_Iterable[str]] = ...) -> None: ...
+    refresh_from: int
+    def __init__(self, members: _Optional[_Iterable[str]] = ..., refresh_from: _Optional[int] = ...) -> None: ...
 
 class HistoryRequest(_message.Message):
     __slots__ = ("model", "after_round", "follow")
@@ -368,15 +406,17 @@ class GetOptimizerStateRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., have: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ...) -> None: ...
 
 class GetOptimizerStateResponse(_message.Message):
-    __slots__ = ("model", "chunk")
+    __slots__ = ("model", "chunk", "pushed_since")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    PUSHED_SINCE_FIELD_NUMBER: _ClassVar[int]
     model: _weights_pb2.ModelInfo
     chunk: _tensor_pb2.TensorChunk
-    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
+    pushed_since: bool
+    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ..., pushed_since: _Optional[bool] = ...) -> None: ...
 
 class Restore(_message.Message):
-    __slots__ = ("worker", "phase", "request_id", "keep_state", "whole", "steps", "schedule", "metadata", "attempt")
+    __slots__ = ("worker", "phase", "request_id", "keep_state", "whole", "steps", "schedule", "metadata", "attempt", "refreshes")
     class ScheduleEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -400,6 +440,7 @@ class Restore(_message.Message):
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    REFRESHES_FIELD_NUMBER: _ClassVar[int]
     worker: str
     phase: Phase
     request_id: str
@@ -409,7 +450,8 @@ class Restore(_message.Message):
     schedule: _containers.ScalarMap[str, float]
     metadata: _containers.ScalarMap[str, str]
     attempt: _tensor_pb2.Attempt
-    def __init__(self, worker: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., request_id: _Optional[str] = ..., keep_state: _Optional[bool] = ..., whole: _Optional[bool] = ..., steps: _Optional[int] = ..., schedule: _Optional[_Mapping[str, float]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., attempt: _Optional[_Union[_tensor_pb2.Attempt, _Mapping]] = ...) -> None: ...
+    refreshes: int
+    def __init__(self, worker: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., request_id: _Optional[str] = ..., keep_state: _Optional[bool] = ..., whole: _Optional[bool] = ..., steps: _Optional[int] = ..., schedule: _Optional[_Mapping[str, float]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., attempt: _Optional[_Union[_tensor_pb2.Attempt, _Mapping]] = ..., refreshes: _Optional[int] = ...) -> None: ...
 
 class SetOptimizerStateHeader(_message.Message):
     __slots__ = ("model", "expected", "restore")
@@ -472,3 +514,25 @@ class CatchUpResponse(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     model: _weights_pb2.ModelInfo
     def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ...) -> None: ...
+
+class RefreshRequest(_message.Message):
+    __slots__ = ("model", "worker", "holds", "wait", "wanted")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    worker: str
+    holds: int
+    wait: _duration_pb2.Duration
+    wanted: int
+    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., holds: _Optional[int] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., wanted: _Optional[int] = ...) -> None: ...
+
+class RefreshResponse(_message.Message):
+    __slots__ = ("model", "wanted")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    model: _weights_pb2.ModelInfo
+    wanted: int
+    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., wanted: _Optional[int] = ...) -> None: ...

@@ -60,6 +60,11 @@ class ReduceStub(object):
                 request_serializer=gradwire_dot_v1_dot_reduce__pb2.CatchUpRequest.SerializeToString,
                 response_deserializer=gradwire_dot_v1_dot_reduce__pb2.CatchUpResponse.FromString,
                 _registered_method=True)
+        self.Refresh = channel.unary_unary(
+                '/gradwire.v1.Reduce/Refresh',
+                request_serializer=gradwire_dot_v1_dot_reduce__pb2.RefreshRequest.SerializeToString,
+                response_deserializer=gradwire_dot_v1_dot_reduce__pb2.RefreshResponse.FromString,
+                _registered_method=True)
 
 
 class ReduceServicer(object):
@@ -152,6 +157,15 @@ class ReduceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Refresh(self, request, context):
+        """For a model whose workers step (see Training.worker_optimizer): has one of them send its weights
+        and optimizer state, so that the server's copy is current. If no worker that has them is left,
+        the run goes back to the copy, under a new version number. For other models it does nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ReduceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -199,6 +213,11 @@ def add_ReduceServicer_to_server(servicer, server):
                     servicer.CatchUp,
                     request_deserializer=gradwire_dot_v1_dot_reduce__pb2.CatchUpRequest.FromString,
                     response_serializer=gradwire_dot_v1_dot_reduce__pb2.CatchUpResponse.SerializeToString,
+            ),
+            'Refresh': grpc.unary_unary_rpc_method_handler(
+                    servicer.Refresh,
+                    request_deserializer=gradwire_dot_v1_dot_reduce__pb2.RefreshRequest.FromString,
+                    response_serializer=gradwire_dot_v1_dot_reduce__pb2.RefreshResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -445,6 +464,33 @@ class Reduce(object):
             '/gradwire.v1.Reduce/CatchUp',
             gradwire_dot_v1_dot_reduce__pb2.CatchUpRequest.SerializeToString,
             gradwire_dot_v1_dot_reduce__pb2.CatchUpResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Refresh(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gradwire.v1.Reduce/Refresh',
+            gradwire_dot_v1_dot_reduce__pb2.RefreshRequest.SerializeToString,
+            gradwire_dot_v1_dot_reduce__pb2.RefreshResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,291 @@
+// Implements LocalOptimizer and Client::NewLocalOptimizer. docs/protocol.md describes the calls
+// that a worker which steps for itself makes.
+#include "gradwire/local_optimizer.h"
+
+#include <algorithm>
+#include <iostream>
+
+#include "client/cpp/checksum.h"
+#include "client/cpp/exchange.h"
+#include "client/cpp/start.h"
+#include "client/cpp/state_calls.h"
+#include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "common/wire/errors.h"
+#include "common/wire/messages.h"
+
+namespace gradwire {
+namespace {
+
+constexpr Seconds kPatienceForCopy{600};
+// How long a refresh waits for the step in progress. The server asks again after that.
+constexpr absl::Duration kPatienceForStep = absl::Seconds(2);
+// A worker that keeps drifting loads the others' state at least this often, in steps.
+constexpr uint64_t kLongestDrift = 128;
+
+// Waits until the server's copy is as new as the workers'. This worker holds version `holds`, or 0.
+absl::Status AwaitCopy(const internal::Shards& shards, std::string_view model, uint64_t holds,
+                       bool retry) {
+  return shards.ForEach([&](uint32_t shard) {
+    v1::RefreshRequest request;
+    request.set_model(shards.NameOnShard(shard, model));
+    request.set_worker(shards.first().options().worker);
+    request.set_holds(holds);
+    *request.mutable_wait() = wire::ToProto(kPatienceForCopy);
+    const auto attempt = [&] {
+      bool is_current = false;
+      const auto on_message = [&](const v1::RefreshResponse& response) {
+        is_current = response.model().version().number() >= response.wanted();
+        return true;
+      };
+      GW_RETURN_IF_ERROR(internal::Call(shards[shard], "Reduce/Refresh")
+                             .ReadAll<v1::RefreshResponse>(request, on_message));
+      return is_current ? absl::OkStatus()
+                        : Error(Reason::kRoundTimedOut, "no worker sent the state of model ",
+                                Quoted(model), " in time: see the other workers' logs");
+    };
+    return retry ? internal::Retries(shards[shard]).Run(attempt) : attempt();
+  });
+}
+
+}  // namespace
+
+class LocalOptimizer::State {
+ public:
+  State(std::shared_ptr<internal::Shards> shards, std::vector<MutableTensorView> weights,
+        LocalAlgorithm algorithm, OptimizerOptions options)
+      : shards_(std::move(shards)),
+        weights_(std::move(weights)),
+        algorithm_(std::move(algorithm)),
+        options_(std::move(options)) {}
+
+  ~State() {
+    if (!IsAhead()) return;
+    if (const absl::Status saved = AwaitCopy(*shards_, held_.name, held_.version.number, false);
+        !saved.ok()) {
+      Warn(saved);
+    }
+  }
+
+  absl::Status Start(const Client& client, std::string_view model, Membership membership) {
+    membership_.emplace(std::move(membership));
+    GW_ASSIGN_OR_RETURN(ConfigureResult started,
+                        internal::StartTraining(client, *shards_, model, weights_, options_));
+    {
+      absl::MutexLock lock(mutex_);
+      held_ = std::move(started.model);
+      copy_ = held_.version.number;
+    }
+    return Load();
+  }
+
+  absl::StatusOr<StepResult> Step(std::span<const TensorView> gradients, const StepOptions& step) {
+    GW_RETURN_IF_ERROR(membership_->status());
+    if (const uint64_t limit = options_.training.max_steps; limit > 0 && held_.steps >= limit)
+      return StepResult{Outcome::kFinished, "training ended at max_steps", held_};
+    const uint64_t checksum = Checksum();
+    const absl::StatusOr<Combined> combined = Combine(gradients, step, checksum);
+    residuals_.Note(combined.ok() ? std::optional(combined->outcome) : std::nullopt);
+    if (ReasonOf(combined.status()) == Reason::kResultGone) {
+      GW_RETURN_IF_ERROR(Load());
+      return StepResult{Outcome::kStale, "the gradient was computed on an old version", held_};
+    }
+    GW_RETURN_IF_ERROR(combined.status());
+    Apply(*combined);
+    // Unlike processors drift again in every step, so the pause between two loads doubles.
+    if (++since_load_ > pause_ && combined->checksum != checksum) {
+      pause_ = since_load_ > pause_ + 2 ? 2 : std::min(2 * pause_ + 2, kLongestDrift);
+      since_load_ = 0;
+      GW_RETURN_IF_ERROR(Load());
+    }
+    return StepResult{combined->outcome, combined->reason, held_, combined->round};
+  }
+
+  // Refreshes the server's copy, once this worker holds version `wanted` or a later one.
+  void SendCopy(uint64_t wanted) {
+    const auto is_ready = [&] { return held_.version.number >= wanted; };
+    absl::MutexLock lock(mutex_);
+    if (!mutex_.AwaitWithTimeout(absl::Condition(&is_ready), kPatienceForStep) || wanted <= copy_)
+      return;
+    const std::vector<TensorView> state = algorithm_.state();
+    const std::vector<TensorView> values(weights_.begin(), weights_.end());
+    internal::RestoreOrder order{.state = state, .values = values, .retry = false};
+    order.fields.set_worker(shards_->first().options().worker);
+    order.fields.set_refreshes(held_.version.number);
+    order.fields.set_steps(held_.steps);
+    order.fields.mutable_schedule()->insert(held_.schedule.begin(), held_.schedule.end());
+    const absl::StatusOr<internal::Restored> sent = internal::Restore(*shards_, held_.name, order);
+    if (!sent.ok()) return Warn(sent.status());
+    if (sent->result.model.version.number == held_.version.number) copy_ = held_.version.number;
+  }
+
+  const ModelInfo& held() const { return held_; }
+
+ private:
+  struct Combined : Reduced {
+    uint64_t checksum = 0;
+    Schedule schedule;
+  };
+
+  void Warn(const absl::Status& failure) const {
+    std::clog << absl::StrCat("gradwire: the server's copy of model ", Quoted(held_.name),
+                              " was not refreshed: ", failure.message(), "\n");
+  }
+
+  bool IsAhead() const {
+    absl::MutexLock lock(mutex_);
+    return held_.version.number > copy_;
+  }
+
+  uint64_t Checksum() const {
+    uint64_t checksum = held_.steps;
+    for (const MutableTensorView& weight : weights_) {
+      if (!weight.spec.is_buffer) checksum = internal::ChecksumOf(weight.bytes, checksum);
+    }
+    return checksum;
+  }
+
+  absl::StatusOr<Combined> Combine(std::span<const TensorView> gradients, const StepOptions& step,
+                                   uint64_t checksum) {
+    internal::Outgoing outgoing({.compression = options_.compression,
+                                 .shards = shards_->size(),
+                                 .overlap = options_.training.round.overlap,
+                                 .residuals = &residuals_});
+    if (step.weight != 0) {
+      GW_RETURN_IF_ERROR(outgoing.Add(gradients));
+      for (const MutableTensorView& weight : weights_) {
+        const TensorSpec& spec = weight.spec;
+        if (spec.is_buffer && spec.alias_of.empty() && IsReducible(spec.dtype))
+          GW_RETURN_IF_ERROR(outgoing.Add(weight));
+      }
+    }
+    v1::AllReduceRequest request;
+    v1::AllReduceHeader& header = *request.mutable_header();
+    *header.mutable_contributor() = NewContributor(shards_->first(), step.weight, step.metrics);
+    header.set_reply_encoding(wire::AskFor(options_.reply_encoding.value_or(options_.compression)));
+    header.set_step(held_.version.number);
+    header.mutable_worker_step()->set_seniority(rounds_ + 1);
+    header.mutable_worker_step()->set_checksum(checksum);
+    header.mutable_worker_step()->mutable_schedule()->insert(step.schedule.begin(),
+                                                             step.schedule.end());
+    const auto header_for = [&](uint32_t shard) {
+      v1::AllReduceRequest named = request;
+      v1::WorkerStep& own = *named.mutable_header()->mutable_worker_step();
+      own.set_model(shards_->NameOnShard(shard, held_.name));
+      own.set_model_id(shards_->IdOn(shard, held_.id));
+      return std::optional(std::move(named));
+    };
+    internal::Destination destination(shards_->first().pool());
+    GW_ASSIGN_OR_RETURN(const auto answers, calls_.Run(header_for, outgoing, destination));
+    std::vector<AllReduceResult> results;
+    results.reserve(answers.size());
+    for (const auto& answer : answers) results.push_back(answer.result());
+    const v1::AllReduceResult& first = answers[0].last.result();
+    Combined combined{{internal::MergeShards(results, /*of_step=*/false)},
+                      first.checksum(),
+                      {first.schedule().begin(), first.schedule().end()}};
+    for (const auto& answer : answers) {
+      if (answer.tensors->whole().size() == 0) return combined;
+      GW_RETURN_IF_ERROR(CheckSameTensors(*answers[0].tensors, *answer.tensors, "their results"));
+    }
+    combined.tensors = answers[0].tensors->TakeTensors();
+    return combined;
+  }
+
+  void Apply(const Combined& combined) {
+    absl::MutexLock lock(mutex_);
+    ++rounds_;
+    ++held_.version.number;
+    if (combined.tensors.empty()) return;
+    std::vector<Tensor> gradients = combined.tensors;
+    std::erase_if(gradients, [](const Tensor& each) { return each.spec.is_buffer; });
+    for (const MutableTensorView& weight : weights_) {
+      const Tensor* mean =
+          weight.spec.is_buffer ? Find(combined.tensors, weight.spec.name) : nullptr;
+      if (mean != nullptr && mean->bytes.size() == weight.bytes.size())
+        std::ranges::copy(mean->bytes, weight.bytes.begin());
+    }
+    const double limit = options_.training.clip_norm;
+    const double norm = combined.round.gradient_norm.value_or(0);
+    algorithm_.step(gradients, limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1);
+    ++held_.steps;
+    held_.schedule = combined.schedule;
+  }
+
+  // Loads the weights and the state of the run's newest version.
+  absl::Status Load() {
+    const bool was_ahead = IsAhead();
+    GW_RETURN_IF_ERROR(AwaitCopy(*shards_, held_.name, was_ahead ? held_.version.number : 0, true));
+    bool pushed_since = false;
+    // A worker that has stepped asks for the weights even if it has their number, as it may have
+    // drifted.
+    GW_ASSIGN_OR_RETURN(Snapshot found,
+                        internal::GetState(*shards_, held_.name,
+                                           rounds_ > 0 ? Version{} : held_.version, &pushed_since));
+    if (found.model.id != held_.id) return wire::ModelReplaced(held_.name);
+    absl::MutexLock lock(mutex_);
+    GW_RETURN_IF_ERROR(internal::TakeValues(found.tensors, weights_));
+    if (was_ahead && pushed_since) {
+      found.model.steps = held_.steps;
+      found.model.schedule = held_.schedule;
+    } else {
+      GW_RETURN_IF_ERROR(algorithm_.load(found.tensors));
+    }
+    held_ = std::move(found.model);
+    copy_ = held_.version.number;
+    return absl::OkStatus();
+  }
+
+  const std::shared_ptr<internal::Shards> shards_;
+  const std::vector<MutableTensorView> weights_;
+  const LocalAlgorithm algorithm_;
+  const OptimizerOptions options_;
+  // Held while the weights, the optimizer's state or the next two members are changed or sent.
+  mutable absl::Mutex mutex_;
+  ModelInfo held_;
+  // The number of the newest version that the server is known to have.
+  uint64_t copy_ = 0;
+  uint64_t rounds_ = 0;
+  // The steps since this worker last loaded because it had drifted, and the steps until it may
+  // again.
+  uint64_t since_load_ = 0;
+  uint64_t pause_ = 0;
+  internal::Residuals residuals_;
+  internal::Exchanges<v1::AllReduceRequest, v1::AllReduceResponse> calls_{*shards_,
+                                                                          "Reduce/AllReduce"};
+  // Its threads call SendCopy, so it is destroyed first.
+  std::optional<Membership> membership_;
+};
+
+LocalOptimizer::LocalOptimizer(std::unique_ptr<State> state) : state_(std::move(state)) {}
+LocalOptimizer::LocalOptimizer(LocalOptimizer&&) noexcept = default;
+LocalOptimizer& LocalOptimizer::operator=(LocalOptimizer&&) noexcept = default;
+LocalOptimizer::~LocalOptimizer() = default;
+
+absl::StatusOr<StepResult> LocalOptimizer::Step(std::span<const TensorView> gradients,
+                                                const StepOptions& options) {
+  return state_->Step(gradients, options);
+}
+
+const ModelInfo& LocalOptimizer::model() const { return state_->held(); }
+
+absl::StatusOr<LocalOptimizer> Client::NewLocalOptimizer(std::string_view model,
+                                                         std::vector<MutableTensorView> weights,
+                                                         LocalAlgorithm algorithm,
+                                                         const OptimizerOptions& options) const {
+  if (!options.training.steps_on_workers() || options.reply != Reply::kWait || !algorithm.step ||
+      !algorithm.state || !algorithm.load) {
+    return Error(Reason::kInvalidRequest,
+                 "a local optimizer needs training.worker_optimizer, all three functions of its "
+                 "algorithm, and the default reply");
+  }
+  auto state = std::make_unique<LocalOptimizer::State>(shards_, std::move(weights),
+                                                       std::move(algorithm), options);
+  GW_ASSIGN_OR_RETURN(
+      Membership membership,
+      JoinModel(model, std::bind_front(&LocalOptimizer::State::SendCopy, state.get())));
+  GW_RETURN_IF_ERROR(state->Start(*this, model, std::move(membership)));
+  return LocalOptimizer(std::move(state));
+}
+
+}  // namespace gradwire

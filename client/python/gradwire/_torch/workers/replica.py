@@ -1,0 +1,201 @@
+"""A `Replica` for a worker that steps for itself: its module and optimizer are the run's state."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from gradwire._services import configure, notices
+from gradwire._services.options import TrainingOptions
+from gradwire._services.shards import Shards
+from gradwire._tensors.slots import Slot
+from gradwire._tensors.torch_slots import TorchSlot
+from gradwire._torch import param_groups, server_state
+from gradwire._torch.digest import quick_digest
+from gradwire._torch.replica import Replica
+from gradwire._torch.server_state import Restore, Restored
+from gradwire._torch.workers.packing import Packer
+from gradwire._transport.interrupts import DeferSignals
+from gradwire.errors import ConflictError
+from gradwire.results import ModelInfo
+from gradwire.v1 import reduce_pb2
+
+# How many seconds a refresh waits for the step in progress. The server asks again after that.
+_PATIENCE = 2.0
+_LEAST_WAIT = 600.0
+_ATTEMPTS_TO_LOAD = 5
+
+
+class WorkerReplica(Replica):
+    """Loads the weights and the optimizer's state together, and sends them when the server asks.
+
+    They are sent from another thread, while the script computes its next gradient. Whatever changes
+    them therefore does so inside `changing`.
+    """
+
+    def __init__(
+        self,
+        shards: Shards,
+        name: str,
+        module: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        options: TrainingOptions,
+        synced: dict[str, torch.Tensor],
+    ) -> None:
+        """`synced` has the run's values of any parameters that the script moves between steps."""
+        self._synced, self._changed = synced, threading.Condition()
+        has_stepped = param_groups.has_stepped(optimizer)
+        self.packer = Packer(optimizer, has_stepped)
+        self.state_before_wrap = self.packer.pack() if has_stepped else {}
+        # The number of the newest version that the server is known to have.
+        self._copy = 0
+        # The tensors that the optimizer does not step, and that the script has changed.
+        self._written: set[str] = set()
+        self._failure: Exception | None = None
+        super().__init__(shards, name, module, optimizer, options, masks_writes=False)
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether this worker has an intact version that the server may lack."""
+        return hasattr(self, "held") and not self.torn and self.held.version.number > self._copy
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        with self._changed:
+            try:
+                yield
+            finally:
+                self._changed.notify_all()
+
+    def checksum(self) -> int:
+        """Returns a checksum of the trained parameters and the step count."""
+        return (
+            quick_digest([self._of_run(each) for each in self.trained()]) + self.held.steps
+        ) % 2**64
+
+    def await_copy(self, retry: bool = True) -> None:
+        """Waits until the server's copy is as new as any worker's. This one may send it."""
+
+        def check() -> None:
+            if failure := self._failure:
+                raise failure
+
+        self._failure = None
+        holds = self.held.version.number if hasattr(self, "held") and not self.torn else 0
+        # A timeout that suits a round may be too short for the model and its state to travel.
+        wait = max(self._options.get("timeout") or 0, _LEAST_WAIT)
+        self._copy = server_state.await_copy(self.shards, self.name, holds, wait, check, retry)
+
+    def send_copy(self, wanted: int) -> None:
+        """Refreshes the server's copy, once this worker holds version `wanted` or a later one."""
+
+        def is_ready() -> bool:
+            return self.is_ahead and self.held.version.number >= wanted
+
+        with self._changed:
+            if wanted <= self._copy or not self._changed.wait_for(is_ready, _PATIENCE):
+                return
+            try:
+                self._send_copy()
+            except Exception as error:
+                if str(error) != str(self._failure):
+                    notices.note_unrefreshed(self.held, error)
+                self._failure = error
+
+    def load(self, replaced: dict[str, torch.Tensor] | None = None, **fields: Any) -> bool:
+        before = getattr(self, "held", None) if self.is_ahead else None
+        attempts = _ATTEMPTS_TO_LOAD
+        while True:
+            self.await_copy()
+            try:
+                with self.changing():
+                    loaded = super().load(replaced, **fields)
+                    self._load_state(before)
+                return loaded
+            except ConflictError as error:
+                # Shards differ for as long as a worker is refreshing them.
+                if error.reason != "SHARDS_DIFFER" or not (attempts := attempts - 1):
+                    raise
+
+    def restore_checkpoint(self, order: Restore) -> Restored:
+        with self.changing():
+            if (restored := super().restore_checkpoint(order)).model:
+                self._copy = restored.model.version.number
+                self.packer.unpack(order.state or {})
+        return restored
+
+    def start(self, is_first: bool) -> None:
+        super().start(is_first)
+        self._copy = self.held.version.number
+
+    def put_back(self) -> None:
+        super().put_back()
+        self.packer.unpack(self.state_before_wrap)
+
+    def _load_state(self, before: ModelInfo | None) -> None:
+        """Loads the state that goes with the weights. `before` is this worker's own last step."""
+        self.torn = True
+        try:
+            fetched = server_state.fetch(self.shards, self.held, with_weights=True)
+        except ConflictError as error:
+            if error.reason != "NOT_CONFIGURED":
+                raise
+            fetched = server_state.Fetched(self.held, {}, {})
+        with DeferSignals():
+            if fetched.values:
+                self.take(fetched.model, fetched.values)
+            # As when the server steps, a push changes neither the state nor the step count.
+            if before and fetched.pushed_since:
+                self.held = dataclasses.replace(
+                    self.held, steps=before.steps, schedule=before.schedule
+                )
+            else:
+                self.packer.unpack(fetched.state)
+            self._copy, self.torn = self.held.version.number, False
+
+    def _send_copy(self) -> None:
+        held, slots = self.held, list(self.slots.values())
+        others = (slot for slot in slots if slot.spec.name not in self.stepped)
+        self._written.update(slot.spec.name for slot in self.writes.find(others))
+        changes = {*self.stepped, *self._written}
+        layout = {slot.spec.name: slot.spec for slot in slots}
+        whole = layout != self._layout
+        values = [
+            self._of_run(slot)
+            for slot in slots
+            if whole or slot.spec.is_buffer or (slot.spec.alias_of or slot.spec.name) in changes
+        ]
+        order = Restore(reduce_pb2.PHASE_UNSPECIFIED, None, values, whole, self.packer.pack())
+        order.steps, order.schedule, order.refreshes = (
+            held.steps,
+            held.schedule,
+            held.version.number,
+        )
+        model = server_state.restore(self.shards, self.name, order, retry=False).model
+        if model and model.version.number == held.version.number:
+            self._copy, self._layout = held.version.number, layout
+
+    def _of_run(self, slot: Slot) -> Slot:
+        """Returns the slot, or one that has the run's value if the script has moved it since."""
+        value = self._synced.get(slot.spec.alias_of or slot.spec.name)
+        if value is None or value.shape != slot.value.shape:
+            return slot
+        synced = TorchSlot(slot.spec.name, value)
+        synced.spec = slot.spec
+        return synced
+
+    def _settings(self) -> list[reduce_pb2.ParameterGroup]:
+        return [reduce_pb2.ParameterGroup() for _ in self.optimizer.param_groups]
+
+    def _training(self) -> reduce_pb2.Training:
+        training = configure.training_of(self._options, [])
+        training.worker_optimizer = type(self.optimizer).__name__
+        return training
+
+    def _send_layout(self) -> None:
+        """The server learns of new tensors from the next refresh."""

@@ -1,0 +1,332 @@
+"""A `Trainee` that all-reduces its gradients, and has the local optimizer take each step."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from gradwire._services import configure, notices
+from gradwire._services.all_reduce import AllReduce, GroupState
+from gradwire._services.membership import Membership
+from gradwire._tensors.placement import NewTensors
+from gradwire._tensors.torch_slots import TorchSlot, assign, new_slot
+from gradwire._torch.schedule import rate_of
+from gradwire._torch.start_hooks import StartHooks
+from gradwire._torch.trainee import Closure, Trainee
+from gradwire._torch.workers.own_state import OwnState
+from gradwire._torch.workers.replica import WorkerReplica
+from gradwire._transport import messages, process
+from gradwire._transport.interface import Divisible, Spec
+from gradwire._transport.interrupts import DeferSignals
+from gradwire._transport.progress import Progress
+from gradwire.errors import ConflictError, Error, NotFoundError, UnsupportedError
+from gradwire.results import Outcome, Reduced, StepResult, Version
+from gradwire.v1 import reduce_pb2
+
+# The name under which a closure's loss is averaged along with the gradients.
+_LOSS = "/loss"
+# A worker that keeps drifting loads the others' state at least this often, in steps.
+_LONGEST_DRIFT = 128
+
+
+class WorkerTrainee(Trainee):
+    """Takes each step itself, and loads another worker's state when it is behind or has drifted."""
+
+    step_on = "workers"
+    replica: WorkerReplica
+
+    def _new_replica(self, name: str, module: torch.nn.Module) -> WorkerReplica:
+        options = self._options
+        _check_waits(self._reply or options.get("max_staleness"))
+        self._group, self._drift = GroupState(), _DriftPolicy()
+        self._policy = configure.training_of(options, []).round
+        synced = self._gradients.synced
+        return WorkerReplica(self._shards, name, module, self.optimizer, options, synced)
+
+    def _new_state(self) -> OwnState:
+        self._hooks.call_before_load(self._before_load)
+        # The buffers as the last round left them.
+        self._buffers = {
+            slot.spec.name: slot.value.clone()
+            for slot, parameter in self.replica.contributors
+            if parameter is None
+        }
+        return OwnState(self.replica, self.resume)
+
+    def _join(self) -> Membership:
+        return Membership(self._shards, self.replica.name, "model", self.replica.send_copy)
+
+    def _leaver(self) -> Callable[[], None]:
+        self._hooks = StartHooks(self.replica.tensors.module)
+        return functools.partial(_leave, self.membership, self.replica, self._hooks)
+
+    def _before_load(self, _: object) -> None:
+        """Saves the run before the script overwrites it, as with its best checkpoint at the end."""
+        if self._idle:
+            _save(self.membership, self.replica)
+
+    def _send_last_changes(self) -> None:
+        self.resume.commit_state()
+        if schedule := self._schedule.for_close():
+            self.replica.held = dataclasses.replace(self.replica.held, schedule=dict(schedule))
+
+    def _prepare(self) -> str | None:
+        with self.replica.changing():
+            self.replica.refresh()
+        return super()._prepare()
+
+    def _step(
+        self, header: reduce_pb2.StepHeader, progress: Progress, closure: Closure | None
+    ) -> StepResult:
+        _check_waits(header.reply)
+        replica, limit = self.replica, self._options.get("max_steps")
+        before = replica.held
+        if limit and before.steps >= limit:
+            reason = f"training ended at max_steps, {limit}"
+            return StepResult(outcome=Outcome.FINISHED, reason=reason, model=before, round=None)
+        request = reduce_pb2.AllReduceHeader(
+            contributor=header.contributor,
+            round=self._policy,
+            reply_encoding=header.reply_encoding,
+            step=before.version.number,
+            worker_step=reduce_pb2.WorkerStep(
+                model=replica.name,
+                model_id=before.id,
+                seniority=header.seniority,
+                schedule=self._schedule.for_step(before.schedule, True),
+                checksum=replica.checksum(),
+            ),
+        )
+        self.resume.note_step()
+        try:
+            call, reduced = self._all_reduce(request, closure and closure[1], progress)
+        except ConflictError as error:
+            if error.reason != "RESULT_GONE":
+                raise
+            self._load()
+            reason = (
+                f"the gradient was computed on version {before.version.number} and the model is "
+                f"at {replica.held.version.number}"
+            )
+            return StepResult(outcome=Outcome.STALE, reason=reason, model=replica.held, round=None)
+        except NotFoundError as error:
+            raise NotFoundError(
+                f"the server no longer has model {replica.name!r}: it restarted, or the model was "
+                "deleted. This worker keeps its state: wrap the optimizer again to go on",
+                error.reason,
+            ) from None
+        checksum, schedule = call.agreed
+        self._apply(request, reduced, schedule, closure)
+        self._rounds += 1
+        self.membership._note_training()
+        if self._rounds == 1:
+            # Raises now, and not when a worker needs it, if the state cannot travel.
+            replica.packer.pack()
+        if self._drift.is_due(drifted=checksum != request.worker_step.checksum):
+            if self._drift.loads == 1:
+                notices.note_drift(replica.held)
+            self._load()
+        return StepResult(
+            outcome=reduced.outcome, reason=reduced.reason, model=replica.held, round=reduced.round
+        )
+
+    def _all_reduce(
+        self, header: reduce_pb2.AllReduceHeader, loss: Any, progress: Progress
+    ) -> tuple[AllReduce, Reduced]:
+        slots = self.replica.slots
+
+        def allocate(spec: Spec) -> TorchSlot:
+            return new_slot(spec, slots[spec.name].value.device if spec.name in slots else "cpu")
+
+        sent: list[Divisible] = self._contribution()
+        if isinstance(loss, float) or (torch.is_tensor(loss) and loss.numel() == 1):
+            value = torch.as_tensor(loss).detach().cpu().double().reshape(())
+            sent.append(TorchSlot(_LOSS, value, is_buffer=True))
+        encoding = messages.encoding(self._options.get("compression"))
+        call = AllReduce(self._shards, header, self._group, encoding, error_feedback=True)
+        return call, call.exchange(sent, NewTensors(allocate), progress)
+
+    def _apply(
+        self,
+        request: reduce_pb2.AllReduceHeader,
+        reduced: Reduced,
+        schedule: dict[str, float],
+        closure: Closure | None,
+    ) -> None:
+        """Takes the round's step, and moves this worker to the next version."""
+        replica, takes_step = self.replica, bool(reduced)
+        with replica.changing(), DeferSignals():
+            held = replica.held
+            # If the optimizer raises, the next step loads the run's state again.
+            replica.torn = True
+            if takes_step:
+                for name, value in self._gradients.synced.items():
+                    if name in reduced:
+                        assign(replica.stepped[name], value)
+                with self._at_rates(schedule), self._keeping_gradients():
+                    loss = self._install(reduced)
+                    again = closure and self._closure(request, reduced, closure, loss)
+                    step_without_hooks(self.optimizer, *filter(None, [again]))
+                held = dataclasses.replace(held, steps=held.steps + 1, schedule=schedule)
+            else:
+                self._undo()
+            version = Version(held.version.number + 1, held.version.epoch)
+            replica.held, replica.torn = dataclasses.replace(held, version=version), False
+            self._gradients.note_sync(replica)
+
+    def _undo(self) -> None:
+        """After a skipped round, takes back any local steps, and buffers that a NaN has spoiled."""
+        replica = self.replica
+        for name, value in self._gradients.synced.items():
+            assign(replica.stepped[name], value)
+        for name, value in self._buffers.items():
+            if name in replica.slots and not replica.slots[name].value.isfinite().all():
+                replica.tensors.set(name, value)
+
+    def _install(self, reduced: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+        """Puts a round's gradients and buffers into the module, and returns its mean loss."""
+        replica = self.replica
+        for slot, parameter in replica.contributors:
+            value = reduced.get(slot.spec.name)
+            if parameter is not None:
+                parameter.grad = None if value is None else _as_gradient(value, parameter)
+            elif value is not None:
+                replica.tensors.set(slot.spec.name, value)
+                self._buffers[slot.spec.name] = value
+        if limit := self._options.get("clip_norm"):
+            torch.nn.utils.clip_grad_norm_(replica.stepped.values(), limit)
+        return reduced.get(_LOSS)
+
+    def _closure(
+        self,
+        request: reduce_pb2.AllReduceHeader,
+        reduced: Reduced,
+        closure: Closure,
+        loss: torch.Tensor | None,
+    ) -> Callable[[], Any]:
+        """Returns the closure for the local optimizer. Its first call has been made already.
+
+        LBFGS calls it again and again. Each of those calls is a tagged round of a plain group,
+        among the workers of the step's own round.
+        """
+        calls, model = itertools.count(), request.worker_step
+        assert reduced.round
+        policy = copy.deepcopy(self._policy)
+        policy.size, policy.min_size = len(reduced.round.workers), 1
+
+        def evaluate() -> Any:
+            if not (number := next(calls)):
+                return closure[1] if loss is None else loss
+            with torch.enable_grad():
+                own = closure[0]()
+            identity = self._shards[0].identify(None)
+            header = reduce_pb2.AllReduceHeader(
+                group=f"{model.model[:100]}.closure",
+                contributor=messages.contributor(identity, request.contributor.weight, None),
+                round=policy,
+                reply_encoding=request.reply_encoding,
+                tag=f"{model.model_id[:16]}-{request.step}-{number}",
+            )
+            mean = self._install(self._all_reduce(header, own, False)[1])
+            return own if mean is None else mean
+
+        return evaluate
+
+    @contextlib.contextmanager
+    def _at_rates(self, schedule: Mapping[str, float]) -> Iterator[None]:
+        """Uses the learning rates of the round's most senior worker, as the server would."""
+        own = {}
+        for number, group in enumerate(self.optimizer.param_groups):
+            rate = schedule.get(f"lr.{number}")
+            if rate is not None and rate != rate_of(group):
+                own[number] = lr = group["lr"]
+                group["lr"] = lr.new_tensor(rate) if torch.is_tensor(lr) else rate
+        try:
+            yield
+        finally:
+            for number, lr in own.items():
+                self.optimizer.param_groups[number]["lr"] = lr
+
+    @contextlib.contextmanager
+    def _keeping_gradients(self) -> Iterator[None]:
+        """Gives the parameters their own gradients back, which may be views that others hold."""
+        own = [(parameter, parameter.grad) for parameter in self.replica.stepped.values()]
+        try:
+            yield
+        finally:
+            for parameter, gradient in own:
+                parameter.grad = gradient
+
+    def _load(self) -> None:
+        before = self.replica.held
+        self.replica.load()
+        self._note_move(before, missed_rounds=True)
+
+
+class _DriftPolicy:
+    """Decides when a worker that has drifted loads the others' state.
+
+    It does so at once the first time. Unlike processors drift again in every step, so the pause
+    between two loads then doubles.
+    """
+
+    def __init__(self) -> None:
+        self.loads = 0
+        self._pause = self._since = 0
+
+    def is_due(self, drifted: bool) -> bool:
+        self._since += 1
+        if not drifted:
+            self._pause = 0 if self._since > self._pause + 2 else self._pause
+            return False
+        if self._since <= self._pause:
+            return False
+        self.loads += 1
+        self._pause, self._since = min(max(2 * self._pause, 2), _LONGEST_DRIFT), 0
+        return True
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    """Runs the optimizer's own algorithm. Its wrapper has run the step hooks."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *arguments)
+
+
+def _as_gradient(value: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    value = value.to(getattr(parameter, "grad_dtype", parameter.dtype) or value.dtype)
+    if parameter.is_contiguous():
+        return value
+    # Fused optimizers need the gradient to have its parameter's strides.
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _check_waits(is_asynchronous: object) -> None:
+    if is_asynchronous:
+        raise UnsupportedError(
+            "workers that step for themselves must all take every step: leave out `reply` and "
+            "`max_staleness`, or use an optimizer that the server has"
+        )
+
+
+def _save(membership: Membership, replica: WorkerReplica) -> None:
+    """Makes sure that the server has this worker's steps."""
+    if replica.is_ahead and membership.active and not process.is_forked():
+        try:
+            replica.await_copy(retry=False)
+        except Error as error:
+            notices.note_unrefreshed(replica.held, error)
+
+
+def _leave(membership: Membership, replica: WorkerReplica, hooks: StartHooks) -> None:
+    try:
+        hooks.remove()
+        _save(membership, replica)
+    finally:
+        membership.close()

@@ -1,0 +1,133 @@
+#include "server/reduce/training/worker_run.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace gradwire::server {
+namespace {
+
+// A request is repeated after this time, because a lost connection may have swallowed it.
+constexpr Seconds kAskAgainAfter{2};
+// After a lost connection, a worker's step may arrive this long before its new Join.
+constexpr std::chrono::seconds kJoinFollowsWithin{3};
+
+// Returns the most senior contribution with the checksum that most of `voters` sent. Seats are in
+// name order, so the first name wins a tie.
+const Contribution& Leader(const std::vector<const Contribution*>& voters) {
+  absl::flat_hash_map<uint64_t, size_t> votes;
+  for (const Contribution* voter : voters) ++votes[voter->checksum];
+  return **std::ranges::max_element(voters, {}, [&](const Contribution* voter) {
+    return std::pair(votes.at(voter->checksum), voter->seniority);
+  });
+}
+
+}  // namespace
+
+uint64_t WorkerRun::head() const {
+  absl::MutexLock lock(mutex_);
+  return HeadLocked();
+}
+
+bool WorkerRun::Admit(const std::string& worker, uint64_t number) {
+  absl::MutexLock lock(mutex_);
+  if (number < first_ || number + 1 < HeadLocked()) {
+    std::erase(sources_, worker);
+    return false;
+  }
+  admitted_ = std::max(admitted_, number + 1);
+  return true;
+}
+
+Agreement WorkerRun::CloseRound(const std::vector<Round::Seat>& seats, uint64_t number) {
+  const std::shared_ptr<const Members> members = roster_->members();
+  absl::MutexLock lock(mutex_);
+  std::vector<const Contribution*> all;
+  std::vector<const Contribution*> trusted;
+  for (const Round::Seat& seat : seats) {
+    all.push_back(&seat.contribution);
+    if (agreeing_.contains(seat.contribution.who.worker)) trusted.push_back(all.back());
+  }
+  // Newcomers and workers that have drifted cannot outvote those that have been in step.
+  const Contribution& leader = Leader(trusted.empty() ? all : trusted);
+  if (number < first_) return {leader.checksum, leader.schedule};
+
+  closed_ = std::max(closed_, number + 1);
+  const auto others = std::ranges::stable_partition(
+      all, [&](const Contribution* each) { return each->checksum == leader.checksum; });
+  agreeing_.clear();
+  for (auto each = all.begin(); each != others.begin(); ++each)
+    agreeing_.insert((*each)->who.worker);
+  std::vector<std::string> sources;
+  absl::flat_hash_set<std::string_view> listed;
+  for (const Contribution* each : all) {
+    if (listed.insert(each->who.worker).second) sources.push_back(each->who.worker);
+    roster_->SetTraining(each->who.worker, true);
+  }
+  for (const std::string& worker : sources_) {
+    if (members->contains(worker) && !listed.contains(worker)) sources.push_back(worker);
+  }
+  if (!members->contains(leader.who.worker))
+    join_expected_until_ = environment_.now().steady + kJoinFollowsWithin;
+  sources_ = std::move(sources);
+  return {leader.checksum, leader.schedule};
+}
+
+uint64_t WorkerRun::Restart() {
+  absl::MutexLock lock(mutex_);
+  earlier_first_ = std::exchange(first_, std::max(HeadLocked(), admitted_) + 1);
+  return first_;
+}
+
+void WorkerRun::CancelRestart() {
+  absl::MutexLock lock(mutex_);
+  if (first_ > copy_) first_ = earlier_first_;
+}
+
+bool WorkerRun::CanRefresh(uint64_t number) const {
+  absl::MutexLock lock(mutex_);
+  return number >= first_ && number > copy_;
+}
+
+void WorkerRun::NoteCopy(uint64_t number) {
+  absl::MutexLock lock(mutex_);
+  // A worker from before the server started may be ahead of its first copy, but not behind.
+  if (first_ == 0) first_ = number;
+  copy_ = number;
+  copied_at_ = environment_.now().steady;
+}
+
+bool WorkerRun::AskForCopy(uint64_t wanted, const std::string& worker, uint64_t holds) {
+  const std::shared_ptr<const Members> members = roster_->members();
+  const Time now = environment_.now().steady;
+  absl::ReleasableMutexLock lock(mutex_);
+  if (holds < wanted) std::erase(sources_, worker);
+  const auto source =
+      std::ranges::find_if(sources_, [&](const auto& each) { return members->contains(each); });
+  Roster::RefreshRequest request{worker, holds};
+  if (source != sources_.end()) {
+    request = {*source, wanted};
+  } else if (!members->contains(worker) || holds < first_ || holds <= copy_) {
+    return now < join_expected_until_;
+  }
+  if (request.worker == asked_.worker && asked_.number > copy_ && now - asked_at_ < kAskAgainAfter)
+    return true;
+  asked_ = request;
+  asked_at_ = now;
+  lock.Release();
+  roster_->AskForRefresh(std::move(request));
+  return true;
+}
+
+void WorkerRun::Review() {
+  absl::ReleasableMutexLock lock(mutex_);
+  const uint64_t wanted = closed_;
+  const bool is_due = wanted > std::max(copy_, first_) &&
+                      environment_.checkpoint_schedule.IsDue(environment_.now().steady - copied_at_,
+                                                             wanted - copy_);
+  lock.Release();
+  if (is_due) AskForCopy(wanted);
+}
+
+uint64_t WorkerRun::HeadLocked() const { return std::max({copy_, first_, closed_}); }
+
+}  // namespace gradwire::server
