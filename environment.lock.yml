@@ -3,6 +3,10 @@ channels: [conda-forge, nodefaults]
 dependencies:
   - _go_select=2.2.0=nocgo
   - _openmp_mutex=4.5=8_kmp_llvm
+  - _python_abi3_support=1.0=hd8ed1ab_3
+  - accelerate=1.13.0=pyhcf101f3_0
+  - annotated-doc=0.0.5=pyhcf101f3_0
+  - anyio=4.15.1=pyh5ded981_1
   - attrs=26.1.0=pyhcf101f3_0
   - backports.zstd=1.8.0=py312h3f22e6b_0
   - binutils=2.46.1=default_h4852527_103
@@ -28,6 +32,7 @@ dependencies:
   - clangxx=22.1.0=default_cfg_h9f82b57_0
   - clangxx_impl_linux-64=22.1.0=default_h0a60c25_0
   - cli11=2.7.2=h54a6638_1
+  - click=8.5.0=pyh5ded981_0
   - cloudpickle=3.1.2=pyhcf101f3_1
   - cmake=4.4.4=hff7ac6b_0
   - colorama=0.4.6=pyhd8ed1ab_1
@@ -74,7 +79,11 @@ dependencies:
   - h11=0.16.0=pyhcf101f3_1
   - h2=4.4.1=pyhcf101f3_0
   - hatchling=1.32.4=pyh5ded981_0
+  - hf-xet=1.7.0=py311h30674b1_0
   - hpack=4.2.0=pyhd8ed1ab_0
+  - httpcore=1.0.9=pyh29332c3_0
+  - httpx=0.28.1=pyhd8ed1ab_0
+  - huggingface_hub=1.32.0=pyh5ded981_0
   - hyperframe=6.1.0=pyhd8ed1ab_0
   - icu=78.3=py310h44b86e0_2
   - idna=3.20=pyh5ded981_0
@@ -158,8 +167,10 @@ dependencies:
   - lightning-utilities=0.15.3=pyhd8ed1ab_0
   - llvm-openmp=23.1.3=h7148c6a_1
   - lz4-c=1.10.0=hee9eb32_2
+  - markdown-it-py=4.2.0=pyhd8ed1ab_0
   - markupsafe=3.0.4=py312h8b7ec3f_1
   - matplotlib-base=3.11.2=py312hfe9aac7_1
+  - mdurl=0.1.2=pyhd8ed1ab_1
   - mpc=1.4.0=ha2cb11d_1
   - mpfr=4.2.2=ha2cb11d_1
   - mpmath=1.3.0=pyhd8ed1ab_1
@@ -182,6 +193,7 @@ dependencies:
   - patchelf=0.19.2=hee9eb32_0
   - pathspec=1.1.1=pyhd8ed1ab_0
   - pcre2=10.47=h8b3dc9c_1
+  - peft=0.18.1=pyhcf101f3_0
   - pillow=12.3.0=py312h38079b3_4
   - pip=26.2.1=pyh8b19718_0
   - pixman=0.46.4=h54a6638_3
@@ -201,6 +213,7 @@ dependencies:
   - pytest-xdist=3.8.0=pyhd8ed1ab_0
   - python=3.12.15=h5f976f7_2_cpython
   - python-dateutil=2.9.0.post0=pyhe01879c_2
+  - python-gil=3.12.15=hd8ed1ab_2
   - python-librt=0.8.1=py312h5253ce2_0
   - python-xxhash=3.7.0=py312h4b96c75_1
   - python_abi=3.12=9_cp312
@@ -210,7 +223,9 @@ dependencies:
   - qhull=2020.2=h434a139_5
   - re2=2025.11.05=h5301d42_1
   - readline=8.3=hd6e31c0_1
+  - regex=2026.9.29=py312h5cc1888_0
   - rhash=1.4.6=hb03c661_2
+  - rich=15.0.0=pyhcf101f3_0
   - rocksdb=11.8.1=h5280e37_1_default
   - ruff=0.16.9=hbcb56a7_0
   - safetensors=0.8.0=py312hc767a74_1
@@ -218,6 +233,7 @@ dependencies:
   - selenium-manager=4.51.0=hf19af3b_0
   - setuptools=84.0.0=pyh332efcf_0
   - shellcheck=0.11.0=ha770c72_1
+  - shellingham=1.5.4=pyhd8ed1ab_2
   - six=1.17.0=pyhe01879c_1
   - sleef=3.9.0=ha0421bc_0
   - snappy=1.2.2=h34e00bb_2
@@ -227,13 +243,16 @@ dependencies:
   - sympy=1.14.0=pyh2585a3b_106
   - sysroot_linux-64=2.34=h087de78_3
   - tk=8.6.13=noxft_h1df4ec4_4
+  - tokenizers=0.23.3=py312h70625ff_1
   - tomli=2.5.0=pyh5ded981_0
   - tomlkit=0.15.1=pyhcf101f3_0
   - torchmetrics=1.9.0=pyhd8ed1ab_0
   - tqdm=4.70.1=pyhfa0c392_0
+  - transformers=5.17.0=pyhcf101f3_0
   - trio=0.34.0=py312h20c3967_1
   - trio-websocket=0.12.2=pyh29332c3_0
   - trove-classifiers=2026.9.21.13=pyh5ded981_0
+  - typer=0.27.3=pyh5ded981_0
   - types-futures=3.3.8=pyhcf101f3_3
   - types-protobuf=7.34.1.20260518=pyhcf101f3_0
   - types-requests=2.32.4.20260107=pyhcf101f3_1

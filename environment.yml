@@ -32,6 +32,9 @@ dependencies:
   - tqdm=4
   - python-xxhash=3
   - lightning=2.6
+  - transformers=5
+  - accelerate=1
+  - peft=0.18
   - safetensors=0
   - gymnasium=1
   - matplotlib-base=3
