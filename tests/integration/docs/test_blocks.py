@@ -206,7 +206,25 @@ def test_the_guides_script_trains_with_four_workers(blocks, monkeypatch):
     assert [len(r["workers"]) for r in json.loads(Path("history").read_text())] == [4] * 200
 
 
-@runs("README.md", "./dev demo")
+@runs("README.md", "data_parallel.py")
+def test_the_readmes_start(blocks, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    for name in "GRADWIRE_LISTEN", "GRADWIRE_SERVER":
+        monkeypatch.setenv(name, address)
+    # The installing page's test runs pip.
+    changes = {
+        'pip install ".[torch]"': "",
+        "gradwire dashboard": "gradwire dashboard --port=0",
+        "127.0.0.1:50051": address,
+        "examples/python/data_parallel.py": f"{ROOT}/examples/python/data_parallel.py --steps=100",
+    }
+    output = shell(replaced(blocks[0], changes) + "gradwire history digits --csv; kill %1 %2")
+    assert ("dashboard at http://127.0.0.1:" in output, "accuracy" in output) == (True, True)
+    assert re.search("^100,", output, re.M)
+
+
+@runs("README.md", "./dev demo  ")
 def test_the_readmes_first_commands(blocks, monkeypatch):
     monkeypatch.chdir(ROOT)
     # This is one of the tests that the second would run, so it only lists them.
