@@ -74,7 +74,7 @@ class LocalOptimizer::State {
     {
       absl::MutexLock lock(mutex_);
       held_ = std::move(started.model);
-      copy_ = held_.version.number;
+      loaded_ = held_.version.number;
     }
     return Load();
   }
@@ -105,8 +105,9 @@ class LocalOptimizer::State {
   void SendCopy(uint64_t wanted) {
     const auto is_ready = [&] { return held_.version.number >= wanted; };
     absl::MutexLock lock(mutex_);
-    if (!mutex_.AwaitWithTimeout(absl::Condition(&is_ready), kPatienceForStep) || wanted <= copy_)
-      return;
+    if (!mutex_.AwaitWithTimeout(absl::Condition(&is_ready), kPatienceForStep)) return;
+    // Each shard asks, and one refresh answers them all.
+    if (wanted <= sent_ && absl::Now() - sent_at_ < absl::Seconds(1)) return;
     const std::vector<TensorView> state = algorithm_.state();
     const std::vector<TensorView> values(weights_.begin(), weights_.end());
     internal::RestoreOrder order{.state = state, .values = values, .retry = false};
@@ -116,7 +117,8 @@ class LocalOptimizer::State {
     order.fields.mutable_schedule()->insert(held_.schedule.begin(), held_.schedule.end());
     const absl::StatusOr<internal::Restored> sent = internal::Restore(*shards_, held_.name, order);
     if (!sent.ok()) return Warn(sent.status());
-    if (sent->result.model.version.number == held_.version.number) copy_ = held_.version.number;
+    sent_ = held_.version.number;
+    sent_at_ = absl::Now();
   }
 
   const ModelInfo& held() const { return held_; }
@@ -134,7 +136,7 @@ class LocalOptimizer::State {
 
   bool IsAhead() const {
     absl::MutexLock lock(mutex_);
-    return held_.version.number > copy_;
+    return held_.version.number > loaded_;
   }
 
   uint64_t Checksum() const {
@@ -232,7 +234,7 @@ class LocalOptimizer::State {
       GW_RETURN_IF_ERROR(algorithm_.load(found.tensors));
     }
     held_ = std::move(found.model);
-    copy_ = held_.version.number;
+    loaded_ = held_.version.number;
     return absl::OkStatus();
   }
 
@@ -240,11 +242,13 @@ class LocalOptimizer::State {
   const std::vector<MutableTensorView> weights_;
   const LocalAlgorithm algorithm_;
   const OptimizerOptions options_;
-  // Held while the weights, the optimizer's state or the next two members are changed or sent.
+  // Held while the weights, the optimizer's state or the next four members are changed or sent.
   mutable absl::Mutex mutex_;
   ModelInfo held_;
-  // The number of the newest version that the server is known to have.
-  uint64_t copy_ = 0;
+  // The numbers of the versions that this worker last loaded and last sent.
+  uint64_t loaded_ = 0;
+  uint64_t sent_ = 0;
+  absl::Time sent_at_;
   uint64_t rounds_ = 0;
   // The steps since this worker last loaded because it had drifted, and the steps until it may
   // again.

@@ -92,6 +92,16 @@ Task<absl::Status> ServeRefresh(Backend& backend, UnaryCall& call,
   co_return absl::OkStatus();
 }
 
+Task<absl::Status> AwaitCurrentCopy(Backend& backend, Call& call, std::string name) {
+  const std::shared_ptr<Model> model = backend.models.FindModel(name).value_or(nullptr);
+  if (!model || !backend.reducers.TrainerOf(model)->steps_on_workers()) co_return absl::OkStatus();
+  GW_CO_ASSIGN_OR_RETURN(const Trainer::Refreshed copy,
+                         co_await AwaitCopy(backend, call, name, {}, kPatienceForCopy));
+  if (copy.model.version.number >= copy.wanted) co_return absl::OkStatus();
+  co_return Error(Reason::kRoundTimedOut, "no worker sent its copy of model ", Quoted(name),
+                  " within ", kPatienceForCopy.count(), " s: see the workers' logs");
+}
+
 Task<absl::Status> AwaitSaved(Backend& backend, Call& call, std::string model) {
   if (backend.checkpoints == nullptr) co_return absl::OkStatus();
   co_return (co_await call.Wait(backend.checkpoints->Save(model))).status();
@@ -111,13 +121,8 @@ Task<absl::Status> ServeCheckpoint(Backend& backend, UnaryCall& call,
         Reason::kNoStateFolder,
         "a checkpoint needs a state folder: restart the server with --state-dir FOLDER");
   }
-  GW_CO_ASSIGN_OR_RETURN(const Trainer::Refreshed copy,
-                         co_await AwaitCopy(backend, call, request.model(), {}, kPatienceForCopy));
-  if (copy.model.version.number < copy.wanted) {
-    co_return Error(Reason::kRoundTimedOut, "no worker sent its copy of model ",
-                    Quoted(request.model()), " within ", kPatienceForCopy.count(),
-                    " s: see the workers' logs");
-  }
+  GW_CO_RETURN_IF_ERROR(backend.models.FindModel(request.model()).status());
+  GW_CO_RETURN_IF_ERROR(co_await AwaitCurrentCopy(backend, call, request.model()));
   GW_CO_ASSIGN_OR_RETURN(const SavedModel saved,
                          co_await call.Wait(backend.checkpoints->Save(request.model())));
   if (saved.path.empty()) co_return ModelNotFound(request.model());
@@ -167,6 +172,7 @@ Task<absl::Status> ServeSetState(Backend& backend, ReadCall<v1::SetOptimizerStat
                          backend.models.FindModel(header.model()));
   GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer, ConfiguredTrainer(backend, model));
   GW_CO_ASSIGN_OR_RETURN(RestoreOrder order, RestoreOrderOf(header));
+  const std::shared_ptr<void> refreshing = order.refreshes > 0 ? trainer->BeginRefresh() : nullptr;
   // A parameter has at most six tensors: its values, a step count, master weights and three others
   // of optimizer state.
   Upload upload(backend, call, 6 * backend.max_tensors);

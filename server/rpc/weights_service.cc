@@ -43,6 +43,8 @@ Task<absl::StatusOr<PushResult>> Publish(Backend& backend, ReadCall<v1::PushRequ
                                                    backend.memory.PoolForModel(order.model)));
   GW_CO_ASSIGN_OR_RETURN(CheckpointStore::Writer write,
                          co_await OpenWriter(backend, call, order.model));
+  // A partial push, a compare-and-swap and the kept optimizer state all need the run's newest step.
+  GW_CO_RETURN_IF_ERROR(co_await AwaitCurrentCopy(backend, call, order.model));
   Model::Saver save;
   if (write) save = std::bind_front(SaveAhead, std::ref(backend.reducers), std::move(write));
   co_return co_await call.Wait(backend.models.Push(std::move(order), std::move(pushed.bundle),

@@ -38,6 +38,7 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   Model& model() const { return *model_; }
   History& history() { return *history_; }
   bool configured() const { return configured_; }
+  bool steps_on_workers() const { return workers() != nullptr; }
   // The account that uploads reserve their memory from. One contribution always fits in it.
   Account& staging() const { return *staging_; }
 
@@ -64,6 +65,9 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   // Asks a worker to refresh the server's copy, if necessary. It does not wait for the copy, so
   // call it again when the model or its members have changed.
   Future<absl::StatusOr<Refreshed>> Refresh(const RefreshOrder& order);
+  // No other worker is asked for a refresh while the result lives. Hold it during the upload of
+  // one.
+  std::shared_ptr<void> BeginRefresh() const;
   // Brings a shard that has fallen behind up to version `number`. It closes the open round as it
   // stands and, if still behind, republishes the weights under that number. It does nothing while a
   // contribution is being uploaded.
@@ -73,7 +77,7 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   // no version. The open round has only its age set, and only rounds closed by this process count.
   std::optional<ModelStatus> QuickStatus() const;
   // Returns true if Review may have work to do, and a checkpoint would hold something new.
-  bool is_active() const { return round_is_open_ || workers(); }
+  bool is_active() const { return round_is_open_ || steps_on_workers(); }
   // Schedules a check of the open round, if any, against its timeout, the members and memory use.
   void Review();
 

@@ -76,6 +76,11 @@ Future<absl::StatusOr<Trainer::Refreshed>> Trainer::Refresh(const RefreshOrder& 
   });
 }
 
+std::shared_ptr<void> Trainer::BeginRefresh() const {
+  const std::shared_ptr<const Workers> workers = this->workers();
+  return workers ? workers->run->receiving().Track(workers->run) : nullptr;
+}
+
 uint64_t Trainer::NumberAfter(uint64_t current) {
   const std::shared_ptr<const Workers> workers = this->workers();
   return workers ? workers->run->Restart() : current + 1;

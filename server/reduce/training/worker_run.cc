@@ -6,8 +6,8 @@
 namespace gradwire::server {
 namespace {
 
-// A request is repeated after this time, because a lost connection may have swallowed it.
-constexpr Seconds kAskAgainAfter{2};
+// A request is repeated after this time, unless a copy is arriving.
+constexpr Seconds kAskAgainAfter{3};
 // After a lost connection, a worker's step may arrive this long before its new Join.
 constexpr std::chrono::seconds kJoinFollowsWithin{3};
 
@@ -35,6 +35,12 @@ bool WorkerRun::Admit(const std::string& worker, uint64_t number) {
     return false;
   }
   admitted_ = std::max(admitted_, number + 1);
+  // After a restart of the server, this is how it learns where the run is.
+  if (number > HeadLocked()) {
+    closed_ = number;
+    sources_ = {worker};
+    join_expected_until_ = environment_.now().steady + kJoinFollowsWithin;
+  }
   return true;
 }
 
@@ -101,16 +107,18 @@ bool WorkerRun::AskForCopy(uint64_t wanted, const std::string& worker, uint64_t 
   const Time now = environment_.now().steady;
   absl::ReleasableMutexLock lock(mutex_);
   if (holds < wanted) std::erase(sources_, worker);
+  const bool is_unanswered = asked_.number > copy_ && members->contains(asked_.worker);
+  if (receiving_.in_use() || (is_unanswered && now - asked_at_ < kAskAgainAfter)) return true;
+  // The worker that was asked may be stuck at an earlier version, so the next one gets its turn.
+  if (is_unanswered && std::erase(sources_, asked_.worker) > 0) sources_.push_back(asked_.worker);
   const auto source =
       std::ranges::find_if(sources_, [&](const auto& each) { return members->contains(each); });
   Roster::RefreshRequest request{worker, holds};
   if (source != sources_.end()) {
     request = {*source, wanted};
-  } else if (!members->contains(worker) || holds < first_ || holds <= copy_) {
+  } else if (holds < first_ || holds <= copy_) {
     return now < join_expected_until_;
   }
-  if (request.worker == asked_.worker && asked_.number > copy_ && now - asked_at_ < kAskAgainAfter)
-    return true;
   asked_ = request;
   asked_at_ = now;
   lock.Release();

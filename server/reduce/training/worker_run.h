@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "server/reduce/round/round.h"
+#include "server/runtime/usage_counter.h"
 
 namespace gradwire::server {
 
@@ -35,6 +36,8 @@ class WorkerRun {
   // Returns whether version `number` is of the current run, and newer than the copy.
   bool CanRefresh(uint64_t number) const;
   void NoteCopy(uint64_t number);
+  // Counts the refreshes that are being uploaded.
+  UsageCounter& receiving() { return receiving_; }
 
   // Asks a member for a copy of version `wanted` or later. Returns false if none can send one. If
   // `worker` is not empty, it is the member that wants the copy, and it holds version `holds`.
@@ -47,6 +50,7 @@ class WorkerRun {
 
   Environment& environment_;
   const std::shared_ptr<Roster> roster_;
+  UsageCounter receiving_;
   mutable absl::Mutex mutex_;
   // The number of the server's copy, and when it arrived.
   uint64_t copy_ ABSL_GUARDED_BY(mutex_) = 0;

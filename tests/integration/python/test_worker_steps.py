@@ -261,6 +261,62 @@ def test_the_copy_follows_the_checkpoint_schedule_and_outlasts_a_crash(connect, 
     server.stop()
 
 
+def test_a_worker_that_starts_after_a_crash_gets_the_survivors_state(connect, tmp_path):
+    server, model = Server(f"--state-dir={tmp_path}"), network()
+    alone = Worker(None, model)
+    workers = [Worker(connect(server.address), model, workers=2) for _ in range(2)]
+    train(workers, alone, 3)
+    server.kill()
+    workers[1].optimizer.close()
+    server = Server(f"--state-dir={tmp_path}", listen=server.address)
+    observer, batch = connect(server.address), torch.randn(4, 5)
+    waiting = background(lambda: workers[0].step(batch))
+    eventually(lambda: observer.status().models[0].open_round)
+    workers[1] = Worker(connect(server.address), network(), workers=2)
+    assert (workers[1].step(batch).applied, waiting.result().applied) == (True, True)
+    alone.step(batch)
+    assert_all_equal(workers, alone)
+    each(lambda worker: worker.optimizer.close(), workers)
+    server.stop()
+
+
+def test_a_worker_that_is_stuck_in_an_earlier_step_is_passed_over(pair, connect):
+    model = network()
+    alone, workers = Worker(None, model), [Worker(c, model, workers=2) for c in pair]
+
+    def interrupt(done, total):
+        if interrupt.calls == 1:
+            raise KeyboardInterrupt
+        interrupt.calls += 1
+
+    interrupt.calls, batch = 0, torch.randn(4, 5)
+    other = background(lambda: workers[1].step(batch))
+    with pytest.raises(KeyboardInterrupt):
+        workers[0].step(batch, progress=interrupt)
+    assert other.result().workers == ["a", "b"]
+    workers[1].optimizer.close()
+    alone.step(batch)
+    assert connect().pull("m", into=model).model.steps == 1
+    assert_same(model, alone.model)
+
+
+def test_a_joiner_gets_the_buffers_of_the_last_round(pair):
+    first = Worker(pair[0], model := nn.Sequential(nn.Linear(5, 2), nn.BatchNorm1d(2)))
+    first.step(torch.randn(4, 5))
+    expected = copy.deepcopy(first.model)
+    first.model(torch.randn(4, 5))
+    assert_same(Worker(pair[1], model).model, expected, rtol=0, atol=0)
+
+
+def test_a_partial_push_keeps_the_workers_other_tensors(pair):
+    alone, worker = Worker(None, model := network()), Worker(pair[0], model)
+    train([worker], alone, 3)
+    pair[1].push("m", {"2.weight": alone.model[2].weight.data.zero_()}, partial=True)
+    assert worker.optimizer.pull()
+    train([worker], alone, 2)
+    assert_all_equal([worker], alone)
+
+
 def test_the_run_goes_back_to_the_copy_when_all_its_workers_die(pair, api):
     model = network()
     alone, worker = Worker(None, model), Worker(pair[0], model)

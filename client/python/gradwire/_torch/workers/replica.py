@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,8 +53,10 @@ class WorkerReplica(Replica):
         has_stepped = param_groups.has_stepped(optimizer)
         self.packer = Packer(optimizer, has_stepped)
         self.state_before_wrap = self.packer.pack() if has_stepped else {}
-        # The number of the newest version that the server is known to have.
-        self._copy = 0
+        # The numbers of the versions that this worker last loaded and last sent, and when it sent.
+        self._loaded, self.sent, self._sent_at = 0, 0, 0.0
+        # The buffers as the last round left them. A forward pass may have changed the module's.
+        self.buffers: dict[str, torch.Tensor] = {}
         # The tensors that the optimizer does not step, and that the script has changed.
         self._written: set[str] = set()
         self._failure: Exception | None = None
@@ -61,8 +64,8 @@ class WorkerReplica(Replica):
 
     @property
     def is_ahead(self) -> bool:
-        """Whether this worker has an intact version that the server may lack."""
-        return hasattr(self, "held") and not self.torn and self.held.version.number > self._copy
+        """Whether this worker has stepped since its last load, so that the server may be behind."""
+        return hasattr(self, "held") and self.held.version.number > self._loaded
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
@@ -89,16 +92,19 @@ class WorkerReplica(Replica):
         holds = self.held.version.number if hasattr(self, "held") and not self.torn else 0
         # A timeout that suits a round may be too short for the model and its state to travel.
         wait = max(self._options.get("timeout") or 0, _LEAST_WAIT)
-        self._copy = server_state.await_copy(self.shards, self.name, holds, wait, check, retry)
+        server_state.await_copy(self.shards, self.name, holds, wait, check, retry)
 
     def send_copy(self, wanted: int) -> None:
         """Refreshes the server's copy, once this worker holds version `wanted` or a later one."""
 
         def is_ready() -> bool:
-            return self.is_ahead and self.held.version.number >= wanted
+            return hasattr(self, "held") and not self.torn and self.held.version.number >= wanted
 
         with self._changed:
-            if wanted <= self._copy or not self._changed.wait_for(is_ready, _PATIENCE):
+            if not self._changed.wait_for(is_ready, _PATIENCE):
+                return
+            # Each shard asks, and one refresh answers them all.
+            if wanted <= self.sent and time.monotonic() - self._sent_at < 1:
                 return
             try:
                 self._send_copy()
@@ -108,7 +114,7 @@ class WorkerReplica(Replica):
                 self._failure = error
 
     def load(self, replaced: dict[str, torch.Tensor] | None = None, **fields: Any) -> bool:
-        before = getattr(self, "held", None) if self.is_ahead else None
+        before = self.held if self.is_ahead and not self.torn else None
         attempts = _ATTEMPTS_TO_LOAD
         while True:
             self.await_copy()
@@ -125,13 +131,13 @@ class WorkerReplica(Replica):
     def restore_checkpoint(self, order: Restore) -> Restored:
         with self.changing():
             if (restored := super().restore_checkpoint(order)).model:
-                self._copy = restored.model.version.number
+                self._note_loaded()
                 self.packer.unpack(order.state or {})
         return restored
 
     def start(self, is_first: bool) -> None:
         super().start(is_first)
-        self._copy = self.held.version.number
+        self._note_loaded()
 
     def put_back(self) -> None:
         super().put_back()
@@ -156,7 +162,12 @@ class WorkerReplica(Replica):
                 )
             else:
                 self.packer.unpack(fetched.state)
-            self._copy, self.torn = self.held.version.number, False
+            self._note_loaded()
+            self.torn = False
+
+    def _note_loaded(self) -> None:
+        self._loaded = self.held.version.number
+        self.buffers = {s.spec.name: s.value.clone() for s, of in self.contributors if of is None}
 
     def _send_copy(self) -> None:
         held, slots = self.held, list(self.slots.values())
@@ -178,12 +189,13 @@ class WorkerReplica(Replica):
         )
         model = server_state.restore(self.shards, self.name, order, retry=False).model
         if model and model.version.number == held.version.number:
-            self._copy, self._layout = held.version.number, layout
+            self.sent, self._sent_at, self._layout = held.version.number, time.monotonic(), layout
 
     def _of_run(self, slot: Slot) -> Slot:
         """Returns the slot, or one that has the run's value if the script has moved it since."""
-        value = self._synced.get(slot.spec.alias_of or slot.spec.name)
-        if value is None or value.shape != slot.value.shape:
+        name = slot.spec.alias_of or slot.spec.name
+        value = self._synced.get(name, self.buffers.get(name))
+        if value is None or (value.shape, value.dtype) != (slot.value.shape, slot.value.dtype):
             return slot
         synced = TorchSlot(slot.spec.name, value)
         synced.spec = slot.spec

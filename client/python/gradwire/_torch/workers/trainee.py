@@ -52,12 +52,7 @@ class WorkerTrainee(Trainee):
 
     def _new_state(self) -> OwnState:
         self._hooks.call_before_load(self._before_load)
-        # The buffers as the last round left them.
-        self._buffers = {
-            slot.spec.name: slot.value.clone()
-            for slot, parameter in self.replica.contributors
-            if parameter is None
-        }
+        self._saved_before_load: Version | None = None
         return OwnState(self.replica, self.resume)
 
     def _join(self) -> Membership:
@@ -69,7 +64,8 @@ class WorkerTrainee(Trainee):
 
     def _before_load(self, _: object) -> None:
         """Saves the run before the script overwrites it, as with its best checkpoint at the end."""
-        if self._idle:
+        if self._idle and self._saved_before_load != self.replica.held.version:
+            self._saved_before_load = self.replica.held.version
             _save(self.membership, self.replica)
 
     def _send_last_changes(self) -> None:
@@ -186,7 +182,7 @@ class WorkerTrainee(Trainee):
         replica = self.replica
         for name, value in self._gradients.synced.items():
             assign(replica.stepped[name], value)
-        for name, value in self._buffers.items():
+        for name, value in replica.buffers.items():
             if name in replica.slots and not replica.slots[name].value.isfinite().all():
                 replica.tensors.set(name, value)
 
@@ -199,7 +195,7 @@ class WorkerTrainee(Trainee):
                 parameter.grad = None if value is None else _as_gradient(value, parameter)
             elif value is not None:
                 replica.tensors.set(slot.spec.name, value)
-                self._buffers[slot.spec.name] = value
+                replica.buffers[slot.spec.name] = value
         if limit := self._options.get("clip_norm"):
             torch.nn.utils.clip_grad_norm_(replica.stepped.values(), limit)
         return reduced.get(_LOSS)
@@ -317,10 +313,14 @@ def _check_waits(is_asynchronous: object) -> None:
 
 def _save(membership: Membership, replica: WorkerReplica) -> None:
     """Makes sure that the server has this worker's steps."""
-    if replica.is_ahead and membership.active and not process.is_forked():
-        try:
-            replica.await_copy(retry=False)
-        except Error as error:
+    if not (replica.is_ahead and membership.active) or process.is_forked():
+        return
+    try:
+        if replica.torn:
+            raise Error("this worker's last step was cut short, so its state is of no use")
+        replica.await_copy(retry=False)
+    except Error as error:
+        if replica.sent < replica.held.version.number:
             notices.note_unrefreshed(replica.held, error)
 
 
