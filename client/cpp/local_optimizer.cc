@@ -68,7 +68,7 @@ class LocalOptimizer::State {
   }
 
   absl::Status Start(const Client& client, std::string_view model, Membership membership) {
-    membership_.emplace(std::move(membership));
+    membership_ = std::make_unique<Membership>(std::move(membership));
     GW_ASSIGN_OR_RETURN(ConfigureResult started,
                         internal::StartTraining(client, *shards_, model, weights_, options_));
     {
@@ -258,7 +258,7 @@ class LocalOptimizer::State {
   internal::Exchanges<v1::AllReduceRequest, v1::AllReduceResponse> calls_{*shards_,
                                                                           "Reduce/AllReduce"};
   // Its threads call SendCopy, so it is destroyed first.
-  std::optional<Membership> membership_;
+  std::unique_ptr<Membership> membership_;
 };
 
 LocalOptimizer::LocalOptimizer(std::unique_ptr<State> state) : state_(std::move(state)) {}

@@ -184,7 +184,7 @@ Future<absl::StatusOr<ModelInfo>> Trainer::CatchUp(uint64_t number, uint64_t ste
           "shard misses the steps in between",
           model_->name(), number, own_number());
       model_->Renumber(number, steps);
-      FollowWorkerPlan(*model_->current());
+      if (steps_on_workers()) FollowWorkerPlan(*model_->current());
     }
     co_return model_->current()->info;
   });

@@ -250,7 +250,7 @@ class Custom(optim.SGD):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda m: optim.LBFGS(m.parameters()), "not LBFGS: average .* client.all_reduce"),
+        (lambda m: optim.LBFGS(m.parameters()), "not LBFGS: wrap it with step_on='workers'"),
         (lambda m: Custom(m.parameters()), "not Custom"),
         (lambda m: optim.SGD(m.parameters(), differentiable=True), "no option 'differentiable'"),
         (lambda m: optim.SGD(network().parameters()), "not the model's"),
@@ -262,7 +262,7 @@ class Custom(optim.SGD):
 def test_what_the_server_cannot_step_is_refused(client, make, words):
     model = network()
     with pytest.raises(gradwire.Error, match=words):
-        client.optimizer("m", model, make(model))
+        client.optimizer("m", model, make(model), step_on="server")
 
 
 @pytest.mark.parametrize("partial", [False, True])

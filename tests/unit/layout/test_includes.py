@@ -73,7 +73,7 @@ def test_includes(folder):
 
 def test_the_folders_of_reduce_include_one_way():
     below = {"upload": [], "round": ["upload"]}
-    below |= {name: ["upload", "round"] for name in ("training", "allreduce")}
+    below |= {"allreduce": ["upload", "round"], "training": ["upload", "round", "allreduce"]}
     for folder, allowed in below.items():
         for path in sources(f"server/reduce/{folder}"):
             used = re.findall(r'#include "server/reduce/(\w+/|reducers)', path.read_text())
