@@ -29,7 +29,8 @@ from gradwire.v1.tensor_pb2 import Encoding, TensorChunk
 
 HOME = os.environ.get("HOME", "")
 DIAGRAMS = [block for block in BLOCKS if block.language == "mermaid"]
-RUN = []
+# The tests in integration/frameworks run these three, because importing the frameworks is slow.
+RUN = [("docs/frameworks.md", f"Gradwire{k}(") for k in ("Trainer", "Accelerator", "Strategy")]
 
 
 def runs(page, *phrases):

@@ -8,7 +8,7 @@ from support.server import ROOT
 PACKAGE = ROOT / "client/python/gradwire"
 # Each may import those before it.
 LAYERS = """v1 errors results _programs _transport _tensors _services _torch client _connect _serve
-__init__ __main__"""
+__init__ integrations __main__"""
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
     for path in PACKAGE.rglob("*.py")
