@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from support.server import BIN, ROOT
 
 # What a worker logs when it starts late, and when training has ended.
@@ -13,13 +14,13 @@ NOTICES = re.compile(
 )
 
 
-def run(example, *flags):
+def run(example, *flags, timeout=240):
     result = subprocess.run(
         [sys.executable, ROOT / f"examples/python/{example}.py", *map(str, flags)],
         env={**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"},
         capture_output=True,
         text=True,
-        timeout=240,
+        timeout=timeout,
     )
     assert (result.returncode, NOTICES.sub("", result.stderr)) == (0, ""), result.stderr
     return result.stdout
@@ -67,3 +68,13 @@ def test_self_play_finds_the_winning_moves():
 
 def test_a_pipelines_stages_fuse_into_a_trained_model():
     assert numbers("accuracy:", run("pipeline", "--steps", 150))[0] > 0.92
+
+
+@pytest.mark.long
+def test_lora_under_trainer_outlives_a_killed_worker_and_ends_like_one_process():
+    print(output := run("lora", timeout=1500))
+    assert "from worker-1 worker-2" in output
+    before, workers, alone = numbers("held-out loss [a-z ]+:", output)
+    assert workers == pytest.approx(alone, rel=0.02)
+    # Training must gain well over those 2%, or the comparison would show nothing.
+    assert alone < 0.95 * before
