@@ -204,7 +204,8 @@ class Run:
 
     def _status(self) -> ModelStatus:
         for each in self.client.status().models:
-            if each.model.name == self.name:
+            # A shard lists its part under a name such as "lm@0of4".
+            if each.model.name.partition("@")[0] == self.name:
                 return each
         raise NotFoundError(
             f"the server no longer has model {self.name!r}: it restarted, or the model was "
