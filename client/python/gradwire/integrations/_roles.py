@@ -75,7 +75,7 @@ class Roles:
 
     def _holders(self) -> dict[str, list[str]]:
         return {
-            group.name.removeprefix(self._prefix): group.members
+            group.name.partition("@")[0].removeprefix(self._prefix): group.members
             for group in self._client.status().groups
             if group.name.startswith(self._prefix)
         }
