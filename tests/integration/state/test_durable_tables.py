@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import itertools
 import random
 import resource
@@ -57,7 +58,9 @@ def test_a_replay_keeps_its_rows_and_priorities(deploy):
         before = replay.info(), replay.sample(100, beta=1, seed=1)
         site.crash()
         batch = replay.sample(100, beta=1, seed=1)
-        assert (replay.info(), batch.weights.tolist()) == (before[0], before[1].weights.tolist())
+        # Only the count of sampled rows starts again with the server.
+        assert replay.info() == dataclasses.replace(before[0], sampled=100)
+        assert batch.weights.tolist() == before[1].weights.tolist()
         assert batch.tensors["n"].tolist() == before[1].tensors["n"].tolist()
         assert (batch.tensors["wide"] == batch.tensors["n"][:, None]).all()
         assert replay.update_priorities(old_ids, [1] * 8) == 8
