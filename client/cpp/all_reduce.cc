@@ -64,11 +64,7 @@ class AllReduceCall {
     for (const Exchanges::Answer& answer : answers_) results_.push_back(answer.result());
     if (has_step() && options_.round.size != 1) GW_RETURN_IF_ERROR(AlignShardSteps());
     Reduced reduced{internal::MergeShards(results_, /*of_step=*/false)};
-    for (const Exchanges::Answer& answer : answers_) {
-      if (answer.tensors->whole().size() == 0) return reduced;
-      GW_RETURN_IF_ERROR(CheckSameTensors(*answers_[0].tensors, *answer.tensors, "their results"));
-    }
-    reduced.tensors = answers_[0].tensors->TakeTensors();
+    GW_ASSIGN_OR_RETURN(reduced.tensors, Exchanges::TakeResult(answers_));
     return reduced;
   }
 

@@ -135,6 +135,15 @@ class Exchanges {
     return status;
   }
 
+  // Returns the tensors of an all-reduce's answers, or none if any shard skipped its round.
+  static absl::StatusOr<std::vector<Tensor>> TakeResult(const std::vector<Answer>& answers) {
+    for (const Answer& answer : answers) {
+      if (answer.tensors->whole().size() == 0) return std::vector<Tensor>();
+      GW_RETURN_IF_ERROR(CheckSameTensors(*answers[0].tensors, *answer.tensors, "their results"));
+    }
+    return answers[0].tensors->TakeTensors();
+  }
+
  private:
   const Shards& shards_;
   const std::string_view method_;

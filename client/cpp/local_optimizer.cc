@@ -186,11 +186,7 @@ class LocalOptimizer::State {
     Combined combined{{internal::MergeShards(results, /*of_step=*/false)},
                       first.checksum(),
                       {first.schedule().begin(), first.schedule().end()}};
-    for (const auto& answer : answers) {
-      if (answer.tensors->whole().size() == 0) return combined;
-      GW_RETURN_IF_ERROR(CheckSameTensors(*answers[0].tensors, *answer.tensors, "their results"));
-    }
-    combined.tensors = answers[0].tensors->TakeTensors();
+    GW_ASSIGN_OR_RETURN(combined.tensors, decltype(calls_)::TakeResult(answers));
     return combined;
   }
 
