@@ -128,6 +128,11 @@ class WorkerReplica(Replica):
                 if error.reason != "SHARDS_DIFFER" or not (attempts := attempts - 1):
                     raise
 
+    def update_server(self) -> None:
+        # Inspecting the module may replace the slots that a refresh is reading.
+        with self.changing():
+            super().update_server()
+
     def restore_checkpoint(self, order: Restore) -> Restored:
         with self.changing():
             if (restored := super().restore_checkpoint(order)).model:

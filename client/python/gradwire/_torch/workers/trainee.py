@@ -73,11 +73,6 @@ class WorkerTrainee(Trainee):
         if schedule := self._schedule.for_close():
             self.replica.held = dataclasses.replace(self.replica.held, schedule=dict(schedule))
 
-    def _prepare(self) -> str | None:
-        with self.replica.changing():
-            self.replica.refresh()
-        return super()._prepare()
-
     def _step(
         self, header: reduce_pb2.StepHeader, progress: Progress, closure: Closure | None
     ) -> StepResult:
