@@ -41,9 +41,10 @@ std::string FormatBytes(uint64_t bytes) {
 }
 
 std::string FormatType(const TensorSpec& spec) {
-  const Shape& shape = spec.part ? spec.part->shape : spec.shape;
+  const bool is_part = spec.part && !spec.sparse;
+  const Shape& shape = is_part ? spec.part->shape : spec.shape;
   std::string text = absl::StrCat(NameOf(spec.dtype), " (", absl::StrJoin(shape, ", "), ")");
-  if (!spec.part) return text;
+  if (!is_part) return text;
   return absl::StrCat(text, " [", absl::StrJoin(spec.shape, ", "), " elements from ",
                       spec.part->first_element, "]");
 }

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "common/base/limits.h"
+#include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
@@ -44,6 +45,31 @@ absl::Status CheckPart(const TensorSpec& spec) {
                ": a shard's part must have one dimension, and lie within its tensor");
 }
 
+// `before` is the tensor that comes before `spec` in its bundle, or null.
+absl::Status CheckSparse(const TensorSpec& spec, const Layout::Entry* before) {
+  const TensorSpec dense = DenseSpec(spec);
+  GW_ASSIGN_OR_RETURN(const uint64_t elements, CountElements(dense));
+  GW_RETURN_IF_ERROR(CheckPart(dense));
+  const auto invalid = [&](const auto&... mend) {
+    return Error(Reason::kInvalidTensor, "tensor ", Quoted(spec.name), " is sparse, and ",
+                 FormatType(spec), " does not fit ", FormatType(dense), ": ", mend...);
+  };
+  if (spec.sparse->form == SparseForm::kDelta) {
+    if (spec.dtype == DataType::kUInt8 && spec.shape.size() == 1) return absl::OkStatus();
+    return invalid("send a delta as uint8, in one dimension");
+  }
+  if (spec.dtype != dense.dtype || spec.shape.size() != 2 || spec.shape[1] == 0 ||
+      elements % spec.shape[1] != 0 || spec.shape[0] > elements / spec.shape[1]) {
+    return invalid("send rows of its type, whose length divides its number of elements");
+  }
+  if (spec.is_buffer) return invalid("a buffer cannot be sent as rows");
+  if (!spec.alias_of.empty()) return absl::OkStatus();
+  const std::string indices = absl::StrCat(kIndicesPrefix, spec.name);
+  if (before != nullptr && before->spec == TensorSpec{indices, DataType::kInt64, {spec.shape[0]}})
+    return absl::OkStatus();
+  return invalid("send ", Quoted(indices), " directly before it, with one int64 for each row");
+}
+
 // Returns an upper bound on the edit distance. Unlike the exact distance it takes linear time,
 // which matters because a model may have many names.
 size_t Distance(std::string_view a, std::string_view b) {
@@ -54,6 +80,14 @@ size_t Distance(std::string_view a, std::string_view b) {
 }
 
 }  // namespace
+
+TensorSpec DenseSpec(TensorSpec spec) {
+  if (!spec.sparse) return spec;
+  spec.dtype = spec.sparse->dtype;
+  spec.shape = std::move(spec.sparse->shape);
+  spec.sparse.reset();
+  return spec;
+}
 
 absl::Status Layout::Add(TensorSpec spec, Encoding encoding) {
   if (spec.name.empty() || spec.name.size() > kMaxTensorNameBytes) {
@@ -75,7 +109,8 @@ absl::Status Layout::Add(TensorSpec spec, Encoding encoding) {
                  "dimension");
   }
   GW_ASSIGN_OR_RETURN(const uint64_t elements, CountElements(spec));
-  GW_RETURN_IF_ERROR(CheckPart(spec));
+  GW_RETURN_IF_ERROR(spec.sparse ? CheckSparse(spec, entries_.empty() ? nullptr : &entries_.back())
+                                 : CheckPart(spec));
   const auto index = static_cast<uint32_t>(size());
   Entry entry{std::move(spec), encoding, elements, index};
   if (entry.is_alias()) {
@@ -93,6 +128,7 @@ absl::Status Layout::Add(TensorSpec spec, Encoding encoding) {
     entry.spec.alias_of = owner.spec.name;
     entry.spec.is_buffer = owner.spec.is_buffer;
     entry.spec.part = owner.spec.part;
+    entry.spec.sparse = owner.spec.sparse;
     entry.encoding = owner.encoding;
     entry.owner = owner.owner;
   }
@@ -100,6 +136,7 @@ absl::Status Layout::Add(TensorSpec spec, Encoding encoding) {
     return Error(Reason::kInvalidTensor, "with ", Quoted(entry.spec.name), " the tensors exceed ",
                  FormatBytes(kMaxBundleBytes), ": check their shapes");
   }
+  has_sparse_ |= entry.is_sparse();
   wire_bytes_ += entry.wire_bytes();
   plain_bytes_ += entry.plain_bytes();
   footprint_ += kBytesPerEntry + 2 * entry.spec.name.size() + entry.spec.alias_of.size() +

@@ -24,10 +24,14 @@ struct Position {
   auto operator<=>(const Position&) const = default;
 };
 
-// Returns how many integers describe the spec's shape and its `part`, for estimating its size.
+// Returns how many integers describe the spec's shapes, for estimating its size.
 inline size_t DimensionsOf(const TensorSpec& spec) {
-  return spec.shape.size() + (spec.part ? spec.part->shape.size() + 2 : 0);
+  return spec.shape.size() + (spec.part ? spec.part->shape.size() + 2 : 0) +
+         (spec.sparse ? spec.sparse->shape.size() + 2 : 0);
 }
+
+// Returns the spec of the dense tensor that `spec` stands for, which is itself unless it is sparse.
+TensorSpec DenseSpec(TensorSpec spec);
 
 // The validated specs of a bundle, in order, with their sizes and an index by name. Validation
 // ensures that no size computed from a Layout can overflow.
@@ -44,6 +48,7 @@ class Layout {
     uint32_t owner = 0;
 
     bool is_alias() const { return !spec.alias_of.empty(); }
+    bool is_sparse() const { return spec.sparse.has_value(); }
     Format format() const { return {spec.dtype, encoding}; }
     // The number of elements that are sent and stored, and their size encoded (wire) and decoded
     // (plain). All three are 0 for an alias.
@@ -69,6 +74,7 @@ class Layout {
   // "fc.weight"`. Returns an empty string if the layout is empty.
   std::string SuggestName(std::string_view name) const;
 
+  bool has_sparse() const { return has_sparse_; }
   uint64_t wire_bytes() const { return wire_bytes_; }
   uint64_t plain_bytes() const { return plain_bytes_; }
   // Estimates the bytes of memory that one bundle's specs and per-tensor bookkeeping take.
@@ -82,6 +88,7 @@ class Layout {
   uint64_t wire_bytes_ = 0;
   uint64_t plain_bytes_ = 0;
   uint64_t footprint_ = 0;
+  bool has_sparse_ = false;
 };
 
 }  // namespace gradwire

@@ -11,10 +11,27 @@ namespace gradwire::wire {
 
 static_assert(static_cast<int>(DataType::kFloat4E2M1FnX2) == v1::DATA_TYPE_FLOAT4_E2M1FN_X2);
 static_assert(static_cast<int>(Encoding::kInt8) == v1::ENCODING_INT8);
+static_assert(static_cast<int>(SparseForm::kDelta) == v1::SPARSE_FORM_DELTA);
+
+namespace {
+
+absl::StatusOr<Sparse> SparseOf(const v1::TensorSpec& message) {
+  const v1::Sparse& sparse = message.sparse();
+  if (sparse.dtype() == v1::DATA_TYPE_UNSPECIFIED) {
+    return Error(Reason::kInvalidTensor, "tensor ", Quoted(message.name()),
+                 " is sparse: set `sparse.dtype` to the type of the dense tensor");
+  }
+  return Sparse{static_cast<SparseForm>(sparse.form()), static_cast<DataType>(sparse.dtype()),
+                Shape(sparse.shape().begin(), sparse.shape().end())};
+}
+
+}  // namespace
 
 absl::Status AddSpecs(const v1::TensorChunk& chunk, Layout& layout) {
   for (const v1::TensorSpec& message : chunk.tensors()) {
-    if (!v1::DataType_IsValid(message.dtype()) || !v1::Encoding_IsValid(message.encoding())) {
+    if (!v1::DataType_IsValid(message.dtype()) || !v1::Encoding_IsValid(message.encoding()) ||
+        !v1::DataType_IsValid(message.sparse().dtype()) ||
+        !v1::SparseForm_IsValid(message.sparse().form())) {
       return Error(Reason::kUnknownField, "tensor ", Quoted(message.name()),
                    " has a type or encoding that this release lacks: upgrade Gradwire on the "
                    "receiving side");
@@ -25,6 +42,9 @@ absl::Status AddSpecs(const v1::TensorChunk& chunk, Layout& layout) {
     if (message.has_part()) {
       const v1::TensorPart& part = message.part();
       spec.part = {Shape(part.shape().begin(), part.shape().end()), part.first_element()};
+    }
+    if (message.has_sparse()) {
+      GW_ASSIGN_OR_RETURN(spec.sparse, SparseOf(message));
     }
     if (message.dtype() == v1::DATA_TYPE_UNSPECIFIED) {
       // An alias need not repeat its owner's type and shape.
@@ -52,7 +72,8 @@ bool RepeatsSpecs(const v1::TensorChunk& chunk, const Layout& layout, size_t fir
                                      message.part().first_element() == spec.part->first_element &&
                                      std::ranges::equal(message.part().shape(), spec.part->shape)
                                : !message.has_part();
-    return same_part && message.name() == spec.name &&
+    // The size of a sparse tensor changes from call to call, so it is never a repeat.
+    return same_part && !spec.sparse && !message.has_sparse() && message.name() == spec.name &&
            message.dtype() == static_cast<v1::DataType>(spec.dtype) &&
            std::ranges::equal(message.shape(), spec.shape) &&
            v1::Encoding_IsValid(message.encoding()) &&
@@ -76,6 +97,12 @@ bool SpecPacker::Add(const TensorSpec& spec, Encoding encoding) {
   if (spec.part) {
     message.mutable_part()->mutable_shape()->Add(spec.part->shape.begin(), spec.part->shape.end());
     message.mutable_part()->set_first_element(spec.part->first_element);
+  }
+  if (spec.sparse) {
+    v1::Sparse& sparse = *message.mutable_sparse();
+    sparse.set_form(static_cast<v1::SparseForm>(spec.sparse->form));
+    sparse.set_dtype(static_cast<v1::DataType>(spec.sparse->dtype));
+    sparse.mutable_shape()->Add(spec.sparse->shape.begin(), spec.sparse->shape.end());
   }
   return true;
 }

@@ -70,7 +70,10 @@ Task<absl::StatusOr<std::shared_ptr<const Layout>>> Upload::ReadSpecs(
       if (!buffers_) co_return Busy();
     }
     GW_CO_RETURN_IF_ERROR(FindSession());
-    if (has_all_specs) co_return read;
+    if (has_all_specs) {
+      GW_CO_RETURN_IF_ERROR(CheckForms(*read));
+      co_return read;
+    }
     if (layout->footprint() > kListBytesPerMessage) {
       // Release the old charge first, so that two uploads cannot deadlock on each other's memory.
       charge = {};
@@ -110,6 +113,16 @@ Task<absl::StatusOr<Upload::Whole>> Upload::ReadWhole(Account& account, Claimant
 
 std::optional<double> Upload::stated_peak() const {
   return chunk_->shared().has_peak() ? std::optional(chunk_->shared().peak()) : std::nullopt;
+}
+
+absl::Status Upload::CheckForms(const Layout& layout) const {
+  if (!layout.has_sparse()) return absl::OkStatus();
+  for (const Layout::Entry& entry : layout) {
+    if (!entry.spec.sparse || entry.spec.sparse->form == allowed_) continue;
+    return Error(Reason::kInvalidTensor, "tensor ", Quoted(entry.spec.name),
+                 " is sparse in a form that this call does not take: send it dense");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Upload::FindSession() {

@@ -55,6 +55,9 @@ class Upload {
         chunk_(call.request().mutable_chunk()),
         read_([&call, on_message] { return ReadChunk(call, on_message); }) {}
 
+  // Lets the bundle have sparse tensors of this form. ReadSpecs refuses all others.
+  void Allow(SparseForm form) { allowed_ = form; }
+
   // Reads the specs of all tensors. A list that is too long for one message is charged to `account`
   // while it is being received. Returns `expected` itself if it has exactly these specs.
   Task<absl::StatusOr<std::shared_ptr<const Layout>>> ReadSpecs(
@@ -108,6 +111,7 @@ class Upload {
     co_return call.request().mutable_chunk();
   }
 
+  absl::Status CheckForms(const Layout& layout) const;
   // If the chunk that ends the specs asks for shared memory, finds the client's session.
   absl::Status FindSession();
   // Returns the current chunk's data, by whichever way it travels.
@@ -117,6 +121,7 @@ class Upload {
   const Backend& backend_;
   Call& call_;
   const size_t max_tensors_;
+  std::optional<SparseForm> allowed_;
   v1::TensorChunk* chunk_;
   MemoryBudget::Pin buffers_;
   std::unique_ptr<SharedUpload> shared_;

@@ -139,6 +139,18 @@ struct TensorPart {
   bool operator==(const TensorPart&) const = default;
 };
 
+// How a sparse tensor's elements are written. The values match SparseForm in tensor.proto.
+enum class SparseForm : uint8_t { kRows, kDelta };
+
+// Describes the dense tensor of which a sparse one holds some elements.
+struct Sparse {
+  SparseForm form = SparseForm::kRows;
+  DataType dtype = DataType::kFloat32;
+  Shape shape;
+
+  bool operator==(const Sparse&) const = default;
+};
+
 // Everything about a tensor except its bytes.
 struct TensorSpec {
   std::string name;
@@ -153,6 +165,8 @@ struct TensorSpec {
   // Set only on the part of a tensor that one shard holds. A client that is connected to all the
   // shards accepts and returns whole tensors.
   std::optional<TensorPart> part = std::nullopt;
+  // Set on a sparse tensor, whose `dtype` and `shape` then describe the bytes that are sent.
+  std::optional<Sparse> sparse = std::nullopt;
 
   bool operator==(const TensorSpec&) const = default;
 };

@@ -25,6 +25,14 @@ class Part(NamedTuple):
     first_element: int
 
 
+class Sparse(NamedTuple):
+    """The dense tensor that a sparse one stands for, and a value of the protocol's SparseForm."""
+
+    form: int
+    dtype: int
+    shape: tuple[int, ...]
+
+
 class Spec(NamedTuple):
     """Describes one tensor of a bundle. It mirrors the TensorSpec message.
 
@@ -32,6 +40,7 @@ class Spec(NamedTuple):
     alias_of: If set, this is a second name for that tensor, and has no bytes of its own.
     is_buffer: The optimizer does not step this tensor, and it is never compressed.
     part: Set for a shard's part of a tensor. `shape` is then only the length of the part.
+    sparse: Set for a sparse tensor. `dtype` and `shape` then describe the bytes that are sent.
     """
 
     name: str
@@ -40,6 +49,7 @@ class Spec(NamedTuple):
     alias_of: str = ""
     is_buffer: bool = False
     part: Part | None = None
+    sparse: Sparse | None = None
 
 
 class Source(Protocol):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from gradwire._transport import codec
-from gradwire._transport.interface import Part, Spec
+from gradwire._transport.interface import Part, Sparse, Spec
 from gradwire.errors import InvalidArgumentError
 from gradwire.v1 import tensor_pb2
 
@@ -24,8 +24,9 @@ def pack_specs(specs: tuple[Spec, ...], asked: int) -> list[bytes]:
     for spec in specs:
         encoding = codec.encoding_for(spec, asked)
         part = spec.part._asdict() if spec.part else None
+        sparse = spec.sparse._asdict() if spec.sparse else None
         chunk = tensor_pb2.TensorChunk(
-            tensors=[{**spec._asdict(), "encoding": encoding, "part": part}]
+            tensors=[{**spec._asdict(), "encoding": encoding, "part": part, "sparse": sparse}]
         )
         packed = chunk.SerializeToString()
         if len(packed) > _SPEC_BYTES:
@@ -43,11 +44,12 @@ def pack_specs(specs: tuple[Spec, ...], asked: int) -> list[bytes]:
 def unpack_specs(packed: bytes) -> tuple[tuple[Spec, ...], tuple[int, ...]]:
     """Parses the concatenated `tensors` fields of chunks into specs and their encodings."""
     tensors = tensor_pb2.TensorChunk.FromString(packed).tensors
-    specs = (
-        Spec(t.name, t.dtype, tuple(t.shape), t.alias_of, t.is_buffer, _part(t)) for t in tensors
-    )
-    return tuple(specs), tuple(tensor.encoding for tensor in tensors)
+    return tuple(map(_spec, tensors)), tuple(tensor.encoding for tensor in tensors)
 
 
-def _part(spec: tensor_pb2.TensorSpec) -> Part | None:
-    return Part(tuple(spec.part.shape), spec.part.first_element) if spec.HasField("part") else None
+def _spec(t: tensor_pb2.TensorSpec) -> Spec:
+    part = Part(tuple(t.part.shape), t.part.first_element) if t.HasField("part") else None
+    sparse = None
+    if t.HasField("sparse"):
+        sparse = Sparse(t.sparse.form, t.sparse.dtype, tuple(t.sparse.shape))
+    return Spec(t.name, t.dtype, tuple(t.shape), t.alias_of, t.is_buffer, part, sparse)

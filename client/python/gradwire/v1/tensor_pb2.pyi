@@ -39,6 +39,11 @@ class Encoding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ENCODING_BF16: _ClassVar[Encoding]
     ENCODING_INT8: _ClassVar[Encoding]
     ENCODING_INT8_ALL: _ClassVar[Encoding]
+
+class SparseForm(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SPARSE_FORM_UNSPECIFIED: _ClassVar[SparseForm]
+    SPARSE_FORM_DELTA: _ClassVar[SparseForm]
 DATA_TYPE_UNSPECIFIED: DataType
 DATA_TYPE_FLOAT32: DataType
 DATA_TYPE_FLOAT64: DataType
@@ -66,6 +71,8 @@ ENCODING_FP16: Encoding
 ENCODING_BF16: Encoding
 ENCODING_INT8: Encoding
 ENCODING_INT8_ALL: Encoding
+SPARSE_FORM_UNSPECIFIED: SparseForm
+SPARSE_FORM_DELTA: SparseForm
 
 class TensorPart(_message.Message):
     __slots__ = ("shape", "first_element")
@@ -75,8 +82,18 @@ class TensorPart(_message.Message):
     first_element: int
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., first_element: _Optional[int] = ...) -> None: ...
 
+class Sparse(_message.Message):
+    __slots__ = ("form", "dtype", "shape")
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    form: SparseForm
+    dtype: DataType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, form: _Optional[_Union[SparseForm, str]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class TensorSpec(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "encoding", "alias_of", "is_buffer", "part")
+    __slots__ = ("name", "dtype", "shape", "encoding", "alias_of", "is_buffer", "part", "sparse")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +101,7 @@ class TensorSpec(_message.Message):
     ALIAS_OF_FIELD_NUMBER: _ClassVar[int]
     IS_BUFFER_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: DataType
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -91,7 +109,8 @@ class TensorSpec(_message.Message):
     alias_of: str
     is_buffer: bool
     part: TensorPart
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., alias_of: _Optional[str] = ..., is_buffer: _Optional[bool] = ..., part: _Optional[_Union[TensorPart, _Mapping]] = ...) -> None: ...
+    sparse: Sparse
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., alias_of: _Optional[str] = ..., is_buffer: _Optional[bool] = ..., part: _Optional[_Union[TensorPart, _Mapping]] = ..., sparse: _Optional[_Union[Sparse, _Mapping]] = ...) -> None: ...
 
 class Extent(_message.Message):
     __slots__ = ("region", "offset", "size")
