@@ -57,7 +57,10 @@ class ExchangeStream {
       send();
     }
     absl::Status received;
-    if constexpr (std::is_same_v<Response, v1::StepResponse>) incoming.find_checksums();
+    if constexpr (std::is_same_v<Response, v1::StepResponse>) {
+      incoming.find_checksums();
+      incoming.write_rows();
+    }
     for (Response response; received.ok() && call.Read(response); response.Clear()) {
       if constexpr (std::is_same_v<Response, v1::StepResponse>) {
         if (response.version_number() > 0) incoming.set_version(response.version_number());
@@ -137,11 +140,16 @@ class Exchanges {
 
   // Returns the tensors of an all-reduce's answers, or none if any shard skipped its round.
   static absl::StatusOr<std::vector<Tensor>> TakeResult(const std::vector<Answer>& answers) {
+    std::vector<const Incoming*> replies;
     for (const Answer& answer : answers) {
-      if (answer.tensors->whole().size() == 0) return std::vector<Tensor>();
-      GW_RETURN_IF_ERROR(CheckSameTensors(*answers[0].tensors, *answer.tensors, "their results"));
+      const Incoming& reply = *replies.emplace_back(answer.tensors.get());
+      if (reply.whole().size() == 0 && reply.rows().empty()) return std::vector<Tensor>();
+      GW_RETURN_IF_ERROR(CheckSameTensors(*replies[0], reply, "their results"));
     }
-    return answers[0].tensors->TakeTensors();
+    GW_ASSIGN_OR_RETURN(const std::vector<Tensor> rows, MergeRows(replies));
+    std::vector<Tensor> tensors = answers[0].tensors->TakeTensors();
+    tensors.insert(tensors.end(), rows.begin(), rows.end());
+    return tensors;
   }
 
  private:

@@ -2,6 +2,7 @@
 // their bytes, in chunks.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "client/cpp/checksum.h"
 #include "client/cpp/destination.h"
 #include "client/cpp/merge_shards.h"
+#include "client/cpp/received_rows.h"
 #include "common/base/names.h"
 #include "common/tensor/bundle_reader.h"
 #include "gradwire/v1/tensor.pb.h"
@@ -30,13 +32,18 @@ class Incoming {
   void set_version(uint64_t number) { version_ = number; }
   // If checksum() is wanted, call this before adding the first chunk.
   void find_checksums() { finds_checksums_ = true; }
+  // Makes the rows of a sparse tensor overwrite those of the destination's tensor. Otherwise the
+  // destination does not see sparse tensors. Call this before adding the first chunk.
+  void write_rows() { writes_rows_ = true; }
+  // Returns the sparse tensors, by name.
+  const std::map<std::string, ReceivedRows>& rows() const { return rows_; }
   // Returns the TensorChecksum of this shard's part of tensor `name`, if it was found.
   std::optional<uint64_t> checksum(std::string_view name) const;
   // Consumes the next chunk. complete() becomes true after the last one.
   absl::Status Add(const v1::TensorChunk& chunk);
   bool complete() const { return complete_; }
   // Returns the specs of the whole tensors, even if this shard sends only a part of each.
-  const Layout& whole() const { return shard_.count > 1 ? whole_ : layout_; }
+  const Layout& whole() const { return shard_.count > 1 || !rows_.empty() ? whole_ : layout_; }
   // Returns the tensors, or none if the bundle is incomplete or did not go into new memory.
   std::vector<Tensor> TakeTensors() {
     return complete_ ? destination_.TensorsOf(whole()) : std::vector<Tensor>();
@@ -45,6 +52,10 @@ class Incoming {
  private:
   // Gets the memory for each tensor from the destination, and narrows it to this shard's part.
   absl::Status Place();
+  // Returns whether the destination has a tensor for the one at `index`.
+  bool IsPlaced(size_t index) const;
+  // Completes the tensors that the bundle has no dense bytes for.
+  absl::Status FillAliasesAndRows();
 
   std::unique_ptr<Destination> own_destination_;
   Destination& destination_;
@@ -56,11 +67,17 @@ class Incoming {
   Layout whole_;
   // Where each tensor's bytes go. The span is empty for a tensor that another shard fills.
   Destination::Places places_;
+  // Rows are received here, and not in `places_`.
+  std::map<std::string, ReceivedRows> rows_;
+  bool writes_rows_ = false;
   std::optional<BundleReader> reader_;
   bool finds_checksums_ = false;
   std::optional<ChecksumDecoder> checksums_;
   bool complete_ = false;
 };
+
+// Returns the indices and the rows of each sparse tensor in the shards' results.
+absl::StatusOr<std::vector<Tensor>> MergeRows(std::span<const Incoming* const> shards);
 
 // Fails unless `a` and `b` have the same tensors, in any order. `what` describes the bundles in the
 // error message, for example "their results".

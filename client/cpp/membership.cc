@@ -8,29 +8,20 @@
 #include "common/wire/messages.h"
 
 namespace gradwire {
+namespace {
+
+v1::JoinRequest RequestToJoinGroup(std::string_view group) {
+  v1::JoinRequest request;
+  request.set_group(group);
+  return request;
+}
+
+}  // namespace
 
 // Keeps the Join call to one shard open, on a background thread. The worker is a member for as long
 // as that call is open.
 class Membership::State {
  public:
-  static absl::StatusOr<Membership> Start(
-      const internal::Shards& shards, std::string_view name, bool is_group,
-      const std::function<void(uint64_t)>& on_refresh = nullptr) {
-    Membership membership;
-    for (uint32_t shard = 0; shard < shards.size(); ++shard) {
-      v1::JoinRequest request;
-      *(is_group ? request.mutable_group() : request.mutable_model()) =
-          shards.NameOnShard(shard, name);
-      request.set_worker(shards.first().options().worker);
-      membership.states_.push_back(
-          std::make_shared<State>(shards.share(shard), std::move(request), on_refresh));
-    }
-    for (uint32_t shard = 0; shard < shards.size(); ++shard) {
-      GW_RETURN_IF_ERROR(shards.From(shard, membership.states_[shard]->AwaitFirstAnswer()));
-    }
-    return membership;
-  }
-
   State(std::shared_ptr<internal::Connection> connection, v1::JoinRequest request,
         std::function<void(uint64_t)> on_refresh)
       : connection_(std::move(connection)),
@@ -47,13 +38,12 @@ class Membership::State {
     return status_;
   }
   void NoteTraining() { training_ = true; }
-
- private:
   absl::Status AwaitFirstAnswer() const {
     absl::MutexLock lock(mutex_, absl::Condition(&answered_));
     return status_;
   }
 
+ private:
   // The thread's body. It reopens the Join call after each outage, until the membership ends.
   void Hold() {
     internal::Retries retries(*connection_, &scope_);
@@ -98,6 +88,24 @@ class Membership::State {
   std::jthread thread_{[this] { Hold(); }};
 };
 
+absl::StatusOr<Membership> Membership::Join(const internal::Shards& shards,
+                                            const v1::JoinRequest& request,
+                                            const std::function<void(uint64_t)>& on_refresh) {
+  Membership membership;
+  for (uint32_t shard = 0; shard < shards.size(); ++shard) {
+    v1::JoinRequest own = request;
+    std::string& name = *(own.has_group() ? own.mutable_group() : own.mutable_model());
+    name = shards.NameOnShard(shard, name);
+    if (own.worker().empty()) own.set_worker(shards.first().options().worker);
+    membership.states_.push_back(
+        std::make_shared<State>(shards.share(shard), std::move(own), on_refresh));
+  }
+  for (uint32_t shard = 0; shard < shards.size(); ++shard) {
+    GW_RETURN_IF_ERROR(shards.From(shard, membership.states_[shard]->AwaitFirstAnswer()));
+  }
+  return membership;
+}
+
 Membership::Membership() = default;
 Membership::Membership(Membership&&) noexcept = default;
 Membership& Membership::operator=(Membership&&) noexcept = default;
@@ -121,14 +129,15 @@ absl::StatusOr<Membership> Client::JoinModel(std::string_view model) const {
 
 absl::StatusOr<Membership> Client::JoinModel(
     std::string_view model, const std::function<void(uint64_t)>& on_refresh) const {
-  return Membership::State::Start(*shards_, model, /*is_group=*/false, on_refresh);
+  v1::JoinRequest request;
+  request.set_model(model);
+  return Membership::Join(*shards_, request, on_refresh);
 }
 
 absl::StatusOr<Membership> Client::JoinGroup(std::string_view group) const {
   internal::GroupState& memory = shards_->GroupStateFor(group);
   absl::MutexLock lock(memory.joining);
-  GW_ASSIGN_OR_RETURN(Membership joined,
-                      Membership::State::Start(*shards_, group, /*is_group=*/true));
+  GW_ASSIGN_OR_RETURN(Membership joined, Membership::Join(*shards_, RequestToJoinGroup(group)));
   memory.callers_own = joined.states_[0];
   memory.steps.Reset();
   memory.membership.reset();
@@ -140,8 +149,7 @@ absl::Status Client::EnsureGroupMembership(std::string_view group) const {
   absl::MutexLock lock(memory.joining);
   if (!memory.callers_own.expired()) return absl::OkStatus();
   if (!memory.membership) {
-    GW_ASSIGN_OR_RETURN(memory.membership,
-                        Membership::State::Start(*shards_, group, /*is_group=*/true));
+    GW_ASSIGN_OR_RETURN(memory.membership, Membership::Join(*shards_, RequestToJoinGroup(group)));
   }
   absl::Status status = memory.membership->status();
   if (!status.ok()) memory.membership.reset();

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 #include <iostream>
+#include <set>
 
 #include "client/cpp/checksum.h"
 #include "client/cpp/exchange.h"
@@ -97,6 +98,10 @@ struct Optimizer::State {
   bool rounded = false;
   // True if `weights` may be a mix of versions, as after an interrupted reply.
   bool torn = false;
+  // The weights whose gradients have been sparse, and those that the caller has written to since a
+  // reply last replaced them.
+  std::set<uint32_t> sparse;
+  std::set<uint32_t> changed_here;
   // True until this worker first steps or restores a checkpoint.
   bool starting = true;
   // The number of rounds that this worker has taken part in.
@@ -119,13 +124,16 @@ absl::Status Optimizer::State::AddContribution(std::span<const TensorView> gradi
                                                internal::Outgoing& outgoing) const {
   const Layout& layout = weights.layout;
   std::deque<TensorView> buffers;
-  std::vector<std::pair<std::optional<uint32_t>, const TensorView*>> sent;
-  for (const TensorView& gradient : gradients)
-    sent.emplace_back(layout.Find(gradient.spec.name), &gradient);
+  std::vector<std::pair<std::optional<uint32_t>, std::span<const TensorView>>> sent;
+  while (!gradients.empty()) {
+    const std::span<const TensorView> gradient = internal::FirstTensor(gradients);
+    sent.emplace_back(layout.Find(gradient.back().spec.name), gradient);
+    gradients = gradients.subspan(gradient.size());
+  }
   for (uint32_t i = 0; i < layout.size(); ++i) {
     const TensorSpec& spec = layout[i].spec;
     if (!spec.is_buffer || !spec.alias_of.empty() || !IsReducible(spec.dtype)) continue;
-    sent.emplace_back(i, &buffers.emplace_back(spec, weights.bytes[i]));
+    sent.emplace_back(i, std::span(&buffers.emplace_back(spec, weights.bytes[i]), 1));
   }
   std::ranges::stable_sort(sent, {}, [&](const auto& each) {
     const uint32_t owner = each.first ? layout[*each.first].owner : 0;
@@ -133,7 +141,7 @@ absl::Status Optimizer::State::AddContribution(std::span<const TensorView> gradi
   });
   for (const auto& [index, tensor] : sent) {
     GW_RETURN_IF_ERROR(outgoing.Add(
-        *tensor, index ? std::string_view(layout[layout[*index].owner].spec.name) : ""));
+        tensor, index ? std::string_view(layout[layout[*index].owner].spec.name) : ""));
   }
   return absl::OkStatus();
 }
@@ -278,6 +286,12 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
           outgoing.Add(each.ForStep(weights.layout), weights.layout[each.tensor].spec.name));
     }
   }
+  for (const Writes::Written& each : written) changed_here.insert(each.tensor);
+  for (const TensorView& gradient : gradients) {
+    if (!IsRows(gradient.spec)) continue;
+    if (const std::optional<uint32_t> index = weights.layout.Find(gradient.spec.name))
+      sparse.insert(weights.layout[*index].owner);
+  }
   const Encoding reply_encoding = options.reply_encoding.value_or(options.compression);
   const v1::Contributor contributor = NewContributor(shards->first(), step.weight, step.metrics);
   const auto header_for = [&](uint32_t shard) {
@@ -291,6 +305,9 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
     header.set_reply_encoding(wire::AskFor(reply_encoding));
     *header.mutable_groups() = wire::ToProto(step.groups);
     header.set_seniority(rounds + 1);
+    for (const uint32_t tensor : sparse) {
+      if (!changed_here.contains(tensor)) header.add_takes_rows(weights.layout[tensor].spec.name);
+    }
     header.mutable_schedule()->insert(step.schedule.begin(), step.schedule.end());
     return std::optional(std::move(request));
   };
@@ -323,6 +340,7 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
   }
   const internal::Incoming& reply = *answers->front().tensors;
   if (!reply.complete()) return result;
+  changed_here.clear();
   held = result.model;
   rounded = reply_encoding != Encoding::kNone;
   for (size_t i = 0; i < reply.whole().size(); ++i) {

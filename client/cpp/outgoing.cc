@@ -4,6 +4,7 @@
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/tensor/row_grid.h"
 #include "gradwire/error.h"
 
 namespace gradwire::internal {
@@ -69,8 +70,48 @@ absl::Status Outgoing::Add(const TensorView& tensor, std::string_view cut_as) {
   return absl::OkStatus();
 }
 
-absl::Status Outgoing::Add(std::span<const TensorView> tensors) {
-  for (const TensorView& tensor : tensors) GW_RETURN_IF_ERROR(Add(tensor));
+absl::Status Outgoing::Add(std::span<const TensorView> tensors, std::string_view cut_as) {
+  while (!tensors.empty()) {
+    const std::span<const TensorView> views = FirstTensor(tensors);
+    GW_RETURN_IF_ERROR(views.size() == 1 ? Add(views[0], cut_as)
+                                         : AddRows(views[0], views[1], cut_as));
+    tensors = tensors.subspan(views.size());
+  }
+  return absl::OkStatus();
+}
+
+// Rows get no error feedback, because the next call sends other rows.
+absl::Status Outgoing::AddRows(const TensorView& indices, const TensorView& rows,
+                               std::string_view cut_as) {
+  if (options_.shards == 1) {
+    GW_RETURN_IF_ERROR(AddUncut(indices));
+    return AddUncut(rows);
+  }
+  for (const TensorView* view : {&indices, &rows})
+    GW_RETURN_IF_ERROR(AddChecked(view->spec, view->bytes.size(), options_.compression, whole_));
+  const std::span all(reinterpret_cast<const int64_t*>(indices.bytes.data()), rows.spec.shape[0]);
+  const RowGrid whole = RowGrid::Of(rows.spec);
+  GW_RETURN_IF_ERROR(whole.Check(rows.spec.name, all));
+  for (uint32_t shard = 0; shard < options_.shards; ++shard) {
+    const Extent extent =
+        ExtentOn({shard, options_.shards}, cut_as.empty() ? rows.spec.name : cut_as,
+                 whole.stop_row() * whole.width());
+    const RowGrid grid(extent.first, extent.stop - extent.first, whole.width());
+    const auto rows_before = [&](uint64_t row) -> uint64_t {
+      return std::ranges::lower_bound(all, static_cast<int64_t>(row)) - all.begin();
+    };
+    const uint64_t first = rows_before(grid.first_row());
+    TensorSpec dense = DenseSpec(rows.spec);
+    dense.part = {std::exchange(dense.shape, {extent.stop - extent.first}), extent.first};
+    ShardUpload& upload = uploads_[shard];
+    for (TensorSpec& spec : RowSpecs(dense, rows_before(grid.stop_row()) - first, grid.width())) {
+      const Encoding encoding = EncodingFor(spec, options_.compression);
+      GW_RETURN_IF_ERROR(upload.layout.Add(std::move(spec), encoding));
+      upload.residuals.push_back(nullptr);
+    }
+    upload.bytes.push_back(indices.bytes.data() + first * sizeof(int64_t));
+    upload.bytes.push_back(rows.bytes.data() + first * grid.width() * SizeOf(dense.dtype));
+  }
   return absl::OkStatus();
 }
 

@@ -16,11 +16,20 @@
 #include "common/base/status_macros.h"
 #include "common/tensor/bundle_writer.h"
 #include "gradwire/client.h"
+#include "gradwire/rows.h"
 
 namespace gradwire::internal {
 
 // Adds a caller's tensor to `layout`, and checks that it has the bytes its spec calls for.
 absl::Status AddChecked(const TensorSpec& spec, size_t bytes, Encoding compression, Layout& layout);
+
+// Returns the header of a new push, without the model's name.
+v1::PushHeader NewPushHeader(Connection& connection, const PushOptions& options);
+
+// Returns the views that make up the first of `tensors`: two if it is sparse, and otherwise one.
+inline std::span<const TensorView> FirstTensor(std::span<const TensorView> tensors) {
+  return tensors.first(tensors.size() > 1 && IsRows(tensors[1].spec) ? 2 : 1);
+}
 
 // Uploads a caller's tensors directly from the caller's memory: all of each tensor to one server,
 // or a part of each to every shard. Once all tensors are added, different threads may write to
@@ -49,7 +58,8 @@ class Outgoing {
   // Adds a tensor to the upload. Its name decides which shard gets which part. If `cut_as` is
   // given, that name is used instead, so that related tensors are split in the same way.
   absl::Status Add(const TensorView& tensor, std::string_view cut_as = "");
-  absl::Status Add(std::span<const TensorView> tensors);
+  // The same for several tensors, which may be sparse.
+  absl::Status Add(std::span<const TensorView> tensors, std::string_view cut_as = "");
   // Adds a tensor that is sent in full to every shard.
   absl::Status AddUncut(const TensorView& tensor);
 
@@ -92,6 +102,7 @@ class Outgoing {
     std::vector<absl::Cord> made;
   };
 
+  absl::Status AddRows(const TensorView& indices, const TensorView& rows, std::string_view cut_as);
   // Returns the writer for a new attempt. It starts from the beginning, except with error feedback,
   // where the existing writer continues after the chunks in `upload.made`.
   BundleWriter& Rewind(ShardUpload& upload, const BufferPool& pool);

@@ -109,6 +109,16 @@ absl::StatusOr<PushResult> Create(const Shards& shards, std::string_view model, 
 
 }  // namespace
 
+v1::PushHeader internal::NewPushHeader(Connection& connection, const PushOptions& options) {
+  v1::PushHeader header;
+  if (options.expected) *header.mutable_expected() = wire::ToProto(*options.expected);
+  header.mutable_metadata()->insert(options.metadata.begin(), options.metadata.end());
+  header.set_partial(options.partial);
+  header.set_keep_versions(options.keep_versions);
+  connection.Identify(header);
+  return header;
+}
+
 absl::StatusOr<PushResult> Client::Push(std::string_view model, std::span<const TensorView> tensors,
                                         const PushOptions& options) const {
   const Shards& shards = *shards_;
@@ -120,12 +130,7 @@ absl::StatusOr<PushResult> Client::Push(std::string_view model, std::span<const 
   internal::Outgoing outgoing(
       {.compression = options.compression, .shards = shards.size(), .progress = options.progress});
   GW_RETURN_IF_ERROR(outgoing.Add(tensors));
-  v1::PushHeader header;
-  if (options.expected) *header.mutable_expected() = wire::ToProto(*options.expected);
-  header.mutable_metadata()->insert(options.metadata.begin(), options.metadata.end());
-  header.set_partial(options.partial);
-  header.set_keep_versions(options.keep_versions);
-  shards.first().Identify(header);
+  v1::PushHeader header = internal::NewPushHeader(shards.first(), options);
   if (shards.several()) (*header.mutable_metadata())[internal::kPushKey] = header.request_id();
   const auto push_on = [&](uint32_t shard) -> absl::StatusOr<PushResult> {
     v1::PushRequest request;

@@ -1,5 +1,6 @@
 // The functions of gradwire._transport._native, which only convert arguments and results. The file
 // _native.pyi in that package describes them.
+#include "absl/strings/str_split.h"
 #include "client/native/download.h"
 #include "client/native/python.h"
 #include "client/native/rpc.h"
@@ -160,8 +161,13 @@ PyObject* Checksums(const std::shared_ptr<Layout>& layout, PyObject* list) {
   return ok ? NewList(sums.size(), [&](size_t i) { return sums[i]; }) : nullptr;
 }
 
-PyObject* Start(const std::shared_ptr<Connection>& connection, std::string_view method) {
-  return Make<Rpc>([&] { return Rpc::Start(connection, method); });
+// `headers` has the form "name=value name=value".
+PyObject* Start(const std::shared_ptr<Connection>& connection, std::string_view method,
+                std::string_view headers) {
+  internal::Headers pairs;
+  for (const std::string_view header : absl::StrSplit(headers, ' ', absl::SkipEmpty()))
+    pairs.push_back(absl::StrSplit(header, '='));
+  return Make<Rpc>([&] { return Rpc::Start(connection, method, pairs); });
 }
 
 PyObject* Write(const std::shared_ptr<Rpc>& rpc, std::string_view bytes, bool last) {

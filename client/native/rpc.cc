@@ -17,23 +17,27 @@ std::unique_ptr<Message> NewMessage(const google::protobuf::Descriptor* type) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Rpc>> Rpc::Start(std::shared_ptr<internal::Connection> connection,
-                                                std::string_view method) {
+                                                std::string_view method,
+                                                internal::Headers headers) {
   const auto* types = google::protobuf::DescriptorPool::generated_pool()->FindMethodByName(
       "gradwire.v1." + absl::StrReplaceAll(method, {{"/", "."}}));
   if (types == nullptr) {
     return absl::UnimplementedError(
         absl::StrCat("the extension does not know ", method, ": build it again"));
   }
-  return std::make_shared<Rpc>(std::move(connection), method, *types);
+  return std::make_shared<Rpc>(std::move(connection), method, *types, std::move(headers));
 }
 
 Rpc::Rpc(std::shared_ptr<internal::Connection> connection, std::string_view method,
-         const google::protobuf::MethodDescriptor& types)
+         const google::protobuf::MethodDescriptor& types, internal::Headers headers)
     : connection_(std::move(connection)),
       types_(types),
-      call_(*connection_, method, nullptr, [this] {
-        if (!CheckSignals()) call_.Cancel();
-      }) {}
+      call_(
+          *connection_, method, nullptr,
+          [this] {
+            if (!CheckSignals()) call_.Cancel();
+          },
+          std::move(headers)) {}
 
 absl::StatusOr<std::unique_ptr<Message>> Rpc::ParseRequest(std::string_view bytes) const {
   std::unique_ptr<Message> request = NewMessage(types_.input_type());

@@ -15,9 +15,10 @@ class Rpc {
  public:
   // `method` is as in "Weights/Push".
   static absl::StatusOr<std::shared_ptr<Rpc>> Start(
-      std::shared_ptr<internal::Connection> connection, std::string_view method);
+      std::shared_ptr<internal::Connection> connection, std::string_view method,
+      internal::Headers headers);
   Rpc(std::shared_ptr<internal::Connection> connection, std::string_view method,
-      const google::protobuf::MethodDescriptor& types);
+      const google::protobuf::MethodDescriptor& types, internal::Headers headers);
 
   internal::Call& call() { return call_; }
   const BufferPool& pool() const { return connection_->pool(); }

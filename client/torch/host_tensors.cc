@@ -1,6 +1,8 @@
 #include "client/torch/host_tensors.h"
 
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/sparse_coo_tensor.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <array>
@@ -45,7 +47,7 @@ absl::StatusOr<TensorSpec> SpecOf(const NamedTensor& named) {
   }
   if (tensor.layout() != at::kStrided) {
     return Error(Reason::kInvalidTensor, "tensor ", Quoted(named.name),
-                 " is sparse: call to_dense(), or make its embedding with sparse(false)");
+                 " is sparse, which only a gradient may be: call to_dense()");
   }
   const auto* type = std::ranges::find(kScalarTypes, tensor.scalar_type());
   if (type == kScalarTypes.end()) {
@@ -67,6 +69,16 @@ at::Tensor ToTorch(const Tensor& tensor) {
       [owner = tensor.owner](void*) {}, internal::ScalarTypeOf(tensor.spec.dtype));
 }
 
+at::Tensor ToTorch(const Tensor& indices, const Tensor& rows) {
+  const Shape shape = rows.spec.sparse.value_or(Sparse{.shape = rows.spec.shape}).shape;
+  const std::vector<int64_t> sizes(shape.begin(), shape.end());
+  const auto width = static_cast<int64_t>(rows.spec.shape[1]);
+  return at::sparse_coo_tensor(ToTorch(indices).unsqueeze(0), ToTorch(rows),
+                               {c10::multiply_integers(sizes) / width, width},
+                               at::TensorOptions(internal::ScalarTypeOf(rows.spec.dtype)),
+                               /*is_coalesced=*/true);
+}
+
 namespace internal {
 
 at::ScalarType ScalarTypeOf(DataType dtype) {
@@ -78,6 +90,10 @@ absl::StatusOr<HostTensors> HostTensors::Of(const NamedTensors& tensors, bool fi
   std::map<std::tuple<const void*, DataType, Shape, std::vector<int64_t>, bool, bool>, size_t>
       firsts;
   for (const NamedTensor& named : tensors) {
+    if (!find_ties && named.tensor.defined() && named.tensor.is_sparse()) {
+      GW_RETURN_IF_ERROR(host.AddRows(named));
+      continue;
+    }
     GW_ASSIGN_OR_RETURN(TensorSpec spec, SpecOf(named));
     const at::Tensor original = named.tensor.detach();
     const auto [first, is_first] =
@@ -90,12 +106,36 @@ absl::StatusOr<HostTensors> HostTensors::Of(const NamedTensors& tensors, bool fi
       host.views_.push_back({std::move(spec), {}});
       continue;
     }
-    const at::Tensor values = original.resolve_conj().resolve_neg().contiguous().to(at::kCPU);
-    host.pairs_.push_back({named.tensor, original, values});
-    host.views_.push_back(
-        {std::move(spec), {static_cast<std::byte*>(values.data_ptr()), values.nbytes()}});
+    host.Add(std::move(spec), named.tensor);
   }
   return host;
+}
+
+void HostTensors::Add(TensorSpec spec, const at::Tensor& tensor) {
+  const at::Tensor original = tensor.detach();
+  const at::Tensor values = original.resolve_conj().resolve_neg().contiguous().to(at::kCPU);
+  pairs_.push_back({tensor, original, values});
+  views_.push_back(
+      {std::move(spec), {static_cast<std::byte*>(values.data_ptr()), values.nbytes()}});
+}
+
+absl::Status HostTensors::AddRows(const NamedTensor& named) {
+  const at::Tensor sparse = named.tensor.detach().coalesce();
+  GW_ASSIGN_OR_RETURN(TensorSpec dense, SpecOf({named.name, sparse.values()}));
+  dense.shape.assign(sparse.sizes().begin(), sparse.sizes().end());
+  at::Tensor rows = sparse.indices().new_zeros({sparse._nnz()});
+  int64_t width = 1;
+  for (int64_t dimension = 0; dimension < sparse.dim(); ++dimension) {
+    if (dimension < sparse.sparse_dim()) {
+      rows = rows.mul(sparse.size(dimension)).add(sparse.indices()[dimension]);
+    } else {
+      width *= sparse.size(dimension);
+    }
+  }
+  auto [indices, values] = RowSpecs(std::move(dense), sparse._nnz(), width);
+  Add(std::move(indices), rows);
+  Add(std::move(values), sparse.values());
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> HostTensors::Read() const {

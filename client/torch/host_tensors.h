@@ -16,7 +16,8 @@ class HostTensors {
  public:
   // Makes the views, and fills the host copies with the tensors' values. With `find_ties`, tensors
   // that are the same view of the same memory become aliases. Pass false for gradients, which are
-  // never tied even though autograd may give two of them the same memory.
+  // never tied even though autograd may give two of them the same memory. They may also be sparse,
+  // and then get two views each.
   static absl::StatusOr<HostTensors> Of(const NamedTensors& tensors, bool find_ties = true);
 
   // These return the same views: writable ones to receive into, and read-only ones to send.
@@ -37,6 +38,9 @@ class HostTensors {
     at::Tensor original;
     at::Tensor host;
   };
+
+  absl::Status AddRows(const NamedTensor& named);
+  void Add(TensorSpec spec, const at::Tensor& tensor);
 
   std::vector<MutableTensorView> views_;
   std::vector<Pair> pairs_;

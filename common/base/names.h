@@ -64,8 +64,6 @@ absl::Status CheckSchedule(const Schedule& schedule);
 // When the values of tensor NAME are sent along with gradients or optimizer state, they are named
 // "value/NAME".
 inline constexpr std::string_view kValuePrefix = "value/";
-// The name of the tensor that holds the indices of NAME's rows is "indices/NAME".
-inline constexpr std::string_view kIndicesPrefix = "indices/";
 
 // Returns 16 random hexadecimal digits, for use as an epoch, a model id or a request id.
 std::string RandomId();

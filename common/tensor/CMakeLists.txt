@@ -1,2 +1,3 @@
 gradwire_library(tensor SOURCES buffer_pool.cc bundle_reader.cc bundle_writer.cc layout.cc
+    row_grid.cc
   PUBLIC gradwire_base gradwire_codec absl::cord absl::flat_hash_map absl::synchronization)

@@ -4,10 +4,10 @@
 #include <ranges>
 
 #include "common/base/limits.h"
-#include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
+#include "gradwire/rows.h"
 
 namespace gradwire {
 namespace {
@@ -48,7 +48,7 @@ absl::Status CheckPart(const TensorSpec& spec) {
 // `before` is the tensor that comes before `spec` in its bundle, or null.
 absl::Status CheckSparse(const TensorSpec& spec, const Layout::Entry* before) {
   const TensorSpec dense = DenseSpec(spec);
-  GW_ASSIGN_OR_RETURN(const uint64_t elements, CountElements(dense));
+  GW_RETURN_IF_ERROR(CountElements(dense).status());
   GW_RETURN_IF_ERROR(CheckPart(dense));
   const auto invalid = [&](const auto&... mend) {
     return Error(Reason::kInvalidTensor, "tensor ", Quoted(spec.name), " is sparse, and ",
@@ -58,16 +58,18 @@ absl::Status CheckSparse(const TensorSpec& spec, const Layout::Entry* before) {
     if (spec.dtype == DataType::kUInt8 && spec.shape.size() == 1) return absl::OkStatus();
     return invalid("send a delta as uint8, in one dimension");
   }
+  GW_ASSIGN_OR_RETURN(
+      const uint64_t elements,
+      CountElements({spec.name, dense.dtype, spec.part ? spec.part->shape : dense.shape}));
   if (spec.dtype != dense.dtype || spec.shape.size() != 2 || spec.shape[1] == 0 ||
       elements % spec.shape[1] != 0 || spec.shape[0] > elements / spec.shape[1]) {
     return invalid("send rows of its type, whose length divides its number of elements");
   }
   if (spec.is_buffer) return invalid("a buffer cannot be sent as rows");
   if (!spec.alias_of.empty()) return absl::OkStatus();
-  const std::string indices = absl::StrCat(kIndicesPrefix, spec.name);
-  if (before != nullptr && before->spec == TensorSpec{indices, DataType::kInt64, {spec.shape[0]}})
-    return absl::OkStatus();
-  return invalid("send ", Quoted(indices), " directly before it, with one int64 for each row");
+  const TensorSpec indices = RowSpecs(dense, spec.shape[0], spec.shape[1])[0];
+  if (before != nullptr && before->spec == indices) return absl::OkStatus();
+  return invalid("send ", Quoted(indices.name), " directly before it, with an int64 for each row");
 }
 
 // Returns an upper bound on the edit distance. Unlike the exact distance it takes linear time,
@@ -144,6 +146,11 @@ absl::Status Layout::Add(TensorSpec spec, Encoding encoding) {
   index_.emplace(entry.spec.name, index);
   entries_.push_back(std::move(entry));
   return absl::OkStatus();
+}
+
+bool Layout::HoldsIndices(size_t index) const {
+  return has_sparse_ && index + 1 < size() && IsRows(entries_[index + 1].spec) &&
+         !entries_[index + 1].is_alias();
 }
 
 std::optional<uint32_t> Layout::Find(std::string_view name) const {

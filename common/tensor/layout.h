@@ -75,6 +75,8 @@ class Layout {
   std::string SuggestName(std::string_view name) const;
 
   bool has_sparse() const { return has_sparse_; }
+  // Returns true if the tensor at `index` holds the indices of the next tensor's rows.
+  bool HoldsIndices(size_t index) const;
   uint64_t wire_bytes() const { return wire_bytes_; }
   uint64_t plain_bytes() const { return plain_bytes_; }
   // Estimates the bytes of memory that one bundle's specs and per-tensor bookkeeping take.

@@ -14,6 +14,10 @@ namespace gradwire::wire {
 // The request headers with which a client offers shared memory and stripes. See transport.proto.
 inline constexpr const char* kSessionHeader = "gradwire-session";
 inline constexpr const char* kStripesHeader = "gradwire-stripes";
+// The request headers with which a team's leader names the shares that replace its upload, and has
+// the server hold its download.
+inline constexpr const char* kSharesHeader = "gradwire-shares";
+inline constexpr const char* kHoldHeader = "gradwire-hold";
 inline constexpr uint32_t kMaxStripes = 16;
 
 // A smaller bundle travels in its call's messages, which costs less than arranging anything else.

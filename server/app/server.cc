@@ -101,6 +101,7 @@ Server::Server(const Options& options, const AggregatorModule& module,
                            : nullptr),
       tables_(memory_, {options.max_tables, options.table_memory}, Moment::Now, journal_.get()),
       stripes_(2 * options.threads),
+      shares_(options.idle_timeout),
       calls_({options.max_streams, options.idle_timeout}),
       backend_{calls_,
                memory_,
@@ -109,6 +110,7 @@ Server::Server(const Options& options, const AggregatorModule& module,
                tables_,
                sessions_,
                stripes_,
+               shares_,
                checkpointer_.get(),
                tokens_.get(),
                options.lazy_pushes,
@@ -144,6 +146,7 @@ absl::Status Server::Stop() {
 void Server::Tick() {
   const Time now = Clock::now();
   calls_.Tick(now);
+  shares_.Tick(now);
   memory_.Admit();
   MakeRoom();
   if (checkpointer_) checkpointer_->Tick();

@@ -62,6 +62,7 @@ class Server {
   TableStore tables_;
   MemorySessions sessions_;
   StripeSets stripes_;
+  Shares shares_;
   Calls calls_;
   Backend backend_;
   Signal::Subscription shortages_;

@@ -11,6 +11,7 @@
 #include "server/reduce/reducers.h"
 #include "server/rpc/call.h"
 #include "server/rpc/requests.h"
+#include "server/rpc/shares.h"
 #include "server/rpc/stripes.h"
 #include "server/rpc/tokens.h"
 #include "server/runtime/memory_budget.h"
@@ -28,6 +29,7 @@ struct Backend {
   TableStore& tables;
   MemorySessions& sessions;
   StripeSets& stripes;
+  Shares& shares;
   // Null if the server has no --state-dir.
   CheckpointStore* checkpoints;
   // Null if the server has no --token-file.

@@ -43,6 +43,7 @@ Task<absl::StatusOr<Answer>> AwaitAnswer(Call& call, AnswerFuture future) {
 absl::StatusOr<Admission> Admit(Backend& backend, const v1::StepHeader& header, Caller caller) {
   GW_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer, TrainerFor(backend, header));
   caller.reply = static_cast<Reply>(header.reply());
+  caller.takes_rows = wire::ToVector(header.takes_rows());
   caller.base = wire::VersionIf(header.has_base(), header.base());
   Contribution contribution{.seniority = header.seniority(),
                             .schedule = {header.schedule().begin(), header.schedule().end()}};
@@ -87,6 +88,8 @@ Task<absl::StatusOr<UploadStager>> BeginUpload(Call& call, Upload& upload, Admis
       contribution.sent.layout,
       co_await upload.ReadSpecs(*admission.account, std::move(admission.expected_layout)));
   GW_CO_ASSIGN_OR_RETURN(const uint64_t bytes, admission.accept_specs(admission));
+  // Rows are summed before the round's first slice, and a team's shares have arrived already.
+  if (contribution.sent.layout->has_sparse() || upload.is_of_shares()) admission.overlap.reset();
   const Time began = Clock::now();
   GW_CO_ASSIGN_OR_RETURN(contribution.reservation,
                          co_await upload.Reserve(*admission.account, bytes, Claimant::kUpload,
@@ -117,8 +120,7 @@ Task<absl::Status> Receive(Call& call, Upload upload, UploadStager stager) {
   if (stager.overlaps()) between_chunks = [&] { return KeepPace(call, stager); };
   GW_CO_RETURN_IF_ERROR(
       co_await upload.ReadBytes(stager.layout(), stage, std::move(between_chunks)));
-  stager.Finish();
-  co_return absl::OkStatus();
+  co_return stager.Finish();
 }
 
 template <typename Result>
@@ -161,6 +163,7 @@ Task<absl::Status> ServeExchange(Backend& backend, CallType& call,
   // A step may send two tensors for each of the model's: its gradient, and values that the worker
   // has written to it.
   Upload upload(backend, call, (kIsStep ? 2 : 1) * backend.max_tensors);
+  upload.Allow(SparseForm::kRows);
   GW_CO_ASSIGN_OR_RETURN(Admission admission, Admit(backend, header, Caller{future.promise()}));
   GW_CO_ASSIGN_OR_RETURN(UploadStager stager,
                          co_await BeginUpload(call, upload, std::move(admission)));

@@ -1,7 +1,6 @@
-// The Reduce gRPC service: training settings, membership and round history. Its Step and AllReduce
-// handlers are in exchanges.cc, and those for optimizer state are in state_calls.cc.
+// The Reduce gRPC service: training settings and round history. Its other handlers are in
+// exchanges.cc (Step and AllReduce), join_call.cc and state_calls.cc (optimizer state).
 
-#include "absl/cleanup/cleanup.h"
 #include "common/base/limits.h"
 #include "common/base/names.h"
 #include "common/base/text.h"
@@ -10,6 +9,7 @@
 #include "gradwire/error.h"
 #include "gradwire/v1/reduce.grpc.pb.h"
 #include "server/rpc/exchanges.h"
+#include "server/rpc/join_call.h"
 #include "server/rpc/services.h"
 #include "server/rpc/state_calls.h"
 
@@ -58,40 +58,6 @@ Task<absl::Status> ServeCatchUp(Backend& backend, UnaryCall& call,
                              request.number(), request.steps())));
   *response.mutable_model() = wire::ToProto(info);
   co_return absl::OkStatus();
-}
-
-absl::StatusOr<std::shared_ptr<Roster>> RosterFor(Reducers& reducers,
-                                                  const v1::JoinRequest& request) {
-  if (request.has_model()) return reducers.RosterOfModel(request.model());
-  if (!request.has_group())
-    return Error(Reason::kInvalidRequest, "name a model or a group to join");
-  GW_ASSIGN_OR_RETURN(const std::shared_ptr<Group> group, reducers.FindGroup(request.group()));
-  return std::shared_ptr<Roster>(group, &group->roster());
-}
-
-Task<absl::Status> ServeJoin(Backend& backend, WriteCall<v1::JoinResponse>& call,
-                             const v1::JoinRequest& request) {
-  const std::string& worker = request.worker();
-  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Roster> roster,
-                         RosterFor(backend.reducers, request));
-  GW_CO_ASSIGN_OR_RETURN(const uint64_t join, roster->Join(worker, request.training()));
-  const absl::Cleanup leave = [&] { roster->Leave(worker, join); };
-  const Signal::Subscription changes = roster->changed().Subscribe(call.waker());
-  for (std::shared_ptr<const Members> announced;;) {
-    const uint64_t refresh_from = roster->TakeRefreshRequest(worker);
-    if (announced == roster->members() && refresh_from == 0) {
-      GW_CO_RETURN_IF_ERROR(co_await call.Sleep());
-      continue;
-    }
-    announced = roster->members();
-    if (JoinOf(*announced, worker) != join) {
-      co_return Error(Reason::kTakenOver, "another worker has joined as ", Quoted(worker),
-                      ": give each worker its own name");
-    }
-    for (const auto& [member, number] : *announced) call.response().add_members(member);
-    call.response().set_refresh_from(refresh_from);
-    GW_CO_RETURN_IF_ERROR(co_await call.Write(IoTimeout::kUnlimited));
-  }
 }
 
 Task<absl::Status> ServeHistory(Backend& backend, WriteCall<v1::HistoryResponse>& call,

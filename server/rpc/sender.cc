@@ -1,7 +1,9 @@
 #include "server/rpc/sender.h"
 
+#include "common/base/names.h"
 #include "common/wire/chunks.h"
 #include "common/wire/transport.h"
+#include "gradwire/error.h"
 
 namespace gradwire::server {
 
@@ -17,7 +19,8 @@ uint64_t SelectedBytes(const BundleView& view) {
   return bytes;
 }
 
-BundleView For(v1::Encoding asked, BundleView view) {
+BundleView For(v1::Encoding asked, bool is_held, BundleView view) {
+  view.cache_encoding &= !is_held;
   view.encodes_16_bits = asked == v1::ENCODING_INT8_ALL;
   return view;
 }
@@ -29,15 +32,48 @@ Sender::Sender(Backend& backend, Call& call, BundleView view, v1::Encoding encod
     : backend_(backend),
       call_(call),
       check_(check ? std::move(check) : [this] { return download_.status(); }),
+      encoding_(encoding),
+      hold_key_(call.header(wire::kHoldHeader)),
       bytes_(SelectedBytes(view)),
       overlaps_(view.chunk_bytes < kChunkBytes),
       session_(bytes_ >= wire::kSmallestShared
                    ? backend.sessions.Find(call.header(wire::kSessionHeader))
                    : nullptr),
-      download_(For(encoding, std::move(view)), wire::FromProto(encoding), backend.memory,
-                call.waker()) {}
+      download_(For(encoding, !hold_key_.empty(), std::move(view)), wire::FromProto(encoding),
+                backend.memory, call.waker()) {}
+
+Task<absl::StatusOr<bool>> Sender::Hold(v1::TensorChunk& chunk) {
+  GW_CO_RETURN_IF_ERROR(CheckLabel("the header gradwire-hold", hold_key_));
+  const BundleView& view = download_.view();
+  if (view.bundle->layout().has_sparse()) {
+    co_return Error(Reason::kInvalidTensor,
+                    "the reply has sparse tensors, which a team cannot divide: send them dense");
+  }
+  while (true) {
+    GW_CO_ASSIGN_OR_RETURN(const bool complete, view.bundle->Reached(view.bundle->end()));
+    if (complete) break;
+    GW_CO_RETURN_IF_ERROR(co_await call_.Sleep());
+  }
+  for (wire::SpecPacker packer(chunk); specs_sent_ < download_.tensor_count(); ++specs_sent_) {
+    TensorSpec spec = download_.Spec(specs_sent_);
+    spec.part = spec.part.value_or(TensorPart{spec.shape});
+    spec.shape = {0};
+    if (!packer.Add(spec, Encoding::kNone)) co_return false;
+  }
+  HeldReply reply{.source = view.source ? view.source : view.bundle, .encoding = encoding_};
+  const Bundle& bundle = view.bundle->contents();
+  for (size_t i = 0; i < download_.tensor_count(); ++i) {
+    const uint32_t owner = (*bundle.layout)[(*view.selection)[i]].owner;
+    reply.tensors.push_back(
+        {download_.Spec(i), bundle.tensors[owner], download_.EncodingOf(i) == Encoding::kNone});
+  }
+  backend_.shares.Hold(hold_key_, std::move(reply));
+  chunk.set_last(true);
+  co_return true;
+}
 
 Task<absl::StatusOr<bool>> Sender::Fill(v1::TensorChunk& chunk) {
+  if (!hold_key_.empty()) co_return co_await Hold(chunk);
   while (!buffers_) {
     GW_CO_RETURN_IF_ERROR(download_.status());
     buffers_ = backend_.memory.TryChargeBuffers(std::min<uint64_t>(bytes_, kChunkBytes));

@@ -10,7 +10,8 @@
 
 namespace gradwire::server {
 
-// Sends one BundleView as a sequence of chunks, waiting if the bundle is still being written.
+// Sends one BundleView as a sequence of chunks, waiting if the bundle is still being written. If
+// the call asks the server to hold its reply for a team, it sends only the specs.
 class Sender {
  public:
   // The transfer fails if the bundle is withdrawn. A pending write is abandoned as soon as `check`
@@ -34,6 +35,8 @@ class Sender {
  private:
   // Fills `chunk` with the next specs and bytes. Returns true if it is the last chunk.
   Task<absl::StatusOr<bool>> Fill(v1::TensorChunk& chunk);
+  // The same for a reply that is held.
+  Task<absl::StatusOr<bool>> Hold(v1::TensorChunk& chunk);
   // Puts the bundle's next chunk in `next_`. Unless `wait` is true, it leaves `next_` empty if the
   // bundle's writer has not come that far.
   Task<absl::Status> Prepare(bool wait);
@@ -46,6 +49,9 @@ class Sender {
   Backend& backend_;
   Call& call_;
   const Call::Check check_;
+  const v1::Encoding encoding_;
+  // Empty unless the reply is held.
+  const std::string_view hold_key_;
   // The size of the selected tensors, before any encoding.
   const uint64_t bytes_;
   // True if the client wants each chunk as soon as it is ready.

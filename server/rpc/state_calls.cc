@@ -173,9 +173,7 @@ Task<absl::Status> ServeSetState(Backend& backend, ReadCall<v1::SetOptimizerStat
   GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer, ConfiguredTrainer(backend, model));
   GW_CO_ASSIGN_OR_RETURN(RestoreOrder order, RestoreOrderOf(header));
   const std::shared_ptr<void> refreshing = order.refreshes > 0 ? trainer->BeginRefresh() : nullptr;
-  // A parameter has at most six tensors: its values, a step count, master weights and three others
-  // of optimizer state.
-  Upload upload(backend, call, 6 * backend.max_tensors);
+  Upload upload(backend, call, kStateTensorsPerTensor * backend.max_tensors);
   GW_CO_ASSIGN_OR_RETURN(Upload::Whole sent,
                          co_await upload.ReadWhole(backend.memory.general(), Claimant::kUpload,
                                                    "the optimizer's state", backend.memory.pool()));

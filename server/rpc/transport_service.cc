@@ -1,4 +1,5 @@
-// The Transport gRPC service, which opens memory sessions and carries stripes.
+// The Transport gRPC service, which opens memory sessions and carries stripes. The handlers for the
+// shares of teams are in share_calls.cc.
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
@@ -6,6 +7,7 @@
 #include "gradwire/v1/transport.grpc.pb.h"
 #include "server/rpc/reactors.h"
 #include "server/rpc/services.h"
+#include "server/rpc/share_calls.h"
 #include "server/rpc/upload.h"
 
 namespace gradwire::server {
@@ -146,6 +148,8 @@ struct TransportService final : ServiceOf<v1::Transport> {
   // Neither gives access to anything. The calls that they serve check their own tokens.
   GW_BIDI_METHOD(ShareMemory, kRead, ServeShareMemory)
   GW_BIDI_METHOD(Stripe, kRead, ServeStripe)
+  GW_UPLOAD_METHOD(PutShare, kWrite, ServePutShare)
+  GW_DOWNLOAD_METHOD(GetShare, kRead, ServeGetShare)
 };
 
 }  // namespace

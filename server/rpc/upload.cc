@@ -19,6 +19,11 @@ absl::Status Busy() {
                "--memory-limit");
 }
 
+absl::Status TooManyTensors(size_t most) {
+  return Error(Reason::kLimitExceeded, "more than ", most,
+               " tensors were sent: raise the server's --max-tensors");
+}
+
 }  // namespace
 
 uint64_t BytesBufferedBy(const Backend& backend) {
@@ -45,6 +50,8 @@ absl::Status RefuseParts(const Layout& sent) {
 
 Task<absl::StatusOr<std::shared_ptr<const Layout>>> Upload::ReadSpecs(
     Account& account, std::shared_ptr<const Layout> expected) {
+  if (const std::string_view key = call_.header(wire::kSharesHeader); !key.empty())
+    co_return TakeShares(key);
   auto layout = std::make_shared<Layout>();
   Reservation charge;
   // While the specs repeat those of `expected`, they are only counted, and `layout` stays empty.
@@ -56,10 +63,8 @@ Task<absl::StatusOr<std::shared_ptr<const Layout>>> Upload::ReadSpecs(
       expected.reset();
     }
     repeated += chunk_->tensors_size();
-    if (layout->size() + chunk_->tensors_size() > max_tensors_) {
-      co_return Error(Reason::kLimitExceeded, "more than ", max_tensors_,
-                      " tensors were sent: raise the server's --max-tensors");
-    }
+    if (layout->size() + chunk_->tensors_size() > max_tensors_)
+      co_return TooManyTensors(max_tensors_);
     if (!expected) GW_CO_RETURN_IF_ERROR(wire::AddSpecs(*chunk_, *layout));
     const std::shared_ptr<const Layout> read = expected ? expected : layout;
     const bool has_all_specs = wire::EndsSpecs(*chunk_);
@@ -86,8 +91,17 @@ Task<absl::StatusOr<std::shared_ptr<const Layout>>> Upload::ReadSpecs(
 
 Task<absl::StatusOr<Reservation>> Upload::Reserve(Account& account, uint64_t bytes,
                                                   Claimant claimant, std::string what) {
-  const auto claim = account.Reserve(bytes, claimant, std::move(what));
+  auto claim = account.Reserve(bytes, claimant, what);
   if (!claim.ready()) GW_CO_RETURN_IF_ERROR(CheckRoomToWait());
+  // The shares themselves may hold the memory that is missing, so their wait has an end.
+  const Time deadline = After(Clock::now(), backend_.calls.idle_timeout());
+  while (shares_ && claim.NotifyWhenReady(call_.waker())) {
+    if (Clock::now() >= deadline) {
+      co_return Error(Reason::kMemoryFull, "there is no room for ", what,
+                      " beside the team's shares of it: raise the server's --memory-limit");
+    }
+    GW_CO_RETURN_IF_ERROR(co_await call_.Sleep(deadline));
+  }
   co_return co_await call_.Wait(claim);
 }
 
@@ -113,6 +127,31 @@ Task<absl::StatusOr<Upload::Whole>> Upload::ReadWhole(Account& account, Claimant
 
 std::optional<double> Upload::stated_peak() const {
   return chunk_->shared().has_peak() ? std::optional(chunk_->shared().peak()) : std::nullopt;
+}
+
+absl::StatusOr<std::shared_ptr<const Layout>> Upload::TakeShares(std::string_view key) {
+  if (!chunk_->last() || chunk_->tensors_size() > 0 || !chunk_->data().empty()) {
+    return Error(Reason::kInvalidRequest, "a call with the header ", wire::kSharesHeader,
+                 " gets its tensors from the team's shares: send an empty bundle");
+  }
+  GW_ASSIGN_OR_RETURN(JoinedShares joined, backend_.shares.Take(key));
+  if (joined.layout->size() > max_tensors_) return TooManyTensors(max_tensors_);
+  return shares_.emplace(std::move(joined)).layout;
+}
+
+Task<absl::Status> Upload::ReadShares(const JoinedShares& shares, BundleReader::Sink sink) {
+  uint64_t bytes = 0;
+  for (const Run& run : shares.runs) {
+    GW_CO_RETURN_IF_ERROR(sink(run));
+    bytes += (*shares.layout)[run.tensor].format().Bytes(run.elements);
+    if (bytes < wire::kSharedChunkBytes) continue;
+    // Let gRPC's thread serve other calls.
+    bytes = 0;
+    call_.waker()();
+    GW_CO_RETURN_IF_ERROR(co_await call_.Sleep());
+  }
+  shares_.reset();
+  co_return absl::OkStatus();
 }
 
 absl::Status Upload::CheckForms(const Layout& layout) const {
@@ -185,6 +224,7 @@ Task<absl::StatusOr<absl::Cord>> Upload::TakeFromStripe(uint32_t stripe) {
 
 Task<absl::Status> Upload::ReadBytes(const Layout& layout, BundleReader::Sink sink,
                                      std::function<Task<absl::Status>()> between_chunks) {
+  if (shares_) co_return co_await ReadShares(*shares_, std::move(sink));
   BundleReader reader(layout, std::move(sink));
   if (shared_) {
     shared_->Grant();

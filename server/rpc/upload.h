@@ -37,6 +37,10 @@ absl::StatusOr<std::shared_ptr<const Layout>> Decoded(std::shared_ptr<const Layo
 // never sharded.
 absl::Status RefuseParts(const Layout& sent);
 
+// A restore has at most six tensors for a parameter: its values, a step count, master weights and
+// three others of optimizer state.
+inline constexpr size_t kStateTensorsPerTensor = 6;
+
 // Returns the most bytes that gRPC buffers for one uploading call.
 uint64_t BytesBufferedBy(const Backend& backend);
 
@@ -71,6 +75,8 @@ class Upload {
 
   // After ReadSpecs, returns whether the client has asked to send through shared memory.
   bool is_shared() const { return shared_ != nullptr; }
+  // After ReadSpecs, returns whether the bundle is made of the shares that a team has uploaded.
+  bool is_of_shares() const { return shares_.has_value(); }
   // For a shared upload, allocates a block that the client will write all of its data to. The runs
   // that ReadBytes passes on then lie in that block.
   Buffer AllocateInPlace(Reservation& reservation, uint64_t bytes) {
@@ -111,6 +117,8 @@ class Upload {
     co_return call.request().mutable_chunk();
   }
 
+  absl::StatusOr<std::shared_ptr<const Layout>> TakeShares(std::string_view key);
+  Task<absl::Status> ReadShares(const JoinedShares& shares, BundleReader::Sink sink);
   absl::Status CheckForms(const Layout& layout) const;
   // If the chunk that ends the specs asks for shared memory, finds the client's session.
   absl::Status FindSession();
@@ -126,6 +134,7 @@ class Upload {
   MemoryBudget::Pin buffers_;
   std::unique_ptr<SharedUpload> shared_;
   std::shared_ptr<StripeSet> stripes_;
+  std::optional<JoinedShares> shares_;
   const std::function<Task<absl::StatusOr<v1::TensorChunk*>>()> read_;
 };
 

@@ -71,6 +71,8 @@ Download::Download(BundleView view, Encoding encoding, MemoryBudget& memory, Wak
     : view_(std::move(view)),
       encoding_(encoding),
       carriers_(FindCarriers(view_.bundle->layout(), *view_.selection)),
+      source_subscription_(view_.source ? view_.source->changed().Subscribe(waker)
+                                        : Signal::Subscription()),
       subscription_(view_.bundle->changed().Subscribe(std::move(waker))) {
   const auto make = [&](bool keep) -> std::shared_ptr<ChunkSource> {
     const Bundle& bundle = view_.bundle->contents();
@@ -115,7 +117,13 @@ Encoding Download::EncodingOf(size_t index) const {
   return EncodingFor(spec, encoding_);
 }
 
+absl::Status Download::status() const {
+  if (view_.source) GW_RETURN_IF_ERROR(view_.source->status());
+  return view_.bundle->status();
+}
+
 absl::StatusOr<std::optional<Download::Chunk>> Download::Next() {
+  if (view_.source) GW_RETURN_IF_ERROR(view_.source->status());
   GW_ASSIGN_OR_RETURN(std::optional<Chunk> chunk, source_->Get(next_chunk_, *view_.bundle));
   if (chunk) ++next_chunk_;
   return chunk;

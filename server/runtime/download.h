@@ -27,6 +27,8 @@ struct BundleView {
   std::shared_ptr<const Selection> exact;
   // True if the reader can also decode encoded float16 and bfloat16 tensors.
   bool encodes_16_bits = false;
+  // The bundle whose memory `bundle` shares, or null. Withdrawing it also ends the download.
+  std::shared_ptr<SharedBundle> source;
 };
 
 // One reader's progress through a BundleView.
@@ -52,7 +54,8 @@ class Download {
   // returned only when the whole bundle is final.
   absl::StatusOr<std::optional<Chunk>> Next();
   // Returns an error if the bundle has been withdrawn.
-  absl::Status status() const { return view_.bundle->status(); }
+  absl::Status status() const;
+  const BundleView& view() const { return view_; }
 
  private:
   BundleView view_;
@@ -63,6 +66,7 @@ class Download {
   TensorSpec changed_spec_;
   std::shared_ptr<ChunkSource> source_;
   size_t next_chunk_ = 0;
+  Signal::Subscription source_subscription_;
   Signal::Subscription subscription_;
 };
 

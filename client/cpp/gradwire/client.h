@@ -26,7 +26,9 @@
 #include "gradwire/optimizer.h"
 #include "gradwire/queue.h"
 #include "gradwire/replay.h"
+#include "gradwire/rows.h"
 #include "gradwire/server_status.h"
+#include "gradwire/team.h"
 #include "gradwire/tensor.h"
 #include "gradwire/training.h"
 
@@ -200,6 +202,8 @@ class Client {
                                                    std::vector<MutableTensorView> weights,
                                                    LocalAlgorithm algorithm,
                                                    const OptimizerOptions& options) const;
+  // Makes this process one rank of a team, which is one worker. All the ranks must call it.
+  absl::StatusOr<Team> NewTeam(TeamOptions options) const;
   // Gives an existing model an optimizer and a round policy, and returns the settings in force. If
   // the model is already configured, its settings change only if `replace` is true.
   absl::StatusOr<ConfigureResult> Configure(std::string_view model, const Training& training,
@@ -215,7 +219,8 @@ class Client {
                                                const Version& expected) const;
 
   // Returns the weighted mean, or sum, of the tensors that the workers in `group` send to the same
-  // round. A tensor that a caller leaves out counts as zero.
+  // round. A tensor that a caller leaves out counts as zero. One that every caller sends as rows
+  // (see gradwire/rows.h) comes back as rows, after the dense tensors.
   //
   // After an untagged call times out or loses the server, a call with the same values repeats that
   // step, and a call with different values moves on to the next step.

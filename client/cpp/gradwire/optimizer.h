@@ -67,6 +67,8 @@ class Optimizer {
   // statistics), and overwrites the weights with the server's reply. Changes that the caller made
   // to the weights itself, such as clamping, are applied on the server before the step.
   //
+  // A gradient may be sparse (see gradwire/rows.h). The reply then has only the rows that changed.
+  //
   // A step that is not counted, such as a stale one, is not an error: check the result's `outcome`.
   // If the server has lost the model, Step fails and leaves the weights unchanged.
   absl::StatusOr<StepResult> Step(std::span<const TensorView> gradients,

@@ -10,7 +10,8 @@ const google::protobuf::FieldDescriptor* ChunkFieldOf(const Message& message) {
   return message.GetDescriptor()->FindFieldByName("chunk");
 }
 
-Stream::Options WithHeaders(Stream::Options options, Connection& connection) {
+Stream::Options WithHeaders(Stream::Options options, Headers headers, Connection& connection) {
+  options.headers = std::move(headers);
   if (SharedMemory* memory = connection.shared_memory()) {
     memory->Refresh();
     options.headers.emplace_back(wire::kSessionHeader, memory->session_id());
@@ -32,10 +33,10 @@ bool HasChunk(const Message& message) {
 }
 
 Call::Call(Connection& connection, std::string_view method, CancelScope* scope,
-           std::function<void()> while_waiting)
+           std::function<void()> while_waiting, Headers headers)
     : connection_(connection),
       options_{{&own_scope_, scope}, std::move(while_waiting)},
-      stream_(connection, method, WithHeaders(options_, connection)) {}
+      stream_(connection, method, WithHeaders(options_, std::move(headers), connection)) {}
 
 bool Call::Read(Message& message) {
   if (lost_bytes_ || !stream_.Read(message)) return false;

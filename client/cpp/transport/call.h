@@ -21,9 +21,9 @@ bool HasChunk(const Message& message);
 // unless it has finished. Stream describes the methods that have no comment here.
 class Call {
  public:
-  // `method` is as in "Weights/Push". `scope` and `while_waiting` are as in Stream::Options.
+  // `method` is as in "Weights/Push". The other arguments are as in Stream::Options.
   Call(Connection& connection, std::string_view method, CancelScope* scope = nullptr,
-       std::function<void()> while_waiting = nullptr);
+       std::function<void()> while_waiting = nullptr, Headers headers = {});
 
   bool Write(const Message& message, bool last = false) { return stream_.Write(message, last); }
   void EndSending() { stream_.EndSending(); }

@@ -15,6 +15,7 @@
 namespace gradwire::internal {
 
 using Message = google::protobuf::Message;
+using Headers = std::vector<std::pair<std::string, std::string>>;
 
 // A call of any kind: on the wire, a unary call is a stream of one message. Unlike gRPC's blocking
 // API, it lets a thread wait for other events too, and notice signals meanwhile. One thread may
@@ -26,7 +27,7 @@ class Stream {
     std::vector<CancelScope*> scopes;
     // If set, a thread that waits calls it every 50 ms. It may cancel the call.
     std::function<void()> while_waiting;
-    std::vector<std::pair<std::string, std::string>> headers;
+    Headers headers;
     // 0 for the connection's own channel, or the number of a stripe. A stripe writes on one of
     // gRPC's threads, so that the stripes encrypt and send side by side.
     uint32_t stripe = 0;

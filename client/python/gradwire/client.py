@@ -5,12 +5,13 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from gradwire._services import merge_shards, pull_call, reports, weights_calls
+from gradwire._services import merge_shards, pull_call, reports, team_weights, weights_calls
 from gradwire._services.all_reduce import AllReduce, Buffers, GroupState
 from gradwire._services.membership import Membership
 from gradwire._services.options import PullOptions, TrainingOptions
@@ -71,6 +72,8 @@ class Client:
         self._groups: dict[str, Membership] = {}
         self._trainees: weakref.WeakSet[Optimizer | LocalSteps] = weakref.WeakSet()
         self._memories: dict[str, GroupState] = {}
+        # The teams that have pushed or pulled DTensors, by their ranks.
+        self._teams: dict[Any, Any] = {}
 
     @property
     def worker(self) -> str:
@@ -121,6 +124,8 @@ class Client:
         replace: Replace the server's settings with these, instead of checking that they agree.
         metadata, keep_versions: Passed to `push`, if this worker creates the model.
         progress: Report the progress of the first transfer of the weights.
+        process_group: Make this group's ranks, which hold the same gradients as under DDP, one
+            worker. The ranks of a module with DTensors, as under FSDP2, are one worker without it.
         """
         from gradwire._torch.optimizer import wrap
 
@@ -167,7 +172,8 @@ class Client:
         """Returns the weighted mean, or the sum, of each tensor over the workers in a group.
 
         A tensor that a worker leaves out, or gives as None, counts as zero. Unless `sum` is set,
-        integer tensors get the maximum instead of the mean.
+        integer tensors get the maximum instead of the mean. A sparse tensor travels as rows, and
+        its result is sparse unless some worker sends it dense.
 
         The client numbers its calls to each group, and the server combines the calls that have the
         same step number. After a timeout, a lost server or Ctrl-C, a call with the same values
@@ -288,10 +294,10 @@ class Client:
                 "and each shard has its own: push the whole model with no `expected`, or use one "
                 "server"
             )
-        return weights_calls.push(
-            self._shards,
+        return team_weights.push(
+            shards := self._shards_for(tensors),
             model,
-            slots_of(tensors),
+            slots_of(tensors, shards=shards.is_team),
             expected=expected,
             encoding=messages.encoding(compression),
             progress=progress,
@@ -305,13 +311,15 @@ class Client:
         self, model: str, tensors: Tensors, *, expected: Version | int, **options: Any
     ) -> PushResult:
         """Like `push`, but loads the newest version into `tensors` if `expected` is not current."""
-        weights = _into(tensors, fill_all=True)
+        shards = self._shards_for(tensors)
+        weights = _into(tensors, fill_all=True, shards=shards.is_team)
         pushed = self.push(model, tensors, expected=expected, **options)
         if pushed.accepted:
             return pushed
-        names = [slot.spec.name for slot in slots_of(tensors)] if options.get("partial") else []
+        slots = slots_of(tensors, shards=shards.is_team) if options.get("partial") else []
+        names = [slot.spec.name for slot in slots]
         order = pull_call.Order(model, names=names, progress=options.get("progress", False))
-        return PushResult(accepted=False, model=pull_call.pull(self._shards, order, weights))
+        return PushResult(accepted=False, model=team_weights.pull(shards, order, weights))
 
     @overload
     def pull(
@@ -360,6 +368,7 @@ class Client:
             PyTorch is installed.
         """
         names = [names] if isinstance(names, str) else list(names)
+        shards = self._shards_for(into)
         destination: Destination
         if into is None:
             chosen = choose_framework(framework)
@@ -367,10 +376,10 @@ class Client:
         elif framework is not None:
             raise messages.invalid("`framework` is for new tensors: leave it out with `into`")
         else:
-            destination = _into(into, fill_all=not names)
+            destination = _into(into, fill_all=not names, shards=shards.is_team)
         asked = messages.one_encoding(encoding, compression)
         order = pull_call.Order(model, version, have, wait, names, asked, progress)
-        info = pull_call.pull(self._shards, order, destination)
+        info = team_weights.pull(shards, order, destination)
         if destination.tensors is None:
             return None
         return Snapshot(model=info, tensors=extra_state.decode_all(destination.tensors))
@@ -484,10 +493,19 @@ class Client:
     def close(self) -> None:
         """Leaves every model and group, and ends every call in progress with ClosedError."""
         try:
-            for trainee in list(self._trainees):
+            # The ranks of a team must close theirs in the same order.
+            for trainee in sorted(self._trainees, key=lambda each: each._trainee.replica.name):
                 trainee.close()
         finally:
             self._shards.close()
+
+    def _shards_for(self, tensors: Tensors | None) -> Shards:
+        """Returns the connections of the team that holds `tensors`, if they are DTensors."""
+        if "torch.distributed.tensor" not in sys.modules:
+            return self._shards
+        from gradwire._torch.team.find import team_for
+
+        return team_for(self._shards, tensors, known=self._teams)
 
     def __enter__(self) -> Client:
         return self
@@ -501,10 +519,10 @@ class Client:
         )
 
 
-def _into(tensors: Tensors, fill_all: bool) -> Destination:
+def _into(tensors: Tensors, fill_all: bool, shards: bool = False) -> Destination:
     """Returns a destination that writes a pulled model into the caller's module or dict."""
     if is_module(tensors):
         from gradwire._torch.into_module import IntoModule
 
         return IntoModule(tensors, fill_all)
-    return Into(slots_of(tensors, writable=True), fill_all)
+    return Into(slots_of(tensors, writable=True, shards=shards), fill_all)

@@ -38,6 +38,8 @@ NamedTensors StateOf(const torch::nn::Module& module);
 
 // Returns a torch tensor that shares `tensor`'s memory and keeps it alive.
 at::Tensor ToTorch(const Tensor& tensor);
+// The same for a sparse result. It has two dimensions, as an embedding's gradient does.
+at::Tensor ToTorch(const Tensor& indices, const Tensor& rows);
 
 // The next four functions behave like the Client methods of the same names.
 absl::StatusOr<PushResult> Push(const Client& client, std::string_view model,
@@ -49,7 +51,8 @@ absl::StatusOr<PushResult> PushOrLoad(const Client& client, std::string_view mod
 absl::StatusOr<std::optional<ModelInfo>> PullInto(const Client& client, std::string_view model,
                                                   const NamedTensors& tensors,
                                                   const PullOptions& options = {});
-// AllReduce skips undefined tensors, such as missing gradients, so they count as zero.
+// AllReduce skips undefined tensors, such as missing gradients, so they count as zero. Sparse
+// tensors travel as rows.
 absl::StatusOr<Reduced> AllReduce(const Client& client, std::string_view group,
                                   const NamedTensors& tensors, const AllReduceOptions& options);
 

@@ -10,6 +10,7 @@
 #include "common/base/text.h"
 #include "common/codec/codec.h"
 #include "gradwire/error.h"
+#include "server/reduce/allreduce/row_results.h"
 #include "server/reduce/round/overlap.h"
 #include "server/reduce/sweep.h"
 
@@ -36,13 +37,14 @@ std::string DescribeOverflow(const Bundle& sums) {
   return "";
 }
 
-// Selects the tensors at `places` and their aliases. This excludes tensors that were sent only by a
-// worker that has since lost its seat.
+// Selects the tensors at `places`, with their aliases and indices. This excludes tensors that were
+// sent only by a worker that has since lost its seat.
 std::shared_ptr<const Selection> SelectSent(const Layout& result_layout,
                                             const std::vector<uint32_t>& places) {
   auto selection = std::make_shared<Selection>();
   for (uint32_t tensor = 0; tensor < result_layout.size(); ++tensor) {
-    if (std::ranges::binary_search(places, result_layout[tensor].owner))
+    if (result_layout.HoldsIndices(tensor) ||
+        std::ranges::binary_search(places, result_layout[tensor].owner))
       selection->push_back(tensor);
   }
   return selection;
@@ -65,8 +67,9 @@ absl::StatusOr<uint64_t> BytesToReserve(const RoundPolicy& policy, const Contrib
                                         uint64_t memory_limit) {
   const Layout& sent = *contribution.sent.layout;
   const double weight = contribution.who.weight;
-  for (const Layout::Entry& entry : sent) {
-    const TensorSpec& spec = entry.spec;
+  for (size_t i = 0; i < sent.size(); ++i) {
+    if (sent.HoldsIndices(i)) continue;
+    const TensorSpec& spec = sent[i].spec;
     GW_RETURN_IF_ERROR(CheckReducible(spec));
     const bool adds_integers = policy.sum && !spec.is_buffer && !IsFloatOrComplex(spec.dtype) &&
                                spec.dtype != DataType::kBool;
@@ -303,43 +306,83 @@ absl::Status Group::StepIsGone(uint64_t step, uint64_t others) const {
                "state and join the group again");
 }
 
-absl::Status Group::ExtendResultLayout(Open& open, Contribution& contribution,
-                                       Reservation& room) const {
-  Layout& result_layout = *open.result_layout;
-  std::vector<const Layout::Entry*> added;
-  for (const Layout::Entry& entry : *contribution.sent.layout) {
-    const std::optional<uint32_t> known = result_layout.Find(entry.spec.name);
-    if (known && result_layout[*known].spec != entry.spec) {
-      return Error(Reason::kTensorMismatch, "tensor ", Quoted(entry.spec.name), " was sent as ",
-                   FormatRole(entry.spec), " but others in the round sent ",
+absl::StatusOr<std::vector<TensorSpec>> Group::MatchToRound(const Open& open,
+                                                            Contribution& contribution) const {
+  const Layout& result_layout = *open.result_layout;
+  const Layout& sent = *contribution.sent.layout;
+  std::vector<TensorSpec> added;
+  for (size_t i = 0; i < sent.size(); ++i) {
+    if (sent.HoldsIndices(i)) {
+      contribution.places.push_back(Contribution::kNowhere);
+      continue;
+    }
+    TensorSpec spec = DenseSpec(sent[i].spec);
+    const std::optional<uint32_t> known = result_layout.Find(spec.name);
+    contribution.places.push_back(known.value_or(result_layout.size() + added.size()));
+    if (!known) {
+      added.push_back(std::move(spec));
+      continue;
+    }
+    if (result_layout[*known].spec != spec) {
+      return Error(Reason::kTensorMismatch, "tensor ", Quoted(spec.name), " was sent as ",
+                   FormatRole(spec), " but others in the round sent ",
                    FormatRole(result_layout[*known].spec),
                    ": give it one type and shape on every worker");
     }
-    contribution.places.push_back(known.value_or(result_layout.size() + added.size()));
-    if (!known) added.push_back(&entry);
+    const auto width = open.widths.find(*known);
+    if (sent[i].is_sparse() && width != open.widths.end() &&
+        width->second != sent[i].spec.shape[1]) {
+      return Error(Reason::kTensorMismatch, "tensor ", Quoted(spec.name), " was sent in rows of ",
+                   sent[i].spec.shape[1], " but others in the round sent rows of ", width->second,
+                   ": give it the same sparse dimensions on every worker");
+    }
   }
   if (result_layout.size() + added.size() > max_tensors_) {
     return Error(Reason::kLimitExceeded, "the round would have ",
                  result_layout.size() + added.size(),
                  " tensors: raise the server's --max-tensors, which is ", max_tensors_);
   }
+  return added;
+}
+
+absl::Status Group::ExtendResultLayout(Open& open, Contribution& contribution,
+                                       Reservation& room) const {
+  GW_ASSIGN_OR_RETURN(std::vector<TensorSpec> added, MatchToRound(open, contribution));
+  const Layout& sent = *contribution.sent.layout;
   // Allocate before changing the round, because allocation can fail.
-  std::vector<std::pair<Buffer, Buffer>> buffers;
+  std::vector<std::tuple<uint32_t, Buffer, Buffer>> buffers;
+  uint64_t bytes = 0;
   const BufferPool pool = environment_.memory.PoolForGroup(name_);
   GW_RETURN_IF_ERROR(CatchAsStatus([&] {
-    for (const Layout::Entry* entry : added) {
-      const Buffer result = room.Allocate(entry->plain_bytes(), pool);
-      const uint64_t wider = ResultBytes(*entry) - entry->plain_bytes();
-      buffers.emplace_back(result, wider > 0 ? room.Allocate(wider) : result);
+    for (size_t i = 0; i < sent.size(); ++i) {
+      const uint32_t place = contribution.places[i];
+      if (sent[i].is_sparse() || sent.HoldsIndices(i)) {
+        // Unlike other tensors, rows are kept as they were sent until the round closes.
+        bytes += sent[i].wire_bytes() + ResultBytes(sent[i]);
+      } else if (place >= open.results.size() || !open.results[place]) {
+        const Buffer result = room.Allocate(sent[i].plain_bytes(), pool);
+        const uint64_t wider = ResultBytes(sent[i]) - sent[i].plain_bytes();
+        buffers.emplace_back(place, result, wider > 0 ? room.Allocate(wider) : result);
+        bytes += ResultBytes(sent[i]);
+      }
     }
   }));
-  uint64_t bytes = 0;
-  for (size_t i = 0; i < added.size(); ++i) {
-    GW_RETURN_IF_ERROR(result_layout.Add(added[i]->spec));
-    bytes += ResultBytes(*added[i]);
-    open.results.push_back(std::move(buffers[i].first));
-    open.sums.push_back(std::move(buffers[i].second));
+  for (TensorSpec& spec : added) {
+    GW_RETURN_IF_ERROR(open.result_layout->Add(std::move(spec)));
+    open.results.emplace_back();
+    open.sums.emplace_back();
   }
+  for (const auto& [place, result, sum] : buffers) {
+    open.results[place] = result;
+    open.sums[place] = sum;
+  }
+  uint64_t row_bytes = 0;
+  for (size_t i = 0; i < sent.size(); ++i) {
+    if (!sent[i].is_sparse()) continue;
+    open.widths[contribution.places[i]] = sent[i].spec.shape[1];
+    row_bytes += ResultBytes(sent[i - 1]) + ResultBytes(sent[i]);
+  }
+  if (row_bytes > 0) open.room_for_rows->push_back(room.Split(row_bytes));
   if (bytes > 0) open.pins.push_back(environment_.memory.NewPin(bytes));
   return absl::OkStatus();
 }
@@ -385,7 +428,12 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   co_await ResumeOn(environment_.executor);
   const Moment now = environment_.now();
   const std::shared_ptr<RoundRecord> record = round.Close(closed_rounds_ + 1, now);
+  GW_CO_RETURN_IF_ERROR(round.FoldRows([&](uint32_t tensor) { return open.sums[tensor]; }));
   Round::Work work = round.Gather();
+  Bundle tensors{open.result_layout, std::move(open.results)};
+  GW_CO_RETURN_IF_ERROR(AddRowResults(round, record->total_weight,
+                                      environment_.memory.PoolForGroup(name_), open.room_for_rows,
+                                      work, tensors));
   // A result that might overflow its type is not sent until it has been checked. A mean cannot
   // overflow, except in float16 when INT8 encoding has rounded the values up.
   const bool has_halves = std::ranges::any_of(*open.result_layout, [](const Layout::Entry& entry) {
@@ -394,7 +442,7 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   const bool may_overflow =
       (round.policy().sum || has_halves) && !round.overlapped() && round.Bound() > kLargestHalf;
   for (size_t i = 0; i < work.places.size(); ++i) {
-    work.reductions[i].output = open.results[work.places[i]].get();
+    work.reductions[i].output = tensors.tensors[work.places[i]].get();
     // With overlap nothing is known beforehand, and a sum overflows as a local sum would.
     work.reductions[i].may_overflow = may_overflow || (round.policy().sum && round.overlapped());
   }
@@ -402,11 +450,10 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   GW_CO_RETURN_IF_ERROR(
       CatchAsStatus([&] { pass = environment_.aggregator.Combine(std::move(work.reductions)); }));
 
-  const auto result =
-      std::make_shared<SharedBundle>(Bundle{open.result_layout, std::move(open.results)});
+  const auto result = std::make_shared<SharedBundle>(std::move(tensors));
   Answer answer{
       .round = record,
-      .tensors = BundleView{result, SelectSent(*open.result_layout, work.places)},
+      .tensors = BundleView{result, SelectSent(result->layout(), work.places)},
       .step = key.step,
       .agreement = agree_ ? std::make_shared<Agreement>(agree_(round.seats(), key.step)) : nullptr};
   const auto answer_all = [&] {

@@ -77,13 +77,18 @@ class Group final : public std::enable_shared_from_this<Group> {
   };
 
   // An open round and the memory for its result. `result_layout` lists every tensor sent to it so
-  // far.
+  // far, in its dense form. A tensor that has been sent only as rows has no buffers.
   struct Open {
     std::shared_ptr<Layout> result_layout = std::make_shared<Layout>();
     std::vector<Buffer> results;
     // The running sums for folding. Each is the same buffer as in `results`, unless the tensor's
     // type is narrower than the type of its sum.
     std::vector<Buffer> sums;
+    // The width of each sparse tensor's rows, by place.
+    absl::flat_hash_map<uint32_t, uint64_t> widths;
+    // What the sparse contributions have reserved for the result, whose size is not known yet.
+    std::shared_ptr<std::vector<Reservation>> room_for_rows =
+        std::make_shared<std::vector<Reservation>>();
     std::vector<MemoryBudget::Pin> pins;
     std::unique_ptr<Round> round;
     // True if no caller had a step number of its own, so that each took the group's.
@@ -107,8 +112,10 @@ class Group final : public std::enable_shared_from_this<Group> {
   // Fails the open rounds of earlier steps that `worker` has skipped. A round whose callers had no
   // step of their own may be moved to the chosen step instead.
   void EndEarlierSteps(GroupSteps::Choice choice, const std::string& worker);
-  // Fills in `contribution.places`. Tensors that are new to the round are added to its table, and
-  // their results are allocated from `room`.
+  // Fills in `contribution.places`, and returns the tensors that are new to the round.
+  absl::StatusOr<std::vector<TensorSpec>> MatchToRound(const Open& open,
+                                                       Contribution& contribution) const;
+  // Adds the contribution's new tensors to the round, and allocates their results from `room`.
   absl::Status ExtendResultLayout(Open& open, Contribution& contribution, Reservation& room) const;
   Task<absl::Status> Advance(Key key);
   Task<absl::Status> CloseRound(const Key& key, Open& open);

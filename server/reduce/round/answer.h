@@ -3,6 +3,8 @@
 
 #include <memory>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "gradwire/training.h"
@@ -48,6 +50,8 @@ struct Caller {
   Reply reply = Reply::kWait;
   // The version on which the caller computed its gradients, if it named one.
   std::optional<Version> base;
+  // The tensors of which the caller needs only the rows that have changed since `base`.
+  std::vector<std::string> takes_rows;
   Disposition disposition;
   // With overlap, the upload progress of the caller's contribution.
   std::shared_ptr<const UploadProgress> progress;

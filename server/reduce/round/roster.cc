@@ -49,6 +49,36 @@ void Roster::Leave(const std::string& worker, uint64_t join) {
   changed_.Raise();
 }
 
+uint64_t Roster::AddRank(const std::string& team, uint32_t rank) {
+  uint64_t call = 0;
+  {
+    absl::MutexLock lock(mutex_);
+    call = teams_[team][rank] = ++joins_;
+  }
+  changed_.Raise();
+  return call;
+}
+
+void Roster::RemoveRank(const std::string& team, uint32_t rank, uint64_t call) {
+  {
+    absl::MutexLock lock(mutex_);
+    const auto ranks = teams_.find(team);
+    if (ranks == teams_.end()) return;
+    const auto found = ranks->second.find(rank);
+    if (found != ranks->second.end() && found->second == call) ranks->second.erase(found);
+    if (ranks->second.empty()) teams_.erase(ranks);
+  }
+  changed_.Raise();
+}
+
+size_t Roster::CountRanks(const std::string& team, uint32_t rank, uint64_t call) const {
+  absl::MutexLock lock(mutex_);
+  const auto ranks = teams_.find(team);
+  if (ranks == teams_.end()) return 0;
+  const auto found = ranks->second.find(rank);
+  return found != ranks->second.end() && found->second == call ? ranks->second.size() : 0;
+}
+
 void Roster::SetTraining(const std::string& worker, bool training) {
   absl::MutexLock lock(mutex_);
   if (training && members_->contains(worker)) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/container/btree_map.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -31,6 +32,13 @@ class Roster {
   absl::StatusOr<uint64_t> Join(const std::string& worker, bool training = false);
   // Removes a member, unless a newer Join has replaced the one numbered `join`.
   void Leave(const std::string& worker, uint64_t join);
+
+  // These track the Join calls of a team, which is several processes that act as one worker.
+  // AddRank returns a number for the call, which replaces any earlier call of the same rank.
+  uint64_t AddRank(const std::string& team, uint32_t rank);
+  void RemoveRank(const std::string& team, uint32_t rank, uint64_t call);
+  // Returns how many ranks the team has here, or 0 if `call` has been replaced.
+  size_t CountRanks(const std::string& team, uint32_t rank, uint64_t call) const;
 
   // Marks whether a member is taking part in the current training run. While one is, a worker that
   // is just starting must not reset the run. The mark is cleared when the member's Join ends.
@@ -59,6 +67,8 @@ class Roster {
   mutable absl::Mutex mutex_;
   std::shared_ptr<const Members> members_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Members>();
   absl::flat_hash_set<std::string> training_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, absl::flat_hash_map<uint32_t, uint64_t>> teams_
+      ABSL_GUARDED_BY(mutex_);
   RefreshRequest refresh_ ABSL_GUARDED_BY(mutex_);
   uint64_t joins_ ABSL_GUARDED_BY(mutex_) = 0;
 };

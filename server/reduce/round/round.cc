@@ -106,6 +106,7 @@ Round::Seat& Round::Add(Contribution contribution, bool waits, Time now) {
   Disposition disposition;
   if (!contribution.fault.empty()) disposition = {Outcome::kNotFinite, contribution.fault};
   if (!contribution.counts()) contribution.DropTensors();
+  contribution.SeparateRows();
   if (contribution.progress) {
     overlapped_ = true;
     if (seats_.empty() || (Overdue(now) && !Watched())) opened_at_ = contribution.progress->began();
@@ -235,6 +236,7 @@ Task<absl::Status> Round::Fold(Environment& environment,
     if (state == UploadProgress::State::kWhole || state == UploadProgress::State::kNotFinite)
       contribution.progress.reset();
   }
+  GW_CO_RETURN_IF_ERROR(FoldRows(memory_for));
   std::unique_ptr<Pass> pass;
   GW_CO_RETURN_IF_ERROR(CatchAsStatus([&] {
     Work work = Gather(/*whole_only=*/true);
@@ -254,9 +256,29 @@ Task<absl::Status> Round::Fold(Environment& environment,
   GW_CO_RETURN_IF_ERROR(co_await Sweep(environment.executor, pass->slice_count(),
                                        [&](size_t slice) { pass->Apply(slice, 1, nullptr); }));
   for (Seat& seat : seats_) {
-    if (!seat.contribution.progress) seat.contribution.DropTensors();
+    if (seat.contribution.progress) continue;
+    std::vector<SentRows> kept = std::move(seat.contribution.rows);
+    seat.contribution.DropTensors();
+    seat.contribution.rows = std::move(kept);
   }
   co_return absl::OkStatus();
+}
+
+absl::Status Round::FoldRows(absl::FunctionRef<Buffer(uint32_t)> memory_for) {
+  absl::Status status = CatchAsStatus([&] {
+    for (const auto& [place, terms] : GatherRows()) {
+      Folded folded = folded_.contains(place) ? folded_[place] : Folded{memory_for(place)};
+      if (!folded.values) continue;
+      folded.weight = AddRows((*result_layout_)[place], terms, /*as_mean=*/!policy_.sum,
+                              {folded.values.get(), folded.weight});
+      folded_[place] = std::move(folded);
+    }
+  });
+  for (Seat& seat : seats_) {
+    std::erase_if(seat.contribution.rows,
+                  [&](const SentRows& rows) { return folded_.contains(rows.place); });
+  }
+  return status;
 }
 
 void Round::FoldWrites(Environment& environment, const Bundle& current) {
@@ -383,6 +405,15 @@ Round::Work Round::Gather(bool whole_only) const {
     work.reductions.push_back(std::move(reduction));
   }
   return work;
+}
+
+std::map<uint32_t, std::vector<RowTerm>> Round::GatherRows() const {
+  std::map<uint32_t, std::vector<RowTerm>> terms;
+  for (const Seat& seat : seats_) {
+    for (const SentRows& rows : seat.contribution.rows)
+      terms[rows.place].push_back({&rows, seat.contribution.who.weight});
+  }
+  return terms;
 }
 
 Round::Work Round::GatherWrites() const {

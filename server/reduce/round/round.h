@@ -7,6 +7,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -18,6 +19,7 @@
 #include "server/reduce/round/answer.h"
 #include "server/reduce/round/quorum.h"
 #include "server/reduce/round/roster.h"
+#include "server/reduce/round/row_sums.h"
 #include "server/reduce/round/saved_round.h"
 #include "server/reduce/upload/contribution.h"
 #include "server/runtime/task.h"
@@ -104,7 +106,10 @@ class Round {
 
   // Frees the staged tensors by combining them into one running result for each tensor.
   // `memory_for` is called once per place, and must return a buffer of that tensor's FoldedBytes.
+  // For a tensor that was sent only as rows it may return null, and the rows are then kept.
   Task<absl::Status> Fold(Environment& environment, std::function<Buffer(uint32_t)> memory_for);
+  // Folds only the rows of sparse tensors, which Gather would miss. Call it on the executor.
+  absl::Status FoldRows(absl::FunctionRef<Buffer(uint32_t)> memory_for);
   // Merges the workers' writes into one copy of each written tensor, which survives Fold. `current`
   // holds the model's weights. The copies are allocated from the pool, without a reservation.
   void FoldWrites(Environment& environment, const Bundle& current);
@@ -124,6 +129,8 @@ class Round {
   // skips contributions that still have an UploadProgress, and divides only by the weights of each
   // tensor's own terms.
   Work Gather(bool whole_only = false) const;
+  // Returns the rows that have not been folded, by place.
+  std::map<uint32_t, std::vector<RowTerm>> GatherRows() const;
   // Returns the reductions that merge the workers' writes, with `output` and `current` not yet set.
   Work GatherWrites() const;
   // Returns an upper bound on the magnitude of any combined element, not counting buffers.

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
@@ -70,8 +71,8 @@ Stepper::Needs Stepper::NeedsOf(const Plan& plan, const Snapshot& snapshot) cons
     sums += FoldedBytes(layout[tensor]);
     version += layout[tensor].plain_bytes();
   }
-  // A round of one seat closes at once, and so is never folded.
-  const uint64_t folded = plan.training.round.size == 1 ? 0 : sums;
+  // A round of one seat closes at once, and so folds nothing but rows.
+  const uint64_t folded = plan.training.round.size == 1 && !sums_rows_ ? 0 : sums;
   return {optimizer_->HostBytes(ParametersOf(plan, snapshot), plan.training) + folded,
           sums + layout.footprint(), version};
 }
@@ -118,6 +119,13 @@ absl::Status Stepper::ReserveForWrites(const Plan& plan, const Contribution& con
   GW_RETURN_IF_ERROR(Reserve(needs.Max(reserved_)));
   writable_ = std::move(writable);
   return absl::OkStatus();
+}
+
+absl::Status Stepper::ReserveForRows(const Plan& plan) {
+  if (std::exchange(sums_rows_, true)) return absl::OkStatus();
+  absl::Status status = Reserve(NeedsOf(plan, *model_.current()).Max(reserved_));
+  sums_rows_ = status.ok();
+  return status;
 }
 
 void Stepper::NotePush(const Layout& pushed, const Snapshot& next) {
@@ -273,6 +281,8 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   }
   pass->Commit();
   record.gradient_norm = pass->GradientNorm();
+  // Comparing memory cannot fail.
+  (co_await changes.NoteStep(executor, *current, *next)).IgnoreError();
   co_return Result{next};
 }
 

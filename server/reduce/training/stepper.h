@@ -47,6 +47,8 @@ class Stepper {
   // Reserves extra memory for the tensors that this contribution has written to outside the
   // optimizer. The extra memory lasts until the next call to Reserve.
   absl::Status ReserveForWrites(const Plan& plan, const Contribution& contribution);
+  // Reserves the memory in which the rows of sparse gradients are summed, from now on.
+  absl::Status ReserveForRows(const Plan& plan);
   const Needs& reserved() const { return reserved_; }
 
   // Records that the tensors in `pushed` have new values, which the optimizer must reload.
@@ -79,6 +81,7 @@ class Stepper {
   // Holds an error after a step has failed partway, leaving the optimizer's state a mix of two
   // steps. SetState clears it.
   absl::Status partial_step_error_;
+  bool sums_rows_ = false;
   bool prepared_ = false;
   // The next Prepare reloads every parameter if this is true, and otherwise the ones in `pushed_`.
   bool reload_all_ = false;

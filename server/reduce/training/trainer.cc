@@ -338,11 +338,16 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
                            current->Is(*caller.base) || !roster_->members()->contains(who.worker);
   SeparateWrites(contribution, keep_writes);
   workers_write_ |= !contribution.writes.empty();
-  if (absl::Status status = stepper_->ReserveForWrites(*plan_, contribution); !status.ok())
-    return answer(std::move(status));
+  absl::Status reserved;
+  if (contribution.sent.layout->has_sparse()) reserved = stepper_->ReserveForRows(*plan_);
+  if (reserved.ok()) reserved = stepper_->ReserveForWrites(*plan_, contribution);
+  if (!reserved.ok()) return answer(std::move(reserved));
   const Time now = environment_.now().steady;
   if (!round_) StartRound(now);
-  return &round_->Add(std::move(contribution), caller.waits(), now);
+  Round::Seat& seat = round_->Add(std::move(contribution), caller.waits(), now);
+  for (const SentRows& rows : seat.contribution.rows)
+    changes_.FollowRows(rows.place, rows.width, *current, environment_.memory.general());
+  return &seat;
 }
 
 void Trainer::LogRefusal(const Contribution& contribution, Outcome outcome) {
@@ -355,6 +360,7 @@ void Trainer::LogRefusal(const Contribution& contribution, Outcome outcome) {
 void Trainer::SeparateWrites(Contribution& contribution, bool keep_writes) const {
   for (size_t i = 0; i < contribution.places.size(); ++i) {
     uint32_t& place = contribution.places[i];
+    if (place == Contribution::kNowhere) continue;
     const bool is_write = IsWrite((*contribution.sent.layout)[i].spec, *plan_->layout);
     if (!is_write && plan_->Changes(place)) continue;
     Buffer values = std::move(contribution.sent.tensors[i]);
@@ -407,12 +413,14 @@ Task<absl::Status> Trainer::Advance(Verdict verdict) {
   co_return result.status;
 }
 
+Buffer Trainer::MemoryForSum(uint32_t tensor) const {
+  return environment_.memory.pool().Allocate(FoldedBytes((*plan_->layout)[tensor]));
+}
+
 Task<absl::Status> Trainer::FoldRound() {
   co_await ResumeOn(environment_.executor);
   round_->FoldWrites(environment_, model_->current()->bundle->contents());
-  co_return co_await round_->Fold(environment_, [&](uint32_t tensor) {
-    return environment_.memory.pool().Allocate(FoldedBytes((*plan_->layout)[tensor]));
-  });
+  co_return co_await round_->Fold(environment_, std::bind_front(&Trainer::MemoryForSum, this));
 }
 
 Task<absl::Status> Trainer::CloseRound() {
@@ -426,11 +434,14 @@ Task<absl::Status> Trainer::CloseRound() {
   co_await ResumeOn(environment_.executor);
   const Moment now = environment_.now();
   const std::shared_ptr<RoundRecord> record = round_->Close(history_->last_number() + 1, now);
+  GW_CO_RETURN_IF_ERROR(round_->FoldRows(std::bind_front(&Trainer::MemoryForSum, this)));
   const Contribution* senior = seniority_.Count(round_->seats(), *roster_->members());
   if (senior != nullptr) GW_CO_RETURN_IF_ERROR(AdoptStepSettings(senior->groups));
   const Schedule* schedule = senior != nullptr ? &senior->schedule : nullptr;
   const auto answer_readers = [&](const SnapshotPtr& next) {
     round_->ForEachCaller([&](Caller& caller) {
+      // Which rows have changed is known only after the step.
+      if (!caller.takes_rows.empty()) return;
       Answer answer = AnswerFor(caller, next, record);
       if (answer.tensors) caller.promise.Set(std::move(answer));
     });
@@ -484,7 +495,8 @@ Answer Trainer::AnswerFor(const Caller& caller, const SnapshotPtr& snapshot, Rec
       (caller.reply == Reply::kLatest && base && snapshot->Is(*base))) {
     return answer;
   }
-  answer.tensors = changes_.Since(base, *snapshot);
+  answer.tensors =
+      changes_.RowsSince(base, *snapshot, caller.takes_rows, environment_.memory.general());
   return answer;
 }
 

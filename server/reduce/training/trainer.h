@@ -199,6 +199,8 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   std::optional<Disposition> ReasonNotToCount(const Contribution& contribution,
                                               const Caller& caller, const Snapshot& current) const;
   Task<absl::Status> Advance(Verdict verdict);
+  // Allocates a tensor's running result, which the floor of the stepper's account covers.
+  Buffer MemoryForSum(uint32_t tensor) const;
   Task<absl::Status> FoldRound();
   Task<absl::Status> CloseRound();
   void StartRound(Time now);

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "common/base/limits.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/tensor/row_grid.h"
 #include "gradwire/error.h"
 #include "server/reduce/aggregator.h"
 
@@ -18,7 +20,6 @@ namespace {
 constexpr double kMaxWeight = 1e30;
 
 absl::Status CheckFits(const TensorSpec& sent, const TensorSpec& held) {
-  GW_RETURN_IF_ERROR(CheckReducible(sent));
   const bool types_agree = sent.dtype == held.dtype || (IsFloat(sent.dtype) && IsFloat(held.dtype));
   if (sent.shape != held.shape || sent.part != held.part || !types_agree) {
     return Error(Reason::kTensorMismatch, "tensor ", Quoted(sent.name), " was sent as ",
@@ -71,6 +72,11 @@ absl::Status CheckContributor(const Contributor& contributor) {
 }
 
 absl::Status CheckReducible(const TensorSpec& spec) {
+  if (spec.sparse && (!IsFloatOrComplex(spec.dtype) || !spec.alias_of.empty())) {
+    return Error(Reason::kInvalidTensor, "tensor ", Quoted(spec.name),
+                 " is sparse, and only floating-point rows with bytes of their own can be reduced: "
+                 "send it dense");
+  }
   if (IsReducible(spec.dtype)) return absl::OkStatus();
   return Error(Reason::kInvalidTensor, "tensor ", Quoted(spec.name), " is ", NameOf(spec.dtype),
                ", which is stored but never reduced: leave it out, or convert it to float32");
@@ -81,6 +87,10 @@ absl::StatusOr<std::vector<uint32_t>> MatchToModel(const Layout& sent, const Lay
   places.reserve(sent.size());
   std::vector<bool> taken(model.size());
   for (const Layout::Entry& entry : sent) {
+    if (sent.HoldsIndices(places.size())) {
+      places.push_back(Contribution::kNowhere);
+      continue;
+    }
     const std::string& name = entry.spec.name;
     const bool is_write = IsWrite(entry.spec, model);
     const std::optional<uint32_t> index =
@@ -96,7 +106,8 @@ absl::StatusOr<std::vector<uint32_t>> MatchToModel(const Layout& sent, const Lay
       places.push_back(owner);
       continue;
     }
-    GW_RETURN_IF_ERROR(CheckFits(entry.spec, model[*index].spec));
+    GW_RETURN_IF_ERROR(CheckReducible(entry.spec));
+    GW_RETURN_IF_ERROR(CheckFits(DenseSpec(entry.spec), model[*index].spec));
     if (entry.is_alias() && places[entry.owner] != owner) {
       return Error(Reason::kTensorMismatch, "tensor ", Quoted(name), " was sent as an alias of ",
                    Quoted(entry.spec.alias_of),
@@ -118,7 +129,31 @@ bool Contribution::HasWrites() const {
   });
 }
 
+absl::Status Contribution::CheckIndices() const {
+  const Layout& layout = *sent.layout;
+  if (!layout.has_sparse() || !counts()) return absl::OkStatus();
+  for (size_t i = 0; i < layout.size(); ++i) {
+    if (!layout.HoldsIndices(i)) continue;
+    const TensorSpec& spec = layout[i + 1].spec;
+    GW_RETURN_IF_ERROR(RowGrid::Of(spec).Check(
+        spec.name, {reinterpret_cast<const int64_t*>(sent.tensors[i].get()), layout[i].elements}));
+  }
+  return absl::OkStatus();
+}
+
+void Contribution::SeparateRows() {
+  if (!sent.layout || !sent.layout->has_sparse()) return;
+  for (size_t i = 0; i < places.size(); ++i) {
+    const Layout::Entry& entry = (*sent.layout)[i];
+    if (!entry.is_sparse() || places[i] == kNowhere) continue;
+    rows.push_back({std::exchange(places[i], kNowhere), entry.format(), entry.spec.shape[0],
+                    entry.spec.shape[1], std::move(sent.tensors[i - 1]),
+                    std::move(sent.tensors[i])});
+  }
+}
+
 void Contribution::DropTensors() {
+  rows = {};
   writes = {};
   sent = {};
   places = {};

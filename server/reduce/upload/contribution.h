@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -30,12 +31,26 @@ absl::Status CheckContributor(const Contributor& contributor);
 // holds values that the worker itself assigned to the model's tensor NAME, as by clamping it.
 bool IsWrite(const TensorSpec& sent, const Layout& model);
 
-// Returns the place (index) in `model` of each tensor of `sent`. Fails if a tensor is unknown, or
-// does not match the model's tensor.
+// Returns the place (index) in `model` of each tensor of `sent`, or kNowhere for indices. Fails if
+// a tensor is unknown, or does not match the model's tensor.
 absl::StatusOr<std::vector<uint32_t>> MatchToModel(const Layout& sent, const Layout& model);
 
-// Fails if the tensor's type can be stored but not summed.
+// Fails if the tensor can be stored but not summed.
 absl::Status CheckReducible(const TensorSpec& spec);
+
+// The rows of one sparse tensor, still in their wire encoding.
+struct SentRows {
+  std::span<const int64_t> indices() const {
+    return {reinterpret_cast<const int64_t*>(index_bytes.get()), count};
+  }
+
+  uint32_t place = 0;
+  Format format;
+  uint64_t count = 0;
+  uint64_t width = 0;
+  Buffer index_bytes;
+  Buffer values;
+};
 
 // One worker's tensors for one round. They are staged, which means kept in their wire encoding,
 // until the round needs them.
@@ -53,6 +68,10 @@ struct Contribution {
   bool lost() const { return progress && progress->status().state == UploadProgress::State::kLost; }
   // Returns true if any sent tensor is a write. `result_layout` must be set.
   bool HasWrites() const;
+  // Fails if a sparse tensor has a wrong index. Call it once the tensors are staged.
+  absl::Status CheckIndices() const;
+  // Moves the sparse tensors that have a place from `sent` to `rows`.
+  void SeparateRows();
   // Frees the tensors and their reservation. The other fields stay valid.
   void DropTensors();
 
@@ -73,6 +92,8 @@ struct Contribution {
   // The worker's writes, each with its place. They are moved out of `sent` when the contribution
   // takes its seat.
   std::vector<std::pair<uint32_t, Buffer>> writes;
+  // The sparse tensors, which are moved out of `sent` at the same time.
+  std::vector<SentRows> rows;
   // Why the values cannot be used, such as a NaN. Empty if they can be used.
   std::string fault;
   // The largest magnitude in the sent tensors, not counting buffers.

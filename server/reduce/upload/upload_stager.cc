@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/codec/codec.h"
 #include "server/reduce/aggregator.h"
@@ -20,10 +21,12 @@ bool IsAligned(const Layout::Entry& entry, uint64_t offset) {
   return format.has_blocks() || offset % format.unit_bytes() == 0;
 }
 
-// Writes are staged on their own, because they outlive the contribution's other tensors, and
-// because GetWrites sends them to other workers.
-bool IsWriteIn(const Contribution& contribution, const Layout::Entry& entry) {
-  return contribution.result_layout && IsWrite(entry.spec, *contribution.result_layout);
+// Writes and rows are staged on their own, because they outlive the contribution's other tensors.
+// GetWrites also sends writes to other workers, and indices must not change once they are checked.
+bool IsStagedApart(const Contribution& contribution, size_t tensor) {
+  const Layout& sent = *contribution.sent.layout;
+  return sent[tensor].is_sparse() || sent.HoldsIndices(tensor) ||
+         (contribution.result_layout && IsWrite(sent[tensor].spec, *contribution.result_layout));
 }
 
 }  // namespace
@@ -32,8 +35,9 @@ bool UploadStager::CanStageInPlace(const Contribution& contribution) {
   const Layout& layout = *contribution.sent.layout;
   uint64_t offset = 0;
   uint64_t misaligned_bytes = 0;
-  for (const Layout::Entry& entry : layout) {
-    if (IsWriteIn(contribution, entry)) return false;
+  for (size_t i = 0; i < layout.size(); ++i) {
+    const Layout::Entry& entry = layout[i];
+    if (IsStagedApart(contribution, i)) return false;
     if (!IsAligned(entry, offset)) misaligned_bytes += entry.wire_bytes();
     offset += entry.wire_bytes();
   }
@@ -69,14 +73,14 @@ void UploadStager::AllocateStaging() {
     return (entry.wire_bytes() + 63) / 64 * 64;
   };
   uint64_t bytes = 0;
-  for (const Layout::Entry& entry : *layout_)
-    bytes += IsWriteIn(contribution_, entry) ? 0 : room_for(entry);
+  for (size_t i = 0; i < layout_->size(); ++i)
+    bytes += IsStagedApart(contribution_, i) ? 0 : room_for((*layout_)[i]);
   const Buffer block = contribution_.reservation.Allocate(bytes);
   std::byte* next = block.get();
   for (size_t i = 0; i < layout_->size(); ++i) {
     const Layout::Entry& entry = (*layout_)[i];
     contribution_.sent.tensors[i] =
-        IsWriteIn(contribution_, entry)
+        IsStagedApart(contribution_, i)
             ? contribution_.reservation.Allocate(entry.wire_bytes())
             : Buffer(block, std::exchange(next, next + room_for(entry)));
   }
@@ -112,11 +116,13 @@ void UploadStager::Stage(const Run& run, std::optional<double> peak) {
   elements_ += sound;
 }
 
-void UploadStager::Finish() {
+absl::Status UploadStager::Finish() {
+  GW_RETURN_IF_ERROR(contribution_.CheckIndices());
   if (progress_ || !contribution_.fault.empty()) Report(/*whole=*/true);
   if (!progress_) seat_(std::move(contribution_));
   contribution_.DropTensors();
   seat_ = nullptr;
+  return absl::OkStatus();
 }
 
 void UploadStager::Report(bool whole) {

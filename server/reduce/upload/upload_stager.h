@@ -49,8 +49,9 @@ class UploadStager {
   // Returns true if reading should pause because this upload is far ahead of the slowest one. In
   // that case `resume` is called when it may continue.
   bool Paused(Waker resume) { return progress_ && progress_->Paused(std::move(resume)); }
-  // Call after the last chunk. It seats the contribution, if that has not happened yet.
-  void Finish();
+  // Call after the last chunk. It seats the contribution, if that has not happened yet. It
+  // fails if the rows of a sparse tensor have wrong indices.
+  absl::Status Finish();
 
  private:
   void Report(bool whole);

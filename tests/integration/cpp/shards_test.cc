@@ -51,6 +51,43 @@ class ShardsTest : public ServerTest {
   const LocalServer second_ = LocalServer::Start().value();
 };
 
+// With rows of three elements, the second of these lies across the two shards' border.
+constexpr std::array<int64_t, 3> kRows = {0, 341, 681};
+
+TEST_F(ShardsTest, SparseGradientsChangeOnlyTheirRows) {
+  const std::vector<float> values = {1, 2, 3, 4, 5, 6, 7, 8, 9};
+  const auto rows = RowViews("w", {682, 3}, kRows, values);
+  for (const Client& client : {client_, Sharded("a")}) {
+    std::vector<float> table(size_t{682} * 3, 1);
+    std::vector<float> expected = table;
+    Optimizer optimizer = client
+                              .NewOptimizer(client.worker() == "a" ? "sharded" : "whole",
+                                            {MutableView("w", {682, 3}, table)}, PlainSgd())
+                              .value();
+    for (int step = 0; step < 3; ++step) {
+      if (step == 1) table[30] = expected[30] = 5;
+      EXPECT_TRUE(optimizer.Step(rows).value().applied());
+      for (size_t i = 0; i < values.size(); ++i) expected[kRows.at(i / 3) * 3 + i % 3] -= values[i];
+      EXPECT_EQ(table, expected);
+    }
+  }
+}
+
+TEST_F(ShardsTest, AnAllReduceOfRowsReturnsEveryRowThatWasSent) {
+  const std::vector<float> values = {2, 4, 6, 8, 10, 12};
+  const auto send = [&](const std::string& worker, size_t first) {
+    const auto rows = RowViews("w", {682, 3}, std::span(kRows).subspan(first, 2), values);
+    return Sharded(worker).AllReduce("g", rows, {.round = {.size = 2}}).value().tensors;
+  };
+  auto other = std::async(std::launch::async, send, "b", 1);
+  for (const std::vector<Tensor>& result : {send("a", 0), other.get()}) {
+    ASSERT_EQ(result.size(), 2);
+    EXPECT_TRUE(std::ranges::equal(result[0].values<int64_t>(), kRows));
+    EXPECT_TRUE(std::ranges::equal(result[1].values<float>(),
+                                   std::vector<float>{1, 2, 3, 5, 7, 9, 4, 5, 6}));
+  }
+}
+
 TEST_F(ShardsTest, TrainingAndItsStateHaveTheBitsOfOneServer) {
   for (const Encoding compression : {Encoding::kNone, Encoding::kFp16, Encoding::kInt8}) {
     const Client a = Sharded("a");

@@ -2,6 +2,7 @@
 
 #include <torch/cuda.h>
 #include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim.h>
 #include <torch/serialize.h>
@@ -49,11 +50,28 @@ TEST_P(TorchTest, AnyLayoutIsASourceAndATarget) {
   }
 }
 
+TEST_P(TorchTest, ASparseEmbeddingIsSteppedAndAllReduced) {
+  torch::nn::Embedding table(torch::nn::EmbeddingOptions(50, 3).sparse(true));
+  table->to(device_);
+  optim::SGD sgd(table->parameters(), 0.5);
+  TorchOptimizer optimizer =
+      TorchOptimizer::Create(client_, "m", *table, sgd, {.training = {.round = {.size = 1}}})
+          .value();
+  table(torch::tensor({7, 2, 7}).to(device_)).square().sum().backward();
+  const at::Tensor gradient = table->weight.grad();
+  const at::Tensor expected = table->weight.detach() - 0.5 * gradient.to_dense();
+  ASSERT_TRUE(optimizer.Step().value().applied());
+  EXPECT_TRUE(table->weight.allclose(expected));
+  const Reduced mean = AllReduce(client_, "g", {{"e", gradient}}, {.round = {.size = 1}}).value();
+  EXPECT_TRUE(
+      ToTorch(mean.tensors.at(0), mean.tensors.at(1)).to_dense().equal(gradient.to_dense().cpu()));
+}
+
 TEST_P(TorchTest, ASparseTensorIsRefusedByName) {
   const absl::Status status =
       Push(client_, "m", {{"e", torch::eye(2, device_).to_sparse()}}).status();
   EXPECT_EQ(status.message(),
-            R"(tensor "e" is sparse: call to_dense(), or make its embedding with sparse(false))");
+            R"(tensor "e" is sparse, which only a gradient may be: call to_dense())");
 }
 
 // Batch-norm, and parameters that are tied, transposed, frozen and unused.

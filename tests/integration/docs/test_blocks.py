@@ -31,6 +31,8 @@ HOME = os.environ.get("HOME", "")
 DIAGRAMS = [block for block in BLOCKS if block.language == "mermaid"]
 # The tests in integration/frameworks run these three, because importing the frameworks is slow.
 RUN = [("docs/frameworks.md", f"Gradwire{k}(") for k in ("Trainer", "Accelerator", "Strategy")]
+# integration/teams runs this one, which needs several processes.
+RUN.append(("docs/frameworks.md", "fully_shard"))
 
 
 def runs(page, *phrases):

@@ -304,13 +304,10 @@ def test_a_worker_with_other_settings_is_refused_and_leaves(api, pair):
         first.step()
 
 
-def test_a_sparse_gradient_and_a_taken_name_are_explained(connect):
-    model = nn.Embedding(3, 2, sparse=True)
+def test_a_taken_name_is_explained(connect):
+    model = nn.Embedding(3, 2)
     sgd = optim.SGD(model.parameters(), 1)
     first = connect(worker="w").optimizer("m", model, sgd)
-    model(torch.tensor(1)).sum().backward()
-    with pytest.raises(gradwire.InvalidArgumentError, match=r"'weight' is sparse.*sparse=False"):
-        first.step()
     with connect(worker="w").optimizer("m", model, sgd):
         eventually(lambda: not first._trainee.membership.active)
         with pytest.raises(gradwire.ConflictError, match="its own name"):

@@ -54,7 +54,7 @@ class RulesTest : public testing::Test {
     UploadStager stager(std::move(contribution), std::move(admission.seat), admission.overlap);
     const std::vector<uint16_t> wire(kElements, std::bit_cast<uint32_t>(value) >> 16);
     stager.Stage({0, 0, kElements, reinterpret_cast<const std::byte*>(wire.data())});
-    stager.Finish();
+    EXPECT_TRUE(stager.Finish().ok());
   }
 
   static AnswerFuture Step(Trainer& trainer, const RequestId& who, float gradient,

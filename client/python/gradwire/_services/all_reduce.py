@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from gradwire import errors
@@ -28,7 +29,8 @@ from gradwire._tensors.convert import (
 from gradwire._tensors.device import packed
 from gradwire._tensors.error_feedback import Residuals
 from gradwire._tensors.parts import Assembly, cut
-from gradwire._tensors.placement import Destination, Into, NewTensors
+from gradwire._tensors.placement import Destination, Into, NewTensors, mismatch
+from gradwire._tensors.rows import ReceivedRows, Rows
 from gradwire._tensors.slots import Slot
 from gradwire._transport import messages
 from gradwire._transport.connection import Connection, expect
@@ -79,15 +81,17 @@ class AllReduce:
     agreed: tuple[int, dict[str, float]] = dataclasses.field(default_factory=lambda: (0, {}))
 
     def run(self, tensors: Tensors, into: Tensors | None, progress: Progress) -> Reduced:
-        slots = slots_of(_without_none(tensors), tie_dicts=False)
+        slots, rows = slots_of(_dense_in(tensors), tie_dicts=False), _rows_in(tensors)
         for slot in slots if isinstance(tensors, Buffers) else ():
             slot.spec = slot.spec._replace(is_buffer=True)
+        new = _like([*slots, *rows])
         if into is None:
-            reduced = self._run_as_step(slots, _like(slots), progress)
+            reduced = self._run_as_step([*slots, *rows], new, progress)
         else:
-            targets = slots_of(_without_none(into), writable=True, tie_dicts=False)
+            targets = slots_of(_dense_in(into), writable=True, tie_dicts=False)
             with _copy_overwritten_inputs(targets, slots) as kept:
-                reduced = self._run_as_step(kept, _IntoOrNew(targets, _like(slots)), progress)
+                reduced = self._run_as_step([*kept, *rows], _IntoOrNew(targets, new), progress)
+            _fill_across_layouts({slot.spec.name: slot.value for slot in targets}, into, reduced)
         if isinstance(into, MutableMapping):
             into.update({name: each for name, each in reduced.items() if into.get(name) is None})
         if isinstance(tensors, Mapping) and reduced.outcome is not Outcome.SKIPPED:
@@ -97,7 +101,7 @@ class AllReduce:
         return reduced
 
     def _run_as_step(
-        self, slots: list[Slot], destination: Destination, progress: Progress
+        self, slots: list[Any], destination: Destination, progress: Progress
     ) -> Reduced:
         """Runs the call under the right step number, and records what a failure means for it."""
         memory, header = self.memory, self.header
@@ -118,7 +122,7 @@ class AllReduce:
             raise
 
     def exchange(
-        self, slots: Sequence[Divisible], destination: Destination, progress: Progress
+        self, slots: Sequence[Divisible | Rows], destination: Destination, progress: Progress
     ) -> Reduced:
         """Contributes to every shard, merges the results, and advances the step number."""
         shards, header, memory = self.shards, self.header, self.memory
@@ -152,6 +156,8 @@ class AllReduce:
         if not skipped:
             self._assembly.check_same_tensors("their results")
         reduced = Reduced({} if skipped else destination.tensors or {})
+        if not skipped and (rows := self._assembly.rows()):
+            reduced |= _sparse_results(rows, slots)
         vars(reduced).update(merge_shards.result(results, of_step=False))
         memory.residuals.note(reduced.outcome)
         if not header.tag:
@@ -252,10 +258,51 @@ class _IntoOrNew(Into):
         return [targets[spec] for spec in specs]
 
 
-def _without_none(tensors: Tensors) -> Tensors:
+def _is_sparse(value: object) -> bool:
+    return getattr(value, "is_sparse", False) is True
+
+
+def _dense_in(tensors: Tensors) -> Tensors:
     if not isinstance(tensors, Mapping):
         return tensors
-    return {name: value for name, value in tensors.items() if value is not None}
+    return {name: v for name, v in tensors.items() if v is not None and not _is_sparse(v)}
+
+
+def _rows_in(tensors: Tensors) -> list[Any]:
+    named = tensors.items() if isinstance(tensors, Mapping) else ()
+    if not (sparse := [(name, value) for name, value in named if _is_sparse(value)]):
+        return []
+    from gradwire._tensors.torch_rows import SparseTensor
+
+    return [SparseTensor(*each) for each in sparse]
+
+
+def _sparse_results(rows: dict[str, list[ReceivedRows]], sent: Sequence[Any]) -> dict[str, Any]:
+    """Returns a sparse tensor for each name, on the device of what was sent under that name."""
+    choose_framework("torch")
+    from gradwire._tensors.torch_rows import sparse_result
+
+    own = {source.spec.name: getattr(source, "value", None) for source in sent}
+    return {name: sparse_result(parts, own.get(name)) for name, parts in rows.items()}
+
+
+def _fill_across_layouts(dense: dict[str, Any], into: Tensors, reduced: Reduced) -> None:
+    """Copies the results that could not be received in place, because either side is sparse."""
+    for name, result in reduced.items():
+        target = dense.get(name, into.get(name) if isinstance(into, Mapping) else None)
+        if target is None or target is result:
+            continue
+        if tuple(target.shape) != tuple(result.shape):
+            raise mismatch(
+                f"tensor {name!r} has the shape {tuple(result.shape)}, and `into` differs"
+            )
+        if _is_sparse(target):
+            target.copy_(result if result.is_sparse else result.to_sparse(target.sparse_dim()))
+        elif isinstance(target, np.ndarray):
+            target[...] = result.cpu().to_dense().numpy()
+        else:
+            target.detach().copy_(result.to_dense())
+        reduced[name] = target
 
 
 def _checksum(slots: list[Slot]) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from gradwire._services.shards import Shards
 from gradwire._transport import messages, process
@@ -33,12 +33,18 @@ class Membership:
         name: str,
         target: Literal["model", "group"],
         refresh: Callable[[int], None] | None = None,
+        **fields: Any,
     ) -> None:
-        """`refresh` is called on another thread when the server asks for a copy of the model."""
+        """`refresh` is called on another thread when the server asks for a copy of the model.
+
+        `fields` are further fields of the JoinRequest.
+        """
         self._joins: list[_Join] = []
         try:
             for shard, connection in enumerate(shards):
-                self._joins.append(_Join(connection, target, shards.name_on(shard, name), refresh))
+                own = {"worker": connection.worker, target: shards.name_on(shard, name), **fields}
+                request = messages.build(reduce_pb2.JoinRequest, **own)
+                self._joins.append(_Join(connection, request, refresh))
         except BaseException:
             self.close()
             raise
@@ -84,12 +90,13 @@ class _Join:
     """Holds the Join call to one server open on a background thread, and rejoins after outages."""
 
     def __init__(
-        self, connection: Connection, target: str, name: str, refresh: Callable[[int], None] | None
+        self,
+        connection: Connection,
+        request: reduce_pb2.JoinRequest,
+        refresh: Callable[[int], None] | None,
     ) -> None:
-        self._connection, self._refresh = connection, refresh
-        self.request = messages.build(
-            reduce_pb2.JoinRequest, worker=connection.worker, **{target: name}
-        )
+        self._connection, self.request, self._refresh = connection, request, refresh
+        name = request.model or request.group
         self._lock = threading.Lock()
         self._ended = threading.Event()
         self.error: Error = ClosedError(

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Literal, TypedDict
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from gradwire._tensors.convert import Framework
 from gradwire._transport.messages import Compression, Reply
 from gradwire._transport.progress import Progress
 from gradwire.results import Version
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class TrainingOptions(TypedDict, total=False):
@@ -30,6 +33,7 @@ class TrainingOptions(TypedDict, total=False):
     metadata: Mapping[str, str] | None
     keep_versions: int | None
     progress: Progress
+    process_group: ProcessGroup | None
 
 
 class PullOptions(TypedDict, total=False):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from gradwire._services import merge_shards
+from gradwire._services.together import Transfer
 from gradwire._services.worker_name import NameClaim
 from gradwire._tensors.device import streams
 from gradwire._transport import messages
@@ -34,6 +35,8 @@ class Shards(tuple[Connection, ...]):
 
     # Keeps other clients on this host from taking the same default name.
     name_claim: NameClaim | None = None
+    # True for the subclass in `_torch.team`, whose calls all the ranks of a team make together.
+    is_team = False
 
     @property
     def several(self) -> bool:
@@ -94,6 +97,21 @@ class Shards(tuple[Connection, ...]):
             # cancelled, which may have been recorded first.
             raise next((each for each in failures if not isinstance(each, Error)), failures[0])
         return values
+
+    def together(self, what: str, work: Callable[[Shards, Transfer], T], transfer: Transfer) -> T:
+        """Runs `work`, which makes calls. In a team only the leader does, and without tensors.
+
+        `what` names the call, so that ranks which make different calls find that out.
+        """
+        return work(self, transfer)
+
+    def lead(self, what: str, work: Callable[[Shards], T]) -> T:
+        """Like `together`, for calls that carry no tensors."""
+        return self.together(what, lambda shards, _: work(shards), Transfer())
+
+    def gather(self, what: str, value: T) -> list[T]:
+        """Returns each rank's `value`, the leader's first, so that all can decide alike."""
+        return [value]
 
     def at_one_version(self, work: Callable[[int], ModelInfo]) -> ModelInfo:
         """Runs `work` on all shards until they return parts of one version, and merges those.

@@ -25,12 +25,15 @@ Tensors: TypeAlias = "torch.nn.Module | Mapping[str, Any]"
 Framework = Literal["torch", "numpy"]
 
 
-def slots_of(tensors: Tensors, *, writable: bool = False, tie_dicts: bool = True) -> list[Slot]:
+def slots_of(
+    tensors: Tensors, *, writable: bool = False, tie_dicts: bool = True, shards: bool = False
+) -> list[Slot]:
     """Returns a slot for each tensor of a module or a dict, in order.
 
     writable: The slots will be filled, so refuse values that cannot be written in place.
     tie_dicts: Mark a dict's second name for the same elements as an alias, as is always done for a
         module. Turn it off for data, whose tensors share memory only by chance.
+    shards: Take this rank's shard of each DTensor, instead of refusing it.
     """
     loaded = sys.modules.get("torch")
     if loaded:
@@ -46,10 +49,14 @@ def slots_of(tensors: Tensors, *, writable: bool = False, tie_dicts: bool = True
         )
 
     def slot_of(name: str, value: Any) -> Slot:
+        if loaded and isinstance(value, loaded.Tensor):
+            slot = (torch_slots.slot_of_entry if of_module else torch_slots.slot_of)(name, value)
+            if isinstance(slot, torch_slots.ShardSlot) and not shards:
+                problem = f"tensor {name!r} {torch_slots.NOT_FOR_DTENSORS}"
+                raise InvalidArgumentError(problem, "INVALID_TENSOR")
+            return slot
         if of_module:
             return torch_slots.slot_of_entry(name, value)
-        if loaded and isinstance(value, loaded.Tensor):
-            return torch_slots.TorchSlot(name, value)
         if loaded and name.endswith("_extra_state") and not writable:
             return torch_slots.slot_of_entry(name, value)
         return ArraySlot(name, _array(name, value, writable))
@@ -62,7 +69,7 @@ def tied(slots: list[Slot]) -> list[Slot]:
     """Marks each slot that views the same elements as an earlier slot as an alias of that slot."""
     owners: dict[Hashable, str] = {}
     for slot in slots:
-        if 0 not in slot.spec.shape:
+        if 0 not in getattr(getattr(slot, "whole", None), "shape", slot.spec.shape):
             owner = owners.setdefault(slot.identity(), slot.spec.name)
             if owner != slot.spec.name:
                 slot.spec = slot.spec._replace(alias_of=owner)

@@ -39,7 +39,8 @@ class Residuals:
     def fed_into(self, sources: Sequence[Source], encoding: int) -> Iterator[Sequence[Source]]:
         """Yields `sources` with error feedback applied, for one upload and its retries.
 
-        Unless `encoding` is INT8, the sources are unchanged.
+        Unless `encoding` is INT8, the sources are unchanged. So are the rows of a sparse tensor,
+        because the next upload has other rows.
         """
         if encoding != _INT8:
             yield sources
@@ -53,7 +54,7 @@ class Residuals:
         fed = [
             FedBack(source, self._by_place.pop(_place_of(source.spec), None))
             if codec.encoding_for(source.spec, encoding)
-            and not (source.spec.alias_of or isinstance(source, Encoded))
+            and not (source.spec.alias_of or source.spec.sparse or isinstance(source, Encoded))
             else source
             for source in sources
         ]

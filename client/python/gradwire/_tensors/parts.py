@@ -10,11 +10,12 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from gradwire._tensors.device import packing
 from gradwire._tensors.device.runs import Run, run_of
-from gradwire._tensors.placement import Destination
+from gradwire._tensors.placement import Destination, owner_of
+from gradwire._tensors.rows import ReceivedRows, RowReceiver, Rows
 from gradwire._transport.codec import BLOCK
 from gradwire._transport.dtypes import offset_of
 from gradwire._transport.interface import Divisible, Part, Placement, Source, Spec, Target
@@ -22,28 +23,31 @@ from gradwire.errors import ConflictError
 
 
 def cut(
-    sources: Sequence[Divisible],
+    sources: Sequence[Divisible | Rows],
     shard: int,
     shards: int,
-    cut_as: Callable[[Spec], str | None] = lambda spec: spec.alias_of or spec.name,
+    cut_as: Callable[[Spec], str | None] = owner_of,
 ) -> Sequence[Source]:
     """Returns the part of each source that belongs to shard number `shard` of `shards`.
 
     Which run a shard gets depends on a name. `cut_as` returns that name for a spec, or None to send
     the whole tensor to every shard.
     """
-    if shards == 1:
-        return sources
-    return [
-        source
-        if (name := cut_as(source.spec)) is None
-        else _SourcePart(source, _spec_on(shard, shards, source.spec, name))
-        for source in sources
-    ]
+    if shards == 1 and not any(issubclass(kind, Rows) for kind in set(map(type, sources))):
+        return cast(Sequence[Source], sources)
+    parts: list[Source] = []
+    for source in sources:
+        name = cut_as(source.spec) if shards > 1 else None
+        spec = source.spec if name is None else spec_on(shard, shards, source.spec, name)
+        if isinstance(source, Rows):
+            parts += source.sources(spec)
+        else:
+            parts.append(source if name is None else _SourcePart(source, spec))
+    return parts
 
 
 @functools.lru_cache(1 << 16)
-def _spec_on(shard: int, shards: int, spec: Spec, name: str) -> Spec:
+def spec_on(shard: int, shards: int, spec: Spec, name: str) -> Spec:
     """Returns the spec of a shard's part of a tensor, by the rule in docs/shards.md.
 
     Stored models depend on this rule, so it must never change.
@@ -77,26 +81,50 @@ class _SourcePart:
 
 
 class Assembly:
-    """Directs each shard's reply into its parts of one destination's tensors. Thread-safe."""
+    """Directs each shard's reply into its parts of one destination's tensors. Thread-safe.
 
-    def __init__(self, destination: Destination, shards: int) -> None:
+    Sparse tensors are kept apart, in `rows`. With `rows_as_dense`, the destination checks them too.
+    """
+
+    def __init__(self, destination: Destination, shards: int, rows_as_dense: bool = False) -> None:
         self.destination = destination
         self._lock = threading.Lock()
         # For each shard's last bundle: its specs, the whole tensors' specs, and its targets.
         self._specs: list[tuple[Spec, ...]] = [()] * shards
         self._wholes: list[tuple[Spec, ...]] = [()] * shards
         self._targets: list[Sequence[Target | None]] = [()] * shards
+        self._receivers = [
+            RowReceiver(
+                destination.place if shards == 1 else functools.partial(self._place, shard),
+                rows_as_dense,
+            )
+            for shard in range(shards)
+        ]
 
     def placement(self, shard: int) -> Placement[Any]:
         """Returns the placement callback with which to receive this shard's reply."""
-        if len(self._specs) == 1:
-            return packing(self.destination.place)
-        return packing(lambda _response, specs: self._place(shard, specs))
+        return packing(self._receivers[shard].place)
+
+    def rows(self) -> dict[str, list[ReceivedRows]]:
+        """Returns what the shards' last replies had of each sparse tensor."""
+        found: dict[str, list[ReceivedRows]] = {}
+        for receiver in self._receivers:
+            for name, rows in receiver.received.items():
+                rows.check()
+                found.setdefault(name, []).append(rows)
+        return found
 
     def check_same_tensors(self, what: str) -> None:
         """Raises unless all shards sent the same tensors. `what` names the replies in the error."""
-        first = set(self._wholes[0])
-        for whole in self._wholes:
+        replies = [
+            {
+                *whole,
+                *(rows.whole._replace(shape=(rows.width,)) for rows in receiver.received.values()),
+            }
+            for whole, receiver in zip(self._wholes, self._receivers, strict=True)
+        ]
+        first = replies[0]
+        for whole in replies:
             if odd := first.symmetric_difference(whole):
                 raise ConflictError(
                     f"only some shards have {min(spec.name for spec in odd)!r} in {what}, perhaps "
@@ -104,7 +132,9 @@ class Assembly:
                     "SHARDS_DIFFER",
                 )
 
-    def _place(self, shard: int, specs: tuple[Spec, ...]) -> Sequence[Target | None]:
+    def _place(
+        self, shard: int, _response: object, specs: tuple[Spec, ...]
+    ) -> Sequence[Target | None]:
         # An empty bundle leaves an earlier result in place.
         if not specs and self.destination.specs is not None:
             return ()

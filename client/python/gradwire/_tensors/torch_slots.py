@@ -21,6 +21,8 @@ from gradwire._transport import dtypes
 from gradwire._transport.interface import Divisible, Encoded, Source, Spec
 from gradwire.errors import InvalidArgumentError
 
+NOT_FOR_DTENSORS = "is a DTensor, which this call does not take: call full_tensor()"
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 
@@ -77,23 +79,46 @@ class TorchSlot:
         return torch.empty(self.spec.shape, dtype=self.value.dtype, device="cpu")
 
 
+class ShardSlot(TorchSlot):
+    """A slot for this rank's shard of the DTensor `whole`. Only a team can move it."""
+
+    def __init__(self, name: str, whole: torch.Tensor, is_buffer: bool = False) -> None:
+        super().__init__(name, local_of(whole), is_buffer)
+        self.whole = whole
+
+    def identity(self) -> Hashable:
+        # An empty shard must be tied as the other ranks' shards are.
+        memory = self.value.untyped_storage().data_ptr() or id(self.whole)
+        return memory, self.value.storage_offset(), self.whole.shape, self.value.dtype
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's shard of a DTensor, which is always the same object, or else `tensor`."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def slot_of(name: str, value: torch.Tensor, is_buffer: bool = False) -> TorchSlot:
+    """Returns a slot for a tensor, or for this rank's shard of a DTensor."""
+    return (TorchSlot if local_of(value) is value else ShardSlot)(name, value, is_buffer)
+
+
 class Gradient:
     """A source for a parameter's gradient during one step. It reuses the parameter's spec."""
 
-    __slots__ = "_value", "address", "spec"
+    __slots__ = "address", "spec", "value"
 
     def __init__(self, spec: Spec, value: torch.Tensor) -> None:
-        self.spec, self._value = spec, value
+        self.spec, self.value = spec, value
         self.address = value.data_ptr() if _is_plain(value) else 0
 
     def part(self, first: int, stop: int) -> Source:
-        return part_of(self.spec.name, self._value, first, stop)
+        return part_of(self.spec.name, self.value, first, stop)
 
     def run(self) -> Run:
-        return whole(self._value)
+        return whole(self.value)
 
     def read(self) -> memoryview:
-        value = self._value
+        value = self.value
         return _memory_of(value) if _is_plain(value) else TorchSlot(self.spec.name, value).read()
 
 
@@ -111,6 +136,9 @@ def gradient_of(parameter: Slot, value: torch.Tensor) -> Divisible | None:
     """
     if (gradient := value.grad) is None:
         return None
+    if isinstance(parameter, ShardSlot):
+        whole: Any = parameter.whole
+        gradient = local_of(gradient.redistribute(placements=whole.placements))  # type: ignore[attr-defined]
     if (
         gradient.dtype is value.dtype
         and gradient.shape == parameter.spec.shape
@@ -135,9 +163,10 @@ def fingerprint(module: torch.nn.Module) -> list[object]:
         for tensors in each._parameters, each._buffers:
             for name, tensor in tensors.items():
                 if tensor is not None and tensor.layout is torch.strided:
-                    marks += name, id(tensor), tensor.data_ptr(), tensor.dtype
-                    marks += tensor.shape
-                    marks += tensor.stride()
+                    local = tensor if type(tensor) in _PLAIN else local_of(tensor)
+                    marks += name, id(local), local.data_ptr(), local.dtype
+                    marks += local.shape
+                    marks += local.stride()
     return marks
 
 
@@ -180,7 +209,7 @@ def slot_of_entry(name: str, value: Any, at_least: int = 0) -> TorchSlot:
         is_buffer = (
             value.is_floating_point() if is_extra else not isinstance(value, torch.nn.Parameter)
         )
-        return TorchSlot(name, value, is_buffer)
+        return slot_of(name, value, is_buffer)
     if is_extra:
         text = bytearray(extra_state.encode(name, value, at_least))
         return TorchSlot(name + extra_state.SUFFIX, torch.frombuffer(text, dtype=torch.uint8))
@@ -191,12 +220,12 @@ def slot_of_entry(name: str, value: Any, at_least: int = 0) -> TorchSlot:
 
 
 def host_copy(value: torch.Tensor) -> torch.Tensor:
-    return value.detach().to("cpu", copy=True)
+    return local_of(value).detach().to("cpu", copy=True)
 
 
 def host_copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Returns a `host_copy` of each tensor. Those on a GPU cross the bus in packs."""
-    copies = {}
+    copies, tensors = {}, {name: local_of(value) for name, value in tensors.items()}
     sources = packed([TorchSlot(*each) for each in tensors.items()])
     for (name, value), source in zip(tensors.items(), sources, strict=True):
         if not isinstance(source, Encoded):
@@ -211,6 +240,7 @@ def host_copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def assign(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Copies `values` into `tensor` in place, or replaces its data if the shape or type differs."""
+    tensor, values = local_of(tensor), local_of(values)
     if (tensor.shape, tensor.dtype) == (values.shape, values.dtype):
         with torch.inference_mode(tensor.is_inference()):
             tensor.detach().copy_(values)
@@ -235,9 +265,13 @@ def _check_dense(name: str, tensor: torch.Tensor) -> None:
     if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
         problem = "has no shape yet: run the lazy module on one batch first"
     elif tensor.layout != torch.strided or tensor.is_nested:
-        problem = "is sparse or nested: call to_dense(), or build the embedding with sparse=False"
+        problem = (
+            "is sparse or nested, and only a gradient in the COO layout may be: call to_dense()"
+        )
+    elif local_of(tensor) is not tensor:
+        problem = NOT_FOR_DTENSORS
     elif tensor.numel() and not tensor.data_ptr():
-        problem = "has no values here: call to_empty() on a meta tensor, full_tensor() on a DTensor"
+        problem = "has no values here: call to_empty() on a meta tensor"
     else:
         return
     raise InvalidArgumentError(f"tensor {name!r} {problem}", "INVALID_TENSOR")

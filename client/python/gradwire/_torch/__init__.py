@@ -16,12 +16,14 @@ Both delegate to a `Trainee` (trainee), which is one worker's part in training o
     remote_state    `RemoteState` presents the server's optimizer state as the local optimizer's.
     schedule        `Schedule` keeps the learning rate schedulers at the run's current step.
 
-If the workers step for themselves, the package `workers` replaces some of these.
+If the workers step for themselves, the package `workers` replaces some of these. If the worker
+is the ranks of a DDP or FSDP2 model, each has all of them, and the package `team` runs the calls.
 
 Those classes are built on:
 
     module_tensors  names the module's tensors, and fills them from the server's replies.
     writes          detects changes that the script makes to the weights outside the optimizer.
+    changed_rows    asks for only the changed rows of sparse parameters, and writes them.
     digest          computes checksums of tensors.
     param_groups    translates the local optimizer's settings into the protocol's messages.
     server_state    makes the calls that fetch and replace the server's optimizer state.

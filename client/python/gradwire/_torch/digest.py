@@ -23,6 +23,7 @@ from gradwire._transport.interface import Encoded, Source
 # time.
 _ROW = 512
 _ROWS_AT_ONCE = 4096
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def digests_on_devices(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -48,11 +49,23 @@ def digest_of_all(slots: Iterable[Slot]) -> str:
     return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
 
-def quick_digest(slots: Sequence[Slot]) -> int:
-    """Returns one checksum of the tensors, found on their own devices and so particular to them."""
-    on_host = [_digest_of_bytes(s) for s in slots if s.value.is_cpu and s.value.numel()]
-    on_devices = digests_on_devices([slot.value for slot in slots if not slot.value.is_cpu])
-    return xxhash.xxh3_64_intdigest(repr(on_host + on_devices).encode())
+@torch.inference_mode()
+def sums_of_bits(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Returns the sum of each tensor's numbers, read as integers of their own size.
+
+    Up to that size, the sums of a tensor's shards add up to its own, on any device.
+    """
+    sums = collections.defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        kind = _INTEGERS[real.dtype.itemsize]
+        sums[real.device, kind].append((index, real.view(kind).sum(dtype=kind)))
+    found = [0] * len(tensors)
+    for pairs in sums.values():
+        indices, totals = zip(*pairs, strict=True)
+        for index, total in zip(indices, torch.stack(totals).tolist(), strict=True):
+            found[index] = total
+    return found
 
 
 def _digest_of_bytes(source: Source) -> int:

@@ -9,7 +9,9 @@ from __future__ import annotations
 import torch
 
 from gradwire._tensors.device.runs import Run, whole
+from gradwire._tensors.rows import Rows
 from gradwire._tensors.slots import Slot
+from gradwire._tensors.torch_rows import SparseTensor
 from gradwire._tensors.torch_slots import TorchSlot, gradient_of, host_copies
 from gradwire._torch.replica import Replica
 from gradwire._torch.server_state import Fetched
@@ -27,7 +29,11 @@ class Gradients:
         # Host copies of the parameters as they were at the last sync, if the script moves them.
         self.synced: dict[str, torch.Tensor] = {}
 
-    def source_of(self, slot: Slot, parameter: torch.Tensor) -> Divisible | None:
+    def source_of(
+        self, replica: Replica, slot: Slot, parameter: torch.Tensor
+    ) -> Divisible | Rows | None:
+        if (gradient := parameter.grad) is not None and gradient.is_sparse:
+            return SparseTensor(slot.spec.name, gradient)
         return gradient_of(slot, parameter)
 
     def has_local_steps(self, replica: Replica) -> bool:
@@ -52,18 +58,21 @@ class Drifts(Gradients):
     # The request id of a sync that raised an error, but that the server may have counted.
     failed_request: str | None = None
 
-    def source_of(self, slot: Slot, parameter: torch.Tensor) -> _Drift | None:
+    def source_of(self, replica: Replica, slot: Slot, parameter: torch.Tensor) -> _Drift | None:
         then = self.synced.get(slot.spec.name)
-        if then is None or then.shape != parameter.shape:
+        if then is None or then.shape != slot.value.shape:
             return None
         # A frozen parameter is skipped only if it is unchanged: it may have moved between the last
         # sync and being frozen.
-        if not parameter.requires_grad and torch.equal(then, parameter.cpu()):
+        if not parameter.requires_grad and all(
+            replica.shards.gather("frozen", torch.equal(then, slot.value.cpu()))
+        ):
             return None
-        return _Drift(slot.spec, parameter.detach(), then)
+        return _Drift(slot.spec, slot.value.detach(), then)
 
     def has_local_steps(self, replica: Replica) -> bool:
-        return not all(torch.equal(then, now.cpu()) for then, now in self._pairs(replica).values())
+        same = all(torch.equal(then, now.cpu()) for then, now in self._pairs(replica).values())
+        return not all(replica.shards.gather("local steps", same))
 
     def writes(self, replica: Replica) -> list[Slot]:
         """Returns the changed tensors that have no drift, such as a parameter that is new."""
@@ -88,8 +97,9 @@ class Drifts(Gradients):
         replica.refresh()
         return {
             name: (then, now)
-            for name, now in replica.stepped.items()
-            if (then := self.synced.get(name)) is not None and then.shape == now.shape
+            for name in replica.stepped
+            if (then := self.synced.get(name)) is not None
+            and then.shape == (now := replica.slots[name].value).shape
         }
 
 

@@ -15,7 +15,7 @@ import torch
 from gradwire._tensors import extra_state, placement, torch_slots
 from gradwire._tensors.device.runs import Run, run_of
 from gradwire._tensors.placement import Destination, owner_of
-from gradwire._tensors.torch_slots import TorchSlot, new_slot, plain_name
+from gradwire._tensors.torch_slots import TorchSlot, new_slot, plain_name, slot_of
 from gradwire._torch import start_hooks
 from gradwire._torch.module_tensors import own_entries, run_load_hooks
 from gradwire._transport import dtypes
@@ -58,7 +58,7 @@ class IntoModule(Destination):
         self._tensors = [*self._module.parameters(), *self._module.buffers()]
         own = set(map(id, self._tensors))
         self._own = {
-            name: TorchSlot(name, value)
+            name: slot_of(name, value)
             for name, value in self._entries.items()
             if id(value) in own and not torch.nn.parameter.is_lazy(value)
         }
@@ -156,7 +156,7 @@ class IntoModule(Destination):
             return
         for name, other in self._ties:
             ours, theirs = self.tensors[name], self.tensors[other]
-            if TorchSlot(name, ours).read() != TorchSlot(other, theirs).read():
+            if slot_of(name, ours).read() != slot_of(other, theirs).read():
                 raise placement.mismatch(
                     f"tensors {name!r} and {other!r} are tied here but not on the server, where "
                     "their values differ: load them untied, or push this model"
@@ -179,9 +179,7 @@ class IntoModule(Destination):
         )
         state._metadata = self._metadata
         self._load(state)
-        self.tensors |= {
-            name: slot.value for name, slot in self._own.items() if name in self.tensors
-        }
+        self.tensors |= {name: self._entries[name] for name in self._own if name in self.tensors}
 
     def _assign(self, received: dict[str, Any], extras: dict[str, _Module]) -> None:
         """Copies values directly into the module's own tensors, without `load_state_dict`."""

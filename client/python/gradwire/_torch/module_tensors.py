@@ -41,9 +41,9 @@ class ModuleTensors:
         `parameters` are the optimizer's parameters, and `known` has the specs that the server
         stores.
         """
-        if moved := (marks := torch_slots.fingerprint(self.module)) != self._fingerprint:
+        if moved := torch_slots.fingerprint(self.module) != self._fingerprint:
             self._own = tied([slot_of_entry(*each) for each in self._entries(parameters).items()])
-            self._fingerprint = marks
+            self._fingerprint = torch_slots.fingerprint(self.module)
         if not (moved or self.extras):
             return False
         slots = list(self._own)
@@ -69,8 +69,9 @@ class ModuleTensors:
 
     def _entries(self, parameters: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
         """Returns the tensors of `state_dict()`, or the module's own if hooks have replaced any."""
-        own, self.extras = own_entries(self.module)
+        # `state_dict()` comes first, because it makes FSDP2 put its DTensors back.
         saved = torch_slots.state_of(self.module)
+        own, self.extras = own_entries(self.module)
         tensors = {k: v for k, v in saved.items() if not k.endswith(extra_state.KEY)}
         ours, theirs = set(map(id, own.values())), set(map(id, tensors.values()))
         is_direct = ours & set(map(id, parameters)) <= theirs <= ours

@@ -21,6 +21,7 @@ from gradwire._services.shards import Shards
 from gradwire._torch import param_groups
 from gradwire._torch.gradients import Gradients
 from gradwire._torch.redirect import redirect_state_methods
+from gradwire._torch.team.find import team_for
 from gradwire._torch.trainee import Trainee
 from gradwire._torch.workers.trainee import WorkerTrainee, step_without_hooks
 from gradwire._transport.messages import Reply, choose, invalid
@@ -144,10 +145,6 @@ class Optimizer(torch.optim.Optimizer):
 
     @state.setter
     def state(self, state: Mapping[torch.Tensor, Any]) -> None:
-        """A copy of the server's optimizer state, fetched on the first read after each step.
-
-        Edits to the copy are sent to the server before the next step.
-        """
         entries, ours = dict(state), self.state
         ours.clear()
         ours.update(entries)
@@ -305,6 +302,7 @@ def join(
     local = optimizer._trainee.unwrap(name) if isinstance(optimizer, Optimizer) else optimizer
     step_on = options.get("step_on") or ("workers" if param_groups.lack_for(local) else "server")
     kind = choose("step_on", step_on, {"server": Trainee, "workers": WorkerTrainee})
+    shards = team_for(shards, module, options.get("process_group"))
     return kind(shards, name, module, local, options, gradients)
 
 

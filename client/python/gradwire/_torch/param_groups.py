@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from gradwire._tensors.slots import Slot
+from gradwire._tensors.torch_slots import local_of
 from gradwire._transport import dtypes, messages
 from gradwire.errors import UnsupportedError
 from gradwire.v1 import reduce_pb2
@@ -80,15 +81,15 @@ def parameter_groups(
     trained_at: dict[object, str] = {}
     for number, (group, local) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
         for parameter in local["params"]:
-            if (spec := specs.get(id(parameter))) is None:
+            if (spec := specs.get(id(own := local_of(parameter)))) is None:
                 raise messages.invalid(
                     f"parameter group {number} holds a tensor of shape {tuple(parameter.shape)} "
                     "that is not the model's: put every trained parameter in one module, such as a "
                     "torch.nn.ModuleDict"
                 )
             name = spec.alias_of or spec.name
-            if parameter.requires_grad and parameter.numel():
-                if (place := (parameter.device, parameter.data_ptr())) in trained_at:
+            if parameter.requires_grad and own.numel():
+                if (place := (own.device, own.data_ptr())) in trained_at:
                     raise messages.invalid(
                         f"the optimizer holds the memory of {trained_at[place]!r} twice, so "
                         "PyTorch would step it twice: tie weights by assigning the same Parameter, "

@@ -49,7 +49,7 @@ class RemoteState:
 
     def forget(self) -> None:
         """Drops the cached copy, unless the script has edited it."""
-        if self._copy.edited(self._replica.parameters()) is None:
+        if not self._is_edited():
             self._copy.drop()
 
     def state_dict(
@@ -101,7 +101,7 @@ class RemoteState:
         if not self.was_read:
             return
         replica.refresh()
-        edited = self._copy.edited(replica.parameters())
+        edited = self._copy.read(replica.parameters()) if self._is_edited() else None
         self._copy.drop()
         if edited is None:
             return
@@ -117,6 +117,10 @@ class RemoteState:
                 "SETTINGS_CONFLICT",
             )
 
+    def _is_edited(self) -> bool:
+        replica = self._replica
+        return any(replica.shards.gather("edits", self._copy.is_edited(replica.parameters())))
+
     def _fetch(self, take: Callable[[Fetched], None] | None) -> None:
         """Fetches the server's state, unless the cached copy is current or has been edited."""
         replica = self._replica
@@ -124,7 +128,7 @@ class RemoteState:
         replica.refresh()
         if self.was_read and self._version == replica.held.version:
             return
-        if self.was_read and self._copy.edited(replica.parameters()) is not None:
+        if self.was_read and self._is_edited():
             return
         fetched = server_state.fetch(replica.shards, replica.held, with_weights=take is not None)
         if take and fetched.values:
@@ -139,7 +143,9 @@ class RemoteState:
         if may_be_servers and servers is None and resume.starting and saved.steps:
             servers = digest_of(server_state.fetch(replica.shards, replica.held, False).state)
         is_servers = may_be_servers and servers == digest_of(saved.state)
-        if is_servers and self._copy.is_unmodified_copy(saved.state):
+        own = is_servers, is_servers and self._copy.is_unmodified_copy(saved.state)
+        is_servers, is_copy = map(all, zip(*replica.shards.gather("load", own), strict=True))
+        if is_copy:
             # Frameworks call `load_state_dict(state_dict())` as they set up, which changes nothing.
             pass
         elif is_servers and not (resume.has_unsent_weights or resume.holds_own_weights_of(saved)):

@@ -7,19 +7,21 @@ and shape. A *restore* is a call that replaces weights or optimizer state on the
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 import xxhash
 
-from gradwire._services import configure, pull_call, weights_calls
+from gradwire._services import configure, pull_call, team_weights, weights_calls
 from gradwire._services.options import TrainingOptions
 from gradwire._services.shards import Shards
 from gradwire._tensors.parts import Assembly
 from gradwire._tensors.placement import owner_of
 from gradwire._tensors.slots import Slot
+from gradwire._tensors.torch_slots import TorchSlot, host_copy, local_of
 from gradwire._torch import param_groups, server_state
 from gradwire._torch.digest import digest_of_all
 from gradwire._torch.into_module import IntoModule
@@ -61,7 +63,7 @@ class Replica:
     ) -> None:
         self.shards, self.name, self.optimizer, self._options = shards, name, optimizer, options
         self.tensors = ModuleTensors(module)
-        self.writes = Writes(masks_writes, shards[0].transport.checksums)
+        self.writes = Writes(masks_writes, shards)
         # True if the weights arrived compressed, and so differ slightly from their version's.
         self.rounded = False
         # True if a reply was interrupted, which left the weights a mix of two versions.
@@ -112,7 +114,7 @@ class Replica:
         expected, metadata = Version(0), options.get("metadata")
         self._inherited = self._replaced_by_siblings()
         while True:
-            pushed = weights_calls.push(
+            pushed = team_weights.push(
                 self.shards,
                 self.name,
                 list(self.slots.values()),
@@ -140,7 +142,9 @@ class Replica:
         except Error as error:
             if error.reason and pushed.accepted and self.held.version.number == 1:
                 with contextlib.suppress(Error):
-                    weights_calls.delete_unless_in_use(self.shards, self.held)
+                    self.shards.lead(
+                        "delete", lambda alone: weights_calls.delete_unless_in_use(alone, self.held)
+                    )
             raise
         _open.add(self)
 
@@ -170,6 +174,9 @@ class Replica:
                 for each in groups
             ]
             self._structure = param_groups.structure_of(optimizer)
+            if follow := getattr(self.shards, "follow", None):
+                wholes = {name: getattr(s, "whole", s.value) for name, s in self.slots.items()}
+                follow(wholes, [each for _, each in self.parameters()])
 
     def update_server(self) -> None:
         """Tells the server about tensors that were added, removed, reshaped or regrouped."""
@@ -184,20 +191,25 @@ class Replica:
         """Returns the optimizer's parameters in order, each with its name on the server."""
         names = {id(slot.value): owner_of(slot.spec) for slot in self.slots.values()}
         groups = self.optimizer.param_groups
-        return [(names[id(each)], each) for group in groups for each in group["params"]]
+        return [(names[id(local_of(each))], each) for group in groups for each in group["params"]]
 
     def trained(self) -> list[Slot]:
         """Returns the slots of the optimizer's parameters that are not frozen."""
         return [self.slots[name] for name, each in self.stepped.items() if each.requires_grad]
 
-    def digest(self) -> str:
-        """Returns a checksum of the trained parameters."""
-        return digest_of_all(self.trained())
+    def digest(self, values: Mapping[str, torch.Tensor] | None = None) -> str:
+        """Returns a checksum of the trained parameters, with `values` in place of some."""
+        slots = (
+            TorchSlot(name, values[name]) if values and (name := slot.spec.name) in values else slot
+            for slot in self.trained()
+        )
+        first, *others = self.shards.gather("digest", digest_of_all(slots))
+        return xxhash.xxh3_64_hexdigest(repr([first, *others]).encode()) if others else first
 
     def foreign_parameter_ids(self) -> set[int]:
         """Returns the ids of the parameters that another wrapped optimizer steps, and not ours."""
-        theirs = {id(each) for other in self._siblings() for each in other.stepped.values()}
-        return theirs and theirs - set(map(id, self.stepped.values()))
+        theirs = {id(local_of(p)) for other in self._siblings() for p in other.stepped.values()}
+        return theirs and theirs - {id(local_of(each)) for each in self.stepped.values()}
 
     def is_stored(self, slot: Slot) -> bool:
         """Returns whether the server has a tensor with this slot's name, type and shape."""
@@ -216,7 +228,7 @@ class Replica:
         foreign = self.foreign_parameter_ids()
         if self._reply is None or self._reply[0] != foreign:
             destination = IntoTensors(self.tensors, False, foreign)
-            self._reply = foreign, Assembly(destination, len(self.shards))
+            self._reply = foreign, Assembly(destination, len(self.shards), rows_as_dense=True)
         return self._reply[1]
 
     def note_filled(
@@ -252,7 +264,7 @@ class Replica:
         order = pull_call.Order(self.name, model_id=held.id if held else "", trains=True, **fields)
         with (write := UninterruptedWrite(held.version.number if held else None)):
             try:
-                model = pull_call.pull(self.shards, order, weights, write)
+                model = team_weights.pull(self.shards, order, weights, write)
             finally:
                 self.torn |= bool(write.mixed)
             if weights.specs is None:
@@ -329,21 +341,24 @@ class Replica:
             # A model that was pushed as a `state_dict()` may have lost its weight ties, or been
             # changed by hooks. If it has not been trained yet, load it as `load_state_dict` would.
             order = pull_call.Order(self.name, progress=progress, trains=True)
-            if (
-                error.reason != "TENSOR_MISMATCH"
-                or next(weights_calls.watch(self.shards, self.name)).steps
+            if error.reason != "TENSOR_MISMATCH" or self.shards.lead(
+                "steps", lambda alone: next(weights_calls.watch(alone, self.name)).steps
             ):
                 raise
-            self.held = pull_call.pull(
+            self.held = team_weights.pull(
                 self.shards, order, IntoModule(self.tensors.module, True, False)
             )
             self.refresh()
             return False
+        before, slots = self.values_before_wrap, self.slots
+        own = [
+            name
+            for name, was in before.items()
+            if was.shape != (now := slots[name].value).shape or not was.equal(now.cpu())
+        ]
         self.values_before_wrap = {
-            name: values
-            for name, values in self.values_before_wrap.items()
-            if values.shape != (now := self.slots[name].value).shape
-            or not torch.equal(values, now.cpu())
+            name: before[name] if name in before else host_copy(slots[name].value)
+            for name in dict.fromkeys(itertools.chain(*self.shards.gather("replaced", own)))
         }
         # A model that was pushed from a dict or a file does not mark which tensors are buffers.
         return all(
@@ -404,7 +419,10 @@ class Replica:
         return configure.training_of(self._options, groups)
 
     def _configure(self, replace: bool) -> None:
-        configure.configure(self.shards, self.name, self._training(), replace)
+        training = self._training()
+        self.shards.lead(
+            "configure", lambda alone: configure.configure(alone, self.name, training, replace)
+        )
         self._configured = self._grouping
 
 

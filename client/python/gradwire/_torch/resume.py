@@ -18,9 +18,7 @@ import torch
 from gradwire._services import notices
 from gradwire._services.membership import Membership
 from gradwire._tensors.slots import Slot
-from gradwire._tensors.torch_slots import TorchSlot
 from gradwire._torch import server_state
-from gradwire._torch.digest import digest_of_all
 from gradwire._torch.replica import Replica
 from gradwire._torch.schedule import Schedule
 from gradwire._torch.server_state import Restore
@@ -101,7 +99,9 @@ class Resume:
         """Returns whether `saved` matches the script's own weights, but not the current ones."""
         return (
             bool(self._replica.values_before_wrap)
-            and saved.weights == self._own_digest() != self._replica.digest()
+            and saved.weights
+            == self._replica.digest(self._replica.values_before_wrap)
+            != self._replica.digest()
         )
 
     def note_same_state(self, saved: Saved) -> None:
@@ -201,7 +201,9 @@ class Resume:
     def _take_others_writes(self) -> None:
         """Applies changes, such as clamping, that other workers have made to the held version."""
         replica = self._replica
-        if self._awaits_writes and replica.held.steps and len(self._membership.members) > 1:
+        if not (self._awaits_writes and replica.held.steps):
+            return
+        if replica.shards.gather("members", len(self._membership.members))[0] > 1:
             replica.refresh()
             foreign = replica.foreign_parameter_ids()
             # If the module has another optimizer, the others may be waiting in that one's round.
@@ -332,14 +334,6 @@ class Resume:
         if saved and saved.steps is not None:
             return saved.steps
         return 0 if new_weights else self._replica.held.steps
-
-    def _own_digest(self) -> str:
-        """Returns the checksum that the trained parameters had before the optimizer was wrapped."""
-        replica = self._replica
-        return digest_of_all(
-            TorchSlot(name := slot.spec.name, replica.values_before_wrap.get(name, slot.value))
-            for slot in replica.trained()
-        )
 
     def _take_back_own_weights(self) -> None:
         """Puts the script's own weights back, except in tensors that it has changed since."""

@@ -16,12 +16,13 @@ import torch
 from gradwire._services import merge_shards, weights_calls
 from gradwire._services.pull_call import model_replaced
 from gradwire._services.shards import Shards
+from gradwire._services.together import Transfer
 from gradwire._tensors.convert import new_slot, slots_of
 from gradwire._tensors.device import packed
 from gradwire._tensors.parts import Assembly, cut
 from gradwire._tensors.placement import NewTensors
 from gradwire._tensors.slots import Slot
-from gradwire._tensors.torch_slots import TorchSlot
+from gradwire._tensors.torch_slots import TorchSlot, local_of
 from gradwire._torch.writes import VALUE
 from gradwire._transport import messages
 from gradwire._transport.interface import Spec, Upload
@@ -47,7 +48,21 @@ class Fetched(NamedTuple):
 def fetch(shards: Shards, held: ModelInfo, with_weights: bool) -> Fetched:
     """Fetches the optimizer state. `with_weights` adds the weights if `held` is out of date."""
     found = NewTensors(lambda spec: new_slot(spec, "torch"))
-    assembly, kind = Assembly(found, len(shards)), reduce_pb2.GetOptimizerStateResponse
+    work = functools.partial(_fetch, held, with_weights)
+    model, pushed_since = shards.together("state", work, Transfer(into=found, cut_as=_cut_as))
+    fetched = Fetched(model, {}, {}, pushed_since)
+    for name, value in (found.tensors or {}).items():
+        if name.startswith(VALUE):
+            fetched.values[name.removeprefix(VALUE)] = local_of(value)
+        else:
+            fetched.state[name] = value
+    return fetched
+
+
+def _fetch(
+    held: ModelInfo, with_weights: bool, shards: Shards, transfer: Transfer
+) -> tuple[ModelInfo, bool]:
+    assembly, kind = Assembly(transfer.into, len(shards)), reduce_pb2.GetOptimizerStateResponse
     pushed: dict[int, bool] = {}
 
     def fetch_part(shard: int) -> ModelInfo:
@@ -66,12 +81,7 @@ def fetch(shards: Shards, held: ModelInfo, with_weights: bool) -> Fetched:
     if (model := shards.at_one_version(fetch_part)).id != held.id:
         raise model_replaced(held.name)
     assembly.check_same_tensors("their optimizer state")
-    fetched = Fetched(model, {}, {}, pushed[0])
-    for name, value in (found.tensors or {}).items():
-        (fetched.values if name.startswith(VALUE) else fetched.state)[name.removeprefix(VALUE)] = (
-            value
-        )
-    return fetched
+    return model, pushed[0]
 
 
 def fetch_writes(shards: Shards, held: ModelInfo, wait: float) -> dict[str, torch.Tensor]:
@@ -79,8 +89,23 @@ def fetch_writes(shards: Shards, held: ModelInfo, wait: float) -> dict[str, torc
 
     Waits up to `wait` seconds for the open round's first contribution, which carries the changes.
     """
-    found, countdown = NewTensors(lambda spec: new_slot(spec, "torch")), messages.Countdown(wait)
-    assembly, kind = Assembly(found, len(shards)), reduce_pb2.GetWritesResponse
+    found = NewTensors(lambda spec: new_slot(spec, "torch"))
+    try:
+        work = functools.partial(_fetch_writes, held, messages.Countdown(wait))
+        shards.together("others' writes", work, Transfer(into=found))
+    except ConflictError as error:
+        if error.reason != "SHARDS_DIFFER":
+            raise
+        # The shards disagree because the round has closed meanwhile. The caller's step will be
+        # stale in any case.
+        return {}
+    return found.tensors or {}
+
+
+def _fetch_writes(
+    held: ModelInfo, countdown: messages.Countdown, shards: Shards, transfer: Transfer
+) -> None:
+    assembly, kind = Assembly(transfer.into, len(shards)), reduce_pb2.GetWritesResponse
 
     def fetch_part(shard: int) -> None:
         request = reduce_pb2.GetWritesRequest(
@@ -95,13 +120,7 @@ def fetch_writes(shards: Shards, held: ModelInfo, wait: float) -> dict[str, torc
         )
 
     shards.each(fetch_part)
-    try:
-        assembly.check_same_tensors("their writes")
-    except ConflictError:
-        # The shards disagree because the round has closed meanwhile. The caller's step will be
-        # stale in any case.
-        return {}
-    return found.tensors or {}
+    assembly.check_same_tensors("their writes")
 
 
 @dataclasses.dataclass
@@ -137,8 +156,16 @@ def restore(shards: Shards, name: str, order: Restore, retry: bool = True) -> Re
 
     A refresh goes to all shards at once, because each asks for its own.
     """
-    slots = [*map(_as_value, order.values), *slots_of(order.state or {}, tie_dicts=False)]
+    state = slots_of(order.state or {}, tie_dicts=False, shards=shards.is_team)
+    transfer = Transfer([*map(_as_value, order.values), *state], cut_as=_cut_as, retry=retry)
+    return Restored(
+        *shards.together("restore", functools.partial(_restore, name, order, retry), transfer)
+    )
 
+
+def _restore(
+    name: str, order: Restore, retry: bool, shards: Shards, transfer: Transfer
+) -> Restored:
     first_attempt, is_push = shards[0].new_attempt(), shards.several and not order.refreshes
 
     def send(shard: int) -> Any:
@@ -161,7 +188,7 @@ def restore(shards: Shards, name: str, order: Restore, retry: bool = True) -> Re
             ),
         )
         request = reduce_pb2.SetOptimizerStateRequest(header=header)
-        parts = packed(cut(slots, shard, len(shards), _cut_as))
+        parts = packed(cut(transfer.sent, shard, len(shards), _cut_as))
         upload, connection = Upload(request, parts), shards[shard]
 
         def attempt() -> Any:

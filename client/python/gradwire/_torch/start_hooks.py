@@ -38,11 +38,14 @@ class StartHooks:
         ]
 
     def call_before_forward(self, method: Callable[[torch.nn.Module], None]) -> None:
-        """Hooks every submodule, because a script may call submodules and never the root module."""
+        """Hooks every submodule, because a script may call submodules and never the root module.
+
+        The hook runs before the module's others, such as the one in which FSDP2 gathers weights.
+        """
         if not self._on_forward:
             hook = _Hook(method)
             self._on_forward = [
-                _add(each._forward_pre_hooks, hook) for each in self._module.modules()
+                _add(each._forward_pre_hooks, hook, first=True) for each in self._module.modules()
             ]
 
     def remove_from_forward(self) -> None:
@@ -69,10 +72,11 @@ class _Hook:
             method(subject)
 
 
-def _add(hooks: Any, hook: _Hook) -> RemovableHandle:
+def _add(hooks: Any, hook: _Hook, first: bool = False) -> RemovableHandle:
     """Adds `hook` to a module's dict of hooks, and makes copies of that dict leave it out."""
     handle = RemovableHandle(hooks)
     hooks[handle.id] = hook
+    hooks.move_to_end(handle.id, last=not first)
 
     def without_ours(_protocol: int) -> tuple[Any, ...]:
         others = [(key, each) for key, each in hooks.items() if type(each) is not _Hook]

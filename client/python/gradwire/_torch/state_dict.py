@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from gradwire._tensors.convert import slots_of
+from gradwire._tensors.torch_slots import local_of
 from gradwire._torch.digest import digest_of_all
 from gradwire._torch.server_state import State
 from gradwire._transport import messages
@@ -96,11 +97,9 @@ class LocalState:
         """Returns whether `state` has the copy's own tensors, unmodified since `fill`."""
         return _marks_of(state) == self._marks
 
-    def edited(self, parameters: Parameters) -> State | None:
-        """Returns the copy if the script has changed it, and otherwise None."""
-        if self.digest is None:
-            return None
-        return state if digest_of(state := self.read(parameters)) != self.digest else None
+    def is_edited(self, parameters: Parameters) -> bool:
+        """Returns whether the script has changed the copy."""
+        return self.digest is not None and digest_of(self.read(parameters)) != self.digest
 
     def move_to_devices(self) -> None:
         for owner, entries in self._optimizer.state.items():
@@ -179,7 +178,7 @@ def steps_in(state: State) -> int | None:
 def digest_of(state: State) -> str:
     """Returns a checksum of the state. It omits master weights, which a framework may drop."""
     moments = {name: value for name, value in state.items() if not name.startswith("master/")}
-    return digest_of_all(slots_of(moments, tie_dicts=False))
+    return digest_of_all(slots_of(moments, tie_dicts=False, shards=True))
 
 
 def settings_of(groups: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -189,7 +188,7 @@ def settings_of(groups: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
 def _marks_of(state: State) -> list[object]:
     """Returns each moment's address and version counter, which identify it without reading it."""
     moments = (value for name, value in state.items() if not name.startswith(("step/", "master/")))
-    return [(each.data_ptr(), each.is_inference() or each._version) for each in moments]
+    return [(local_of(each).data_ptr(), each.is_inference() or each._version) for each in moments]
 
 
 def _settings_in(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -210,5 +209,10 @@ def _flatten(parameters: Parameters, entries: list[Any], masters: list[Any]) -> 
         for key, value in {**found, "master": master}.items():
             if value is not None and (key in _SERVERS_KEYS or key == "master"):
                 dtype = torch.int64 if key == "step" else wide
-                state[f"{key}/{name}"] = torch.as_tensor(value).detach().to(dtype)
+                state[f"{key}/{name}"] = _dense(torch.as_tensor(value).detach()).to(dtype)
     return state
+
+
+def _dense(value: torch.Tensor) -> torch.Tensor:
+    """SGD's momentum is sparse if the gradients are, and the server keeps it dense."""
+    return value.to_dense() if value.is_sparse else value

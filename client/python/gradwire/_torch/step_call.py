@@ -13,6 +13,7 @@ from gradwire._services.shards import Shards
 from gradwire._tensors.device import packed
 from gradwire._tensors.error_feedback import Residuals
 from gradwire._tensors.parts import Assembly, cut
+from gradwire._tensors.rows import Rows
 from gradwire._torch.writes import VALUE
 from gradwire._transport.connection import Connection, Scope, expect
 from gradwire._transport.interface import Divisible, Meter, Placement, Spec, Stream, Upload
@@ -36,7 +37,7 @@ class StepCalls:
         self,
         header: reduce_pb2.StepHeader,
         held: ModelInfo,
-        sent: Sequence[Divisible],
+        sent: Sequence[Divisible | Rows],
         values: Sequence[Divisible],
         weights: Assembly,
         write: UninterruptedWrite,

@@ -22,8 +22,10 @@ from gradwire._services import configure, merge_shards, notices, reports
 from gradwire._services.membership import Membership
 from gradwire._services.options import TrainingOptions
 from gradwire._services.shards import Shards
+from gradwire._tensors.rows import Rows
 from gradwire._tensors.torch_slots import host_copy
 from gradwire._torch import param_groups, resume
+from gradwire._torch.changed_rows import ChangedRows
 from gradwire._torch.gradients import Gradients
 from gradwire._torch.remote_state import RemoteState
 from gradwire._torch.replica import Replica
@@ -31,6 +33,7 @@ from gradwire._torch.resume import Resume, looks_loaded
 from gradwire._torch.schedule import Schedule
 from gradwire._torch.server_state import Fetched, Restore
 from gradwire._torch.step_call import StepCalls
+from gradwire._torch.team import calls
 from gradwire._torch.workers.own_state import OwnState
 from gradwire._torch.writes import is_sent_every_step
 from gradwire._transport import messages, process
@@ -91,13 +94,15 @@ class Trainee:
         self.replica = self._new_replica(name, module)
         self._schedule = Schedule(optimizer)
         self.last_result: StepResult | None = None
+        self._rows = ChangedRows()
         self._uncounted = notices.UncountedSteps()
         encoding = messages.encoding(options.get("compression"))
-        self._calls = StepCalls(shards, encoding, options.get("overlap", False))
+        kind = calls.TeamStepCalls if shards.is_team else StepCalls
+        self._calls = kind(shards, encoding, options.get("overlap", False))
         # Join before pulling the weights, so that an elastic round (one that waits for the current
         # members) cannot close without this worker and make its first step stale.
         self.membership = self._join()
-        is_first = len(self.membership.members) == 1
+        is_first = shards.gather("members", len(self.membership.members))[0] == 1
         self._leave = finalizer(self, self._leaver())
         try:
             self.replica.start(is_first)
@@ -131,8 +136,10 @@ class Trainee:
     def _new_state(self) -> RemoteState | OwnState:
         return RemoteState(self.replica, self.resume)
 
-    def _join(self) -> Membership:
-        return Membership(self._shards, self.replica.name, "model")
+    def _join(self, refresh: Callable[[int], None] | None = None) -> Membership:
+        if self._shards.is_team:
+            return calls.TeamMembership(self._shards, self.replica.name, refresh)
+        return Membership(self._shards, self.replica.name, "model", refresh)
 
     def _leaver(self) -> Callable[[], None]:
         """Returns a function that leaves the model. It must not refer to this object."""
@@ -157,15 +164,22 @@ class Trainee:
 
     def __del__(self) -> None:
         if self._idle and not (sys.is_finalizing() or is_collecting()):
-            self.close()
+            self.close(by_script=False)
 
-    def close(self, send_changes: bool = True) -> None:
-        """Leaves the model. With `send_changes`, first sends changes made since the last step."""
+    def close(self, send_changes: bool = True, by_script: bool = True) -> None:
+        """Leaves the model. With `send_changes`, first sends changes made since the last step.
+
+        `by_script` is False if the script has dropped the optimizer, or is exiting.
+        """
         # After an exception the script may have been in the middle of a write.
         send_changes &= self._idle and not isinstance(sys.exc_info()[1], KeyboardInterrupt)
         self._idle = False
+        send_changes &= self.membership.active and not process.is_forked()
         try:
-            if send_changes and self.membership.active and not process.is_forked():
+            if self._shards.is_team and self._leave.alive and not process.is_forked():
+                is_planned = by_script and sys.exc_info()[1] is None
+                send_changes = calls.agree_to_close(self._shards, send_changes, is_planned)
+            if send_changes:
                 self._send_last_changes()
         except Error as error:
             notices.note_unsent(self.replica.held, error)
@@ -228,7 +242,11 @@ class Trainee:
         with weight 0, so that the round does not wait for it.
         """
         self._shards[0].check_open()
-        self.membership.check()
+        if self._shards.is_team:
+            terms = self._shards, self.membership, weight, metrics, overflowed
+            weight, metrics, overflowed = calls.joint_terms(*terms)
+        else:
+            self.membership.check()
         header = self._header(0 if overflowed else weight, metrics, reply, request_id)
         self._idle = False
         try:
@@ -263,17 +281,22 @@ class Trainee:
         ours = self._tensor_ids()
         siblings = {
             each.replica.name: each
-            for each in list(_open)
+            for each in _in_order()
             if each is not self and each._synchronous and not ours.isdisjoint(each._tensor_ids())
         }
         if not (self._synchronous and siblings):
             return self._step(header, progress, closure)
         name, deadline = self.replica.name, time.monotonic() + resume.PATIENCE
-        while not self._missed and time.monotonic() < deadline and self.resume.others_train():
-            awaiting = reports.models_awaiting(self._shards)
+        while not self._missed and self.resume.others_train():
+            awaiting = self._shards.lead(
+                "rounds",
+                lambda alone: (
+                    [*reports.models_awaiting(alone)] if time.monotonic() < deadline else [name]
+                ),
+            )
             if name in awaiting:
                 break
-            for other in awaiting & siblings.keys():
+            for other in sorted(siblings.keys() & awaiting):
                 siblings[other]._fill_seat()
                 self._missed = True
             time.sleep(_POLL)
@@ -356,6 +379,7 @@ class Trainee:
             written |= {
                 s.spec.name: host_copy(s.value) for s in buffers if s.value.isfinite().all()
             }
+        header.takes_rows[:] = self._rows.wanted(sent, written)
         self.resume.note_step()
         weights = replica.reply_destination()
         with (write := UninterruptedWrite(before.version.number)):
@@ -367,6 +391,7 @@ class Trainee:
                 if not merge_shards.match(parts):
                     replica.load(encoding=self._reply_encoding)
                     model, filled = replica.held, False
+                has_rows = filled and self._rows.take(weights, replica.slots)
                 write.note_whole()
             finally:
                 replica.torn |= bool(write.mixed)
@@ -375,8 +400,9 @@ class Trainee:
                 replica.writes.note_current(replica.slots[name] for name in written)
             if filled:
                 weights.destination.finish()
+                checksums = None if has_rows else self._calls.checksums()
                 replica.note_filled(
-                    weights.destination, model, bool(self._reply_encoding), self._calls.checksums()
+                    weights.destination, model, bool(self._reply_encoding), checksums
                 )
             if model.version == before.version and result.outcome is not Outcome.ACCEPTED:
                 # The server took no step, as after an overflow. In single-process training the
@@ -397,18 +423,24 @@ class Trainee:
             self._schedule.note_move("stale")
         self._gradients.note_sync(self.replica)
 
-    def _contribution(self) -> list[Divisible]:
+    def _contribution(self) -> list[Divisible | Rows]:
         """Returns the buffers and gradients that a step sends."""
+        replica, source_of = self.replica, self._gradients.source_of
         return [
             source
-            for slot, parameter in self.replica.contributors
-            if (source := slot if parameter is None else self._gradients.source_of(slot, parameter))
+            for slot, parameter in replica.contributors
+            if (source := slot if parameter is None else source_of(replica, slot, parameter))
         ]
 
 
-def _leave(membership: Membership, calls: StepCalls) -> None:
+def _in_order() -> list[Trainee]:
+    """Returns the open trainees, in an order that all the ranks of a team share."""
+    return sorted(_open, key=lambda each: each.replica.name)
+
+
+def _leave(membership: Membership, steps: StepCalls) -> None:
     membership.close()
-    calls.close()
+    steps.close()
 
 
 @functools.cache
@@ -419,7 +451,7 @@ def _close_all_at_exit() -> None:
     """
 
     def close_all() -> None:
-        for trainee in list(_open):
-            trainee.close(send_changes=not hasattr(sys, "last_value"))
+        for trainee in _in_order():
+            trainee.close(send_changes=not hasattr(sys, "last_value"), by_script=False)
 
     atexit.register(close_all)

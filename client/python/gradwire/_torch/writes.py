@@ -9,16 +9,17 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from gradwire._services.shards import Shards
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import TorchSlot, host_copy
 from gradwire._torch.digest import digests_on_devices
 from gradwire._transport import dtypes
-from gradwire._transport.interface import Source, addresses_of
+from gradwire._transport.interface import addresses_of
 
 # The prefix that marks a tensor's values, "value/NAME", in a bundle that otherwise holds gradients
 # or optimizer state.
@@ -36,7 +37,11 @@ class _Group:
     def __init__(self, slots: Iterable[Slot]) -> None:
         self.owners = [slot for slot in slots if not slot.spec.alias_of]
         values = {slot.spec.name: slot.value for slot in self.owners}
-        self.versioned = [each for each in values.items() if not each[1].is_inference()]
+        self.versioned = [
+            (slot.spec.name, _counting(slot))
+            for slot in self.owners
+            if not slot.value.is_inference()
+        ]
         self.unversioned = {name: 0 for name, value in values.items() if value.is_inference()}
         self.floats = {
             s.spec.name: s.value for s in self.owners if dtypes.is_float_or_complex(s.spec)
@@ -59,12 +64,12 @@ class Writes:
 
     `masks` is set if this worker's weights may be older than the server's, or rounded by
     compression. The class then also keeps a copy of each tensor that the script writes to during
-    training, so that a step can send only the elements that changed. `checksums` is that of
-    the transport.
+    training, so that a step can send only the elements that changed.
     """
 
-    def __init__(self, masks: bool, checksums: Callable[[Sequence[Source]], list[int]]) -> None:
-        self._masks, self._checksums = masks, checksums
+    def __init__(self, masks: bool, shards: Shards) -> None:
+        self._masks, self._checksums = masks, shards[0].transport.checksums
+        self._gather = shards.gather
         # Each step looks at the same two lists: all the slots, and those that its reply has filled.
         self._sort = functools.lru_cache(3)(_Group)
         self._digests: dict[str, int] = {}
@@ -93,9 +98,10 @@ class Writes:
         """Returns the tensors that differ from the baseline, except buffers sent at every step."""
         group = self._sort(tuple(slots))
         known, now = list(map(self._digests.get, group.names)), self._digests_of(group)
-        if known == now:
+        pairs = zip(group.names, known, now, strict=True)
+        own = [] if known == now else [name for name, a, b in pairs if a != b]
+        if not (written := {name for names in self._gather("writes", own) for name in names}):
             return []
-        written = {name for name, a, b in zip(group.names, known, now, strict=True) if a != b}
         return [slot for slot in group.owners if slot.spec.name in written]
 
     def _digests_of(self, group: _Group, received: dict[int, int] | None = None) -> list[int]:
@@ -121,5 +127,10 @@ class Writes:
         return TorchSlot(VALUE + name, values, is_buffer=True)
 
 
+def _counting(slot: Slot) -> Any:
+    """Returns the tensor whose version counts assignments: a DTensor, and not its shard."""
+    return getattr(slot, "whole", slot.value)
+
+
 def _version_of(slot: Slot) -> int:
-    return 0 if slot.value.is_inference() else int(slot.value._version)
+    return 0 if slot.value.is_inference() else int(_counting(slot)._version)

@@ -21,7 +21,15 @@ from gradwire import _programs, errors
 from gradwire._transport import messages, process
 from gradwire._transport.credentials import read_token
 from gradwire._transport.finalizer import finalizer
-from gradwire._transport.interface import Meter, Placement, Response, Stream, Transport, Upload
+from gradwire._transport.interface import (
+    Headers,
+    Meter,
+    Placement,
+    Response,
+    Stream,
+    Transport,
+    Upload,
+)
 from gradwire._transport.interrupts import DeferSignals
 from gradwire._transport.settings import Settings
 from gradwire.v1 import tensor_pb2
@@ -179,7 +187,7 @@ class Connection:
         if self.closed.is_set() or ((scope := Scope.current()) and scope.cancelled):
             raise errors.ClosedError("the client is closed: call gradwire.connect again") from None
 
-    def open(self, method: str, upload: Upload | None = None) -> Stream:
+    def open(self, method: str, upload: Upload | None = None, headers: Headers = ()) -> Stream:
         """Starts a call that sends only `upload`.
 
         With no upload, the call stays open for `send`.
@@ -188,7 +196,11 @@ class Connection:
         transport, stream = self.transport, None
         try:
             with DeferSignals():
-                stream = transport.call(method, upload) if upload else transport.open(method)
+                stream = (
+                    transport.call(method, upload, headers)
+                    if upload
+                    else transport.open(method, headers)
+                )
                 return Scope.track(stream)
         except BaseException as failure:
             if stream:

@@ -19,6 +19,7 @@ from gradwire._transport.dtypes import size_in_bytes
 from gradwire._transport.interface import (
     Decoding,
     Encoded,
+    Headers,
     Meter,
     Placement,
     Response,
@@ -70,23 +71,26 @@ class GrpcTransport:
     def checksums(self, sources: Sequence[Source]) -> list[int]:
         return [0 if 0 in s.spec.shape else xxhash.xxh3_64_intdigest(s.read()) for s in sources]
 
-    def call(self, method: str, upload: Upload) -> _Stream:
+    def call(self, method: str, upload: Upload, headers: Headers = ()) -> _Stream:
         if upload.tensors is None and not upload.preface:
             # A stream of requests would cost grpcio another thread.
             request = upload.request.SerializeToString()
-            return _Stream(self._start("unary_stream", method, request), _Outbox())
-        stream = self.open(method)
+            return _Stream(self._start("unary_stream", method, request, headers), _Outbox())
+        stream = self.open(method, headers)
         stream.send(upload)
         stream.end_sending()
         return stream
 
-    def open(self, method: str) -> _Stream:
+    def open(self, method: str, headers: Headers = ()) -> _Stream:
         outbox = _Outbox()
-        return _Stream(self._start("stream_stream", method, outbox.messages()), outbox)
+        return _Stream(self._start("stream_stream", method, outbox.messages(), headers), outbox)
 
-    def _start(self, kind: str, method: str, requests: bytes | Iterator[bytes]) -> Any:
+    def _start(
+        self, kind: str, method: str, requests: bytes | Iterator[bytes], headers: Headers
+    ) -> Any:
+        metadata = [*self._headers, *headers]
         try:
-            return getattr(self._channel, kind)(_PREFIX + method)(requests, metadata=self._headers)
+            return getattr(self._channel, kind)(_PREFIX + method)(requests, metadata=metadata)
         except ValueError:
             raise UnavailableError("the connection was closed") from None
 

@@ -16,6 +16,8 @@ from google.protobuf.message import Message
 Response = TypeVar("Response", bound=Message)
 # A progress callback. It gets the bytes of a bundle transferred so far, and the bundle's total.
 Meter = Callable[[int, int], None]
+# The names and values of a call's own request headers. Neither has spaces or equals signs.
+Headers = Sequence[tuple[str, str]]
 
 
 class Part(NamedTuple):
@@ -201,8 +203,8 @@ class Transport(Protocol):
     def checksums(self, sources: Sequence[Source]) -> list[int]:
         """Returns a checksum of each source's bytes. Each transport has a kind of its own."""
 
-    def call(self, method: str, upload: Upload) -> Stream:
+    def call(self, method: str, upload: Upload, headers: Headers = ()) -> Stream:
         """Starts a call that sends `upload` and nothing more."""
 
-    def open(self, method: str) -> Stream:
+    def open(self, method: str, headers: Headers = ()) -> Stream:
         """Starts a call that stays open, so that the caller can `send` any number of uploads."""

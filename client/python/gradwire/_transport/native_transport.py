@@ -14,7 +14,15 @@ from typing import Literal, TypeVar
 
 import gradwire._transport._native as _native
 from gradwire._transport import process, spec_lists
-from gradwire._transport.interface import Meter, Placement, Response, Source, Upload, addresses_of
+from gradwire._transport.interface import (
+    Headers,
+    Meter,
+    Placement,
+    Response,
+    Source,
+    Upload,
+    addresses_of,
+)
 from gradwire._transport.interrupts import DeferSignals
 from gradwire._transport.native_bundles import Filler, Sender, layout_of, parse_layout
 from gradwire._transport.settings import Settings
@@ -78,12 +86,13 @@ class NativeTransport:
             for s, a in zip(sources, addresses, strict=True)
         ]
 
-    def call(self, method: str, upload: Upload) -> _Stream:
-        (stream := self.open(method)).send(upload, last=True)
+    def call(self, method: str, upload: Upload, headers: Headers = ()) -> _Stream:
+        (stream := self.open(method, headers)).send(upload, last=True)
         return stream
 
-    def open(self, method: str) -> _Stream:
-        call = _translated(lambda: _native.start(_alive(self._connection), method.encode()))
+    def open(self, method: str, headers: Headers = ()) -> _Stream:
+        pairs = " ".join(map("=".join, headers)).encode()
+        call = _translated(lambda: _native.start(_alive(self._connection), method.encode(), pairs))
         stream = _Stream(call)
         self._streams[id(stream)] = stream
         return stream

@@ -192,7 +192,7 @@ class Contributor(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., request_id: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., attempt: _Optional[_Union[_tensor_pb2.Attempt, _Mapping]] = ...) -> None: ...
 
 class StepHeader(_message.Message):
-    __slots__ = ("model", "contributor", "base", "reply", "reply_encoding", "groups", "model_id", "seniority", "schedule")
+    __slots__ = ("model", "contributor", "base", "reply", "reply_encoding", "groups", "model_id", "seniority", "schedule", "takes_rows")
     class ScheduleEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -209,6 +209,7 @@ class StepHeader(_message.Message):
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     SENIORITY_FIELD_NUMBER: _ClassVar[int]
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    TAKES_ROWS_FIELD_NUMBER: _ClassVar[int]
     model: str
     contributor: Contributor
     base: _tensor_pb2.Version
@@ -218,7 +219,8 @@ class StepHeader(_message.Message):
     model_id: str
     seniority: int
     schedule: _containers.ScalarMap[str, float]
-    def __init__(self, model: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., base: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., reply: _Optional[_Union[Reply, str]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., model_id: _Optional[str] = ..., seniority: _Optional[int] = ..., schedule: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    takes_rows: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., base: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., reply: _Optional[_Union[Reply, str]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., model_id: _Optional[str] = ..., seniority: _Optional[int] = ..., schedule: _Optional[_Mapping[str, float]] = ..., takes_rows: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
     __slots__ = ("header", "chunk")
@@ -362,16 +364,18 @@ class AllReduceResponse(_message.Message):
     def __init__(self, result: _Optional[_Union[AllReduceResult, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
-    __slots__ = ("model", "group", "worker", "training")
+    __slots__ = ("model", "group", "worker", "training", "team")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
+    TEAM_FIELD_NUMBER: _ClassVar[int]
     model: str
     group: str
     worker: str
     training: bool
-    def __init__(self, model: _Optional[str] = ..., group: _Optional[str] = ..., worker: _Optional[str] = ..., training: _Optional[bool] = ...) -> None: ...
+    team: _tensor_pb2.TeamRank
+    def __init__(self, model: _Optional[str] = ..., group: _Optional[str] = ..., worker: _Optional[str] = ..., training: _Optional[bool] = ..., team: _Optional[_Union[_tensor_pb2.TeamRank, _Mapping]] = ...) -> None: ...
 
 class JoinResponse(_message.Message):
     __slots__ = ("members", "refresh_from")

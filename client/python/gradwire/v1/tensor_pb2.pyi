@@ -148,6 +148,16 @@ class TensorChunk(_message.Message):
     stripe_key: bytes
     def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., data: _Optional[bytes] = ..., last: _Optional[bool] = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., stripe: _Optional[int] = ..., stripe_key: _Optional[bytes] = ...) -> None: ...
 
+class TeamRank(_message.Message):
+    __slots__ = ("key", "rank", "size")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    rank: int
+    size: int
+    def __init__(self, key: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
 class Version(_message.Message):
     __slots__ = ("number", "epoch")
     NUMBER_FIELD_NUMBER: _ClassVar[int]

@@ -13,9 +13,10 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from gradwire.v1 import tensor_pb2 as gradwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgradwire/v1/transport.proto\x12\x0bgradwire.v1\"R\n\nInvitation\x12\x0e\n\x06socket\x18\x01 \x01(\t\x12\x12\n\nclient_key\x18\x02 \x01(\x0c\x12\x12\n\nserver_key\x18\x03 \x01(\x0c\x12\x0c\n\x04port\x18\x04 \x01(\r\"K\n\x05Grant\x12\x0e\n\x06upload\x18\x01 \x01(\x04\x12\x0e\n\x06region\x18\x02 \x01(\x04\x12\x10\n\x08in_place\x18\x03 \x01(\x08\x12\x10\n\x08\x63onsumed\x18\x04 \x01(\x04\"&\n\x12ShareMemoryRequest\x12\x10\n\x08released\x18\x01 \x03(\x04\"w\n\x13ShareMemoryResponse\x12+\n\ninvitation\x18\x01 \x01(\x0b\x32\x17.gradwire.v1.Invitation\x12\"\n\x06grants\x18\x02 \x03(\x0b\x32\x12.gradwire.v1.Grant\x12\x0f\n\x07\x64ropped\x18\x03 \x03(\x04\">\n\rStripeRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x10\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x02\x08\x01\"\"\n\x0eStripeResponse\x12\x10\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x02\x08\x01\x32\xa8\x01\n\tTransport\x12T\n\x0bShareMemory\x12\x1f.gradwire.v1.ShareMemoryRequest\x1a .gradwire.v1.ShareMemoryResponse(\x01\x30\x01\x12\x45\n\x06Stripe\x12\x1a.gradwire.v1.StripeRequest\x1a\x1b.gradwire.v1.StripeResponse(\x01\x30\x01\x42\x37\n\x0bgradwire.v1B\x0eTransportProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgradwire/v1/transport.proto\x12\x0bgradwire.v1\x1a\x18gradwire/v1/tensor.proto\"R\n\nInvitation\x12\x0e\n\x06socket\x18\x01 \x01(\t\x12\x12\n\nclient_key\x18\x02 \x01(\x0c\x12\x12\n\nserver_key\x18\x03 \x01(\x0c\x12\x0c\n\x04port\x18\x04 \x01(\r\"K\n\x05Grant\x12\x0e\n\x06upload\x18\x01 \x01(\x04\x12\x0e\n\x06region\x18\x02 \x01(\x04\x12\x10\n\x08in_place\x18\x03 \x01(\x08\x12\x10\n\x08\x63onsumed\x18\x04 \x01(\x04\"&\n\x12ShareMemoryRequest\x12\x10\n\x08released\x18\x01 \x03(\x04\"w\n\x13ShareMemoryResponse\x12+\n\ninvitation\x18\x01 \x01(\x0b\x32\x17.gradwire.v1.Invitation\x12\"\n\x06grants\x18\x02 \x03(\x0b\x32\x12.gradwire.v1.Grant\x12\x0f\n\x07\x64ropped\x18\x03 \x03(\x04\">\n\rStripeRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x10\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x02\x08\x01\"\"\n\x0eStripeResponse\x12\x10\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x02\x08\x01\"F\n\x0ePutShareHeader\x12#\n\x04team\x18\x01 \x01(\x0b\x32\x15.gradwire.v1.TeamRank\x12\x0f\n\x07sharded\x18\x02 \x01(\x08\"g\n\x0fPutShareRequest\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x1b.gradwire.v1.PutShareHeader\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.TensorChunk\"\x12\n\x10PutShareResponse\"S\n\x0fGetShareRequest\x12#\n\x04team\x18\x01 \x01(\x0b\x32\x15.gradwire.v1.TeamRank\x12\r\n\x05\x66irst\x18\x02 \x03(\x04\x12\x0c\n\x04stop\x18\x03 \x03(\x04\";\n\x10GetShareResponse\x12\'\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x18.gradwire.v1.TensorChunk2\xbe\x02\n\tTransport\x12T\n\x0bShareMemory\x12\x1f.gradwire.v1.ShareMemoryRequest\x1a .gradwire.v1.ShareMemoryResponse(\x01\x30\x01\x12\x45\n\x06Stripe\x12\x1a.gradwire.v1.StripeRequest\x1a\x1b.gradwire.v1.StripeResponse(\x01\x30\x01\x12I\n\x08PutShare\x12\x1c.gradwire.v1.PutShareRequest\x1a\x1d.gradwire.v1.PutShareResponse(\x01\x12I\n\x08GetShare\x12\x1c.gradwire.v1.GetShareRequest\x1a\x1d.gradwire.v1.GetShareResponse0\x01\x42\x37\n\x0bgradwire.v1B\x0eTransportProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,18 +28,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STRIPEREQUEST'].fields_by_name['data']._serialized_options = b'\010\001'
   _globals['_STRIPERESPONSE'].fields_by_name['data']._loaded_options = None
   _globals['_STRIPERESPONSE'].fields_by_name['data']._serialized_options = b'\010\001'
-  _globals['_INVITATION']._serialized_start=44
-  _globals['_INVITATION']._serialized_end=126
-  _globals['_GRANT']._serialized_start=128
-  _globals['_GRANT']._serialized_end=203
-  _globals['_SHAREMEMORYREQUEST']._serialized_start=205
-  _globals['_SHAREMEMORYREQUEST']._serialized_end=243
-  _globals['_SHAREMEMORYRESPONSE']._serialized_start=245
-  _globals['_SHAREMEMORYRESPONSE']._serialized_end=364
-  _globals['_STRIPEREQUEST']._serialized_start=366
-  _globals['_STRIPEREQUEST']._serialized_end=428
-  _globals['_STRIPERESPONSE']._serialized_start=430
-  _globals['_STRIPERESPONSE']._serialized_end=464
-  _globals['_TRANSPORT']._serialized_start=467
-  _globals['_TRANSPORT']._serialized_end=635
+  _globals['_INVITATION']._serialized_start=70
+  _globals['_INVITATION']._serialized_end=152
+  _globals['_GRANT']._serialized_start=154
+  _globals['_GRANT']._serialized_end=229
+  _globals['_SHAREMEMORYREQUEST']._serialized_start=231
+  _globals['_SHAREMEMORYREQUEST']._serialized_end=269
+  _globals['_SHAREMEMORYRESPONSE']._serialized_start=271
+  _globals['_SHAREMEMORYRESPONSE']._serialized_end=390
+  _globals['_STRIPEREQUEST']._serialized_start=392
+  _globals['_STRIPEREQUEST']._serialized_end=454
+  _globals['_STRIPERESPONSE']._serialized_start=456
+  _globals['_STRIPERESPONSE']._serialized_end=490
+  _globals['_PUTSHAREHEADER']._serialized_start=492
+  _globals['_PUTSHAREHEADER']._serialized_end=562
+  _globals['_PUTSHAREREQUEST']._serialized_start=564
+  _globals['_PUTSHAREREQUEST']._serialized_end=667
+  _globals['_PUTSHARERESPONSE']._serialized_start=669
+  _globals['_PUTSHARERESPONSE']._serialized_end=687
+  _globals['_GETSHAREREQUEST']._serialized_start=689
+  _globals['_GETSHAREREQUEST']._serialized_end=772
+  _globals['_GETSHARERESPONSE']._serialized_start=774
+  _globals['_GETSHARERESPONSE']._serialized_end=833
+  _globals['_TRANSPORT']._serialized_start=836
+  _globals['_TRANSPORT']._serialized_end=1154
 # @@protoc_insertion_point(module_scope)

@@ -25,6 +25,16 @@ class TransportStub(object):
                 request_serializer=gradwire_dot_v1_dot_transport__pb2.StripeRequest.SerializeToString,
                 response_deserializer=gradwire_dot_v1_dot_transport__pb2.StripeResponse.FromString,
                 _registered_method=True)
+        self.PutShare = channel.stream_unary(
+                '/gradwire.v1.Transport/PutShare',
+                request_serializer=gradwire_dot_v1_dot_transport__pb2.PutShareRequest.SerializeToString,
+                response_deserializer=gradwire_dot_v1_dot_transport__pb2.PutShareResponse.FromString,
+                _registered_method=True)
+        self.GetShare = channel.unary_stream(
+                '/gradwire.v1.Transport/GetShare',
+                request_serializer=gradwire_dot_v1_dot_transport__pb2.GetShareRequest.SerializeToString,
+                response_deserializer=gradwire_dot_v1_dot_transport__pb2.GetShareResponse.FromString,
+                _registered_method=True)
 
 
 class TransportServicer(object):
@@ -48,6 +58,24 @@ class TransportServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutShare(self, request_iterator, context):
+        """Uploads one rank's share of a team's bundle. Once every rank has done so, one call that has the
+        key in its "gradwire-shares" header may send an empty bundle, and the server puts the joined
+        shares in its place. Shares that nobody takes are dropped after the idle timeout.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetShare(self, request, context):
+        """Downloads one rank's share of a bundle that the server holds. A call that has a key in its
+        "gradwire-hold" header gets only the specs of its reply, each as a part with no elements. The
+        server holds the bundle until every rank has its share, or for the idle timeout.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TransportServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +88,16 @@ def add_TransportServicer_to_server(servicer, server):
                     servicer.Stripe,
                     request_deserializer=gradwire_dot_v1_dot_transport__pb2.StripeRequest.FromString,
                     response_serializer=gradwire_dot_v1_dot_transport__pb2.StripeResponse.SerializeToString,
+            ),
+            'PutShare': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutShare,
+                    request_deserializer=gradwire_dot_v1_dot_transport__pb2.PutShareRequest.FromString,
+                    response_serializer=gradwire_dot_v1_dot_transport__pb2.PutShareResponse.SerializeToString,
+            ),
+            'GetShare': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetShare,
+                    request_deserializer=gradwire_dot_v1_dot_transport__pb2.GetShareRequest.FromString,
+                    response_serializer=gradwire_dot_v1_dot_transport__pb2.GetShareResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -117,6 +155,60 @@ class Transport(object):
             '/gradwire.v1.Transport/Stripe',
             gradwire_dot_v1_dot_transport__pb2.StripeRequest.SerializeToString,
             gradwire_dot_v1_dot_transport__pb2.StripeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutShare(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/gradwire.v1.Transport/PutShare',
+            gradwire_dot_v1_dot_transport__pb2.PutShareRequest.SerializeToString,
+            gradwire_dot_v1_dot_transport__pb2.PutShareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetShare(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gradwire.v1.Transport/GetShare',
+            gradwire_dot_v1_dot_transport__pb2.GetShareRequest.SerializeToString,
+            gradwire_dot_v1_dot_transport__pb2.GetShareResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -69,6 +69,7 @@ class OwnState:
         is_runs = saved.steps in (None, replica.held.steps) and digest_of(state) == digest_of(
             before
         )
+        is_runs = all(replica.shards.gather("load", is_runs))
         if is_runs and not (resume.has_unsent_weights or resume.holds_own_weights_of(saved)):
             # Frameworks call `load_state_dict(state_dict())` as they set up, which changes nothing.
             if saved.weights != replica.digest():

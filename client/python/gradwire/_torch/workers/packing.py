@@ -7,12 +7,14 @@ else is JSON in one more tensor, so nothing is pickled.
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from gradwire._tensors import extra_state
+from gradwire._tensors.torch_slots import local_of
 from gradwire._torch.server_state import State
 from gradwire.errors import ConflictError, InvalidArgumentError, UnsupportedError
 
@@ -59,7 +61,7 @@ class Packer:
         def set_aside(name: str, value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            tensors[name] = value.detach()
+            tensors.update(_parts_of(name, value.detach()))
             return None
 
         kind = type(self._optimizer).__name__
@@ -77,7 +79,7 @@ class Packer:
         if kind != type(optimizer).__name__:
             self.load_state_dict({**own, "state": copy.deepcopy(self._first_state)})
             return
-        saved = _mapped(rest, "optimizer", state.get)
+        saved = _mapped(rest, "optimizer", functools.partial(_tensor_in, state))
         theirs, ours = ([len(g["params"]) for g in each["param_groups"]] for each in (saved, own))
         if theirs != ours:
             raise ConflictError(
@@ -87,6 +89,7 @@ class Packer:
             )
         pairs = zip(own["param_groups"], saved["param_groups"], strict=True)
         saved["param_groups"] = [settings | changes for settings, changes in pairs]
+        self._replicate(saved)
         self.load_state_dict(saved)
         self._undo_casts(saved)
 
@@ -98,11 +101,23 @@ class Packer:
             if key not in _SCRIPTS_OWN and not _is_same(value, first.get(key, _ABSENT))
         }
 
-    def _undo_casts(self, saved: dict[str, Any]) -> None:
-        """PyTorch gives loaded state its parameter's type, which would round float32 moments."""
+    def _numbered(self, saved: dict[str, Any]) -> list[tuple[Any, Any]]:
+        """Returns the optimizer's parameters, each with its number in `saved`."""
         numbers = [number for group in saved["param_groups"] for number in group["params"]]
         parameters = [each for group in self._optimizer.param_groups for each in group["params"]]
-        for number, parameter in zip(numbers, parameters, strict=True):
+        return list(zip(numbers, parameters, strict=True))
+
+    def _replicate(self, saved: dict[str, Any]) -> None:
+        """A DTensor's state must be DTensors, even where its shape is another, as in Adafactor."""
+        for number, parameter in self._numbered(saved):
+            entries = saved["state"].get(number, {}) if local_of(parameter) is not parameter else {}
+            for key, value in entries.items():
+                if type(value) is torch.Tensor and value.dim():
+                    entries[key] = type(parameter).from_local(value, parameter.device_mesh)
+
+    def _undo_casts(self, saved: dict[str, Any]) -> None:
+        """PyTorch gives loaded state its parameter's type, which would round float32 moments."""
+        for number, parameter in self._numbered(saved):
             loaded = self._optimizer.state.get(parameter, {})
             for key, value in saved["state"].get(number, {}).items():
                 if isinstance(value, str):
@@ -126,6 +141,27 @@ class Packer:
             "that could reach other workers only as a pickle: make it return tensors, numbers and "
             "strings, in lists and dicts"
         )
+
+
+def _parts_of(name: str, value: torch.Tensor) -> State:
+    """Keeps a sparse tensor exactly as it is, because coalescing would change later sums."""
+    if not value.is_sparse:
+        return {name: value}
+    form = torch.tensor([value.is_coalesced(), *value.shape], device="cpu")
+    return {
+        f"{name}/indices": value._indices(),
+        f"{name}/values": value._values(),
+        f"{name}/form": form,
+    }
+
+
+def _tensor_in(state: State, name: str, otherwise: Any) -> Any:
+    """Undoes `_parts_of`. In the JSON, None stands in the place of each tensor."""
+    if otherwise is not None or (form := state.get(f"{name}/form")) is None:
+        return state.get(name, otherwise)
+    is_coalesced, *shape = form.tolist()
+    parts = state[f"{name}/indices"], state[f"{name}/values"], shape
+    return torch.sparse_coo_tensor(*parts, is_coalesced=bool(is_coalesced), check_invariants=True)
 
 
 def _mapped(value: Any, name: str, convert: Callable[[str, Any], Any]) -> Any:

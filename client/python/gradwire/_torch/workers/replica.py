@@ -10,19 +10,21 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import xxhash
 
 from gradwire._services import configure, notices
 from gradwire._services.options import TrainingOptions
 from gradwire._services.shards import Shards
+from gradwire._services.together import Errand, Transfer
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import TorchSlot
 from gradwire._torch import param_groups, server_state
-from gradwire._torch.digest import quick_digest
+from gradwire._torch.digest import sums_of_bits
 from gradwire._torch.replica import Replica
 from gradwire._torch.server_state import Restore, Restored
 from gradwire._torch.workers.packing import Packer
 from gradwire._transport.interrupts import DeferSignals
-from gradwire.errors import ConflictError
+from gradwire.errors import ConflictError, NotFoundError
 from gradwire.results import ModelInfo
 from gradwire.v1 import reduce_pb2
 
@@ -60,6 +62,8 @@ class WorkerReplica(Replica):
         # The tensors that the optimizer does not step, and that the script has changed.
         self._written: set[str] = set()
         self._failure: Exception | None = None
+        # A team sends its copy on the script's thread, while it waits for the server.
+        self.errand = Errand(self._is_copy_due, self._try_to_send_copy) if shards.is_team else None
         super().__init__(shards, name, module, optimizer, options, masks_writes=False)
 
     @property
@@ -76,10 +80,14 @@ class WorkerReplica(Replica):
                 self._changed.notify_all()
 
     def checksum(self) -> int:
-        """Returns a checksum of the trained parameters and the step count."""
-        return (
-            quick_digest([self._of_run(each) for each in self.trained()]) + self.held.steps
-        ) % 2**64
+        """Returns a checksum of the trained parameters, however sharded, and the step count."""
+        slots = self.trained()
+        own = sums_of_bits([self._of_run(each).value for each in slots])
+        if is_first := getattr(self.shards, "is_first_replica", None):
+            own = [total * is_first(s.spec.name) for total, s in zip(own, slots, strict=True)]
+        ranks = zip(slots, *self.shards.gather("checksum", own), strict=True)
+        sums = [sum(parts) % 256**slot.value.real.itemsize for slot, *parts in ranks]
+        return xxhash.xxh3_64_intdigest(repr([self.held.steps, sums]).encode())
 
     def await_copy(self, retry: bool = True) -> None:
         """Waits until the server's copy is as new as any worker's. This one may send it."""
@@ -92,32 +100,44 @@ class WorkerReplica(Replica):
         holds = self.held.version.number if hasattr(self, "held") and not self.torn else 0
         # A timeout that suits a round may be too short for the model and its state to travel.
         wait = max(self._options.get("timeout") or 0, _LEAST_WAIT)
-        server_state.await_copy(self.shards, self.name, holds, wait, check, retry)
+        self.shards.together(
+            "copy",
+            lambda alone, _: server_state.await_copy(alone, self.name, holds, wait, check, retry),
+            Transfer(errand=self.errand),
+        )
 
     def send_copy(self, wanted: int) -> None:
         """Refreshes the server's copy, once this worker holds version `wanted` or a later one."""
-
-        def is_ready() -> bool:
-            return hasattr(self, "held") and not self.torn and self.held.version.number >= wanted
-
+        if self.errand:
+            return self.errand.ask(wanted)
         with self._changed:
-            if not self._changed.wait_for(is_ready, _PATIENCE):
-                return
-            # Each shard asks, and one refresh answers them all.
-            if wanted <= self.sent and time.monotonic() - self._sent_at < 1:
-                return
-            try:
-                self._send_copy()
-            except Exception as error:
-                if str(error) != str(self._failure):
-                    notices.note_unrefreshed(self.held, error)
-                self._failure = error
+            self._changed.wait_for(lambda: self._holds(wanted), _PATIENCE)
+            if self._is_copy_due(wanted):
+                self._try_to_send_copy(wanted)
+
+    def _holds(self, wanted: int) -> bool:
+        return hasattr(self, "held") and not self.torn and self.held.version.number >= wanted
+
+    def _is_copy_due(self, wanted: int) -> bool:
+        # Each shard asks, and one refresh answers them all.
+        was_sent = wanted <= self.sent and time.monotonic() - self._sent_at < 1
+        return self._holds(wanted) and not was_sent
+
+    def _try_to_send_copy(self, _wanted: int) -> None:
+        try:
+            self._send_copy()
+        except Exception as error:
+            if str(error) != str(self._failure):
+                notices.note_unrefreshed(self.held, error)
+            self._failure = error
 
     def load(self, replaced: dict[str, torch.Tensor] | None = None, **fields: Any) -> bool:
         before = self.held if self.is_ahead and not self.torn else None
         attempts = _ATTEMPTS_TO_LOAD
         while True:
-            self.await_copy()
+            # The push that creates the model may not have reached every shard. The pull waits.
+            with contextlib.suppress(*() if hasattr(self, "held") else [NotFoundError]):
+                self.await_copy()
             try:
                 with self.changing():
                     loaded = super().load(replaced, **fields)

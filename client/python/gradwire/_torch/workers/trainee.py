@@ -15,15 +15,17 @@ import torch
 from gradwire._services import configure, notices
 from gradwire._services.all_reduce import AllReduce, GroupState
 from gradwire._services.membership import Membership
+from gradwire._services.shards import Shards
+from gradwire._services.together import Transfer
 from gradwire._tensors.placement import NewTensors
-from gradwire._tensors.torch_slots import TorchSlot, assign, new_slot
+from gradwire._tensors.torch_slots import TorchSlot, assign, local_of, new_slot
 from gradwire._torch.schedule import rate_of
 from gradwire._torch.start_hooks import StartHooks
 from gradwire._torch.trainee import Closure, Trainee
 from gradwire._torch.workers.own_state import OwnState
 from gradwire._torch.workers.replica import WorkerReplica
 from gradwire._transport import messages, process
-from gradwire._transport.interface import Divisible, Spec
+from gradwire._transport.interface import Spec
 from gradwire._transport.interrupts import DeferSignals
 from gradwire._transport.progress import Progress
 from gradwire.errors import ConflictError, Error, NotFoundError, UnsupportedError
@@ -55,8 +57,8 @@ class WorkerTrainee(Trainee):
         self._saved_before_load: Version | None = None
         return OwnState(self.replica, self.resume)
 
-    def _join(self) -> Membership:
-        return Membership(self._shards, self.replica.name, "model", self.replica.send_copy)
+    def _join(self, refresh: Callable[[int], None] | None = None) -> Membership:
+        return super()._join(self.replica.send_copy)
 
     def _leaver(self) -> Callable[[], None]:
         self._hooks = StartHooks(self.replica.tensors.module)
@@ -97,7 +99,7 @@ class WorkerTrainee(Trainee):
         )
         self.resume.note_step()
         try:
-            call, reduced = self._all_reduce(request, closure and closure[1], progress)
+            reduced, agreed = self._all_reduce(request, closure and closure[1], progress)
         except ConflictError as error:
             if error.reason != "RESULT_GONE":
                 raise
@@ -113,7 +115,7 @@ class WorkerTrainee(Trainee):
                 "deleted. This worker keeps its state: wrap the optimizer again to go on",
                 error.reason,
             ) from None
-        checksum, schedule = call.agreed
+        checksum, schedule = agreed
         self._apply(request, reduced, schedule, closure)
         self._rounds += 1
         self.membership._note_training()
@@ -130,19 +132,32 @@ class WorkerTrainee(Trainee):
 
     def _all_reduce(
         self, header: reduce_pb2.AllReduceHeader, loss: Any, progress: Progress
-    ) -> tuple[AllReduce, Reduced]:
+    ) -> tuple[Reduced, tuple[int, dict[str, float]]]:
+        """Returns the round's result, and the checksum and schedule that most workers have."""
         slots = self.replica.slots
 
         def allocate(spec: Spec) -> TorchSlot:
             return new_slot(spec, slots[spec.name].value.device if spec.name in slots else "cpu")
 
-        sent: list[Divisible] = self._contribution()
+        sent = self._contribution()
         if isinstance(loss, float) or (torch.is_tensor(loss) and loss.numel() == 1):
-            value = torch.as_tensor(loss).detach().cpu().double().reshape(())
+            losses = self._shards.gather("loss", messages.number("the loss", loss))
+            value = torch.tensor(sum(losses) / len(losses), dtype=torch.float64, device="cpu")
             sent.append(TorchSlot(_LOSS, value, is_buffer=True))
         encoding = messages.encoding(self._options.get("compression"))
-        call = AllReduce(self._shards, header, self._group, encoding, error_feedback=True)
-        return call, call.exchange(sent, NewTensors(allocate), progress)
+
+        def work(shards: Shards, own: Transfer) -> tuple[Reduced, Any]:
+            call = AllReduce(shards, header, self._group, own.encoding, error_feedback=True)
+            return call.exchange(own.sent, own.into, own.progress), call.agreed
+
+        into, residuals, errand = NewTensors(allocate), self._group.residuals, self.replica.errand
+        sent = sent if header.contributor.weight else []
+        transfer = Transfer(sent, into, encoding, progress, residuals=residuals, errand=errand)
+        reduced, agreed = self._shards.together("step", work, transfer)
+        if self._shards.is_team:
+            reduced.update(into.tensors or {})
+            residuals.note(reduced.outcome)
+        return reduced, agreed
 
     def _apply(
         self,
@@ -190,9 +205,9 @@ class WorkerTrainee(Trainee):
                 parameter.grad = None if value is None else _as_gradient(value, parameter)
             elif value is not None:
                 replica.tensors.set(slot.spec.name, value)
-                replica.buffers[slot.spec.name] = value
+                replica.buffers[slot.spec.name] = local_of(value)
         if limit := self._options.get("clip_norm"):
-            torch.nn.utils.clip_grad_norm_(replica.stepped.values(), limit)
+            _clip(list(replica.stepped.values()), limit)
         return reduced.get(_LOSS)
 
     def _closure(
@@ -225,7 +240,7 @@ class WorkerTrainee(Trainee):
                 reply_encoding=request.reply_encoding,
                 tag=f"{model.model_id[:16]}-{request.step}-{number}",
             )
-            mean = self._install(self._all_reduce(header, own, False)[1])
+            mean = self._install(self._all_reduce(header, own, False)[0])
             return own if mean is None else mean
 
         return evaluate
@@ -291,11 +306,19 @@ def step_without_hooks(optimizer: torch.optim.Optimizer, *arguments: Any) -> Non
 
 
 def _as_gradient(value: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    value = value.to(getattr(parameter, "grad_dtype", parameter.dtype) or value.dtype)
-    if parameter.is_contiguous():
+    dtype = getattr(parameter, "grad_dtype", parameter.dtype) or value.dtype
+    value = value.to(parameter.device, dtype)
+    if value.is_sparse or parameter.is_contiguous():
         return value
     # Fused optimizers need the gradient to have its parameter's strides.
     return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _clip(parameters: list[torch.Tensor], limit: float) -> None:
+    """Works like `clip_grad_norm_`, which cannot find the norm of a sparse gradient."""
+    gradients = (each.grad for each in parameters if each.grad is not None)
+    norm = torch.nn.utils.get_total_norm([g.values() if g.is_sparse else g for g in gradients])
+    torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
 
 
 def _check_waits(is_asynchronous: object) -> None:

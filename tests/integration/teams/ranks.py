@@ -1,0 +1,83 @@
+"""Runs a function on each rank of a Gloo group, in forks of one process that has imported PyTorch."""
+
+import itertools
+import multiprocessing
+import os
+import sys
+import traceback
+
+import torch
+import torch.distributed as dist
+from support.server import ROOT
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload([__name__, "gradwire._torch.team.shards", "torch._dynamo"])
+_numbers = itertools.count()
+
+
+class Ranks:
+    """Calls `work(rank, *arguments)` in each of `size` new processes."""
+
+    def __init__(self, folder, size, work, *arguments):
+        (own := folder / f"ranks-{next(_numbers)}").mkdir()
+        self._files = [own / str(rank) for rank in range(size)]
+        self.processes = [
+            _context.Process(target=_run, args=(file, rank, size, work, arguments), daemon=True)
+            for rank, file in enumerate(self._files)
+        ]
+        # The fork server takes its path from the environment.
+        before = os.environ.get("PYTHONPATH", "")
+        os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), before, *sys.path])
+        for process in self.processes:
+            process.start()
+        os.environ["PYTHONPATH"] = before
+
+    def results(self):
+        for process in self.processes:
+            process.join(60)
+        results = [torch.load(file) if file.exists() else {} for file in self._files]
+        assert all("result" in each for each in results), [each.get("error") for each in results]
+        return [each["result"] for each in results]
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+
+
+def _run(file, rank, size, work, arguments):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{file.parent}/store", rank=rank, world_size=size)
+    try:
+        torch.save({"result": work(rank, *arguments)}, file)
+    except Exception:
+        torch.save({"error": traceback.format_exc()}, file)
+        traceback.print_exc()
+
+
+def divided(model, layout):
+    """Returns the model as this rank trains it, and the options that make the ranks one worker."""
+    size = dist.get_world_size()
+    if layout == "ddp":
+        return nn.parallel.DistributedDataParallel(model), {"process_group": dist.group.WORLD}
+    shape = (2, size // 2) if layout in ("hsdp", "fsdp-tp") else (size,)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")[-len(shape) :])
+    if "tp" in layout:
+        parallelize_module(model, mesh["inner"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    if layout != "tp":
+        for each in model[0], model:
+            fully_shard(each, mesh=mesh["outer"] if layout == "fsdp-tp" else mesh)
+    return model, {}
+
+
+def whole(value):
+    """Returns nested containers with whole tensors in place of DTensors."""
+    if isinstance(value, nn.Module):
+        return whole(getattr(value, "module", value).state_dict())
+    if isinstance(value, dict):
+        return {key: whole(each) for key, each in value.items()}
+    return value.full_tensor() if isinstance(value, DTensor) else value
