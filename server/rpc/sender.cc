@@ -11,6 +11,8 @@ namespace {
 
 // A Sender polls for buffer space, because no signal is raised when other transfers release theirs.
 constexpr std::chrono::milliseconds kLookForRoomAfter{50};
+// What a held reply takes, apart from its list of tensors.
+constexpr uint64_t kBytesPerHeldReply = kKiB;
 
 uint64_t SelectedBytes(const BundleView& view) {
   uint64_t bytes = 0;
@@ -60,7 +62,9 @@ Task<absl::StatusOr<bool>> Sender::Hold(v1::TensorChunk& chunk) {
     spec.shape = {0};
     if (!packer.Add(spec, Encoding::kNone)) co_return false;
   }
-  HeldReply reply{.source = view.source ? view.source : view.bundle, .encoding = encoding_};
+  HeldReply reply{.source = view.source ? view.source : view.bundle,
+                  .encoding = encoding_,
+                  .charge = std::move(buffers_)};
   const Bundle& bundle = view.bundle->contents();
   for (size_t i = 0; i < download_.tensor_count(); ++i) {
     const uint32_t owner = (*bundle.layout)[(*view.selection)[i]].owner;
@@ -73,12 +77,15 @@ Task<absl::StatusOr<bool>> Sender::Hold(v1::TensorChunk& chunk) {
 }
 
 Task<absl::StatusOr<bool>> Sender::Fill(v1::TensorChunk& chunk) {
-  if (!hold_key_.empty()) co_return co_await Hold(chunk);
+  const bool holds = !hold_key_.empty();
   while (!buffers_) {
     GW_CO_RETURN_IF_ERROR(download_.status());
-    buffers_ = backend_.memory.TryChargeBuffers(std::min<uint64_t>(bytes_, kChunkBytes));
+    buffers_ = backend_.memory.TryChargeBuffers(
+        holds ? download_.view().bundle->layout().footprint() + kBytesPerHeldReply
+              : std::min<uint64_t>(bytes_, kChunkBytes));
     if (!buffers_) GW_CO_RETURN_IF_ERROR(co_await call_.Sleep(Clock::now() + kLookForRoomAfter));
   }
+  if (holds) co_return co_await Hold(chunk);
   for (wire::SpecPacker packer(chunk); specs_sent_ < download_.tensor_count(); ++specs_sent_) {
     if (!packer.Add(download_.Spec(specs_sent_), download_.EncodingOf(specs_sent_)))
       co_return false;

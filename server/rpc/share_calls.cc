@@ -53,6 +53,7 @@ Task<absl::Status> ServePutShare(Backend& backend, ReadCall<v1::PutShareRequest>
   const std::shared_ptr<void> uploading = backend.shares.BeginPut(header.team().key());
   // A restore has the most tensors: the weights, and the optimizer's state for each.
   Upload upload(backend, call, kStateTensorsPerTensor * backend.max_tensors);
+  upload.LimitWaitForMemory();
   GW_CO_ASSIGN_OR_RETURN(Upload::Whole share,
                          co_await upload.ReadWhole(backend.memory.general(), Claimant::kUpload,
                                                    "a rank's share", backend.memory.pool()));

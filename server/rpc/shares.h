@@ -32,6 +32,8 @@ struct HeldReply {
   // The bundle that the values belong to.
   std::shared_ptr<SharedBundle> source;
   v1::Encoding encoding = v1::ENCODING_UNSPECIFIED;
+  // The budget's charge for `tensors`.
+  MemoryBudget::Pin charge;
 };
 
 // The uploaded shares and the held replies of all teams, by their secret keys. Thread-safe.

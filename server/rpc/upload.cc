@@ -93,12 +93,11 @@ Task<absl::StatusOr<Reservation>> Upload::Reserve(Account& account, uint64_t byt
                                                   Claimant claimant, std::string what) {
   auto claim = account.Reserve(bytes, claimant, what);
   if (!claim.ready()) GW_CO_RETURN_IF_ERROR(CheckRoomToWait());
-  // The shares themselves may hold the memory that is missing, so their wait has an end.
   const Time deadline = After(Clock::now(), backend_.calls.idle_timeout());
-  while (shares_ && claim.NotifyWhenReady(call_.waker())) {
+  while (limits_wait_ && claim.NotifyWhenReady(call_.waker())) {
     if (Clock::now() >= deadline) {
       co_return Error(Reason::kMemoryFull, "there is no room for ", what,
-                      " beside the team's shares of it: raise the server's --memory-limit");
+                      " beside the team's shares: raise the server's --memory-limit");
     }
     GW_CO_RETURN_IF_ERROR(co_await call_.Sleep(deadline));
   }
@@ -136,6 +135,7 @@ absl::StatusOr<std::shared_ptr<const Layout>> Upload::TakeShares(std::string_vie
   }
   GW_ASSIGN_OR_RETURN(JoinedShares joined, backend_.shares.Take(key));
   if (joined.layout->size() > max_tensors_) return TooManyTensors(max_tensors_);
+  LimitWaitForMemory();
   return shares_.emplace(std::move(joined)).layout;
 }
 

@@ -62,6 +62,10 @@ class Upload {
   // Lets the bundle have sparse tensors of this form. ReadSpecs refuses all others.
   void Allow(SparseForm form) { allowed_ = form; }
 
+  // Makes a wait for memory fail after the idle timeout. A team's uploads need that, because its
+  // other shares may hold the memory that is missing.
+  void LimitWaitForMemory() { limits_wait_ = true; }
+
   // Reads the specs of all tensors. A list that is too long for one message is charged to `account`
   // while it is being received. Returns `expected` itself if it has exactly these specs.
   Task<absl::StatusOr<std::shared_ptr<const Layout>>> ReadSpecs(
@@ -130,6 +134,7 @@ class Upload {
   Call& call_;
   const size_t max_tensors_;
   std::optional<SparseForm> allowed_;
+  bool limits_wait_ = false;
   v1::TensorChunk* chunk_;
   MemoryBudget::Pin buffers_;
   std::unique_ptr<SharedUpload> shared_;

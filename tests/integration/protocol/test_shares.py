@@ -92,11 +92,14 @@ def test_a_dead_team_leaves_no_memory_behind(start):
     eventually(lambda: api.memory().reserved_bytes == empty)
 
 
-def test_a_push_with_no_room_beside_its_shares_is_refused(start):
+def test_what_has_no_room_beside_a_teams_shares_is_refused(start):
     api, large = start("--idle-timeout=0.3", "--memory-limit=3MiB"), torch.zeros(500_000)
     put(api, 0, 0, len(large), size=1, whole=large)
     with refused("RESOURCE_EXHAUSTED", "MEMORY_FULL", "--memory-limit"):
         push(api)
+    put(api, 0, 0, len(large), whole=large)
+    with refused("RESOURCE_EXHAUSTED", "MEMORY_FULL", "--memory-limit"):
+        put(api, 1, 0, len(large), whole=large)
 
 
 def test_a_team_is_a_member_only_while_all_its_ranks_are(api):

@@ -8,10 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from integration.teams.ranks import divided, whole
+from support.server import eventually
 from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
 
 import gradwire
+from gradwire._services.membership import Membership
 
 OPTIMIZERS = {
     "AdamW": lambda parameters: optim.AdamW(parameters, 0.01, eps=1e-3),
@@ -184,15 +186,46 @@ def disagree(rank, address):
             optimizer.step(weight="many" if rank else 1)
         with pytest.raises(gradwire.ConflictError, match="the same calls, in the same order"):
             optimizer.pull() if rank else optimizer.step()
+        model, optimizer = wrapped(client, "ddp", "SGD")
+        backward(model, batch(0, 0))
+        if rank:
+            model.zero_grad()
+        with pytest.raises(gradwire.ConflictError, match="'step, with tensors'"):
+            optimizer.step()
 
 
 def follow_the_manual(rank, address, block):
-    """Also ends as many scripts do, which must not lose the last steps."""
     names = {"client": gradwire.connect(address), "model": network(), "torch": torch}
     exec(block, names | {"fully_shard": fully_shard}, names)
     backward(names["model"], batch(0, rank))
     names["optimizer"].step()
-    weights = whole(names["model"])
-    dist.destroy_process_group()
-    names["optimizer"].close()
+    return whole(names["model"])
+
+
+def end_without_groups(rank, address, layout):
+    """The script destroys its groups before the team has saved its steps."""
+    with gradwire.connect(address) as client:
+        model, team = divided(network().append(nn.LayerNorm(2)), layout)
+        local = OPTIMIZERS["NAdam"](model.parameters())
+        optimizer = client.optimizer("m", model, local, clip_norm=0.01, **team)
+        for step in range(2):
+            backward(model, batch(step, 0))
+            optimizer.step()
+        weights = whole(model)
+        dist.destroy_process_group()
     return weights
+
+
+def be_taken_over(rank, address):
+    with gradwire.connect(address, worker="team") as client:
+        model, optimizer = wrapped(client, "ddp", "NAdam")
+        backward(model, batch(0, 0))
+        optimizer.step()
+        if rank == 0:
+            other = gradwire.connect(address, worker="team")
+            taken = Membership(other._shards, "m", "model")
+            eventually(lambda: not optimizer._trainee.membership.active)
+            taken.close()
+        with pytest.raises(gradwire.ConflictError, match="its own name"):
+            optimizer.step()
+    dist.barrier()

@@ -176,12 +176,30 @@ def test_no_step_is_lost_or_repeated_when_connections_are_cut(ranks, api, kind):
     assert_close(results[0]["weights"], scripts.alone(kind, [0, 1], 30)[0].state_dict())
 
 
-def test_the_manuals_team_leaves_its_last_step_on_the_server(ranks, api):
-    block = find("docs/frameworks.md", "fully_shard").text
-    block = block.replace("workers=2", 'workers=1, step_on="workers"')
+def test_the_manual(ranks, api):
+    block = find("docs/frameworks.md", "fully_shard").text.replace("workers=2", "workers=1")
     weights, _ = ranks(2, scripts.follow_the_manual, api.address, block).results()
     assert api.model_status("lm").model.steps == 1
     assert_close(api.pull("lm").tensors, weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("layout", "size"), [("tp", 2), ("hsdp", 4)])
+def test_clipped_steps_are_saved_after_the_script_has_destroyed_its_groups(
+    ranks, api, layout, size
+):
+    weights, *_ = ranks(size, scripts.end_without_groups, api.address, layout).results()
+    assert_close(api.pull().tensors, weights, rtol=0, atol=0)
+    model = scripts.network().append(nn.LayerNorm(2))
+    optimizer = scripts.OPTIMIZERS["NAdam"](model.parameters())
+    for step in range(2):
+        scripts.backward(model, scripts.batch(step, 0))
+        assert nn.utils.clip_grad_norm_(model.parameters(), 0.01) > 0.01
+        optimizer.step()
+    assert_close(weights, model.state_dict(), rtol=0, atol=1e-4)
+
+
+def test_every_rank_leaves_when_another_worker_takes_the_teams_name(ranks, api):
+    assert ranks(2, scripts.be_taken_over, api.address).results() == [None, None]
 
 
 ENDING = """

@@ -53,7 +53,7 @@ def fetch(shards: Shards, held: ModelInfo, with_weights: bool) -> Fetched:
     fetched = Fetched(model, {}, {}, pushed_since)
     for name, value in (found.tensors or {}).items():
         if name.startswith(VALUE):
-            fetched.values[name.removeprefix(VALUE)] = local_of(value)
+            fetched.values[name.removeprefix(VALUE)] = local_of(value).cpu()
         else:
             fetched.state[name] = value
     return fetched

@@ -7,11 +7,11 @@ before the team has left. Values travel as JSON, so nothing is unpickled.
 from __future__ import annotations
 
 import base64
-import collections
 import dataclasses
 import datetime
 import json
-import os
+import secrets
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,8 +28,7 @@ _HEADER = 8
 # The leader may wait for a round for as long as the script likes.
 _NO_LIMIT = datetime.timedelta(days=20)
 _TIME_TO_MEET = datetime.timedelta(minutes=30)
-# How many channels this process has opened to each set of ranks.
-_opened: collections.Counter[tuple[int, ...]] = collections.Counter()
+_POLL = 0.01
 
 
 class Channel:
@@ -37,13 +36,9 @@ class Channel:
 
     def __init__(self, ranks: Sequence[int]) -> None:
         self.rank, self.size = ranks.index(dist.get_rank()), len(ranks)
-        _opened[key := tuple(ranks)] += 1
-        # torchrun keeps its store when it restarts the ranks.
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        prefix = f"gradwire/{restarts}/{hash(key)}/{_opened[key]}"
-        store = torch._C._distributed_c10d.PrefixStore(
-            prefix, dist.distributed_c10d._get_default_store()
-        )
+        under = torch._C._distributed_c10d.PrefixStore
+        store = under(f"gradwire/{hash(tuple(ranks))}", dist.distributed_c10d._get_default_store())
+        store = under(_new_name(store, self.rank, self.size), store)
         self._group: Any = dist.ProcessGroupGloo(store, self.rank, self.size, _TIME_TO_MEET)
 
     @property
@@ -93,6 +88,32 @@ class Channel:
     def _gather_bytes(self, own: bytes, size: int, patience: float | None) -> list[bytes]:
         padded = torch.frombuffer(bytearray(own.ljust(size)), dtype=torch.uint8)
         return [row.tobytes() for row in self.gather_tensors(padded, patience).numpy()]
+
+
+def _new_name(store: Any, rank: int, size: int) -> str:
+    """Returns a random name that all the ranks get.
+
+    The store may still hold the keys of ranks that torchrun has restarted, so each answer is stored
+    under a key that the asker has just made up.
+    """
+    own = secrets.token_hex(8)
+    if rank:
+        store.set(f"asks/{rank}", own)
+        store.wait([f"answer/{own}"], _TIME_TO_MEET)
+        name: str = store.get(f"answer/{own}").decode()
+        store.set(f"heard/{name}/{rank}", "")
+        return name
+    deadline = time.monotonic() + _TIME_TO_MEET.total_seconds()
+    for other in range(1, size):
+        store.wait([f"asks/{other}"], _TIME_TO_MEET)
+        while not store.check([f"heard/{own}/{other}"]):
+            if time.monotonic() > deadline:
+                raise errors.TimedOutError(
+                    f"rank {other} has not come: make this call on every rank"
+                )
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
+            time.sleep(_POLL)
+    return own
 
 
 def _to_json(value: Any) -> Any:

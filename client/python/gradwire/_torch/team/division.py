@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from gradwire._tensors.torch_slots import local_of
 from gradwire._torch.team.channel import Channel
@@ -63,7 +63,7 @@ class Division:
                 skipped, stop = _chunk(self._rows, at, size)
                 first, self._rows = first + skipped, stop - skipped
             elif size > 1 and self._replicas == 1:
-                self._replica, self._replicas, self._group = at, size, mesh.get_group(dimension)
+                self._replica, self._replicas, self._replicated_along = at, size, dimension
             else:
                 self._uploads &= at == 0
         width = math.prod(self.shape[1:])
@@ -94,7 +94,17 @@ class Division:
 
     def block_of(self, local: torch.Tensor) -> torch.Tensor:
         """Redistributes this rank's own shard into its block. All the ranks must call it."""
-        return local_of(self.whole_of(local).redistribute(placements=self._placements))
+        if dist.is_initialized():
+            return local_of(self.whole_of(local).redistribute(placements=self._placements))
+        # The script has destroyed its groups, and the team is saving its last steps.
+        mesh, size = self.like.device_mesh, math.prod(self.shape)
+        places = torch.arange(size).view(self.shape)
+        places = distribute_tensor(places, mesh, self.like.placements, src_data_rank=None)
+        whole = torch.zeros(size, dtype=local.dtype, device="cpu")
+        whole[local_of(places).cpu()] = local.detach().cpu()
+        # Each byte is its owner's, or else 0.
+        joined = self._channel.gather_tensors(whole.view(torch.uint8)).amax(0)
+        return joined.view(local.dtype)[slice(*self.block)]
 
     def local_of(self, share: torch.Tensor) -> torch.Tensor:
         """Returns this rank's own shard, given the flat share that it has downloaded.
@@ -131,11 +141,16 @@ class Division:
         padded[: len(share)] = share
         # Not every back end has every type, but all have bytes.
         own = padded.view(torch.uint8)
-        if self._group is None:
+        group = (
+            self._group
+            if self.like is None
+            else self.like.device_mesh.get_group(self._replicated_along)
+        )
+        if group is None:
             joined = self._channel.gather_tensors(own)
         else:
             joined = own.new_empty(self._replicas, len(own))
-            dist.all_gather(list(joined), own, self._group)
+            dist.all_gather(list(joined), own, group)
         return joined.view(-1).view(share.dtype)[:size]
 
 

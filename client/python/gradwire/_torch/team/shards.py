@@ -113,7 +113,10 @@ class TeamShards(Shards):
     ) -> T:
         team = self.new_rank()
         if transfer.sent and (repeats or not transfer.may_be_refused):
-            self.agree(what, lambda: Outgoing(transfer, self._of_source).put(self._alone, team))
+            self.agree(
+                f"{what}, with tensors",
+                lambda: Outgoing(transfer, self._of_source).put(self._alone, team),
+            )
         shares = team.key if transfer.sent else ""
         lead = functools.partial(self._lead, work, shares, repeats)
         result, replies = self._await_leader(what, lead, transfer.errand)
@@ -179,7 +182,10 @@ class TeamShards(Shards):
         incoming = Incoming(transfer, replies, self._of_spec)
         if transfer.write and transfer.version_of and transfer.into.in_place:
             transfer.write.begin(transfer.version_of(result))
-        self.agree(what, lambda: incoming.get(self._alone, self._channel.rank, self._channel.size))
+        self.agree(
+            f"the end of {what}",
+            lambda: incoming.get(self._alone, self._channel.rank, self._channel.size),
+        )
         incoming.finish()
 
     def _of_model(self, name: str) -> Any:

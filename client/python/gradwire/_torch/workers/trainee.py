@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -315,10 +316,21 @@ def _as_gradient(value: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _clip(parameters: list[torch.Tensor], limit: float) -> None:
-    """Works like `clip_grad_norm_`, which cannot find the norm of a sparse gradient."""
-    gradients = (each.grad for each in parameters if each.grad is not None)
-    norm = torch.nn.utils.get_total_norm([g.values() if g.is_sparse else g for g in gradients])
-    torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+    """Works like `clip_grad_norm_`, which takes no sparse gradient, and no mix of meshes."""
+    by_mesh = collections.defaultdict(list)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+    norms = []
+    for mesh, group in by_mesh.items():
+        gradients: list[Any] = [each.grad for each in group]
+        norm: Any = torch.nn.utils.get_total_norm(
+            [g.values() if g.is_sparse else g for g in gradients]
+        )
+        norms.append(norm if mesh is None else norm.full_tensor())
+    total = torch.nn.utils.get_total_norm(norms)
+    for group in by_mesh.values():
+        torch.nn.utils.clip_grads_with_norm_(group, limit, total)
 
 
 def _check_waits(is_asynchronous: object) -> None:
@@ -331,9 +343,11 @@ def _check_waits(is_asynchronous: object) -> None:
 
 def _save(membership: Membership, replica: WorkerReplica) -> None:
     """Makes sure that the server has this worker's steps."""
-    if not (replica.is_ahead and membership.active) or process.is_forked():
+    if not replica.is_ahead or process.is_forked():
         return
     try:
+        if not all(replica.shards.gather("save", membership.active)):
+            return
         if replica.torn:
             raise Error("this worker's last step was cut short, so its state is of no use")
         replica.await_copy(retry=False)
