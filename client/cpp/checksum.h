@@ -1,21 +1,14 @@
-// Checksums of tensors, by which both clients find writes and recognize a repeated call. They are
-// never stored or sent, so they may change between releases.
+// Finds the checksums of tensors as they are received.
 #pragma once
 
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "common/codec/checksum.h"
 #include "common/tensor/bundle_reader.h"
 
 namespace gradwire::internal {
-
-// Returns a checksum of `bytes`, chained to the checksum `before`.
-uint64_t ChecksumOf(std::span<const std::byte> bytes, uint64_t before = 0);
-
-// Returns a tensor's checksum. It is a sum over the tensor's blocks, so the checksums of the
-// shards' parts add up to it.
-uint64_t TensorChecksum(DataType dtype, std::span<const std::byte> bytes);
 
 // Decodes a bundle's runs, and finds the checksum of each tensor or part while its values are in
 // the cache.

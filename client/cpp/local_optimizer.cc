@@ -142,7 +142,7 @@ class LocalOptimizer::State {
   uint64_t Checksum() const {
     uint64_t checksum = held_.steps;
     for (const MutableTensorView& weight : weights_) {
-      if (!weight.spec.is_buffer) checksum = internal::ChecksumOf(weight.bytes, checksum);
+      if (!weight.spec.is_buffer) checksum = ChecksumOf(weight.bytes, checksum);
     }
     return checksum;
   }

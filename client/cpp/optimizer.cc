@@ -164,7 +164,7 @@ absl::StatusOr<internal::Restored> Optimizer::State::Restore(internal::RestoreOr
   uint64_t checksum = 0;
   for (const std::span<const TensorView> tensors : {order.values, order.state}) {
     for (const TensorView& tensor : tensors) {
-      if (!tensor.spec.is_buffer) checksum = internal::ChecksumOf(tensor.bytes, checksum);
+      if (!tensor.spec.is_buffer) checksum = ChecksumOf(tensor.bytes, checksum);
     }
   }
   if (restores.first != held.version) restores = {held.version, 0};

@@ -153,7 +153,7 @@ PyObject* Checksums(const std::shared_ptr<Layout>& layout, PyObject* list) {
   const bool ok = WithoutGil([&] {
     for (size_t i = 0; i < tensors.size(); ++i) {
       const Layout::Entry& entry = (*layout)[i];
-      sums[i] = internal::TensorChecksum(entry.spec.dtype, {tensors[i], entry.plain_bytes()});
+      sums[i] = TensorChecksum(entry.spec.dtype, {tensors[i], entry.plain_bytes()});
     }
     return absl::OkStatus();
   });

@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace gradwire::internal {
+namespace gradwire {
 
 // Call it only on a processor that has AVX2.
 uint64_t Xxh3WithAvx2(const void* bytes, size_t size);
 
-}  // namespace gradwire::internal
+}  // namespace gradwire

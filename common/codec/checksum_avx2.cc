@@ -1,10 +1,10 @@
-#include "client/cpp/checksum_avx2.h"
+#include "common/codec/checksum_avx2.h"
 
 #define XXH_INLINE_ALL
 #include "xxhash.h"
 
-namespace gradwire::internal {
+namespace gradwire {
 
 uint64_t Xxh3WithAvx2(const void* bytes, size_t size) { return XXH3_64bits(bytes, size); }
 
-}  // namespace gradwire::internal
+}  // namespace gradwire
