@@ -6,7 +6,7 @@
 
 #include "common/base/text.h"
 #include "gradwire/error.h"
-#include "server/runtime/future.h"
+#include "server/runtime/parallel.h"
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {
@@ -15,42 +15,6 @@ namespace {
 // This many slices take about a millisecond, which is long enough to be worth waking a thread, and
 // short enough for other tasks to wait.
 constexpr size_t kSlicesBetweenYields = 8;
-
-// Hands out the slices of one sweep to threads, and sets `done` when the last one has finished.
-class Progress {
- public:
-  Progress(size_t slices, std::function<void(size_t)> work, Promise<absl::Status> done)
-      : slices_(slices), work_(std::move(work)), done_(std::move(done)) {}
-
-  // Runs the next slice. Returns false if all slices have been started, or one has failed.
-  bool RunNext() {
-    absl::MutexLock lock(mutex_);
-    if (started_ == slices_ || !status_.ok()) return false;
-    const size_t slice = started_++;
-    mutex_.unlock();
-    absl::Status status = CatchAsStatus([&] { work_(slice); });
-    mutex_.lock();
-    status_.Update(std::move(status));
-    if (++finished_ == started_ && (started_ == slices_ || !status_.ok())) done_.Set(status_);
-    return true;
-  }
-
- private:
-  const size_t slices_;
-  const std::function<void(size_t)> work_;
-  absl::Mutex mutex_;
-  Promise<absl::Status> done_ ABSL_GUARDED_BY(mutex_);
-  size_t started_ ABSL_GUARDED_BY(mutex_) = 0;
-  size_t finished_ ABSL_GUARDED_BY(mutex_) = 0;
-  absl::Status status_ ABSL_GUARDED_BY(mutex_);
-};
-
-void RunSome(Executor& executor, const std::shared_ptr<Progress>& progress) {
-  for (size_t i = 0; i < kSlicesBetweenYields; ++i) {
-    if (!progress->RunNext()) return;
-  }
-  executor.Post([&executor, progress] { RunSome(executor, progress); });
-}
 
 }  // namespace
 
@@ -70,24 +34,17 @@ absl::Status CatchAsStatus(absl::FunctionRef<void()> work) {
     return Error(Reason::kTensorMismatch, Quoted(error.tensor), " ", error.what(),
                  ": send the state of the same optimizer over the same parameters");
   } catch (const std::bad_alloc&) {
-    return Error(
-        Reason::kMemoryFull,
-        "the server could not allocate memory: lower its --memory-limit to what is available");
+    return OutOfMemory();
   } catch (const std::exception& error) {
     return Error(Reason::kInternal, error.what());
   }
 }
 
 Task<absl::Status> Sweep(Executor& executor, size_t slices, std::function<void(size_t)> work) {
-  if (slices == 0) co_return absl::OkStatus();
-  Future<absl::Status> done;
-  const auto progress = std::make_shared<Progress>(slices, std::move(work), done.promise());
-  const size_t helpers = std::min(executor.threads() - 1, (slices - 1) / kSlicesBetweenYields);
-  for (size_t i = 0; i < helpers; ++i) {
-    executor.Post([&executor, progress] { RunSome(executor, progress); });
-  }
-  RunSome(executor, progress);
-  co_return co_await Await(done, executor);
+  return RunInParallel(executor, slices, kSlicesBetweenYields,
+                       [work = std::move(work)](size_t slice) {
+                         return CatchAsStatus([&] { work(slice); });
+                       });
 }
 
 Task<absl::Status> FillSlices(Executor& executor, const Pass& pass, size_t first, size_t stop,
