@@ -55,6 +55,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {Reason::kTooOld, "TOO_OLD", Code::kFailedPrecondition},
     {Reason::kBusy, "BUSY", Code::kUnavailable},
     {Reason::kNoSession, "NO_SESSION", Code::kUnavailable},
+    {Reason::kDeltaMismatch, "DELTA_MISMATCH", Code::kFailedPrecondition},
     {Reason::kInternal, "INTERNAL", Code::kInternal},
 });
 

@@ -51,6 +51,7 @@ enum class Reason : uint8_t {
   kTooOld,
   kBusy,
   kNoSession,
+  kDeltaMismatch,
   kInternal,  // Must stay last. Only the names of the reasons are stable, not their numbers.
 };
 
