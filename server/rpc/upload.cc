@@ -96,12 +96,14 @@ absl::Status Upload::CheckRoomToWait() const {
 }
 
 Task<absl::StatusOr<Upload::Whole>> Upload::ReadWhole(Account& account, Claimant claimant,
-                                                      std::string what, BufferPool pool) {
+                                                      std::string what, BufferPool pool,
+                                                      uint64_t (*more_bytes)(const Layout&)) {
   GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<const Layout> sent, co_await ReadSpecs(account));
   Whole whole{{.tensors = std::vector<Buffer>(sent->size())}};
+  const uint64_t bytes =
+      sent->plain_bytes() + sent->footprint() + (more_bytes != nullptr ? more_bytes(*sent) : 0);
   GW_CO_ASSIGN_OR_RETURN(whole.reservation,
-                         co_await Reserve(account, sent->plain_bytes() + sent->footprint(),
-                                          claimant, std::move(what)));
+                         co_await Reserve(account, bytes, claimant, std::move(what)));
   GW_CO_ASSIGN_OR_RETURN(whole.bundle.layout, Decoded(sent));
   GW_CO_RETURN_IF_ERROR(co_await ReadBytes(*sent, [&](const Run& run) {
     Buffer& tensor = whole.bundle.tensors[run.tensor];

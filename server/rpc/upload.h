@@ -90,9 +90,11 @@ class Upload {
     Reservation reservation;
   };
   // Reads the specs, waits for memory, and decodes the bytes into buffers from `pool`. `what`
-  // describes the upload in the error if the memory is refused.
+  // describes the upload in the error if the memory is refused. `more_bytes`, if set, says how much
+  // to reserve beyond the bundle itself.
   Task<absl::StatusOr<Whole>> ReadWhole(Account& account, Claimant claimant, std::string what,
-                                        BufferPool pool);
+                                        BufferPool pool,
+                                        uint64_t (*more_bytes)(const Layout&) = nullptr);
 
  private:
   template <typename CallType>
