@@ -94,6 +94,10 @@ class RealFileSystem final : public FileSystem {
     return Outcome(rename(from.c_str(), to.c_str()) == 0 ? 0 : errno, "rename", from);
   }
 
+  absl::Status Link(const Path& from, const Path& to) override {
+    return Outcome(link(from.c_str(), to.c_str()) == 0 ? 0 : errno, "link", from);
+  }
+
   absl::Status Remove(const Path& path) override {
     std::error_code error;
     std::filesystem::remove_all(path, error);

@@ -44,6 +44,8 @@ class FileSystem {
   // Returns the sorted names of a folder's entries. The list is empty if the folder does not exist.
   virtual absl::StatusOr<std::vector<std::string>> List(const Path& folder) = 0;
   virtual absl::Status Rename(const Path& from, const Path& to) = 0;
+  // Gives the file `from` a second name, as a hard link.
+  virtual absl::Status Link(const Path& from, const Path& to) = 0;
   // Removes a file, or a folder and all its contents. Succeeds if `path` does not exist.
   virtual absl::Status Remove(const Path& path) = 0;
   virtual absl::Status SyncFolder(const Path& folder) = 0;

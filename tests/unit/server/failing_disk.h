@@ -51,6 +51,13 @@ class FailingDisk final : public FileSystem {
     target->names[to.filename()] = moved.mapped();
     return absl::OkStatus();
   }
+  absl::Status Link(const Path& from, const Path& to) override {
+    GW_ASSIGN_OR_RETURN(Node * source, Find(from.parent_path()));
+    GW_ASSIGN_OR_RETURN(Node * target, Find(to.parent_path()));
+    if (!source->names.contains(from.filename())) return absl::NotFoundError(from.string());
+    target->names[to.filename()] = source->names[from.filename()];
+    return absl::OkStatus();
+  }
   absl::Status Remove(const Path& path) override {
     const absl::StatusOr<Node*> folder = Find(path.parent_path());
     if (folder.ok()) (*folder)->names.erase(path.filename());
