@@ -84,6 +84,14 @@ absl::Status Outgoing::AddUncut(const TensorView& tensor) {
   return absl::OkStatus();
 }
 
+std::vector<TensorView> Outgoing::PartsOn(uint32_t shard) const {
+  const ShardUpload& upload = uploads_[shard];
+  std::vector<TensorView> parts;
+  for (const Layout::Entry& entry : upload.layout)
+    parts.push_back({entry.spec, {upload.bytes[parts.size()], entry.plain_bytes()}});
+  return parts;
+}
+
 BundleWriter& Outgoing::Rewind(ShardUpload& upload, const BufferPool& pool) {
   if (upload.writer && !borrowed_.empty()) return *upload.writer;
   std::vector<OutgoingTensor> tensors;

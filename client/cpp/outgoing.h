@@ -53,6 +53,9 @@ class Outgoing {
   // Adds a tensor that is sent in full to every shard.
   absl::Status AddUncut(const TensorView& tensor);
 
+  // Returns the parts of the tensors that go to one shard.
+  std::vector<TensorView> PartsOn(uint32_t shard) const;
+
   // Writes all of a shard's chunks to `call`. The fields of `request` are sent with the first chunk
   // only. A broken call is not reported here: the caller gets the cause from Finish().
   absl::Status WriteTo(Call& call, Message& request, const BufferPool& pool, uint32_t shard);

@@ -93,6 +93,12 @@ class Assembly:
             return packing(self.destination.place)
         return packing(lambda _response, specs: self._place(shard, specs))
 
+    def targets(self, shard: int, specs: tuple[Spec, ...]) -> Sequence[Target | None]:
+        """Returns the targets of this shard's tensors, without gathering any into packs."""
+        if len(self._specs) == 1:
+            return self.destination.place(None, specs)
+        return self._place(shard, specs)
+
     def check_same_tensors(self, what: str) -> None:
         """Raises unless all shards sent the same tensors. `what` names the replies in the error."""
         first = set(self._wholes[0])

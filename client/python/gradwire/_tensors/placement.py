@@ -130,6 +130,11 @@ class _Both:
         self._second.commit(copy)
 
 
+def first_of(target: Target) -> Target:
+    """Returns the target that `open` leads to, which is `target` unless that fills several."""
+    return first_of(target._first) if isinstance(target, _Both) else target
+
+
 def owner_of(spec: Spec) -> str:
     """Returns the name of the tensor that holds this spec's bytes, following an alias."""
     return spec.alias_of or spec.name
