@@ -13,7 +13,7 @@ namespace {
 
 uint64_t ChecksumOf(std::span<const TensorView> tensors) {
   uint64_t checksum = 0;
-  for (const TensorView& tensor : tensors) checksum = ChecksumOf(tensor.bytes, checksum);
+  for (const TensorView& tensor : tensors) checksum = gradwire::ChecksumOf(tensor.bytes, checksum);
   return checksum;
 }
 

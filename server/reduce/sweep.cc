@@ -41,10 +41,9 @@ absl::Status CatchAsStatus(absl::FunctionRef<void()> work) {
 }
 
 Task<absl::Status> Sweep(Executor& executor, size_t slices, std::function<void(size_t)> work) {
-  return RunInParallel(executor, slices, kSlicesBetweenYields,
-                       [work = std::move(work)](size_t slice) {
-                         return CatchAsStatus([&] { work(slice); });
-                       });
+  return RunInParallel(
+      executor, slices, kSlicesBetweenYields,
+      [work = std::move(work)](size_t slice) { return CatchAsStatus([&] { work(slice); }); });
 }
 
 Task<absl::Status> FillSlices(Executor& executor, const Pass& pass, size_t first, size_t stop,
