@@ -27,6 +27,13 @@ def codecs():
         yield bytes([choice]) + struct.pack(f"{count}{'fd'[choice % 2]}", *VALUES[:count])
 
 
+def deltas():
+    """A type's number, the count of its elements, and a delta with changes at 0, 1, 2..."""
+    for dtype, count in itertools.product((1, 2, 4, 9, 17), (0, 4, 256)):
+        group = bytes([0]) + b"\xff" * -(-count // 8) if count else b""
+        yield struct.pack("<BHQQ", dtype - 1, 3000, 0, count) + 2 * group
+
+
 def safetensors():
     return (path.read_bytes() for folder in CHECKPOINTS for path in folder.glob("*.safetensors"))
 
@@ -38,7 +45,7 @@ def checkpoints():
 
 
 if __name__ == "__main__":
-    seeds = {each.__name__: each for each in (chunks, codecs, safetensors, checkpoints)}
+    seeds = {each.__name__: each for each in (chunks, codecs, deltas, safetensors, checkpoints)}
     corpus = Path(sys.argv[2])
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds[sys.argv[1]]()):

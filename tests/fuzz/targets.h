@@ -9,6 +9,7 @@ namespace gradwire::fuzz {
 
 void Chunks(std::string_view input);
 void Codecs(std::string_view input);
+void Deltas(std::string_view input);
 void Safetensors(std::string_view input);
 void Checkpoints(std::string_view input);
 
@@ -17,6 +18,7 @@ using Target = void (*)(std::string_view);
 inline std::map<std::string, Target> TargetsByName() {
   return {{"chunks", Chunks},
           {"codecs", Codecs},
+          {"deltas", Deltas},
           {"safetensors", Safetensors},
           {"checkpoints", Checkpoints}};
 }
