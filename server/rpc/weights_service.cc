@@ -13,6 +13,7 @@
 #include "server/rpc/state_calls.h"
 #include "server/rpc/upload.h"
 #include "server/weights/pull.h"
+#include "server/weights/pushed_deltas.h"
 
 namespace gradwire::server {
 namespace {
@@ -37,10 +38,12 @@ Task<absl::Status> SaveAhead(Reducers& reducers, const CheckpointStore::Writer& 
 Task<absl::StatusOr<PushResult>> Publish(Backend& backend, ReadCall<v1::PushRequest>& call,
                                          PushOrder order) {
   Upload upload(backend, call, backend.max_tensors);
-  GW_CO_ASSIGN_OR_RETURN(Upload::Whole pushed,
-                         co_await upload.ReadWhole(backend.memory.general(), Claimant::kWriter,
-                                                   "a push to " + Quoted(order.model),
-                                                   backend.memory.PoolForModel(order.model)));
+  upload.Allow(SparseForm::kDelta);
+  GW_CO_ASSIGN_OR_RETURN(
+      Upload::Whole pushed,
+      co_await upload.ReadWhole(backend.memory.general(), Claimant::kWriter,
+                                "a push to " + Quoted(order.model),
+                                backend.memory.PoolForModel(order.model), BytesToExpand));
   GW_CO_ASSIGN_OR_RETURN(CheckpointStore::Writer write,
                          co_await OpenWriter(backend, call, order.model));
   // A partial push, a compare-and-swap and the kept optimizer state all need the run's newest step.
@@ -64,12 +67,30 @@ Task<absl::Status> ServePush(Backend& backend, ReadCall<v1::PushRequest>& call,
   co_return absl::OkStatus();
 }
 
+// Lists a subscriber among its model's readers for as long as its pull lasts.
+class SubscriberFetch {
+ public:
+  SubscriberFetch(std::shared_ptr<Model> model, const v1::PullRequest& request)
+      : model_(std::move(model)), worker_(request.worker()) {
+    model_->readers().BeginFetch({worker_, request.holds(), Moment::Now().wall});
+  }
+  SubscriberFetch(const SubscriberFetch&) = delete;
+  ~SubscriberFetch() { model_->readers().EndFetch(worker_, Moment::Now().wall); }
+
+ private:
+  const std::shared_ptr<Model> model_;
+  const std::string worker_;
+};
+
 // Waits, for as long as the request allows, until the model exists and has tensors to send.
 Task<absl::StatusOr<Pulled>> AwaitProgressOrTick(ModelStore& models, Call& call,
-                                                 const v1::PullRequest& request) {
+                                                 const v1::PullRequest& request,
+                                                 std::optional<SubscriberFetch>& fetch) {
+  const bool takes_deltas = request.has_base() && request.encoding() == v1::ENCODING_UNSPECIFIED;
   const PullOrder order{wire::VersionIf(request.has_version(), request.version()),
                         wire::VersionIf(request.has_have(), request.have()),
-                        wire::ToVector(request.names())};
+                        wire::ToVector(request.names()),
+                        wire::VersionIf(takes_deltas, request.base())};
   const Time deadline = After(Clock::now(), wire::FromProto(request.wait()));
   const Signal::Subscription creations = models.created().Subscribe(call.waker());
   Signal::Subscription changes;
@@ -79,6 +100,8 @@ Task<absl::StatusOr<Pulled>> AwaitProgressOrTick(ModelStore& models, Call& call,
     if (found.ok()) {
       changes = found->model->changed().Subscribe(call.waker());
       if (found->snapshot != found->model->current()) continue;
+      if (order.base) found->model->ExpectDeltaReader(request.worker(), order.base->number);
+      if (request.holds() > 0 && !request.worker().empty()) fetch.emplace(found->model, request);
       absl::StatusOr<Pulled> pulled = Pull(*found, order);
       if (!pulled.ok() || pulled->tensors || order.version || waited_enough) co_return pulled;
       found->snapshot.reset();
@@ -96,19 +119,37 @@ void NoteReader(ModelStore& models, const std::string& worker, const ModelInfo& 
     found->model->readers().Note({worker, pulled.version.number, Moment::Now().wall});
 }
 
+Task<absl::Status> SendTensors(Backend& backend, WriteCall<v1::PullResponse>& call,
+                               const v1::PullRequest& request, SnapshotPtr snapshot,
+                               BundleView view, std::shared_ptr<DeltaLog> log) {
+  if (log) {
+    const auto reply = std::exchange(log, nullptr)->Since(request.base().number(), snapshot);
+    GW_CO_ASSIGN_OR_RETURN(std::shared_ptr<SharedBundle> deltas, co_await call.Wait(reply));
+    if (deltas) view.bundle = std::move(deltas);
+  }
+  // A slow reader is cut off with its version, even if it is being sent deltas.
+  SharedBundle& version = *snapshot->bundle;
+  const Signal::Subscription withdrawals = version.changed().Subscribe(call.waker());
+  Sender sender(backend, call, std::move(view), request.encoding(),
+                [&version] { return version.status(); });
+  co_return co_await sender.SendTo(call);
+}
+
 Task<absl::Status> ServePull(Backend& backend, WriteCall<v1::PullResponse>& call,
                              const v1::PullRequest& request) {
   if (!request.worker().empty()) GW_CO_RETURN_IF_ERROR(CheckName("worker", request.worker()));
+  std::optional<SubscriberFetch> fetch;
   GW_CO_ASSIGN_OR_RETURN(Pulled pulled,
-                         co_await AwaitProgressOrTick(backend.models, call, request));
+                         co_await AwaitProgressOrTick(backend.models, call, request, fetch));
   *call.response().mutable_model() = wire::ToProto(pulled.model);
   if (pulled.tensors) {
-    Sender sender(backend, call, *std::move(pulled.tensors), request.encoding());
-    GW_CO_RETURN_IF_ERROR(co_await sender.SendTo(call));
+    GW_CO_RETURN_IF_ERROR(co_await SendTensors(backend, call, request, std::move(pulled.snapshot),
+                                               *std::move(pulled.tensors),
+                                               std::move(pulled.deltas)));
   } else {
     GW_CO_RETURN_IF_ERROR(co_await call.Write());
   }
-  NoteReader(backend.models, request.worker(), pulled.model);
+  if (!fetch) NoteReader(backend.models, request.worker(), pulled.model);
   co_return absl::OkStatus();
 }
 

@@ -8,6 +8,7 @@
 #include "common/base/text.h"
 #include "gradwire/error.h"
 #include "server/weights/merge.h"
+#include "server/weights/pushed_deltas.h"
 
 namespace gradwire::server {
 namespace {
@@ -16,6 +17,10 @@ constexpr size_t kRememberedPushes = 1024;
 // The remembered answer to a push omits metadata, a schedule or a list of kept versions that is
 // larger than this, to keep the request log small.
 constexpr size_t kRememberedMetadataBytes = kKiB;
+// For how many versions a model finds deltas after a reader has asked for some, and on trial: after
+// a reader's first pull, and for the pushes that follow its creation.
+constexpr uint64_t kVersionsWithDeltas = 64;
+constexpr uint64_t kVersionsOnTrial = 16;
 
 // Returns a process-wide increasing number. It serves as a revision, and to order retired versions.
 uint64_t NextSerial() {
@@ -38,6 +43,18 @@ void SetPosition(const PushOrder& order, ModelInfo& info) {
   info.schedule = order.position->schedule;
 }
 
+// Returns the size of the tensors in `pushed` that do not share their memory with `base`.
+uint64_t NewBytes(const Bundle& pushed, const Snapshot* base) {
+  uint64_t bytes = 0;
+  for (const Layout::Entry& entry : *pushed.layout) {
+    const std::optional<uint32_t> old =
+        base != nullptr ? base->layout().Find(entry.spec.name) : std::nullopt;
+    if (!old || base->bundle->contents().tensors[*old] != pushed.tensors[entry.owner])
+      bytes += entry.plain_bytes();
+  }
+  return bytes;
+}
+
 }  // namespace
 
 absl::Status ModelNotFound(std::string_view name) {
@@ -47,6 +64,8 @@ absl::Status ModelNotFound(std::string_view name) {
 
 Model::Model(std::string name, Executor& executor, MemoryBudget& memory, Waker on_change)
     : name_(std::move(name)),
+      executor_(executor),
+      memory_(memory),
       account_(memory.NewAccount()),
       on_change_(std::move(on_change)),
       state_mutex_(executor),
@@ -113,11 +132,59 @@ void Model::DropEncodings() {
   if (const SnapshotPtr snapshot = current()) snapshot->bundle->DropEncodings();
 }
 
+std::shared_ptr<DeltaLog> Model::delta_log() const {
+  absl::MutexLock lock(mutex_);
+  return delta_log_;
+}
+
+void Model::DropDeltaLog() {
+  std::shared_ptr<DeltaLog> dropped;
+  absl::MutexLock lock(mutex_);
+  dropped.swap(delta_log_);
+}
+
+void Model::ExpectDeltaReader(const std::string& worker, uint64_t base) {
+  // A reader that comes back without a version does not keep one.
+  if (base == 0 && readers_.Has(worker)) return;
+  absl::MutexLock lock(mutex_);
+  if (kept_.empty()) return;
+  deltas_wanted_until_ =
+      std::max(deltas_wanted_until_, kept_.back()->info.version.number +
+                                         (base > 0 ? kVersionsWithDeltas : kVersionsOnTrial));
+}
+
+Task<absl::Status> Model::LogChanges(const Snapshot& next, const Bundle* sent) {
+  const SnapshotPtr before = current();
+  const uint64_t number = next.info.version.number;
+  bool keeps_deltas = next.pushed_at == number && number <= 1 + kVersionsOnTrial;
+  bool has_had_reader = false;
+  {
+    absl::MutexLock lock(mutex_);
+    keeps_deltas |= number <= deltas_wanted_until_;
+    has_had_reader = deltas_wanted_until_ > 0;
+  }
+  std::shared_ptr<DeltaLog> log;
+  if (before && (keeps_deltas || has_had_reader || sent != nullptr)) {
+    const DeltaLog::Change change{*before, next, sent, keeps_deltas};
+    log = co_await DeltaLog::After(executor_, memory_, delta_log(), change);
+  }
+  absl::MutexLock lock(mutex_);
+  delta_log_.swap(log);
+  co_return absl::OkStatus();
+}
+
 Task<absl::StatusOr<PushResult>> Model::Push(const PushOrder& order, Bundle bundle,
                                              Reservation reservation, size_t max_tensors,
                                              const Saver& save) {
   GW_CO_ASSIGN_OR_RETURN(std::optional<PushResult> answer, ResultWithoutUpload(order));
   if (answer) co_return *std::move(answer);
+  std::optional<Bundle> sent;
+  if (bundle.layout->has_sparse()) {
+    const Bundle& deltas = sent.emplace(std::move(bundle));
+    const DeltaBase base{current(), delta_log()};
+    GW_CO_ASSIGN_OR_RETURN(bundle, co_await ExpandDeltas(executor_, deltas, base, reservation,
+                                                         memory_.PoolForModel(name_)));
+  }
   GW_CO_ASSIGN_OR_RETURN(Pending pending, DraftPush(order, std::move(bundle), max_tensors));
   reservation.MoveTo(account_);
 
@@ -138,6 +205,7 @@ Task<absl::StatusOr<PushResult>> Model::Push(const PushOrder& order, Bundle bund
     if (observer) observer->OnDiscard();
     co_return status;
   }
+  (co_await LogChanges(*pending.snapshot, sent ? &*sent : nullptr)).IgnoreError();
   SetFloor(after, keep, round_bytes).IgnoreError();
   Install(std::move(after), order.request, pending.saved.revision);
   if (observer) observer->OnPush(pending.snapshot, *pending.pushed);
@@ -158,7 +226,7 @@ absl::StatusOr<Model::Pending> Model::DraftPush(const PushOrder& order, Bundle b
   Snapshot next{
       .info = base ? base->info
                    : ModelInfo{.name = name_, .version = {0, RandomId()}, .id = RandomId()},
-      .own_bytes = pushed->plain_bytes()};
+      .own_bytes = NewBytes(bundle, base.get())};
   if (base && order.partial) {
     GW_ASSIGN_OR_RETURN(bundle, Merge(base->bundle->contents(), bundle));
   } else {
@@ -258,6 +326,7 @@ void Model::Renumber(uint64_t number, uint64_t steps) {
 void Model::Delete() {
   deleted_ = true;
   if (const std::shared_ptr<Observer> observer = observer_.lock()) observer->OnDelete();
+  DropDeltaLog();
   SetFloor({}, 0, 0).IgnoreError();
   Install({});
 }

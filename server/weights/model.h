@@ -15,6 +15,7 @@
 #include "server/runtime/memory_budget.h"
 #include "server/runtime/request_log.h"
 #include "server/runtime/task.h"
+#include "server/weights/delta_log.h"
 #include "server/weights/readers.h"
 #include "server/weights/snapshot.h"
 
@@ -128,12 +129,22 @@ class Model : public std::enable_shared_from_this<Model> {
   // Frees the newest version's cache of encoded chunks.
   void DropEncodings();
 
+  // Returns the recent changes of the tensors, or null if none are known.
+  std::shared_ptr<DeltaLog> delta_log() const;
+  // Frees the log. Readers then get whole tensors until they hold the newest version.
+  void DropDeltaLog();
+  // Records that `worker` can take deltas from version `base`, or with 0 that it has no version
+  // yet. The model finds its deltas only for a while after that, so that other models do not pay
+  // for it.
+  void ExpectDeltaReader(const std::string& worker, uint64_t base);
+
   // The caller of each public method below must hold the state mutex.
 
   bool deleted() const { return deleted_; }
   void SetObserver(std::weak_ptr<Observer> observer) { observer_ = std::move(observer); }
   // Checks a push, writes it to disk with `save`, and then publishes it. `reservation` covers the
-  // memory of `bundle`. Fails if the model would have more than `max_tensors` tensors.
+  // memory of `bundle`, and BytesToExpand for its deltas. Fails if the model would have more than
+  // `max_tensors` tensors.
   Task<absl::StatusOr<PushResult>> Push(const PushOrder& order, Bundle bundle,
                                         Reservation reservation, size_t max_tensors,
                                         const Saver& save);
@@ -145,6 +156,9 @@ class Model : public std::enable_shared_from_this<Model> {
   // is null, the model's schedule is carried over.
   SnapshotPtr DraftStep(std::vector<Buffer> tensors, uint64_t own_bytes,
                         const Schedule* schedule) const;
+  // Adds a finished version to the delta log, just before it is published. `sent` is the bundle of
+  // a push that had deltas. It never fails. Await it on the executor.
+  Task<absl::Status> LogChanges(const Snapshot& next, const Bundle* sent = nullptr);
   // Makes a drafted version the newest.
   void PublishStep(const SnapshotPtr& next);
   // Applies a push that has no tensors: records the order's training position and request id,
@@ -197,6 +211,8 @@ class Model : public std::enable_shared_from_this<Model> {
   void Install(Kept kept, const RequestId& request = {}, uint64_t revision = 0);
 
   const std::string name_;
+  Executor& executor_;
+  MemoryBudget& memory_;
   const std::shared_ptr<Account> account_;
   const Waker on_change_;
   AsyncMutex state_mutex_;
@@ -214,6 +230,9 @@ class Model : public std::enable_shared_from_this<Model> {
   Kept kept_ ABSL_GUARDED_BY(mutex_);
   std::deque<Retired> retired_ ABSL_GUARDED_BY(mutex_);
   RequestLog<ModelInfo> pushes_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<DeltaLog> delta_log_ ABSL_GUARDED_BY(mutex_);
+  // The highest version number whose deltas a reader may want. 0 until there has been a reader.
+  uint64_t deltas_wanted_until_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace gradwire::server

@@ -92,6 +92,7 @@ void ModelStore::MakeRoom(Claimant claimant) {
   std::map<uint64_t, Model*> by_age;
   for (const std::shared_ptr<Model>& model : models) {
     model->DropEncodings();
+    model->DropDeltaLog();
     if (const std::optional<uint64_t> rank = model->OldestRetired()) by_age[*rank] = model.get();
   }
   if (claimant == Claimant::kWriter && memory_.waiting() == claimant && !by_age.empty()) {

@@ -62,9 +62,9 @@ class ModelStore {
   absl::StatusOr<std::shared_ptr<Model>> Restore(const Model::Saved& saved, Bundle bundle,
                                                  Reservation reservation);
 
-  // Frees memory for a waiting reservation. It drops all cached encodings and, if a push or a step
-  // still waits, cuts off the readers of the oldest version that is no longer kept. Each call cuts
-  // off at most one version, so call it repeatedly while `claimant` waits.
+  // Frees memory for a waiting reservation. It drops all cached encodings and deltas and, if a push
+  // or a step still waits, cuts off the readers of the oldest version that is no longer kept. Each
+  // call cuts off at most one version, so call it repeatedly while `claimant` waits.
   void MakeRoom(Claimant claimant);
 
  private:

@@ -44,7 +44,11 @@ absl::StatusOr<Pulled> Pull(const ModelStore::Found& found, const PullOrder& ord
   // Only the newest version may cache its encoded chunks, because only its cache is dropped when
   // memory is short.
   view.cache_encoding &= snapshot == found.snapshot;
-  if (!order.have || !snapshot->Is(*order.have)) pulled.tensors = std::move(view);
+  if (order.have && snapshot->Is(*order.have)) return pulled;
+  pulled.tensors = std::move(view);
+  pulled.snapshot = snapshot;
+  if (order.base && order.base->number > 0 && snapshot->InEpoch(*order.base))
+    pulled.deltas = found.model->delta_log();
   return pulled;
 }
 

@@ -20,6 +20,8 @@ struct PullOrder {
   std::optional<Version> have;
   // The tensors to send. If empty, all of them.
   std::vector<std::string> names;
+  // The version from which the caller can take deltas.
+  std::optional<Version> base;
 };
 
 // What to send in reply to a pull.
@@ -27,6 +29,10 @@ struct Pulled {
   ModelInfo model;
   // Unset if the caller already holds this version.
   std::optional<BundleView> tensors;
+  // The version that `tensors` belong to.
+  SnapshotPtr snapshot;
+  // Not null if the caller can take deltas, and the model may have some.
+  std::shared_ptr<DeltaLog> deltas;
 };
 
 // Resolves `order` against a model. Fails if the version is not kept or a tensor does not exist.

@@ -10,31 +10,75 @@ namespace {
 constexpr size_t kMaxReaders = 1024;
 // A reader does not say that it has gone, so it is listed for this long after its last pull.
 constexpr std::chrono::minutes kListReaderFor{10};
-constexpr size_t kBytesPerReader = sizeof(std::string) + sizeof(ModelReader) + 2 * kMaxNameBytes;
+// A subscriber starts a pull as soon as its last one ends. After this long without one, it is gone.
+constexpr std::chrono::seconds kListSubscriberFor{5};
+constexpr size_t kBytesPerReader = 128 + 2 * kMaxNameBytes;
 
 }  // namespace
 
+bool Readers::Entry::IsSubscribed(WallTime now) const {
+  return fetches > 0 || now - fetched_at <= kListSubscriberFor;
+}
+
 void Readers::Note(const ModelReader& reader) {
   absl::MutexLock lock(mutex_);
-  readers_[reader.worker] = reader;
-  while (readers_.size() > kMaxReaders || !memory_.Resize(readers_.size() * kBytesPerReader)) {
-    readers_.erase(std::ranges::min_element(
-        readers_, {}, [](const auto& entry) { return entry.second.pulled_at; }));
-  }
+  Entry& entry = readers_[reader.worker];
+  // A subscriber's other pulls do not change the version that it uses.
+  if (entry.fetches == 0) entry.reader = reader;
+  Trim();
+}
+
+void Readers::BeginFetch(const ModelReader& subscriber) {
+  absl::MutexLock lock(mutex_);
+  Entry& entry = readers_[subscriber.worker];
+  if (entry.reader.version != subscriber.version) entry.reader = subscriber;
+  ++entry.fetches;
+  Trim();
+}
+
+void Readers::EndFetch(const std::string& worker, WallTime now) {
+  absl::MutexLock lock(mutex_);
+  const auto found = readers_.find(worker);
+  if (found == readers_.end() || found->second.fetches == 0) return;
+  --found->second.fetches;
+  found->second.fetched_at = now;
 }
 
 void Readers::Forget(const std::string& worker) {
   absl::MutexLock lock(mutex_);
-  if (readers_.erase(worker) > 0) memory_.Resize(readers_.size() * kBytesPerReader);
+  if (readers_.erase(worker) > 0) Trim();
 }
 
-std::vector<ModelReader> Readers::List(std::chrono::system_clock::time_point now) const {
+bool Readers::Has(const std::string& worker) const {
+  absl::MutexLock lock(mutex_);
+  return readers_.contains(worker);
+}
+
+std::vector<ModelReader> Readers::List(WallTime now) const {
   std::vector<ModelReader> recent;
   absl::MutexLock lock(mutex_);
-  for (const auto& [worker, reader] : readers_) {
-    if (now - reader.pulled_at <= kListReaderFor) recent.push_back(reader);
+  for (const auto& [worker, entry] : readers_) {
+    if (entry.IsSubscribed(now) || now - entry.reader.pulled_at <= kListReaderFor)
+      recent.push_back(entry.reader);
   }
   return recent;
+}
+
+std::map<std::string, uint64_t> Readers::Subscribers(WallTime now) const {
+  std::map<std::string, uint64_t> versions;
+  absl::MutexLock lock(mutex_);
+  for (const auto& [worker, entry] : readers_) {
+    if (entry.IsSubscribed(now)) versions[worker] = entry.reader.version;
+  }
+  return versions;
+}
+
+void Readers::Trim() {
+  while (readers_.size() > kMaxReaders || !memory_.Resize(readers_.size() * kBytesPerReader)) {
+    readers_.erase(std::ranges::min_element(readers_, {}, [](const auto& each) {
+      return std::pair(each.second.fetches > 0, each.second.reader.pulled_at);
+    }));
+  }
 }
 
 }  // namespace gradwire::server

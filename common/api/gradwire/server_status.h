@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -70,6 +71,8 @@ struct ModelStatus {
   std::optional<Seconds> saved_age;
   // The versions that are no longer kept, but stay in memory because readers are still using them.
   std::vector<uint64_t> held_versions;
+  // The number of the version that each subscriber holds, by its worker name.
+  std::map<std::string, uint64_t> subscribers;
 };
 
 // The result of saving a checkpoint.

@@ -86,7 +86,7 @@ class OpenRound(_message.Message):
     def __init__(self, tag: _Optional[str] = ..., age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., size: _Optional[int] = ..., arrived: _Optional[_Iterable[str]] = ..., awaited: _Optional[_Iterable[str]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("model", "configured", "members", "open_round", "saved_version", "save_error", "closed_rounds", "metrics", "gradient_norm", "saved_age", "held_versions")
+    __slots__ = ("model", "configured", "members", "open_round", "saved_version", "save_error", "closed_rounds", "metrics", "gradient_norm", "saved_age", "held_versions", "subscribers")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +94,13 @@ class ModelStatus(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class SubscribersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CONFIGURED_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +112,7 @@ class ModelStatus(_message.Message):
     GRADIENT_NORM_FIELD_NUMBER: _ClassVar[int]
     SAVED_AGE_FIELD_NUMBER: _ClassVar[int]
     HELD_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    SUBSCRIBERS_FIELD_NUMBER: _ClassVar[int]
     model: _weights_pb2.ModelInfo
     configured: bool
     members: _containers.RepeatedScalarFieldContainer[str]
@@ -116,7 +124,8 @@ class ModelStatus(_message.Message):
     gradient_norm: float
     saved_age: _duration_pb2.Duration
     held_versions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., configured: _Optional[bool] = ..., members: _Optional[_Iterable[str]] = ..., open_round: _Optional[_Union[OpenRound, _Mapping]] = ..., saved_version: _Optional[int] = ..., save_error: _Optional[str] = ..., closed_rounds: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., gradient_norm: _Optional[float] = ..., saved_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., held_versions: _Optional[_Iterable[int]] = ...) -> None: ...
+    subscribers: _containers.ScalarMap[str, int]
+    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., configured: _Optional[bool] = ..., members: _Optional[_Iterable[str]] = ..., open_round: _Optional[_Union[OpenRound, _Mapping]] = ..., saved_version: _Optional[int] = ..., save_error: _Optional[str] = ..., closed_rounds: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., gradient_norm: _Optional[float] = ..., saved_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., held_versions: _Optional[_Iterable[int]] = ..., subscribers: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class GroupStatus(_message.Message):
     __slots__ = ("name", "members", "closed_rounds", "open_rounds", "oldest_open_round")

@@ -17,7 +17,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from gradwire.v1 import tensor_pb2 as gradwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19gradwire/v1/weights.proto\x12\x0bgradwire.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18gradwire/v1/tensor.proto\"\xee\x02\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07version\x18\x02 \x01(\x0b\x32\x14.gradwire.v1.Version\x12\x36\n\x08metadata\x18\x03 \x03(\x0b\x32$.gradwire.v1.ModelInfo.MetadataEntry\x12\x14\n\x0ctensor_count\x18\x04 \x01(\x04\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\x12\x15\n\rkept_versions\x18\x06 \x03(\x04\x12\r\n\x05steps\x18\x07 \x01(\x04\x12\n\n\x02id\x18\x08 \x01(\t\x12\x36\n\x08schedule\x18\t \x03(\x0b\x32$.gradwire.v1.ModelInfo.ScheduleEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rScheduleEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xa0\x02\n\nPushHeader\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08\x65xpected\x18\x02 \x01(\x0b\x32\x14.gradwire.v1.Version\x12\x37\n\x08metadata\x18\x03 \x03(\x0b\x32%.gradwire.v1.PushHeader.MetadataEntry\x12\x0f\n\x07partial\x18\x04 \x01(\x08\x12\x15\n\rkeep_versions\x18\x05 \x01(\r\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x0e\n\x06worker\x18\x07 \x01(\t\x12%\n\x07\x61ttempt\x18\x08 \x01(\x0b\x32\x14.gradwire.v1.Attempt\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"_\n\x0bPushRequest\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x17.gradwire.v1.PushHeader\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.TensorChunk\"G\n\x0cPushResponse\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\"\xd8\x01\n\x0bPullRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12%\n\x07version\x18\x02 \x01(\x0b\x32\x14.gradwire.v1.Version\x12\"\n\x04have\x18\x03 \x01(\x0b\x32\x14.gradwire.v1.Version\x12\'\n\x04wait\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05names\x18\x05 \x03(\t\x12\'\n\x08\x65ncoding\x18\x06 \x01(\x0e\x32\x15.gradwire.v1.Encoding\x12\x0e\n\x06worker\x18\x07 \x01(\t\"^\n\x0cPullResponse\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.TensorChunk\"\x1d\n\x0cWatchRequest\x12\r\n\x05model\x18\x01 \x01(\t\"6\n\rWatchResponse\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\":\n\x11ListModelsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"U\n\x12ListModelsResponse\x12&\n\x06models\x18\x01 \x03(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x81\x01\n\x12\x44\x65leteModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12%\n\x07\x61ttempt\x18\x02 \x01(\x0b\x32\x14.gradwire.v1.Attempt\x12%\n\x07\x63reated\x18\x03 \x01(\x0b\x32\x14.gradwire.v1.Version\x12\x0e\n\x06worker\x18\x04 \x01(\t\"\x15\n\x13\x44\x65leteModelResponse2\xea\x02\n\x07Weights\x12=\n\x04Push\x12\x18.gradwire.v1.PushRequest\x1a\x19.gradwire.v1.PushResponse(\x01\x12=\n\x04Pull\x12\x18.gradwire.v1.PullRequest\x1a\x19.gradwire.v1.PullResponse0\x01\x12@\n\x05Watch\x12\x19.gradwire.v1.WatchRequest\x1a\x1a.gradwire.v1.WatchResponse0\x01\x12M\n\nListModels\x12\x1e.gradwire.v1.ListModelsRequest\x1a\x1f.gradwire.v1.ListModelsResponse\x12P\n\x0b\x44\x65leteModel\x12\x1f.gradwire.v1.DeleteModelRequest\x1a .gradwire.v1.DeleteModelResponseB5\n\x0bgradwire.v1B\x0cWeightsProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19gradwire/v1/weights.proto\x12\x0bgradwire.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18gradwire/v1/tensor.proto\"\xee\x02\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07version\x18\x02 \x01(\x0b\x32\x14.gradwire.v1.Version\x12\x36\n\x08metadata\x18\x03 \x03(\x0b\x32$.gradwire.v1.ModelInfo.MetadataEntry\x12\x14\n\x0ctensor_count\x18\x04 \x01(\x04\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\x12\x15\n\rkept_versions\x18\x06 \x03(\x04\x12\r\n\x05steps\x18\x07 \x01(\x04\x12\n\n\x02id\x18\x08 \x01(\t\x12\x36\n\x08schedule\x18\t \x03(\x0b\x32$.gradwire.v1.ModelInfo.ScheduleEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rScheduleEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xa0\x02\n\nPushHeader\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08\x65xpected\x18\x02 \x01(\x0b\x32\x14.gradwire.v1.Version\x12\x37\n\x08metadata\x18\x03 \x03(\x0b\x32%.gradwire.v1.PushHeader.MetadataEntry\x12\x0f\n\x07partial\x18\x04 \x01(\x08\x12\x15\n\rkeep_versions\x18\x05 \x01(\r\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x0e\n\x06worker\x18\x07 \x01(\t\x12%\n\x07\x61ttempt\x18\x08 \x01(\x0b\x32\x14.gradwire.v1.Attempt\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"_\n\x0bPushRequest\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x17.gradwire.v1.PushHeader\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.TensorChunk\"G\n\x0cPushResponse\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\"\x8b\x02\n\x0bPullRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12%\n\x07version\x18\x02 \x01(\x0b\x32\x14.gradwire.v1.Version\x12\"\n\x04have\x18\x03 \x01(\x0b\x32\x14.gradwire.v1.Version\x12\'\n\x04wait\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05names\x18\x05 \x03(\t\x12\'\n\x08\x65ncoding\x18\x06 \x01(\x0e\x32\x15.gradwire.v1.Encoding\x12\x0e\n\x06worker\x18\x07 \x01(\t\x12\"\n\x04\x62\x61se\x18\x08 \x01(\x0b\x32\x14.gradwire.v1.Version\x12\r\n\x05holds\x18\t \x01(\x04\"^\n\x0cPullResponse\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.TensorChunk\"\x1d\n\x0cWatchRequest\x12\r\n\x05model\x18\x01 \x01(\t\"6\n\rWatchResponse\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\":\n\x11ListModelsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"U\n\x12ListModelsResponse\x12&\n\x06models\x18\x01 \x03(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x81\x01\n\x12\x44\x65leteModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12%\n\x07\x61ttempt\x18\x02 \x01(\x0b\x32\x14.gradwire.v1.Attempt\x12%\n\x07\x63reated\x18\x03 \x01(\x0b\x32\x14.gradwire.v1.Version\x12\x0e\n\x06worker\x18\x04 \x01(\t\"\x15\n\x13\x44\x65leteModelResponse2\xea\x02\n\x07Weights\x12=\n\x04Push\x12\x18.gradwire.v1.PushRequest\x1a\x19.gradwire.v1.PushResponse(\x01\x12=\n\x04Pull\x12\x18.gradwire.v1.PullRequest\x1a\x19.gradwire.v1.PullResponse0\x01\x12@\n\x05Watch\x12\x19.gradwire.v1.WatchRequest\x1a\x1a.gradwire.v1.WatchResponse0\x01\x12M\n\nListModels\x12\x1e.gradwire.v1.ListModelsRequest\x1a\x1f.gradwire.v1.ListModelsResponse\x12P\n\x0b\x44\x65leteModel\x12\x1f.gradwire.v1.DeleteModelRequest\x1a .gradwire.v1.DeleteModelResponseB5\n\x0bgradwire.v1B\x0cWeightsProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,21 +46,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PUSHRESPONSE']._serialized_start=857
   _globals['_PUSHRESPONSE']._serialized_end=928
   _globals['_PULLREQUEST']._serialized_start=931
-  _globals['_PULLREQUEST']._serialized_end=1147
-  _globals['_PULLRESPONSE']._serialized_start=1149
-  _globals['_PULLRESPONSE']._serialized_end=1243
-  _globals['_WATCHREQUEST']._serialized_start=1245
-  _globals['_WATCHREQUEST']._serialized_end=1274
-  _globals['_WATCHRESPONSE']._serialized_start=1276
-  _globals['_WATCHRESPONSE']._serialized_end=1330
-  _globals['_LISTMODELSREQUEST']._serialized_start=1332
-  _globals['_LISTMODELSREQUEST']._serialized_end=1390
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1392
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1477
-  _globals['_DELETEMODELREQUEST']._serialized_start=1480
-  _globals['_DELETEMODELREQUEST']._serialized_end=1609
-  _globals['_DELETEMODELRESPONSE']._serialized_start=1611
-  _globals['_DELETEMODELRESPONSE']._serialized_end=1632
-  _globals['_WEIGHTS']._serialized_start=1635
-  _globals['_WEIGHTS']._serialized_end=1997
+  _globals['_PULLREQUEST']._serialized_end=1198
+  _globals['_PULLRESPONSE']._serialized_start=1200
+  _globals['_PULLRESPONSE']._serialized_end=1294
+  _globals['_WATCHREQUEST']._serialized_start=1296
+  _globals['_WATCHREQUEST']._serialized_end=1325
+  _globals['_WATCHRESPONSE']._serialized_start=1327
+  _globals['_WATCHRESPONSE']._serialized_end=1381
+  _globals['_LISTMODELSREQUEST']._serialized_start=1383
+  _globals['_LISTMODELSREQUEST']._serialized_end=1441
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1443
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1528
+  _globals['_DELETEMODELREQUEST']._serialized_start=1531
+  _globals['_DELETEMODELREQUEST']._serialized_end=1660
+  _globals['_DELETEMODELRESPONSE']._serialized_start=1662
+  _globals['_DELETEMODELRESPONSE']._serialized_end=1683
+  _globals['_WEIGHTS']._serialized_start=1686
+  _globals['_WEIGHTS']._serialized_end=2048
 # @@protoc_insertion_point(module_scope)

@@ -90,7 +90,7 @@ class PushResponse(_message.Message):
     def __init__(self, accepted: _Optional[bool] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ("model", "version", "have", "wait", "names", "encoding", "worker")
+    __slots__ = ("model", "version", "have", "wait", "names", "encoding", "worker", "base", "holds")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HAVE_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +98,8 @@ class PullRequest(_message.Message):
     NAMES_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: _tensor_pb2.Version
     have: _tensor_pb2.Version
@@ -105,7 +107,9 @@ class PullRequest(_message.Message):
     names: _containers.RepeatedScalarFieldContainer[str]
     encoding: _tensor_pb2.Encoding
     worker: str
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., have: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., names: _Optional[_Iterable[str]] = ..., encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., worker: _Optional[str] = ...) -> None: ...
+    base: _tensor_pb2.Version
+    holds: int
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., have: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., names: _Optional[_Iterable[str]] = ..., encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., worker: _Optional[str] = ..., base: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., holds: _Optional[int] = ...) -> None: ...
 
 class PullResponse(_message.Message):
     __slots__ = ("model", "chunk")

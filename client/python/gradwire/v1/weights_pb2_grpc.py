@@ -50,7 +50,9 @@ class WeightsServicer(object):
 
     def Push(self, request_iterator, context):
         """Uploads tensors and publishes them as a new version, creating the model if necessary. A push is
-        atomic: it takes effect completely or not at all.
+        atomic: it takes effect completely or not at all. Any tensor may be sent as a delta
+        (SPARSE_FORM_DELTA) from the current version. If the result does not have the delta's checksum,
+        the push fails with DELTA_MISMATCH.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
