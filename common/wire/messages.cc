@@ -145,6 +145,7 @@ v1::ModelStatus ToProto(const ModelStatus& status) {
   if (status.gradient_norm) message.set_gradient_norm(*status.gradient_norm);
   if (status.saved_age) *message.mutable_saved_age() = ToProto(*status.saved_age);
   message.mutable_held_versions()->Add(status.held_versions.begin(), status.held_versions.end());
+  message.mutable_subscribers()->insert(status.subscribers.begin(), status.subscribers.end());
   return message;
 }
 
@@ -158,6 +159,7 @@ ModelStatus FromProto(const v1::ModelStatus& message) {
   if (message.has_gradient_norm()) status.gradient_norm = message.gradient_norm();
   if (message.has_saved_age()) status.saved_age = FromProto(message.saved_age());
   status.held_versions = ToVector(message.held_versions());
+  status.subscribers = {message.subscribers().begin(), message.subscribers().end()};
   return status;
 }
 

@@ -285,6 +285,7 @@ class ModelStatus:
     gradient_norm: The norm of the last gradient that was stepped, before clipping.
     saved_age: The time since `saved_version` was written, or loaded at startup.
     held_versions: Versions that are no longer kept, but stay in memory because readers use them.
+    subscribers: The number of the version that each subscriber holds, by its worker name.
     """
 
     model: ModelInfo
@@ -298,6 +299,7 @@ class ModelStatus:
     gradient_norm: float | None = None
     saved_age: float | None = None
     held_versions: list[int] = field(default_factory=list)
+    subscribers: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

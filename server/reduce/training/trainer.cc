@@ -139,7 +139,8 @@ ModelStatus Trainer::StatusAt(const Snapshot& current) const {
           .closed_rounds = history_->last_number(),
           .metrics = std::move(latest.metrics),
           .gradient_norm = latest.gradient_norm,
-          .held_versions = model_->RetiredNumbers()};
+          .held_versions = model_->RetiredNumbers(),
+          .subscribers = model_->readers().Subscribers(environment_.now().wall)};
 }
 
 ModelStatus Trainer::Status() const {
@@ -438,6 +439,7 @@ Task<absl::Status> Trainer::CloseRound() {
   GW_CO_ASSIGN_OR_RETURN(
       const Stepper::Result result,
       co_await stepper_->Step(*plan_, *round_, *record, schedule, changes_, answer_readers));
+  if (result.next) (co_await model_->LogChanges(*result.next)).IgnoreError();
   // Finish the bookkeeping before any reply completes, so that a worker's next upload finds the
   // memory free and the new version published.
   round_->DropTensors();
