@@ -63,7 +63,7 @@ absl::StatusOr<std::optional<CheckpointFolder::Found>> CheckpointFolder::Open(
       " is damaged: restore it from a backup, or move it away to start without this model"));
 }
 
-absl::StatusOr<Path> CheckpointFolder::Add(Checkpoint checkpoint) {
+absl::StatusOr<Path> CheckpointFolder::Add(Checkpoint checkpoint, StoredWeights* weights) {
   const std::string model = checkpoint.model.info.name;
   GW_RETURN_IF_ERROR(CheckShardableName("model", model));
   const Path folder = models_ / model;
@@ -71,10 +71,12 @@ absl::StatusOr<Path> CheckpointFolder::Add(Checkpoint checkpoint) {
   const uint64_t number = earlier.empty() ? 1 : std::stoull(earlier.back().filename()) + 1;
   Path path = folder / absl::StrFormat("%0*d", kNumberDigits, number);
   const Path unfinished = NewUnfinished(folder);
+  StoredWeights stored;
   const auto write = [&] {
     for (const Path& each : {models_, folder, unfinished})
       GW_RETURN_IF_ERROR(files_.MakeFolder(each));
-    GW_RETURN_IF_ERROR(WriteCheckpoint(files_, unfinished, std::move(checkpoint)));
+    GW_ASSIGN_OR_RETURN(stored, WriteCheckpoint(files_, unfinished, std::move(checkpoint),
+                                                weights != nullptr ? *weights : stored));
     GW_RETURN_IF_ERROR(files_.SyncFolder(unfinished));
     GW_RETURN_IF_ERROR(files_.Rename(unfinished, path));
     for (const Path& each : {folder, models_, root_}) GW_RETURN_IF_ERROR(files_.SyncFolder(each));
@@ -87,6 +89,8 @@ absl::StatusOr<Path> CheckpointFolder::Add(Checkpoint checkpoint) {
     Discard(path).IgnoreError();
     return status;
   }
+  stored.folder = path;
+  if (weights != nullptr) *weights = std::move(stored);
   for (size_t i = 0; i + keep_ <= earlier.size(); ++i) {
     if (const absl::Status status = Discard(earlier[i]); !status.ok())
       spdlog::warn("{}", status.message());

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "server/reduce/training/checkpoint.h"
+#include "server/storage/checkpoint_weights.h"
 #include "server/storage/file_system.h"
 
 namespace gradwire::server {
@@ -35,7 +36,9 @@ class CheckpointFolder {
   absl::StatusOr<std::optional<Found>> Open(const std::string& model);
 
   // Durably writes a new checkpoint, removes the oldest beyond `keep`, and returns the new path.
-  absl::StatusOr<Path> Add(Checkpoint checkpoint);
+  // `weights`, unless it is null, describes the model's newest checkpoint, and is kept up to date.
+  // Unchanged weights are then not written again.
+  absl::StatusOr<Path> Add(Checkpoint checkpoint, StoredWeights* weights = nullptr);
   // Records that no version was published after `checkpoint`, so the model can keep its `epoch`.
   absl::Status MarkCleanStop(const Path& checkpoint, const std::string& epoch);
   // Removes all of a model's checkpoints. Succeeds if there are none.

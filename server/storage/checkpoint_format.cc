@@ -12,13 +12,12 @@
 namespace gradwire::server {
 namespace {
 
-constexpr const char* kWeightsFile = "weights.safetensors";
 constexpr const char* kOptimizerFile = "optimizer.safetensors";
 constexpr const char* kRoundFile = "round.safetensors";
 constexpr const char* kStateFile = "state.json";
 constexpr const char* kManifestFile = "manifest.json";
-// Files are processed in pieces small enough to be checksummed and written while in the CPU cache.
-constexpr size_t kPieceBytes = 512 * kKiB;
+// Checkpoints that share a file share its damage too, so every so many read it back.
+constexpr uint64_t kReusesPerCheck = 16;
 
 // Writes a safetensors file, and returns its checksum. Releases the tensors before the sync, which
 // may be slow.
@@ -35,21 +34,22 @@ absl::StatusOr<uint32_t> WriteTensors(FileSystem& files, const Path& path, Tenso
     piece.clear();
   };
   file_layout.WriteHeader([&](std::string_view text) {
-    if (piece.append(text).size() >= kPieceBytes) flush();
+    if (piece.append(text).size() >= kFilePieceBytes) flush();
   });
   flush();
 
   // The file_layout puts the widest element types first, so each tensor's bytes are aligned within
   // `piece`.
   const auto fill = [&](size_t index, uint64_t offset) {
-    const size_t size = std::min(kPieceBytes, file_layout.size(index) - offset);
-    if (piece.size() + size > kPieceBytes) flush();
+    const size_t size = std::min(kFilePieceBytes, file_layout.size(index) - offset);
+    if (piece.size() + size > kFilePieceBytes) flush();
     piece.resize(piece.size() + size);
     tensors.read(index, offset, size, reinterpret_cast<std::byte*>(&piece[piece.size() - size]));
   };
   GW_RETURN_IF_ERROR(CatchAsStatus([&] {
     for (const size_t index : file_layout.order()) {
-      for (uint64_t done = 0; done < file_layout.size(index) && status.ok(); done += kPieceBytes)
+      for (uint64_t done = 0; done < file_layout.size(index) && status.ok();
+           done += kFilePieceBytes)
         fill(index, done);
     }
   }));
@@ -65,7 +65,7 @@ absl::Status Verify(FileSystem& files, const Path& path, uint32_t expected) {
   absl::crc32c_t checksum{0};
   std::string piece;
   for (uint64_t done = 0, size = file->size(); done < size; done += piece.size()) {
-    piece.resize(std::min(kPieceBytes, size - done));
+    piece.resize(std::min(kFilePieceBytes, size - done));
     GW_RETURN_IF_ERROR(file->Read(done, piece.size(), piece.data()));
     checksum = absl::ExtendCrc32c(checksum, piece);
   }
@@ -93,9 +93,64 @@ absl::StatusOr<TensorList> ReadTensors(FileSystem& files, const Path& path) {
                     }};
 }
 
+// Links the files that `plan` keeps into `folder`. On failure, leaves none of them there.
+absl::Status TakeOver(FileSystem& files, const Path& folder, const StoredWeights& earlier,
+                      const WeightsPlan& plan) {
+  const auto path_of = [&](size_t i) { return folder / WeightsFileName(i, plan.kept.size() + 1); };
+  const auto link = [&](size_t i) {
+    const StoredWeights::StoredFile& expected = plan.result.files[i];
+    GW_RETURN_IF_ERROR(files.Link(
+        earlier.folder / WeightsFileName(plan.kept[i], earlier.files.size()), path_of(i)));
+    if (plan.result.reuses % kReusesPerCheck == 0)
+      return Verify(files, path_of(i), expected.crc32c);
+    GW_ASSIGN_OR_RETURN(const std::shared_ptr<File> file, files.Open(path_of(i)));
+    if (file->size() == expected.file_bytes) return absl::OkStatus();
+    return absl::DataLossError(path_of(i).string() + " has changed its size");
+  };
+  absl::Status status;
+  for (size_t i = 0; i < plan.kept.size() && status.ok(); ++i) status = link(i);
+  for (size_t i = 0; i < plan.kept.size() && !status.ok(); ++i)
+    files.Remove(path_of(i)).IgnoreError();
+  return status;
+}
+
+absl::StatusOr<StoredWeights> WriteWeights(FileSystem& files, const Path& folder,
+                                           TensorList weights, const Metadata& metadata,
+                                           const StoredWeights& earlier) {
+  WeightsPlan plan;
+  GW_RETURN_IF_ERROR(CatchAsStatus([&] {
+    std::optional<WeightsPlan> reuse = PlanReuse(weights, earlier);
+    // Some file systems have no hard links, and an earlier file may be damaged or gone.
+    const bool reuses = reuse && TakeOver(files, folder, earlier, *reuse).ok();
+    plan = reuses ? *std::move(reuse) : PlanWhole(weights);
+  }));
+  const Path path = folder / WeightsFileName(plan.kept.size(), plan.kept.size() + 1);
+  GW_ASSIGN_OR_RETURN(
+      const uint32_t checksum,
+      WriteTensors(files, path, TensorsToWrite(std::move(weights), plan), metadata));
+  GW_ASSIGN_OR_RETURN(const std::shared_ptr<File> file, files.Open(path));
+  plan.result.files.back().crc32c = checksum;
+  plan.result.files.back().file_bytes = file->size();
+  return std::move(plan.result);
+}
+
+// May throw, as Json does.
+absl::StatusOr<TensorList> ReadWeights(FileSystem& files, const Path& folder,
+                                       const Json& manifest) {
+  const auto count = std::max<size_t>(manifest.value("weights_files", size_t{1}), 1);
+  std::vector<TensorList> lists;
+  for (size_t i = 0; i < count; ++i) {
+    const std::string name = WeightsFileName(i, count);
+    GW_RETURN_IF_ERROR(Verify(files, folder / name, manifest.at("crc32c").at(name)));
+    GW_ASSIGN_OR_RETURN(lists.emplace_back(), ReadTensors(files, folder / name));
+  }
+  return Overlay(std::move(lists));
+}
+
 }  // namespace
 
-absl::Status WriteCheckpoint(FileSystem& files, const Path& folder, Checkpoint checkpoint) {
+absl::StatusOr<StoredWeights> WriteCheckpoint(FileSystem& files, const Path& folder,
+                                              Checkpoint checkpoint, const StoredWeights& earlier) {
   std::map<std::string, uint32_t> checksums;
   // Write the open round and the optimizer's state first, because training may be blocked until
   // their tensors are released.
@@ -109,13 +164,17 @@ absl::Status WriteCheckpoint(FileSystem& files, const Path& folder, Checkpoint c
   Metadata metadata = checkpoint.model.info.metadata;
   metadata["format"] = "pt";
   GW_ASSIGN_OR_RETURN(
-      checksums[kWeightsFile],
-      WriteTensors(files, folder / kWeightsFile, std::move(checkpoint.weights), metadata));
+      StoredWeights stored,
+      WriteWeights(files, folder, std::move(checkpoint.weights), metadata, earlier));
+  const size_t count = stored.files.size();
+  for (size_t i = 0; i < count; ++i) checksums[WeightsFileName(i, count)] = stored.files[i].crc32c;
   const std::string state = StateOf(checkpoint).dump();
   checksums[kStateFile] = static_cast<uint32_t>(absl::ComputeCrc32c(state));
   GW_RETURN_IF_ERROR(files.WriteAll(folder / kStateFile, state));
-  return files.WriteAll(folder / kManifestFile,
-                        Json{{"format", kStateFormat}, {"crc32c", checksums}}.dump(2));
+  Json manifest = {{"format", kStateFormat}, {"crc32c", checksums}};
+  if (count > 1) manifest["weights_files"] = count;
+  GW_RETURN_IF_ERROR(files.WriteAll(folder / kManifestFile, manifest.dump(2)));
+  return stored;
 }
 
 absl::StatusOr<Checkpoint> ReadCheckpoint(FileSystem& files, const Path& folder) try {
@@ -125,13 +184,13 @@ absl::StatusOr<Checkpoint> ReadCheckpoint(FileSystem& files, const Path& folder)
     return absl::UnimplementedError(folder.string() +
                                     " was written in a newer format: upgrade the server");
   }
-  for (const char* name : {kStateFile, kWeightsFile, kOptimizerFile}) {
+  for (const char* name : {kStateFile, kOptimizerFile}) {
     GW_RETURN_IF_ERROR(Verify(files, folder / name, manifest.at("crc32c").at(name)));
   }
   GW_ASSIGN_OR_RETURN(const std::string state, files.ReadAll(folder / kStateFile));
   Checkpoint checkpoint = CheckpointOf(Json::parse(state));
   GW_RETURN_IF_ERROR(ValidateCheckpoint(checkpoint, folder / kStateFile));
-  GW_ASSIGN_OR_RETURN(checkpoint.weights, ReadTensors(files, folder / kWeightsFile));
+  GW_ASSIGN_OR_RETURN(checkpoint.weights, ReadWeights(files, folder, manifest));
   GW_ASSIGN_OR_RETURN(checkpoint.optimizer, ReadTensors(files, folder / kOptimizerFile));
   if (!checkpoint.round) return checkpoint;
   GW_RETURN_IF_ERROR(Verify(files, folder / kRoundFile, manifest.at("crc32c").at(kRoundFile)));

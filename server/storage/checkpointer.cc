@@ -253,7 +253,8 @@ absl::Status Checkpointer::Write(const std::string& name, Checkpoint checkpoint,
                   environment_.now().steady,
                   disk.failure};
   after.saved_at = after.time;
-  GW_ASSIGN_OR_RETURN(after.saved.path, folder_.Add(std::move(checkpoint)));
+  GW_ASSIGN_OR_RETURN(after.saved.path, folder_.Add(std::move(checkpoint), &disk.weights));
+  after.weights = std::move(disk.weights);
   spdlog::debug("model {}: saved version {}", name, after.saved.model.version.number);
   disk = std::move(after);
   return absl::OkStatus();

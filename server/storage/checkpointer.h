@@ -44,6 +44,8 @@ class Checkpointer final : public CheckpointStore {
     absl::Status failure;
     // When `saved` was written, or loaded at startup.
     Time saved_at;
+    // It is empty after a restart, so the first checkpoint is then written whole.
+    StoredWeights weights;
   };
   // The checkpointer's state for one model name.
   struct Entry {
