@@ -12,6 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/residuals.h"
+#include "client/cpp/sent_copy.h"
 #include "client/cpp/step_counter.h"
 #include "client/cpp/worker_name.h"
 #include "common/base/names.h"
@@ -82,8 +83,10 @@ class Shards {
 
   // Returns the state of an all-reduce group, creating it on first use. The reference stays valid.
   GroupState& GroupStateFor(std::string_view group);
+  SentCopies& sent_copies() { return sent_copies_; }
 
  private:
+  SentCopies sent_copies_;
   WorkerName default_name_;
   std::vector<std::shared_ptr<Connection>> connections_;
   absl::Mutex mutex_;
