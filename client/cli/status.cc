@@ -75,6 +75,7 @@ Json ToJson(const ServerStatus& status) {
          {"save_error", entry.save_error},
          {"saved_age", entry.saved_age ? Json(entry.saved_age->count()) : Json()},
          {"held_versions", entry.held_versions},
+         {"subscribers", entry.subscribers},
          {"metrics", entry.metrics},
          {"gradient_norm", entry.gradient_norm ? Json(*entry.gradient_norm) : Json()},
          {"members", entry.members},
@@ -117,6 +118,18 @@ std::string DescribeTables(const ServerStatus& status) {
                       FormatBytes(status.host_memory.table_limit_bytes), "\n");
 }
 
+std::string DescribeSubscribers(const ServerStatus& status) {
+  std::vector<Row> rows = {{"SUBSCRIBER", "MODEL", "HOLDS", "BEHIND"}};
+  for (const ModelStatus& entry : status.models) {
+    const uint64_t newest = entry.model.version.number;
+    for (const auto& [worker, version] : entry.subscribers) {
+      rows.push_back({worker, entry.model.name, absl::StrCat(version),
+                      absl::StrCat(newest - std::min(version, newest))});
+    }
+  }
+  return rows.size() == 1 ? "" : "\n" + Table().Format(rows);
+}
+
 std::string Describe(const ServerStatus& status) {
   const HostMemory& host = status.host_memory;
   std::string text = absl::StrFormat(
@@ -144,6 +157,7 @@ std::string Describe(const ServerStatus& status) {
   absl::StrAppend(&text, "\n",
                   status.models.empty() ? "No models yet. Start a worker, or run `gradwire push`.\n"
                                         : Table().Format(models));
+  absl::StrAppend(&text, DescribeSubscribers(status));
   std::vector<Row> groups = {{"GROUP", "CLOSED", "OPEN", "MEMBERS", "OLDEST OPEN ROUND"}};
   for (const GroupStatus& group : status.groups) {
     groups.push_back({group.name, absl::StrCat(group.closed_rounds),

@@ -3,6 +3,7 @@ gradwire_library(client
     all_reduce.cc batches.cc client.cc connection.cc credentials.cc destination.cc incoming.cc
     local_optimizer.cc merge_shards.cc membership.cc optimizer.cc outgoing.cc pull.cc queue.cc reduce_calls.cc replay.cc
     replay_writer.cc shards.cc start.cc state_calls.cc table_calls.cc weights_calls.cc worker_name.cc writes.cc
+    patch.cc pending_version.cc pull_each.cc puller.cc sent_copy.cc subscription.cc threads.cc
     transport/bundle_sender.cc transport/call.cc transport/shared_memory.cc transport/stream.cc
     transport/stripes.cc
   PUBLIC gradwire_api PRIVATE gradwire_wire absl::crc32c absl::random_random)

@@ -63,6 +63,8 @@ class Destination {
   // Returns the memory for each tensor in `layout`, or an error if they do not match the targets.
   // Call this before writing any bytes. `version` is the version number to record in the Overwrite.
   absl::StatusOr<Places> Place(const Layout& layout, uint64_t version);
+  // Returns the caller's tensors, once Place has succeeded. Null for new memory.
+  const Targets* targets() const { return targets_; }
   // Returns the tensors that Place allocated for `layout`, or none if they went into targets.
   std::vector<Tensor> TensorsOf(const Layout& layout);
 

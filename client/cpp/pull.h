@@ -10,6 +10,8 @@
 
 namespace gradwire::internal {
 
+class PendingVersion;
+
 // Says where a pull writes its tensors: into `targets`, into the memory that `place` returns, or
 // into new memory if neither is set.
 struct PullTarget {
@@ -26,9 +28,15 @@ struct PullTarget {
 
 // Pulls `model`, with retries. Nothing is written until all shards offer the same version. Returns
 // nullopt if `options.have` is still the newest. The Snapshot has tensors only if they were pulled
-// into new memory.
+// into new memory. Unless the caller trains, a pull into its memory takes deltas from `have`.
 absl::StatusOr<std::optional<Snapshot>> Pull(const Shards& shards, std::string_view model,
                                              const PullOptions& options, const PullTarget& aim);
+
+// Writes a fetched version into `targets`, which should hold version `held`, and pulls those that
+// do not. Returns the version that they then hold. It is a later one if the server's was gone by
+// then.
+absl::StatusOr<ModelInfo> Load(const Shards& shards, const PendingVersion& pending,
+                               const Targets& targets, const Version& held);
 
 // Asks a lagging shard to advance to the version number and step count of `ahead`. Returns the
 // shard's model info afterwards, which may still be behind.

@@ -9,6 +9,8 @@
 #include "client/cpp/transport/call.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/codec/delta.h"
+#include "common/tensor/delta_specs.h"
 #include "common/wire/messages.h"
 #include "gradwire/client.h"
 
@@ -81,6 +83,42 @@ std::vector<ModelInfo> PartsOf(const std::vector<PushResult>& results) {
   return parts;
 }
 
+absl::StatusOr<PushResult> SendPush(internal::Outgoing& outgoing, Connection& connection,
+                                    uint32_t shard, const v1::PushRequest& request) {
+  GW_ASSIGN_OR_RETURN(
+      const v1::PushResponse response,
+      outgoing.SendTo<v1::PushResponse>(connection, "Weights/Push", shard,
+                                        [&](internal::Call& /*call*/) { return request; }));
+  return PushResult{response.accepted(), wire::FromProto(response.model())};
+}
+
+// Pushes one server's tensors as deltas from `copy`. If the server holds others, pushes them whole.
+absl::StatusOr<PushResult> SendDeltas(internal::SentCopy& copy, std::span<const TensorView> tensors,
+                                      Connection& connection, const v1::PushRequest& request,
+                                      const Progress& progress) {
+  Layout layout;
+  std::vector<const std::byte*> values;
+  for (const TensorView& tensor : tensors) {
+    GW_RETURN_IF_ERROR(layout.Add(tensor.spec));
+    values.push_back(tensor.bytes.data());
+  }
+  if (!request.header().partial()) copy.KeepOnly(layout);
+  const std::vector<internal::SentCopy::Update> updates = copy.Advance(layout, 0, values);
+  std::vector<TensorView> deltas(tensors.begin(), tensors.end());
+  for (size_t i = 0; i < deltas.size(); ++i) {
+    if (const std::optional<std::string>& delta = updates[layout[i].owner].delta)
+      deltas[i] = {DeltaSpec(layout[i].spec, delta->size()), BytesOf(*delta)};
+  }
+  const auto send = [&](std::span<const TensorView> sent) -> absl::StatusOr<PushResult> {
+    internal::Outgoing outgoing({.progress = progress});
+    GW_RETURN_IF_ERROR(outgoing.Add(sent));
+    return SendPush(outgoing, connection, 0, request);
+  };
+  absl::StatusOr<PushResult> result = send(deltas);
+  if (ReasonOf(result.status()) == Reason::kDeltaMismatch) return send(tensors);
+  return result;
+}
+
 using PushOn = absl::FunctionRef<absl::StatusOr<PushResult>(uint32_t shard)>;
 
 // Creates a model on several shards. If workers race to create it, the first shard picks the
@@ -117,6 +155,11 @@ absl::StatusOr<PushResult> Client::Push(std::string_view model, std::span<const 
                  " is not supported on shards, because each shard orders pushes independently: "
                  "push the whole model with no `expected`, or use one server");
   }
+  if (options.delta && options.compression != Encoding::kNone) {
+    return Error(Reason::kInvalidRequest,
+                 "a delta is exact, and compression is not: set only one of them");
+  }
+  internal::MergedProgress progress(options.progress, shards.size());
   internal::Outgoing outgoing(
       {.compression = options.compression, .shards = shards.size(), .progress = options.progress});
   GW_RETURN_IF_ERROR(outgoing.Add(tensors));
@@ -129,12 +172,15 @@ absl::StatusOr<PushResult> Client::Push(std::string_view model, std::span<const 
   if (shards.several()) (*header.mutable_metadata())[internal::kPushKey] = header.request_id();
   const auto push_on = [&](uint32_t shard) -> absl::StatusOr<PushResult> {
     v1::PushRequest request;
-    (*request.mutable_header() = header).set_model(shards.NameOnShard(shard, model));
-    GW_ASSIGN_OR_RETURN(
-        const v1::PushResponse response,
-        outgoing.SendTo<v1::PushResponse>(shards[shard], "Weights/Push", shard,
-                                          [&](internal::Call& /*call*/) { return request; }));
-    return PushResult{response.accepted(), wire::FromProto(response.model())};
+    const std::string name = shards.NameOnShard(shard, model);
+    (*request.mutable_header() = header).set_model(name);
+    if (options.delta) {
+      return SendDeltas(*shards_->sent_copies().Of(name), outgoing.PartsOn(shard), shards[shard],
+                        request,
+                        std::bind_front(&internal::MergedProgress::Report, &progress, shard));
+    }
+    if (!options.partial) shards_->sent_copies().Drop(name);
+    return SendPush(outgoing, shards[shard], shard, request);
   };
   if (!shards.several()) return push_on(0);
   GW_RETURN_IF_ERROR(CheckList(shards, model));
@@ -225,6 +271,7 @@ absl::Status Client::DeleteModel(std::string_view model) const {
   GW_RETURN_IF_ERROR(CheckList(*shards_, model));
   std::vector<absl::Status> outcomes(shards_->size());
   GW_RETURN_IF_ERROR(shards_->ForEach([&](uint32_t shard) {
+    shards_->sent_copies().Drop(shards_->NameOnShard(shard, model));
     outcomes[shard] = DeleteOn(*shards_, shard, model);
     return absl::IsNotFound(outcomes[shard]) ? absl::OkStatus() : outcomes[shard];
   }));

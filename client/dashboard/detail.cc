@@ -212,6 +212,7 @@ Json DescribeModel(const Subject& subject) {
           {"configured", first.configured},
           {"keptVersions", first.model.kept_versions.size()},
           {"heldVersions", held},
+          {"subscribers", first.subscribers},
           {"savedVersion", least_saved->saved_version},
           {"savedAge", ToJson(least_saved->saved_age)}};
 }

@@ -1,5 +1,7 @@
 // The functions of gradwire._transport._native, which only convert arguments and results. The file
 // _native.pyi in that package describes them.
+#include "client/cpp/patch.h"
+#include "client/cpp/sent_copy.h"
 #include "client/native/download.h"
 #include "client/native/python.h"
 #include "client/native/rpc.h"
@@ -11,6 +13,8 @@ namespace gradwire::native {
 namespace {
 
 using internal::Connection;
+using internal::Patch;
+using internal::SentCopy;
 using Addresses = std::vector<std::byte*>;
 
 // Each returns the function that converts a Python object to its type of argument, or returns 0.
@@ -44,7 +48,7 @@ PyObject* Apply(PyObject* (*function)(Arguments...), PyObject* given) {
   if (PyTuple_Size(given) != sizeof...(Arguments))
     return PyErr_Format(PyExc_TypeError, "expected %zu arguments", sizeof...(Arguments));
   std::tuple<std::decay_t<Arguments>...> arguments;
-  Py_ssize_t next = 0;
+  [[maybe_unused]] Py_ssize_t next = 0;
   const auto convert = [&](auto&... each) {
     return (... &&
             (ConverterFor(each)(PyTuple_GetItem(given, next++), static_cast<void*>(&each)) != 0));
@@ -275,6 +279,61 @@ PyObject* EndDownload(const std::shared_ptr<Download>& download, PyObject* meter
                 : PyList_New(0));
 }
 
+PyObject* NewSentCopy() { return Wrap(std::make_shared<SentCopy>()); }
+
+PyObject* KeepOnly(const std::shared_ptr<SentCopy>& copy, const std::shared_ptr<Layout>& layout) {
+  return Perform([&] {
+    copy->KeepOnly(*layout);
+    return absl::OkStatus();
+  });
+}
+
+PyObject* NewUpdate(const SentCopy::Update& update, bool copies_all) {
+  if (update.delta) return NewBytes(*update.delta);
+  if (!copies_all || update.copy.empty()) return Py_NewRef(Py_None);
+  // The view is read-only, although the function takes no const pointer.
+  char* start = const_cast<char*>(reinterpret_cast<const char*>(update.copy.data()));
+  return PyMemoryView_FromMemory(start, std::ssize(update.copy), PyBUF_READ);
+}
+
+PyObject* AdvanceCopy(const std::shared_ptr<SentCopy>& copy, const std::shared_ptr<Layout>& layout,
+                      size_t first, PyObject* tensor_list, bool copies_all) {
+  Addresses tensors;
+  if (!AddressesOf(tensor_list, layout.get(), first, tensors)) return nullptr;
+  std::vector<SentCopy::Update> updates;
+  const bool ok = WithoutGil([&] {
+    updates = copy->Advance(*layout, first, tensors, copies_all);
+    return absl::OkStatus();
+  });
+  PyObject* list = ok ? PyList_New(std::ssize(updates)) : nullptr;
+  for (Py_ssize_t i = 0; list != nullptr && i < std::ssize(updates); ++i) {
+    PyObject* update = NewUpdate(updates[i], copies_all);
+    if (update == nullptr || PyList_SetItem(list, i, update) != 0) Py_CLEAR(list);
+  }
+  return list;
+}
+
+PyObject* NewPatch(const std::shared_ptr<Layout>& sent, PyObject* list) {
+  Addresses received;
+  if (!AddressesOf(list, sent.get(), 0, received)) return nullptr;
+  received.resize(sent->size());
+  return Make<Patch>([&]() -> absl::StatusOr<std::shared_ptr<Patch>> {
+    GW_ASSIGN_OR_RETURN(Patch patch, Patch::Of(*sent, received));
+    return std::make_shared<Patch>(std::move(patch));
+  });
+}
+
+PyObject* ApplyPatch(const std::shared_ptr<Patch>& patch, size_t first, PyObject* list) {
+  Addresses tensors;
+  if (!AddressesOf(list, &patch->layout(), first, tensors)) return nullptr;
+  std::vector<uint32_t> mismatched;
+  const bool ok = WithoutGil([&] {
+    mismatched = patch->Apply(first, tensors);
+    return absl::OkStatus();
+  });
+  return ok ? NewList(mismatched.size(), [&](size_t i) { return mismatched[i]; }) : nullptr;
+}
+
 constinit std::array methods = {
     Define<Connect>("connect"),
     Define<SetToken>("set_token"),
@@ -298,6 +357,11 @@ constinit std::array methods = {
     Define<FillTensors>("fill_tensors"),
     Define<FillBytes>("fill_bytes"),
     Define<EndDownload>("end_download"),
+    Define<NewSentCopy>("new_sent_copy"),
+    Define<KeepOnly>("keep_only"),
+    Define<AdvanceCopy>("advance_copy"),
+    Define<NewPatch>("new_patch"),
+    Define<ApplyPatch>("apply_patch"),
     PyMethodDef{},
 };
 

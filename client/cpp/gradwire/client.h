@@ -27,6 +27,7 @@
 #include "gradwire/queue.h"
 #include "gradwire/replay.h"
 #include "gradwire/server_status.h"
+#include "gradwire/subscription.h"
 #include "gradwire/tensor.h"
 #include "gradwire/training.h"
 
@@ -96,13 +97,18 @@ struct PushOptions {
   uint32_t keep_versions = 0;
   Encoding compression = Encoding::kNone;
   Progress progress;
+  // If true, only the elements that differ from this client's last such push are sent. The client
+  // keeps a copy of the tensors for that. It is exact, and cannot be combined with `compression`.
+  bool delta = false;
 };
 
-// Options for Client::Pull, Client::PullInto and Client::PullTo.
+// Options for Client::Pull, Client::PullInto, Client::PullTo and Client::PullEach.
 struct PullOptions {
   // The version to pull. If unset, the newest is pulled.
   std::optional<Version> version;
   // The version that the caller already holds. If it is still the newest, the pull returns nullopt.
+  // Otherwise PullInto and PullTo download only what differs from it, unless `compression` is set.
+  // A checksum finds any tensor that does not hold this version, which is then pulled whole.
   std::optional<Version> have;
   // How long to wait for the model to exist, or to differ from `have`.
   Seconds wait{};
@@ -180,6 +186,19 @@ class Client {
   // the memory. If the pull is retried, `place` is called again.
   absl::StatusOr<std::optional<ModelInfo>> PullTo(std::string_view model, const Placement& place,
                                                   const PullOptions& options = {}) const;
+
+  // Like Pull, but passes each whole tensor to `on_tensor` as it arrives, and keeps only those that
+  // are still arriving. An alias follows the tensor whose bytes it shares. An error from
+  // `on_tensor` ends the pull. A retry goes on with the same version, and fails if that is no
+  // longer kept.
+  absl::StatusOr<std::optional<ModelInfo>> PullEach(
+      std::string_view model, const std::function<absl::Status(const Tensor&)>& on_tensor,
+      const PullOptions& options = {}) const;
+
+  // Loads `model` into `tensors` if it exists, and starts to fetch its later versions in the
+  // background. The memory of `tensors` must stay valid for as long as the Subscription lives.
+  absl::StatusOr<Subscription> Subscribe(std::string_view model,
+                                         std::span<const MutableTensorView> tensors) const;
 
   // Calls `on_version` with the current version and then with newer ones, until it returns false. A
   // slow callback may skip versions.

@@ -161,11 +161,12 @@ function readersSection(run) {
   const held = model.heldVersions;
   const behind = (version) =>
     version >= model.version ? "newest" : `${whole(model.version - version)} behind`;
+  const kind = (name) => (Object.hasOwn(model.subscribers, name) ? "subscribed, updated " : "");
   return element(
     "div",
     element("h3", "Versions that readers hold"),
     shown.map(([name, version, pulledAt]) =>
-      line(name, `${whole(version)} (${behind(version)}), ${ago(time - pulledAt)}`),
+      line(name, `${whole(version)} (${behind(version)}), ${kind(name)}${ago(time - pulledAt)}`),
     ),
     shown.length < oldestFirst.length &&
       element("p muted", `and ${count(oldestFirst.length - shown.length, "newer reader")}`),

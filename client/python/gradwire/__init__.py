@@ -13,6 +13,8 @@ from gradwire._services.membership import Membership
 from gradwire._services.queue import Item, Loan, Queue
 from gradwire._services.replay import Replay
 from gradwire._services.replay_writer import ReplayWriter
+from gradwire._services.subscription import Subscription
+from gradwire._services.tensor_stream import TensorStream
 from gradwire._transport.tls import Tls
 from gradwire.client import Client
 from gradwire.errors import (
@@ -112,8 +114,10 @@ __all__ = [
     "ServerStatus",
     "Snapshot",
     "StepResult",
+    "Subscription",
     "TableInfo",
     "TableSettings",
+    "TensorStream",
     "TimedOutError",
     "Tls",
     "UnavailableError",

@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from gradwire._services import merge_shards, pull_call, reports, weights_calls
 from gradwire._services.all_reduce import AllReduce, Buffers, GroupState
 from gradwire._services.membership import Membership
 from gradwire._services.options import PullOptions, TrainingOptions
+from gradwire._services.pending_version import has_deltas
 from gradwire._services.queue import Queue
 from gradwire._services.replay import Replay
 from gradwire._services.shards import Shards
+from gradwire._services.subscription import Subscription
+from gradwire._services.tensor_stream import TensorStream
 from gradwire._tensors import extra_state
 from gradwire._tensors.convert import (
     Framework,
@@ -28,6 +31,7 @@ from gradwire._tensors.convert import (
 )
 from gradwire._tensors.placement import Destination, Into, NewTensors
 from gradwire._transport import messages
+from gradwire._transport.interface import Divisible
 from gradwire._transport.messages import Compression, build
 from gradwire._transport.progress import Progress
 from gradwire.results import (
@@ -50,6 +54,7 @@ if TYPE_CHECKING:
 
     from gradwire._torch.local_steps import LocalSteps
     from gradwire._torch.optimizer import Optimizer
+    from gradwire._transport.native_deltas import SentCopy
 
 
 class Client:
@@ -71,6 +76,8 @@ class Client:
         self._groups: dict[str, Membership] = {}
         self._trainees: weakref.WeakSet[Optimizer | LocalSteps] = weakref.WeakSet()
         self._memories: dict[str, GroupState] = {}
+        # What `push(delta=True)` last sent to each model.
+        self._sent: dict[str, list[SentCopy]] = {}
 
     @property
     def worker(self) -> str:
@@ -268,6 +275,8 @@ class Client:
         metadata: Mapping[str, str] | None = None,
         partial: bool = False,
         keep_versions: int | None = None,
+        delta: bool = False,
+        dtype: torch.dtype | None = None,
         compression: Compression = None,
         request_id: str | None = None,
         progress: Progress = False,
@@ -278,6 +287,9 @@ class Client:
             False. With 0, publish only if the model does not exist.
         partial: Add or replace the tensors that are sent, and keep the model's other tensors.
         keep_versions: How many versions remain available to `pull`. A new model keeps 1 by default.
+        delta: Send only the elements that differ from this client's last such push, which it keeps
+            a host copy of. The result is exact, so this cannot be combined with `compression`.
+        dtype: Convert the floating-point tensors to this type first, on their own device.
         request_id: Makes the push safe to repeat. A push that has the same id as one of this
             worker's recent pushes publishes nothing.
         """
@@ -288,12 +300,30 @@ class Client:
                 "and each shard has its own: push the whole model with no `expected`, or use one "
                 "server"
             )
+        encoding = messages.encoding(compression)
+        if delta and encoding:
+            raise messages.invalid(
+                "a delta is exact, and compression is not: leave out `compression`, and use "
+                "`dtype` to send a smaller type"
+            )
+        sources: Sequence[Divisible] = slots_of(tensors)
+        if dtype is not None:
+            from gradwire._tensors.cast import cast_all
+
+            sources = cast_all(sources, dtype)
+        # A name that is not text is refused later, with a better error than a dict gives.
+        key = str(model)
+        if delta and key not in self._sent:
+            self._sent[key] = weights_calls.new_copies(self._shards)
+        elif not (delta or partial):
+            self._sent.pop(key, None)
         return weights_calls.push(
             self._shards,
             model,
-            slots_of(tensors),
+            sources,
             expected=expected,
-            encoding=messages.encoding(compression),
+            encoding=encoding,
+            copies=self._sent.get(key, ()) if delta else (),
             progress=progress,
             request_id=request_id,
             metadata=metadata,
@@ -351,7 +381,8 @@ class Client:
             to fill. Names and shapes, and for a dict also types, are checked before any tensor is
             changed. By default the result is in new tensors.
         have: The version that the caller already holds. If it is still the newest, `pull` returns
-            None.
+            None. Otherwise, with `into` and no `compression`, only what differs from it is moved. A
+            checksum finds any tensor that does not hold that version, which is then pulled whole.
         wait: Seconds to wait for the model to exist, or for a version other than `have`.
         names: Fetch only the tensors with these names.
         compression: How to compress the tensors on the wire. `encoding` is the protocol's name for
@@ -369,16 +400,50 @@ class Client:
         else:
             destination = _into(into, fill_all=not names)
         asked = messages.one_encoding(encoding, compression)
-        order = pull_call.Order(model, version, have, wait, names, asked, progress)
+        base = None
+        if has_deltas(self._shards) and not asked:
+            base = 0 if into is None or have is None else have
+        order = pull_call.Order(model, version, have, wait, names, asked, progress, base=base)
         info = pull_call.pull(self._shards, order, destination)
         if destination.tensors is None:
             return None
         return Snapshot(model=info, tensors=extra_state.decode_all(destination.tensors))
 
+    def subscribe(
+        self, model: str, into: Tensors, *, have: Version | int | None = None
+    ) -> Subscription:
+        """Loads a model if it exists, and starts to fetch its later versions in the background.
+
+        Call the result's `update` between two batches, to write the newest version into `into`.
+
+        into: A module or a dict of tensors, as for `pull`.
+        have: A version that `into` may already hold, so that the first load can take deltas too.
+        """
+        return Subscription(self._shards, model, into, lambda: _into(into, fill_all=True), have)
+
+    def iter_tensors(
+        self,
+        model: str,
+        *,
+        version: Version | int | None = None,
+        wait: float = 0,
+        names: Iterable[str] = (),
+        framework: Framework | None = None,
+    ) -> TensorStream:
+        """Returns an iterator of (name, whole tensor) over one version, in bounded memory.
+
+        An inference engine's `load_weights` takes such an iterator. The options are as in `pull`.
+        """
+        names = [names] if isinstance(names, str) else list(names)
+        chosen = choose_framework(framework)
+        order = pull_call.Order(model, version, wait=messages.seconds("wait", wait), names=names)
+        return TensorStream(self._shards, order, lambda spec: new_slot(spec, chosen))
+
     def watch(self, model: str) -> Iterator[ModelInfo]:
         """Yields the current version of a model, and then each newer one, without the tensors.
 
-        A slow reader skips to the newest version.
+        A slow reader skips to the newest version. To move only what has changed, call `pull` with
+        `into` and `have` for each one.
         """
         return weights_calls.watch(self._shards, model)
 
@@ -387,6 +452,7 @@ class Client:
 
     def delete_model(self, model: str) -> None:
         weights_calls.delete(self._shards, model)
+        self._sent.pop(model, None)
 
     @overload
     def history(
@@ -488,6 +554,7 @@ class Client:
                 trainee.close()
         finally:
             self._shards.close()
+            self._sent.clear()
 
     def __enter__(self) -> Client:
         return self

@@ -1,32 +1,41 @@
 """Pulls one version of a model from one server, or from all of the model's shards.
 
 `Client.pull` and the training code call `pull`. Shards may be at different versions for a moment,
-so nothing is written until they all offer parts of the same version.
+so nothing is written until they all offer parts of the same version. A subscription does the two
+halves of a pull apart, with `fetch` and `load`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from gradwire._services import merge_shards
+from gradwire._services.pending_version import PendingVersion
 from gradwire._services.shards import Shards
 from gradwire._tensors.parts import Assembly
 from gradwire._tensors.placement import Destination
 from gradwire._transport import messages
 from gradwire._transport.connection import Scope, expect
-from gradwire._transport.interface import Meter, Stream, Upload
+from gradwire._transport.dtypes import size_in_bytes
+from gradwire._transport.interface import Meter, Placement, Spec, Stream, Target, Upload
 from gradwire._transport.interrupts import UninterruptedWrite
 from gradwire._transport.progress import Progress, meters_for
 from gradwire.errors import ConflictError, NotFoundError
 from gradwire.results import ModelInfo, Version
 from gradwire.v1 import reduce_pb2, weights_pb2
 
+T = TypeVar("T")
+
 # Seconds to wait for a shard that is behind. Shards finish a round at about the same time, so one
 # that lags for longer may be stuck.
 _PATIENCE_WITH_LAG = 0.5
+# A request for more tensors than this by name might not fit in a message, so it asks for all.
+_MOST_NAMES_TO_REFILL = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +53,16 @@ class Order:
     model_id: str = ""
     # The caller is training the model, so it tells shards that stay behind to catch up.
     trains: bool = False
+    # These are as in PullRequest. Only a transport that has deltas may set `base`.
+    base: Version | int | None = None
+    holds: int = 0
+
+
+class Fetched(NamedTuple):
+    """A version that has been downloaded, and not yet written."""
+
+    model: ModelInfo
+    pending: PendingVersion
 
 
 def pull(
@@ -61,21 +80,124 @@ def pull(
     countdown = messages.Countdown(order.wait)
 
     def attempt() -> ModelInfo:
-        # Once an attempt has begun to overwrite the tensors, the caller no longer holds `have`.
+        # Once an attempt has begun to overwrite the tensors, the caller no longer holds `have`. It
+        # may still take deltas, whose checksums show which tensors they no longer fit.
         begun = destination.specs is not None
-        puller = _Puller(shards, dataclasses.replace(order, have=None) if begun else order)
-        try:
-            return puller.run(countdown, destination, write, write.meter(meter))
-        finally:
-            puller.close()
+        again = dataclasses.replace(order, have=None) if begun else order
+        assembly = Assembly(destination, len(shards))
+        return _Writer(shards, assembly, write, write.meter(meter)).pull(again, countdown)
 
     with meters_for(order.progress, down=f"pull {order.name}") as (_, meter):
-        model = shards[0].retry(attempt, "a shard" if shards.several else "")
+        model = _retry(shards, attempt)
     if destination.specs is not None:
         write.begin(model.version.number)
         write.note_whole()
         destination.finish()
     return model
+
+
+def fetch(
+    shards: Shards, order: Order, on_start: Callable[[PendingVersion], None]
+) -> Fetched | None:
+    """Downloads a version into memory of its own. Returns None if `order.have` is the newest."""
+    countdown = messages.Countdown(order.wait)
+
+    def attempt() -> Fetched | None:
+        with contextlib.closing(Puller(shards, order)) as puller:
+            model = puller.agree(countdown)
+            if not puller.has_tensors:
+                return None
+            on_start(pending := PendingVersion(shards))
+            puller.receive(pending.placement, on_received=pending.check)
+            return Fetched(model, pending)
+
+    return _retry(shards, attempt)
+
+
+def load(
+    shards: Shards, order: Order, fetched: Fetched, assembly: Assembly, write: UninterruptedWrite
+) -> tuple[ModelInfo, int]:
+    """Writes a fetched version, and pulls the tensors that its deltas do not fit.
+
+    Returns the version then held, which is a later one if the server's was gone by then, and the
+    size of those tensors. The caller calls the destination's `finish`.
+    """
+    writer = _Writer(shards, assembly, write, None)
+    missed = set(fetched.pending.write(assembly, writer.beginning(fetched.model)))
+    model, size = fetched.model, 0
+    if missed:
+        specs = assembly.destination.specs or ()
+        size = sum(size_in_bytes(spec) for spec in specs if spec.name in missed)
+        model = _retry(shards, lambda: writer.refill(order, fetched.model, sorted(missed)))
+    write.begin(model.version.number)
+    write.note_whole()
+    return model, size
+
+
+def _retry(shards: Shards, attempt: Callable[[], T]) -> T:
+    return shards[0].retry(attempt, "a shard" if shards.several else "")
+
+
+class _Writer(NamedTuple):
+    """Writes versions to one destination. Its methods make a single attempt."""
+
+    shards: Shards
+    assembly: Assembly
+    write: UninterruptedWrite
+    meter: Meter | None
+
+    def pull(self, order: Order, wait: messages.Countdown) -> ModelInfo:
+        assembly, destination = self.assembly, self.assembly.destination
+        with contextlib.closing(Puller(self.shards, order)) as puller:
+            model = puller.agree(wait)
+            if not puller.has_tensors:
+                return model
+            if not order.base:
+
+                def place(shard: int) -> Placement[Any]:
+                    number = model.version.number
+                    return self.write.placement(
+                        assembly.placement(shard), destination, lambda _: number
+                    )
+
+                puller.receive(place, self.meter)
+                return model
+            pending, begin = PendingVersion(self.shards), self.beginning(model)
+            puller.receive(
+                lambda shard: pending.placement(shard, assembly, begin), self.meter, pending.check
+            )
+        missed = pending.write(assembly, begin)
+        return self.refill(order, model, missed) if missed else model
+
+    def refill(self, order: Order, model: ModelInfo, missed: Sequence[str]) -> ModelInfo:
+        """Pulls the whole of the tensors in `missed`. Returns the version then held."""
+        names = missed if len(missed) <= _MOST_NAMES_TO_REFILL else order.names
+        same = Assembly(_SameTargets(self.assembly.destination), len(self.shards))
+        try:
+            again = Order(order.name, model.version, names=names)
+            return self._replace(assembly=same).pull(again, messages.Countdown(0))
+        except NotFoundError as error:
+            if error.reason != "VERSION_NOT_KEPT" or order.version is not None:
+                raise
+        # The model has moved on meanwhile, so only the whole of its newest version will do.
+        return self.pull(dataclasses.replace(order, have=None, base=None), messages.Countdown(0))
+
+    def beginning(self, model: ModelInfo) -> Callable[[], None]:
+        """Returns the function to call once the targets are known, before any is written."""
+        destination, number = self.assembly.destination, model.version.number
+        return lambda: self.write.begin(number) if destination.in_place else None
+
+
+class _SameTargets(Destination):
+    """Receives some of the tensors that another destination has placed, into the same targets."""
+
+    def __init__(self, placed: Destination) -> None:
+        specs = placed.specs or ()
+        self.in_place = placed.in_place
+        self._by_name = dict(zip([s.name for s in specs], placed.place(None, specs), strict=True))
+
+    def _place(self, specs: tuple[Spec, ...], tensors: dict[str, Any]) -> Sequence[Target | None]:
+        return [self._by_name[spec.name] for spec in specs]
 
 
 def catch_up(shards: Shards, shard: int, part: ModelInfo, ahead: ModelInfo) -> ModelInfo:
@@ -88,15 +210,17 @@ def catch_up(shards: Shards, shard: int, part: ModelInfo, ahead: ModelInfo) -> M
     return level
 
 
-class _Puller:
+class Puller:
     """One attempt at a pull.
 
-    It reads only the first message of each shard's response, which names the version, until all
-    shards offer the same version. Then it receives the tensors.
+    `agree` reads only the first message of each shard's response, which names the version, until
+    all shards offer the same version. Then `receive` reads the tensors. Cancelling the scope in
+    which a puller was made ends its calls.
     """
 
     def __init__(self, shards: Shards, order: Order) -> None:
         self._shards, self._order = shards, order
+        self._scope = Scope.current() or Scope()
         self._streams: dict[int, Stream] = {}
         # The version that each shard offers. Shards that lack the model have no entry.
         self._parts: dict[int, ModelInfo] = {}
@@ -106,13 +230,12 @@ class _Puller:
         self._sending: set[int] = set()
         self._not_found: dict[int, NotFoundError] = {}
 
-    def run(
-        self,
-        wait: messages.Countdown,
-        destination: Destination,
-        write: UninterruptedWrite,
-        meter: Meter | None,
-    ) -> ModelInfo:
+    @property
+    def has_tensors(self) -> bool:
+        """After `agree`, False if the order's `have` is still the newest version."""
+        return bool(self._sending)
+
+    def agree(self, wait: messages.Countdown) -> ModelInfo:
         shards = self._shards
         shards.each(lambda shard: self._ask(shard, self._order.have, wait))
         if not self._parts:
@@ -123,21 +246,24 @@ class _Puller:
         while not (self._match() and len(self._sending) == len(shards)):
             self._raise_if_shards_cannot_match(patient=time.monotonic() < deadline)
             self._ask_again()
-        assembly, meters = (
-            Assembly(destination, len(shards)),
-            merge_shards.meters(meter, len(shards)),
-        )
-
-        def receive(shard: int) -> None:
-            place = write.placement(
-                assembly.placement(shard), destination, lambda first: first.model.version.number
-            )
-            Scope.track(self._streams[shard]).receive(
-                weights_pb2.PullResponse, place, meters[shard]
-            )
-
-        shards.each(receive)
         return merge_shards.model(self._in_order())
+
+    def receive(
+        self,
+        placement: Callable[[int], Placement[Any]],
+        meter: Meter | None = None,
+        on_received: Callable[[int], None] | None = None,
+    ) -> None:
+        """Reads all shards' tensors. Both callbacks take a shard's number."""
+        meters = merge_shards.meters(meter, len(self._shards))
+
+        def receive_from(shard: int) -> None:
+            stream = Scope.track(self._streams[shard])
+            expect(stream.receive(weights_pb2.PullResponse, placement(shard), meters[shard]))
+            if on_received:
+                on_received(shard)
+
+        self._shards.each(receive_from)
 
     def close(self) -> None:
         for stream in self._streams.values():
@@ -161,6 +287,8 @@ class _Puller:
             names=order.names,
             encoding=order.encoding,
             worker=shards[shard].worker,
+            base=shards.version_on(shard, order.base),
+            holds=order.holds,
         )
         wait.set(request.wait)
         if earlier := self._streams.get(shard):
@@ -168,6 +296,8 @@ class _Puller:
         self._parts.pop(shard, None)
         self._sending.discard(shard)
         stream = self._streams[shard] = shards[shard].open("Weights/Pull", Upload(request))
+        with self._scope.entered():
+            Scope.track(stream)
         try:
             first = expect(stream.peek(weights_pb2.PullResponse))
         except NotFoundError as error:

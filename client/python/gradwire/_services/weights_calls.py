@@ -8,18 +8,22 @@ from __future__ import annotations
 import collections
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gradwire._services import merge_shards, pull_call
+from gradwire._services.pending_version import has_deltas
 from gradwire._services.shards import Shards
 from gradwire._tensors.device import packed
 from gradwire._tensors.parts import cut
 from gradwire._transport import messages
-from gradwire._transport.interface import Divisible, Upload
+from gradwire._transport.interface import Divisible, Source, Upload
 from gradwire._transport.progress import Progress, meters_for
-from gradwire.errors import NotFoundError
+from gradwire.errors import ConflictError, NotFoundError
 from gradwire.results import ModelInfo, PushResult, Version
 from gradwire.v1 import weights_pb2
+
+if TYPE_CHECKING:
+    from gradwire._transport.native_deltas import SentCopy
 
 
 def push(
@@ -31,11 +35,13 @@ def push(
     encoding: int = 0,
     progress: Progress = False,
     request_id: str | None = None,
+    copies: Sequence[SentCopy] = (),
     **fields: Any,
 ) -> PushResult:
     """Publishes `tensors` as a new version. `fields` are further fields of the PushHeader.
 
     With shards and `expected`, the first shard decides: the others get the push only if it accepts.
+    With `copies`, of which each shard has one, the tensors are sent as deltas from those.
     """
     identity = shards[0].identify(request_id)
 
@@ -51,12 +57,26 @@ def push(
             header.metadata[merge_shards.PUSH_KEY] = stamp
         parts, connection = cut(tensors, shard, len(shards)), shards[shard]
         request = weights_pb2.PushRequest(header=header)
-        upload = Upload(request, packed(parts, encoding), encoding, meters[shard])
-        response = connection.retry(
-            lambda: connection.exchange("Weights/Push", upload, weights_pb2.PushResponse),
-            of=request.header.attempt,
-        )
-        return PushResult(**messages.fields_of(response))
+
+        def send(sources: Sequence[Source]) -> PushResult:
+            upload = Upload(request, packed(sources, encoding), encoding, meters[shard])
+            response = connection.retry(
+                lambda: connection.exchange("Weights/Push", upload, weights_pb2.PushResponse),
+                of=request.header.attempt,
+            )
+            return PushResult(**messages.fields_of(response))
+
+        # While another thread uses the copy, this push goes whole.
+        if copies and copies[shard].lock.acquire(blocking=False):
+            try:
+                return send(copies[shard].advance(parts, header.partial))
+            except ConflictError as error:
+                # The server holds other values than the copy did, as after another client's push.
+                if error.reason != "DELTA_MISMATCH":
+                    raise
+            finally:
+                copies[shard].lock.release()
+        return send(parts)
 
     stamp = f"{shards[0].worker}/{identity['request_id'] or shards[0].request_id(None)}"
     with meters_for(progress, up=f"push {name}") as (meter, _):
@@ -77,6 +97,15 @@ def push(
     # The first shard had lost a model that another shard still holds. Undo the parts just created.
     shards.each(lambda shard: _delete_on(shards, shard, name) if results[shard].accepted else None)
     raise pull_call.part_missing(0, name)
+
+
+def new_copies(shards: Shards) -> list[SentCopy]:
+    """Returns the `copies` for a model's pushes. There are none on a transport without deltas."""
+    if not has_deltas(shards):
+        return []
+    from gradwire._transport.native_deltas import SentCopy
+
+    return [SentCopy() for _ in shards]
 
 
 def watch(shards: Shards, name: str) -> Iterator[ModelInfo]:

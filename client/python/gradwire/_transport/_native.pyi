@@ -15,6 +15,8 @@ Call = NewType("Call", object)
 Upload = NewType("Upload", object)
 Chunks = NewType("Chunks", object)
 Download = NewType("Download", object)
+SentCopy = NewType("SentCopy", object)
+Patch = NewType("Patch", object)
 # A list with the address or the buffer of each tensor. The caller keeps the memory alive.
 Memory: TypeAlias = Sequence[int | memoryview]
 
@@ -74,3 +76,14 @@ def fill_tensors(
 def fill_bytes(download: Download, wire: memoryview, meter: Meter | None, /) -> None: ...
 def end_download(download: Download, meter: Meter | None, /) -> tuple[bytes, list[int]]:
     """Also returns each tensor's checksum, if they were asked for."""
+
+# client/cpp/sent_copy.h and client/cpp/patch.h describe these. They skip a tensor at address 0.
+def new_sent_copy() -> SentCopy: ...
+def keep_only(copy: SentCopy, layout: Layout, /) -> None: ...
+def advance_copy(
+    copy: SentCopy, layout: Layout, first: int, tensors: Memory, copies_all: bool, /
+) -> list[bytes | memoryview | None]:
+    """Returns each delta. With `copies_all`, a tensor that has none gets a view of its copy."""
+
+def new_patch(sent: Layout, received: Memory, /) -> Patch: ...
+def apply_patch(patch: Patch, first: int, tensors: Memory, /) -> list[int]: ...
