@@ -63,6 +63,22 @@ std::vector<MutableTensorView> PlaceFor(const std::vector<MutableTensorView>& ou
 
 }  // namespace
 
+NamedTensors CastFloats(const NamedTensors& tensors, at::ScalarType dtype) {
+  using View = std::tuple<const void*, at::ScalarType, std::vector<int64_t>, std::vector<int64_t>>;
+  std::map<View, at::Tensor> made;
+  NamedTensors cast = tensors;
+  for (NamedTensor& each : cast) {
+    at::Tensor& tensor = each.tensor;
+    // Push says what is wrong with a tensor that has no plain memory.
+    if (!tensor.defined() || !tensor.has_storage() || !tensor.is_floating_point()) continue;
+    at::Tensor& converted = made[{tensor.const_data_ptr(), tensor.scalar_type(),
+                                  tensor.sizes().vec(), tensor.strides().vec()}];
+    if (!converted.defined()) converted = tensor.detach().to(dtype);
+    tensor = converted;
+  }
+  return cast;
+}
+
 absl::StatusOr<PushResult> Push(const Client& client, std::string_view model,
                                 const NamedTensors& tensors, const PushOptions& options) {
   GW_ASSIGN_OR_RETURN(const HostTensors host, HostTensors::Of(tensors));

@@ -36,6 +36,10 @@ using NamedTensors = std::vector<NamedTensor>;
 // Returns the module's parameters followed by its buffers. They share the module's memory.
 NamedTensors StateOf(const torch::nn::Module& module);
 
+// Returns `tensors` with the floating-point ones converted to `dtype` on their own device, for
+// Push. Tied tensors stay tied.
+NamedTensors CastFloats(const NamedTensors& tensors, at::ScalarType dtype);
+
 // Returns a torch tensor that shares `tensor`'s memory and keeps it alive.
 at::Tensor ToTorch(const Tensor& tensor);
 

@@ -49,6 +49,22 @@ TEST_P(TorchTest, AnyLayoutIsASourceAndATarget) {
   }
 }
 
+TEST_P(TorchTest, ACastKeepsTiesAndItsDeltasReachAStridedTarget) {
+  const at::Tensor w = torch::randn({50, 40}, device_);
+  const NamedTensors ours = {{"w", w}, {"tied", w}, {"steps", torch::arange(3, device_)}};
+  const at::Tensor strided = torch::zeros({40, 50}, device_).to(torch::kBFloat16).t();
+  const NamedTensors theirs = {{"w", strided}, {"tied", strided}, {"steps", ours[2].tensor * 0}};
+  uint64_t moved = 0;
+  PullOptions options{.progress = [&](uint64_t /*done*/, uint64_t total) { moved = total; }};
+  for (int64_t row = 0; row < 2; ++row) {
+    w[row] += 1;
+    ASSERT_TRUE(Push(client_, "m", CastFloats(ours, torch::kBFloat16), {.delta = true}).ok());
+    options.have = PullInto(client_, "m", theirs, options)->value_or(ModelInfo()).version;
+    EXPECT_TRUE(strided.equal(w.to(torch::kBFloat16)) && theirs[2].tensor.equal(ours[2].tensor));
+    EXPECT_LE(moved, row == 0 ? 4024 : 200);
+  }
+}
+
 TEST_P(TorchTest, ASparseTensorIsRefusedByName) {
   const absl::Status status =
       Push(client_, "m", {{"e", torch::eye(2, device_).to_sparse()}}).status();
