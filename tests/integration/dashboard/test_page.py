@@ -167,6 +167,7 @@ def test_asynchronous_models_groups_readers_and_tables(start, dashboard, page):
     for _ in range(4):
         api.step(W, "quick")
     api.step(W, "behind", base=first)
+    fetch = api.start_pull(worker="sampler", holds=3, have={"number": 5}, wait={"seconds": 60})
     for step in range(1, 13):
         api.all_reduce(W, "rank-0", size=1, step=step, metrics={"reward": step})
     rollouts, rows = queue(api, capacity=1, name="rollouts"), replay(api, name="rows")
@@ -175,7 +176,8 @@ def test_asynchronous_models_groups_readers_and_tables(start, dashboard, page):
     page.open(dashboard(api).url)
     page.shows("#heading", "m version 5", "asynchronous")
     page.shows(WORKERS, "behind sent gradients too stale to count")
-    page.shows("#health", "evaluator 1 (4 behind)")
+    page.shows("#health", "evaluator 1 (4 behind)", "sampler 3 (2 behind), subscribed")
+    fetch.cancel()
     page.shows(HEALTH, "Queue rollouts is full")
     page.shows("#tables", "rollouts queue 1 of 1", "rows replay 25 of 100")
 

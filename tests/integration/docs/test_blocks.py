@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -160,6 +161,29 @@ def test_the_python_page(api, workers, blocks):
     assert (first.mean, first.gradients) == ({"a": 1.5}, {"w": 3})
     first.run(replaced(weights, {"wait=5": "wait=0.05"}))
     assert (first.pushed.accepted, first.snapshot) == (True, None)
+
+
+@runs("docs/samplers.md", "delta=True", "client.subscribe", "client.watch", "load_weights")
+def test_the_samplers_page(blocks):
+    pushing, subscribing, watching, streaming = blocks
+    with gradwire.connect() as client:
+        worker, versions, loaded = Worker(), [], {}
+        worker.client, worker.sampler, worker.batches = client, network().bfloat16(), range(2)
+        worker.generate = lambda *given: versions.append(given[-1].number)
+        worker.engine = types.SimpleNamespace(load_weights=loaded.update)
+        worker.run(pushing + subscribing + watching + "        break\n" + streaming)
+    assert (versions, worker.held.number) == ([1, 1], 1)
+    assert_same(worker.sampler, worker.model.bfloat16(), rtol=0, atol=0)
+    torch.testing.assert_close(loaded, dict(worker.model.state_dict()), rtol=0, atol=0)
+
+
+@runs("docs/protocol.md", "differences ")
+def test_the_protocols_example_delta(api, blocks):
+    delta = bytes.fromhex("".join(re.findall(r" [0-9a-f]{2}\b", re.sub("order.*", "", blocks[0]))))
+    base = api.push({"w": (w := torch.zeros(100, dtype=torch.int16))}).model.version
+    w[3:5], w[50] = 1, -2
+    api.push({"w": w})
+    assert next(api.start_pull(base=base)).chunk.data == delta
 
 
 @runs("docs/frameworks.md", "Adafactor")
