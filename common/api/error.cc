@@ -56,6 +56,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {Reason::kBusy, "BUSY", Code::kUnavailable},
     {Reason::kNoSession, "NO_SESSION", Code::kUnavailable},
     {Reason::kSharesGone, "SHARES_GONE", Code::kFailedPrecondition},
+    {Reason::kDeltaMismatch, "DELTA_MISMATCH", Code::kFailedPrecondition},
     {Reason::kInternal, "INTERNAL", Code::kInternal},
 });
 

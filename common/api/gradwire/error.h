@@ -52,6 +52,7 @@ enum class Reason : uint8_t {
   kBusy,
   kNoSession,
   kSharesGone,
+  kDeltaMismatch,
   kInternal,  // Must stay last. Only the names of the reasons are stable, not their numbers.
 };
 

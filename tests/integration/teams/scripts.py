@@ -119,6 +119,10 @@ def push_and_pull(rank, address, layout):
         torch.testing.assert_close(whole(pulled.tensors), whole(source), rtol=0, atol=0)
         torch.testing.assert_close(target(batch(0, 0)), source.eval()(batch(0, 0)))
         assert not client.push("m", target, expected=0).accepted
+        for _ in range(2):
+            client.push("narrow", source, delta=True, dtype=torch.bfloat16)
+        with pytest.raises(gradwire.InvalidArgumentError, match="is a DTensor"):
+            client.subscribe("m", into=target)
 
         tensors = {"w": torch.zeros_like(source.state_dict()["0.weight"])}
         assert client.push_or_load("w", {"w": tensors["w"] + 1}, expected=0).accepted

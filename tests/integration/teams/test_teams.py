@@ -112,7 +112,8 @@ def test_a_late_worker_gets_the_state_from_or_for_a_team(ranks, api, kind, first
 def test_each_rank_pushes_and_pulls_only_its_share(ranks, addresses, layout, size, shards):
     results = ranks(size, scripts.push_and_pull, address := addresses(shards), layout).results()
     with gradwire.connect(address) as client:
-        pulled = client.pull("m")
+        pulled, narrow = client.pull("m"), client.pull("narrow").tensors
+    assert narrow["0.weight"].equal(pulled.tensors["0.weight"].bfloat16())
     assert_close(pulled.tensors, results[0]["weights"], rtol=0, atol=0)
     assert pulled.tensors["4.weight"] is pulled.tensors["5.weight"]
     assert max(each["moved"] for each in results) < 1.1 * pulled.model.size_bytes / size

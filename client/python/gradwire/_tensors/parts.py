@@ -114,6 +114,12 @@ class Assembly:
                 found.setdefault(name, []).append(rows)
         return found
 
+    def targets(self, shard: int, specs: tuple[Spec, ...]) -> Sequence[Target | None]:
+        """Returns the targets of this shard's tensors, without gathering any into packs."""
+        if len(self._specs) == 1:
+            return self.destination.place(None, specs)
+        return self._place(shard, None, specs)
+
     def check_same_tensors(self, what: str) -> None:
         """Raises unless all shards sent the same tensors. `what` names the replies in the error."""
         replies = [

@@ -31,10 +31,14 @@ class IntoModule(Destination):
     tensors, which `finish` passes to `load_state_dict`.
 
     With `fill_all`, the bundle must cover every tensor of the module. With `convert`, a tensor of
-    another type is converted instead of refused.
+    another type is converted instead of refused. With `shards`, a DTensor receives this rank's
+    shard, and is otherwise refused.
     """
 
-    def __init__(self, module: _Module, fill_all: bool, convert: bool = True) -> None:
+    def __init__(
+        self, module: _Module, fill_all: bool, convert: bool = True, shards: bool = False
+    ) -> None:
+        self._slot_of = slot_of if shards else TorchSlot
         self._module = torch_slots.unwrapped(module)
         self._fill_all, self._convert = fill_all, convert
 
@@ -58,7 +62,7 @@ class IntoModule(Destination):
         self._tensors = [*self._module.parameters(), *self._module.buffers()]
         own = set(map(id, self._tensors))
         self._own = {
-            name: slot_of(name, value)
+            name: self._slot_of(name, value)
             for name, value in self._entries.items()
             if id(value) in own and not torch.nn.parameter.is_lazy(value)
         }

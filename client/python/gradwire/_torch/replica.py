@@ -346,7 +346,9 @@ class Replica:
             ):
                 raise
             self.held = team_weights.pull(
-                self.shards, order, IntoModule(self.tensors.module, True, False)
+                self.shards,
+                order,
+                IntoModule(self.tensors.module, True, False, self.shards.is_team),
             )
             self.refresh()
             return False
