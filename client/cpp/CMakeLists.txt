@@ -1,6 +1,6 @@
 gradwire_library(client
   SOURCES activity_calls.cc
-    all_reduce.cc batches.cc client.cc connection.cc credentials.cc destination.cc incoming.cc
+    all_reduce.cc batches.cc client.cc collate.cc connection.cc credentials.cc destination.cc incoming.cc
     local_optimizer.cc merge_shards.cc membership.cc optimizer.cc outgoing.cc pull.cc queue.cc reduce_calls.cc replay.cc
     replay_writer.cc shards.cc start.cc state_calls.cc table_calls.cc weights_calls.cc worker_name.cc writes.cc
     transport/bundle_sender.cc transport/call.cc transport/shared_memory.cc transport/stream.cc

@@ -1,6 +1,9 @@
 #include "gradwire/queue.h"
 
+#include <algorithm>
+
 #include "client/cpp/incoming.h"
+#include "client/cpp/outgoing.h"
 #include "client/cpp/table_calls.h"
 #include "client/cpp/transport/call.h"
 #include "common/base/limits.h"
@@ -56,6 +59,38 @@ Loan::~Loan() = default;
 
 const std::vector<Item>& Loan::items() const { return state_->items; }
 
+std::vector<std::span<const Item>> Loan::groups() const {
+  std::vector<std::span<const Item>> groups;
+  for (std::span<const Item> rest = items(); !rest.empty();) {
+    const size_t size = std::clamp<size_t>(rest.front().group_size, 1, rest.size());
+    groups.push_back(rest.first(size));
+    rest = rest.subspan(size);
+  }
+  return groups;
+}
+
+absl::Status Loan::AddFields(uint64_t id, std::span<const TensorView> fields,
+                             Encoding compression) {
+  State& state = *state_;
+  GW_RETURN_IF_ERROR(state.ending);
+  if (!state.open || !state.owed.contains(id)) {
+    return Error(Reason::kInvalidRequest, "item ", id,
+                 " is not on this loan: add its fields before Ack, Release or Close");
+  }
+  internal::Outgoing outgoing({.compression = compression});
+  GW_RETURN_IF_ERROR(outgoing.Add(fields));
+  v1::DrainRequest request;
+  request.set_add_to(id);
+  const absl::Status sent = outgoing.WriteTo(state.call, request, state.connection->pool(), 0);
+  if (!sent.ok()) {
+    state.open = false;
+    return state.ending = state.call.Abandon(sent);
+  }
+  if (v1::DrainResponse response; state.call.Read(response)) return absl::OkStatus();
+  GW_RETURN_IF_ERROR(Close());
+  return absl::UnavailableError("the server ended the call early");
+}
+
 absl::Status Loan::Ack(std::span<const uint64_t> ids) { return Settle(ids, /*acknowledge=*/true); }
 
 absl::Status Loan::Release(std::span<const uint64_t> ids) {
@@ -91,8 +126,10 @@ absl::StatusOr<PutResult> Queue::Put(std::span<const TensorView> tensors,
   header.set_table(name_);
   header.mutable_metadata()->insert(options.metadata.begin(), options.metadata.end());
   if (options.produced_by) *header.mutable_produced_by() = wire::ToProto(*options.produced_by);
+  header.set_group(options.group);
+  header.set_group_size(options.group_size);
   return internal::Put(*connection_, std::move(header), tensors, {}, options.compression,
-                       options.wait);
+                       options.wait, options.request_id);
 }
 
 absl::StatusOr<Loan> Queue::Drain(const DrainOptions& options) const {
@@ -102,6 +139,11 @@ absl::StatusOr<Loan> Queue::Drain(const DrainOptions& options) const {
   header.set_max_items(options.max_items);
   header.set_min_items(options.min_items);
   header.set_set_aside(options.set_aside);
+  header.set_newest_first(options.newest_first);
+  header.mutable_having()->Add(options.having.begin(), options.having.end());
+  header.mutable_lacking()->Add(options.lacking.begin(), options.lacking.end());
+  if (options.fields)
+    header.mutable_fields()->mutable_names()->Add(options.fields->begin(), options.fields->end());
   if (options.not_older_than)
     *header.mutable_not_older_than() = wire::ToProto(*options.not_older_than);
   if (options.lease) *header.mutable_lease() = wire::ToProto(*options.lease);
@@ -116,9 +158,9 @@ absl::StatusOr<Loan> Queue::Drain(const DrainOptions& options) const {
   });
 }
 
-absl::StatusOr<bool> Queue::HasRoom(uint64_t size_bytes, Seconds wait) const {
+absl::StatusOr<bool> Queue::HasRoom(uint64_t size_bytes, Seconds wait, uint64_t group_size) const {
   GW_ASSIGN_OR_RETURN(const v1::GetTableResponse response,
-                      internal::GetTable(*connection_, name_, size_bytes, wait));
+                      internal::GetTable(*connection_, name_, size_bytes, wait, group_size));
   return response.has_room();
 }
 

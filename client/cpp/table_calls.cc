@@ -11,10 +11,12 @@ namespace gradwire {
 namespace internal {
 
 absl::StatusOr<v1::GetTableResponse> GetTable(Connection& connection, std::string_view name,
-                                              uint64_t size_bytes, Seconds wait) {
+                                              uint64_t size_bytes, Seconds wait,
+                                              uint64_t group_size) {
   v1::GetTableRequest request;
   request.set_table(name);
   request.set_size_bytes(size_bytes);
+  request.set_group_size(group_size);
   *request.mutable_wait() = wire::ToProto(wait);
   return CallUnary(connection, connection.data(), &v1::Data::Stub::GetTable, request);
 }
@@ -27,10 +29,11 @@ absl::StatusOr<TableInfo> InfoOf(Connection& connection, std::string_view name) 
 absl::StatusOr<PutResult> Put(Connection& connection, v1::PutHeader header,
                               std::span<const TensorView> tensors,
                               std::span<const double> priorities, Encoding compression,
-                              Seconds wait) {
+                              Seconds wait, std::string_view given_id) {
   Outgoing outgoing({.compression = compression});
   GW_RETURN_IF_ERROR(outgoing.Add(tensors));
   connection.Identify(header, header.request_id());
+  if (!given_id.empty()) header.set_request_id(given_id);
   const Countdown countdown(wait);
 
   const auto begin = [&](Call& call) {
@@ -66,7 +69,7 @@ absl::Status OpenTable(internal::Connection& connection, std::string_view name,
                        const v1::TableSettings& settings) {
   const bool has_settings = settings.capacity() > 0 || settings.max_bytes() > 0 ||
                             settings.durable() || settings.queue().drop_oldest() ||
-                            settings.replay().alpha() != 0;
+                            settings.queue().has_group_timeout() || settings.replay().alpha() != 0;
   if (has_settings) {
     v1::CreateTableRequest request;
     request.set_table(name);
@@ -83,10 +86,11 @@ absl::Status OpenTable(internal::Connection& connection, std::string_view name,
 }  // namespace
 
 absl::StatusOr<Queue> Client::OpenQueue(std::string_view name, const QueueOptions& options) const {
-  GW_RETURN_IF_ERROR(
-      OpenTable(shards_->first(), name,
-                wire::ToProto(TableSettings{options.capacity, options.max_bytes,
-                                            QueueSettings{options.drop_oldest}, options.durable})));
+  const QueueSettings queue{options.drop_oldest, options.group_timeout.value_or(Seconds())};
+  v1::TableSettings settings =
+      wire::ToProto(TableSettings{options.capacity, options.max_bytes, queue, options.durable});
+  if (!options.group_timeout) settings.mutable_queue()->clear_group_timeout();
+  GW_RETURN_IF_ERROR(OpenTable(shards_->first(), name, settings));
   return Queue(shards_->share(0), std::string(name));
 }
 

@@ -13,15 +13,20 @@ v1::TableSettings ToProto(const TableSettings& settings) {
     message.mutable_replay()->set_alpha(replay->alpha);
     message.mutable_replay()->set_uniform(replay->alpha == 0);
   } else {
-    message.mutable_queue()->set_drop_oldest(std::get<QueueSettings>(settings.kind).drop_oldest);
+    const auto& queue = std::get<QueueSettings>(settings.kind);
+    message.mutable_queue()->set_drop_oldest(queue.drop_oldest);
+    *message.mutable_queue()->mutable_group_timeout() = ToProto(queue.group_timeout);
   }
   return message;
 }
 
 TableSettings FromProto(const v1::TableSettings& message) {
+  QueueSettings queue{message.queue().drop_oldest()};
+  if (message.queue().has_group_timeout())
+    queue.group_timeout = FromProto(message.queue().group_timeout());
   TableSettings settings{.capacity = message.capacity(),
                          .max_bytes = message.max_bytes(),
-                         .kind = QueueSettings{message.queue().drop_oldest()},
+                         .kind = queue,
                          .durable = message.durable()};
   if (message.has_replay()) {
     const v1::ReplaySettings& replay = message.replay();
@@ -42,6 +47,10 @@ v1::TableInfo ToProto(const TableInfo& info) {
   message.set_lent(info.lent);
   message.set_set_aside(info.set_aside);
   message.set_sampled(info.sampled);
+  message.set_incomplete(info.incomplete);
+  message.set_dropped_overflow(info.dropped_overflow);
+  message.set_dropped_stale(info.dropped_stale);
+  message.set_dropped_expired(info.dropped_expired);
   return message;
 }
 
@@ -55,7 +64,11 @@ TableInfo FromProto(const v1::TableInfo& message) {
           .dropped = message.dropped(),
           .lent = message.lent(),
           .set_aside = message.set_aside(),
-          .sampled = message.sampled()};
+          .sampled = message.sampled(),
+          .incomplete = message.incomplete(),
+          .dropped_overflow = message.dropped_overflow(),
+          .dropped_stale = message.dropped_stale(),
+          .dropped_expired = message.dropped_expired()};
 }
 
 v1::Item ToProto(const ItemInfo& item) {
@@ -64,6 +77,8 @@ v1::Item ToProto(const ItemInfo& item) {
   message.mutable_metadata()->insert(item.metadata.begin(), item.metadata.end());
   if (item.produced_by) *message.mutable_produced_by() = ToProto(*item.produced_by);
   message.set_deliveries(item.deliveries);
+  message.set_group(item.group);
+  message.set_group_size(item.group_size);
   return message;
 }
 
@@ -71,7 +86,9 @@ ItemInfo FromProto(const v1::Item& message) {
   return {.id = message.id(),
           .metadata = {message.metadata().begin(), message.metadata().end()},
           .produced_by = VersionIf(message.has_produced_by(), message.produced_by()),
-          .deliveries = message.deliveries()};
+          .deliveries = message.deliveries(),
+          .group = message.group(),
+          .group_size = message.group_size()};
 }
 
 }  // namespace gradwire::wire

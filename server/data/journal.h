@@ -23,6 +23,8 @@ struct PutRecord {
   ItemInfo item;
   // For a prioritized replay only: each row's mass, which is its priority^alpha.
   std::vector<double> masses;
+  // For a queue's item that is being restored: the bundles that stages have added, in order.
+  std::vector<Bundle> additions;
 };
 
 // Records the changes to all durable tables. The methods only enqueue a change and never wait for
@@ -37,6 +39,26 @@ class Journal {
     // The number of rows that were added before this one.
     uint64_t row;
     double mass;
+  };
+  // A bundle of fields that a stage has added to a queue's item.
+  struct Addition {
+    uint64_t id;
+    // The number of bundles that were added to the item before this one.
+    uint64_t number;
+    Bundle tensors;
+  };
+  // Names a PutRecord to erase, and gives the bytes of its tensors and of each addition's.
+  struct Erasure {
+    uint64_t key;
+    uint64_t size_bytes;
+    std::vector<uint64_t> addition_bytes;
+  };
+  // A table's counts of the items that have left it. Those that are not counted here were dropped
+  // to make room.
+  struct Departures {
+    uint64_t removed = 0;
+    uint64_t stale = 0;
+    uint64_t expired = 0;
   };
   // What a table remembers of a Put, so that it can answer a retry.
   struct Answer {
@@ -56,12 +78,14 @@ class Journal {
                       uint64_t added) = 0;
   // Deletes the receipt with the serial number `place`, and stores the request log's `horizon`.
   virtual void ForgetReceipt(const std::string& table, uint64_t place, uint64_t horizon) = 0;
-  // Records whether a queue's item is set aside, which keeps it out of ordinary drains.
+  // Records the fields that a stage has added to an item, or to the items of a group.
+  virtual void AddFields(const std::string& table, std::vector<Addition> additions) = 0;
+  // Records whether a queue's item is set aside, which keeps it out of ordinary drains. A group
+  // goes by the id of its first item.
   virtual void MarkAside(const std::string& table, uint64_t id, bool aside) = 0;
-  // Deletes the PutRecord with this `key`, whose tensors take `size_bytes`. `removed` is the
-  // table's count of removed items afterwards.
-  virtual void Erase(const std::string& table, uint64_t key, uint64_t size_bytes,
-                     uint64_t removed) = 0;
+  // Deletes PutRecords, such as those of a group. `departures` has the table's counts afterwards.
+  virtual void Erase(const std::string& table, std::vector<Erasure> records,
+                     Departures departures) = 0;
   virtual void SetMasses(const std::string& table, std::vector<Mass> masses) = 0;
   // Deletes a table and all its records.
   virtual void Drop(const std::string& table) = 0;

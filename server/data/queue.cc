@@ -1,275 +1,128 @@
 #include "server/data/queue.h"
 
 #include <algorithm>
-#include <bit>
 
-#include "common/base/limits.h"
-#include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {
-namespace {
 
-// The memory that is charged for the bookkeeping of an item, and of each of its metadata entries.
-constexpr uint64_t kBytesPerItem = 1024;
-constexpr uint64_t kBytesPerMetadataEntry = 128;
-
-constexpr uint64_t RoundUp(uint64_t size, uint64_t unit) { return (size + unit - 1) / unit * unit; }
-
-uint64_t Aligned(uint64_t size) { return RoundUp(size, sizeof(double)); }
-
-// Returns the size of the block that holds an item's tensors. It is rounded up by at most a
-// sixteenth, so that items of similar sizes can reuse each other's pooled blocks.
-uint64_t BlockBytes(const Layout& layout) {
-  uint64_t size = 0;
-  for (const Layout::Entry& entry : layout) size += Aligned(entry.plain_bytes());
-  return RoundUp(size, std::max<uint64_t>(std::bit_floor(size) / 16, 1));
+bool Queue::HasRoom(uint64_t size_bytes, uint64_t group_size) {
+  const Demand demand{.size = {size_bytes, size_bytes},
+                      .places = std::max<uint64_t>(group_size, 1)};
+  const uint64_t overhead = SizeOfItem({}).memory;
+  absl::ReaderMutexLock lock(mutex_);
+  if (!waiting_producers_.empty() || !CheckRoom(demand).ok()) return false;
+  const uint64_t free = memory_.limit() - std::min(memory_.used(), memory_.limit());
+  return drops_oldest() || size_bytes + overhead <= free / demand.places;
 }
 
-// Returns whether one more failed delivery would set the item aside.
-bool IsSuspect(const Queue::Item& item) {
-  return !item.set_aside && item.failures + 1 >= kMaxFailedDeliveries;
+void Queue::Tick() {
+  const Seconds timeout = std::get<QueueSettings>(settings().kind).group_timeout;
+  std::vector<QueueEntry> expired;
+  {
+    absl::MutexLock lock(mutex_);
+    expired = open_groups_.RemoveIdle(now_().steady, timeout);
+    for (const QueueEntry& entry : expired) Forget(entry, Departure::kExpired);
+  }
+  if (expired.empty()) return;
+  changed().Raise();
+  const std::vector<QueueItem>& items = expired.front().items;
+  spdlog::warn(
+      "queue {}: group {} has expired with {} of its {} items{}", name(),
+      Quoted(items.front().info.group), items.size(), items.front().info.group_size,
+      expired.size() > 1 ? absl::StrCat(", and so have ", expired.size() - 1, " more") : "");
 }
 
-bool IsStale(const ItemInfo& item, const Version& oldest) {
-  if (!item.produced_by) return false;
-  const std::string& epoch = item.produced_by->epoch;
-  const bool other_model =
-      !epoch.empty() && !oldest.epoch.empty() && !EpochsOfSameModel(epoch, oldest.epoch);
-  return other_model || item.produced_by->number < oldest.number;
-}
-
-}  // namespace
-
-Queue::Producer::~Producer() {
-  absl::MutexLock lock(queue_.mutex_);
-  if (waiting_position_) queue_.waiting_producers_.erase(*waiting_position_);
-  if (admitted_) {
-    --queue_.arriving_;
-    queue_.arriving_bytes_ -= size_.tensors;
-    if (!queue_.drops_oldest()) queue_.charge_.Set(queue_.charge_.bytes() - size_.memory);
-  }
-  if (waiting_position_ || admitted_) queue_.changed().Raise();
-}
-
-absl::Status Queue::Producer::Admit() {
-  absl::MutexLock lock(queue_.mutex_);
-  std::list<Producer*>& waiting = queue_.waiting_producers_;
-  absl::Status status = queue_.CheckRoom(size_);
-  if (status.ok() && !waiting.empty() && waiting.front() != this) {
-    status = Error(Reason::kTableFull, "queue ", Quoted(queue_.name()),
-                   " has other producers waiting for room: drain it, or wait longer");
-  }
-  if (status.ok() && !queue_.drops_oldest()) {
-    status = queue_.Refusal(queue_.charge_.Set(queue_.charge_.bytes() + size_.memory));
-  }
-  if (!status.ok()) {
-    if (!waiting_position_) waiting_position_ = waiting.insert(waiting.end(), this);
-    return status;
-  }
-  if (waiting_position_) {
-    waiting.erase(*waiting_position_);
-    waiting_position_.reset();
-    queue_.changed().Raise();
-  }
-  admitted_ = true;
-  ++queue_.arriving_;
-  queue_.arriving_bytes_ += size_.tensors;
-  return absl::OkStatus();
-}
-
-absl::StatusOr<PutResult> Queue::Producer::Add(const RequestId& request, const Item& item) {
-  absl::MutexLock lock(queue_.mutex_);
-  GW_RETURN_IF_ERROR(queue_.StatusLocked());
-  GW_ASSIGN_OR_RETURN(std::optional<PutResult> first, queue_.RepeatedLocked(request));
-  if (first) return *std::move(first);
-  GW_RETURN_IF_ERROR(queue_.CheckWritable());
-  GW_ASSIGN_OR_RETURN(const std::vector<Item> dropped,
-                      queue_.drops_oldest() ? queue_.DropToFit(size_) : std::vector<Item>());
-  Item& added = queue_.available_[queue_.next_id()] = item;
-  added.info.id = queue_.next_id();
-  admitted_ = false;
-  --queue_.arriving_;
-  queue_.arriving_bytes_ -= size_.tensors;
-  ++queue_.info_.size;
-  queue_.info_.size_bytes += size_.tensors;
-  PutResult result =
-      queue_.NoteAdded(request, 1, {added.info.id, item.bundle->contents(), item.info});
-  // Erase the dropped items only after journaling the new one. In the other order, a crash could
-  // lose both the dropped items and the item that displaced them.
-  for (const Item& each : dropped) queue_.Erase(each);
-  return result;
-}
-
-Queue::Consumer::~Consumer() {
-  if (settled()) return;
-  absl::MutexLock lock(queue_.mutex_);
-  for (Item& item : items_) {
-    if (!item.bundle) continue;
-    if (IsSuspect(item)) {
-      item.set_aside = true;
-      if (queue_.journal_ != nullptr) queue_.journal_->MarkAside(queue_.name(), item.info.id, true);
-      spdlog::warn("queue {}: item {} has failed {} deliveries, and is set aside", queue_.name(),
-                   item.info.id, kMaxFailedDeliveries);
-    }
-    ++item.failures;
-    queue_.TakeBack(std::move(item));
-  }
-  queue_.changed().Raise();
-}
-
-absl::StatusOr<bool> Queue::Consumer::Borrow(const DrainFilter& filter) {
-  absl::MutexLock lock(queue_.mutex_);
-  GW_RETURN_IF_ERROR(queue_.StatusLocked());
-  Waiting& waiting = filter.set_aside ? queue_.aside_ : queue_.available_;
-  const uint64_t most = filter.max_items > 0 ? filter.max_items : UINT64_MAX;
-  // A waiting Drain runs this after every Put. To save time, scan for stale items only when they
-  // could be lent, or when they may be keeping fresh items out of a full queue.
-  const bool full = !queue_.waiting_producers_.empty() || !queue_.CheckRoom({}).ok();
-  if (filter.not_older_than && !filter.set_aside && (waiting.size() >= filter.min_items || full)) {
-    queue_.DropStale(*filter.not_older_than, most);
-  }
-  if (waiting.size() < filter.min_items) return false;
-
-  items_.reserve(std::min<uint64_t>(most, waiting.size()));
-  for (auto next = waiting.begin(); next != waiting.end() && items_.size() < most;) {
-    // Lend a suspect item with as few others as `min_items` allows. If it makes the consumer fail
-    // again, healthy items are then not charged with that failure.
-    const bool enough = !items_.empty() && items_.size() >= filter.min_items;
-    if (enough && (IsSuspect(items_.front()) || IsSuspect(next->second))) break;
-    Item& item = items_.emplace_back(std::move(next->second));
-    ++item.info.deliveries;
-    ++queue_.info_.lent;
-    if (!item.set_aside) queue_.held_bytes_ += item.size.tensors;
-    next = waiting.erase(next);
-  }
-  queue_.info_.set_aside = queue_.aside_.size();
-  if (!items_.empty()) queue_.changed().Raise();
-  return true;
-}
-
-absl::Status Queue::Consumer::Settle(std::span<const uint64_t> acknowledged,
-                                     std::span<const uint64_t> released) {
-  const auto find = [&](uint64_t id) {
-    return std::ranges::lower_bound(items_, id, {}, [](const Item& item) { return item.info.id; });
+absl::Status Queue::Restore(const PutRecord& record) {
+  const auto copy_of = [&](const Bundle& saved) {
+    Bundle copy = Allocate(saved.layout);
+    for (size_t i = 0; i < saved.tensors.size(); ++i)
+      std::copy_n(saved.tensors[i].get(), (*saved.layout)[i].plain_bytes(), copy.tensors[i].get());
+    return copy;
   };
-  for (const std::span<const uint64_t> ids : {acknowledged, released}) {
-    for (const uint64_t id : ids) {
-      if (const auto item = find(id); item != items_.end() && item->info.id == id) continue;
-      return Error(Reason::kInvalidRequest, "item ", id,
-                   " was not lent on this call: acknowledge items on the call that brought them");
-    }
-  }
-  absl::MutexLock lock(queue_.mutex_);
-  for (const uint64_t id : acknowledged) {
-    Item& item = *find(id);
-    if (!std::exchange(item.bundle, nullptr)) continue;
-    ++settled_;
-    --queue_.info_.lent;
-    queue_.held_bytes_ -= item.size.tensors;
-    queue_.Forget(item, queue_.info_.removed);
-  }
-  for (const uint64_t id : released) {
-    Item& item = *find(id);
-    if (!item.bundle) continue;
-    ++settled_;
-    queue_.TakeBack(std::exchange(item, {.info = {.id = id}}));
-  }
-  queue_.changed().Raise();
-  return absl::OkStatus();
-}
+  QueueItem item{record.item, SizeOfItem(*record.tensors.layout, record.item),
+                 std::make_shared<SharedBundle>(copy_of(record.tensors))};
+  item.bundle->Advance(item.bundle->end());
+  std::vector<Bundle> additions;
+  std::ranges::transform(record.additions, std::back_inserter(additions), copy_of);
+  item.AddFields(additions);
 
-void Queue::TakeBack(Item item) {
-  --info_.lent;
-  if (!item.set_aside) held_bytes_ -= item.size.tensors;
-  Waiting& place = item.set_aside ? aside_ : available_;
-  const uint64_t id = item.info.id;
-  place[id] = std::move(item);
-  if (!StatusLocked().ok()) Clear();
-  info_.set_aside = aside_.size();
+  absl::MutexLock lock(mutex_);
+  // Stages may have used the headroom, and whatever the server has held must fit again.
+  if (charge_.SetWithHeadroom(charge_.bytes() + item.size.memory) != TableMemory::Shortage::kNone) {
+    return Error(Reason::kMemoryFull,
+                 "its items do not fit: raise --table-memory or --memory-limit");
+  }
+  // The journal erases a group whole, so the items that remain form the same groups again.
+  Store(std::move(item));
+  return absl::OkStatus();
 }
 
 void Queue::RestoreAside(uint64_t id) {
   absl::MutexLock lock(mutex_);
-  auto node = available_.extract(id);
-  if (!node) return;
-  node.mapped().set_aside = true;
-  held_bytes_ += node.mapped().size.tensors;
-  aside_.insert(std::move(node));
-  info_.set_aside = aside_.size();
+  if (!available_.contains(id)) return;
+  QueueEntry entry = available_.Remove(id);
+  entry.set_aside = true;
+  held_bytes_ += entry.size.tensors;
+  Shelve(std::move(entry));
 }
 
-Queue::Size Queue::SizeOf(const Layout& layout, const ItemInfo& item) {
-  const uint64_t labels = gradwire::SizeOf(item.metadata) +
-                          item.metadata.size() * kBytesPerMetadataEntry +
-                          (item.produced_by ? item.produced_by->epoch.size() : 0);
-  return {layout.plain_bytes(), BlockBytes(layout) + layout.footprint() + kBytesPerItem + labels};
-}
-
-Bundle Queue::Allocate(std::shared_ptr<const Layout> layout) const {
-  const Buffer block = memory_.pool().Allocate(BlockBytes(*layout));
-  Bundle bundle{std::move(layout)};
-  std::byte* next = block.get();
-  for (const Layout::Entry& entry : *bundle.layout) {
-    bundle.tensors.emplace_back(block, next);
-    next += Aligned(entry.plain_bytes());
-  }
-  return bundle;
-}
-
-bool Queue::HasRoom(uint64_t size_bytes) {
-  absl::ReaderMutexLock lock(mutex_);
-  return waiting_producers_.empty() && CheckRoom({size_bytes, size_bytes}).ok() &&
-         (drops_oldest() || memory_.used() + size_bytes + kBytesPerItem <= memory_.limit());
-}
-
-absl::Status Queue::Restore(const PutRecord& record) {
-  const Layout& layout = *record.tensors.layout;
-  const Size size = SizeOf(layout, record.item);
-  absl::MutexLock lock(mutex_);
-  if (charge_.Set(charge_.bytes() + size.memory) != TableMemory::Shortage::kNone) {
-    return Error(Reason::kMemoryFull,
-                 "its items do not fit: raise --table-memory or --memory-limit");
-  }
-  const auto bundle = std::make_shared<SharedBundle>(Allocate(record.tensors.layout));
-  for (size_t i = 0; i < layout.size(); ++i) {
-    std::copy_n(record.tensors.tensors[i].get(), layout[i].plain_bytes(),
-                bundle->contents().tensors[i].get());
-  }
-  bundle->Advance(bundle->end());
-  available_[record.key] = {record.item, size, bundle};
-  ++info_.size;
-  info_.size_bytes += size.tensors;
-  return absl::OkStatus();
+uint64_t Queue::BytesPerLaterItem(uint64_t first_bytes, uint64_t group_size) const {
+  if (settings().max_bytes == 0 || group_size <= 1 || drops_oldest()) return 0;
+  // The others may be smaller than the first, so an empty queue must admit the group in any case.
+  const uint64_t left = max_bytes() - std::min(first_bytes, max_bytes());
+  return std::min(first_bytes, left / (group_size - 1));
 }
 
 void Queue::Clear() {
-  for (Waiting* items : {&available_, &aside_}) {
-    for (const auto& [id, item] : *items) Forget(item, info_.dropped);
-    items->clear();
+  for (EntryIndex* index : {&available_, &aside_}) {
+    while (const QueueEntry* entry = index->All().Next(EntryIndex::End::kOldest))
+      Forget(index->Remove(entry->id()), Departure::kOverflow);
   }
+  while (const OpenGroups::Group* group = open_groups_.Next(0))
+    Forget(open_groups_.Remove(group->entry.items.front().info.group), Departure::kOverflow);
 }
 
-absl::Status Queue::CheckRoom(Size size) const {
+absl::Status Queue::CheckRoom(const Demand& demand) const {
   GW_RETURN_IF_ERROR(StatusLocked());
-  const uint64_t max_bytes = settings().max_bytes > 0 ? settings().max_bytes : UINT64_MAX;
-  if (size.tensors > max_bytes || size.memory > memory_.limit()) {
-    const bool own = size.tensors > max_bytes;
-    return Error(Reason::kTooLarge, "an item of ", FormatBytes(own ? size.tensors : size.memory),
-                 " can never fit queue ", Quoted(name()), ": send less, or raise ",
-                 own ? "its max_bytes of " : "the server's --table-memory of ",
-                 FormatBytes(own ? max_bytes : memory_.limit()));
+  const uint64_t capacity = settings().capacity;
+  if (demand.places > capacity) {
+    return Error(Reason::kTooLarge, "a group of ", demand.places, " items can never fit queue ",
+                 Quoted(name()), ": use smaller groups, or raise its capacity of ", capacity);
   }
-  const uint64_t bytes = drops_oldest() ? held_bytes_ : info_.size_bytes + arriving_bytes_;
-  const bool has_place = drops_oldest() || available_.size() + arriving_ < settings().capacity;
-  if (has_place && size.tensors <= max_bytes - std::min(bytes, max_bytes)) return absl::OkStatus();
+  ItemSize whole = demand.size;
+  whole += demand.group;
+  if (whole.tensors > max_bytes() || whole.memory > memory_.limit()) {
+    const bool own = whole.tensors > max_bytes();
+    return Error(Reason::kTooLarge, demand.group.memory > 0 ? "a group of " : "an item of ",
+                 FormatBytes(own ? whole.tensors : whole.memory), " can never fit queue ",
+                 Quoted(name()), ": send less, or raise ",
+                 own ? "its max_bytes of " : "the server's --table-memory of ",
+                 FormatBytes(own ? max_bytes() : memory_.limit()));
+  }
+
+  bool has_place = true;
+  uint64_t needed = demand.size.tensors;
+  uint64_t taken =
+      drops_oldest() ? held_bytes_ + demand.group.tensors : info_.size_bytes + arriving_bytes_;
+  if (!drops_oldest() && demand.places > 0) {
+    has_place =
+        available_.items() + kept_places_ + open_groups_.places() + demand.places <= capacity;
+    needed += (demand.places - 1) * BytesPerLaterItem(needed, demand.places);
+    taken += open_groups_.reserved_bytes();
+  }
+  if (has_place && needed <= max_bytes() - std::min(taken, max_bytes())) return absl::OkStatus();
+  const uint64_t awaited = drops_oldest() ? 0 : open_groups_.places() - open_groups_.items();
   return Error(
-      Reason::kTableFull, "queue ", Quoted(name()), " is full, with ", info_.size + arriving_,
-      " items of ", FormatBytes(info_.size_bytes + arriving_bytes_),
-      ": drain it, wait longer, or create it with more ", has_place ? "max_bytes" : "capacity");
+      Reason::kTableFull, "queue ", Quoted(name()), " is full, with ", info_.size, " items of ",
+      FormatBytes(info_.size_bytes + arriving_bytes_),
+      awaited > 0
+          ? absl::StrCat(" and room for ", awaited, " that incomplete groups lack: complete them, ")
+          : ": ",
+      "drain it, wait longer, or create it with more ", has_place ? "max_bytes" : "capacity");
 }
 
 absl::Status Queue::Refusal(TableMemory::Shortage shortage) const {
@@ -283,59 +136,61 @@ absl::Status Queue::Refusal(TableMemory::Shortage shortage) const {
                " that tables share: drain it, wait longer, or raise the server's --table-memory");
 }
 
-absl::StatusOr<std::vector<Queue::Item>> Queue::DropToFit(Size size) {
-  const uint64_t max_bytes = settings().max_bytes > 0 ? settings().max_bytes : UINT64_MAX;
-  Size after{info_.size_bytes + size.tensors, charge_.bytes() + size.memory};
-  uint64_t kept = available_.size();
-  // Nothing is dropped until it is certain that the new item will then fit.
-  auto end = available_.begin();
-  for (;; ++end, --kept) {
-    const bool fits = kept < settings().capacity && after.tensors <= max_bytes;
-    if (!fits && kept == 0) return CheckRoom(size);
-    if (fits) {
-      const TableMemory::Shortage shortage = charge_.Set(after.memory);
-      if (shortage == TableMemory::Shortage::kNone) break;
-      if (shortage == TableMemory::Shortage::kServer || kept == 0) return Refusal(shortage);
-    }
-    after = {after.tensors - end->second.size.tensors, after.memory - end->second.size.memory};
+void Queue::Store(QueueItem item) {
+  ++info_.size;
+  info_.size_bytes += item.size.tensors;
+  if (item.info.group_size == 0) {
+    QueueEntry entry{.size = item.size};
+    entry.items.push_back(std::move(item));
+    available_.Insert(std::move(entry));
+    return;
   }
-  std::vector<Item> dropped;
-  for (auto item = available_.begin(); item != end; ++item)
-    dropped.push_back(std::move(item->second));
-  available_.erase(available_.begin(), end);
-  info_.dropped += dropped.size();
-  info_.size -= dropped.size();
-  info_.size_bytes = after.tensors - size.tensors;
-  return dropped;
+  const uint64_t bytes_per_item = BytesPerLaterItem(item.size.tensors, item.info.group_size);
+  if (auto complete = open_groups_.Add(std::move(item), bytes_per_item, now_().steady))
+    available_.Insert(*std::move(complete));
+  info_.incomplete = open_groups_.items();
 }
 
-void Queue::DropStale(const Version& oldest, uint64_t enough) {
-  const uint64_t before = info_.dropped;
-  uint64_t fresh = 0;
-  for (auto next = available_.begin(); next != available_.end() && fresh < enough;) {
-    if (IsStale(next->second.info, oldest)) {
-      Forget(next->second, info_.dropped);
-      next = available_.erase(next);
-    } else {
-      ++fresh;
-      ++next;
-    }
-  }
-  if (info_.dropped > before) changed().Raise();
+void Queue::Shelve(QueueEntry entry) {
+  EntryIndex& index = entry.set_aside ? aside_ : available_;
+  index.Insert(std::move(entry));
+  if (!StatusLocked().ok()) Clear();
+  info_.set_aside = aside_.items();
 }
 
-void Queue::Erase(const Item& item) {
+void Queue::SetAside(QueueEntry& entry, bool aside) {
+  if (std::exchange(entry.set_aside, aside) != aside && journal_ != nullptr)
+    journal_->MarkAside(name(), entry.id(), aside);
+}
+
+void Queue::Deduct(const QueueEntry& entry, Departure why) {
+  const uint64_t count = entry.items.size();
+  (why == Departure::kRemoved ? info_.removed : info_.dropped) += count;
+  if (why == Departure::kStale) info_.dropped_stale += count;
+  if (why == Departure::kExpired) info_.dropped_expired += count;
+  info_.size -= count;
+  info_.size_bytes -= entry.size.tensors;
+  info_.incomplete = open_groups_.items();
+}
+
+void Queue::Erase(const QueueEntry& entry) {
   if (journal_ == nullptr) return;
-  journal_->Erase(name(), item.info.id, item.size.tensors, info_.removed);
-  if (item.set_aside) journal_->MarkAside(name(), item.info.id, false);
+  std::vector<Journal::Erasure> records;
+  records.reserve(entry.items.size());
+  for (const QueueItem& item : entry.items) {
+    uint64_t put_bytes = item.size.tensors;
+    for (const uint64_t bytes : item.addition_bytes) put_bytes -= bytes;
+    records.push_back({item.info.id, put_bytes, item.addition_bytes});
+  }
+  journal_->Erase(name(), std::move(records),
+                  {info_.removed, info_.dropped_stale, info_.dropped_expired});
+  if (entry.set_aside) journal_->MarkAside(name(), entry.id(), false);
 }
 
-void Queue::Forget(const Item& item, uint64_t& counter) {
-  ++counter;
-  Erase(item);
-  --info_.size;
-  info_.size_bytes -= item.size.tensors;
-  charge_.Set(charge_.bytes() - item.size.memory);
+void Queue::Forget(const QueueEntry& entry, Departure why) {
+  Deduct(entry, why);
+  Erase(entry);
+  charge_.Set(charge_.bytes() - entry.size.memory);
 }
 
 }  // namespace gradwire::server

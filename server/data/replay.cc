@@ -91,7 +91,7 @@ void Replay::RestoreMass(const Journal::Mass& mass) {
 
 void Replay::EraseOverwritten() {
   for (; records_.size() > 1 && records_[1] <= info_.dropped; records_.pop_front()) {
-    journal_->Erase(name(), records_[0], (records_[1] - records_[0]) * row_.plain_bytes(), 0);
+    journal_->Erase(name(), {{records_[0], (records_[1] - records_[0]) * row_.plain_bytes()}}, {});
   }
 }
 

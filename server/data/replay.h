@@ -47,7 +47,7 @@ class Replay final : public Table {
   absl::StatusOr<uint64_t> UpdatePriorities(std::span<const uint64_t> ids,
                                             std::span<const double> priorities);
 
-  bool HasRoom(uint64_t /*size_bytes*/) override { return true; }
+  bool HasRoom(uint64_t /*size_bytes*/, uint64_t /*group_size*/) override { return true; }
   absl::Status Restore(const PutRecord& record) override;
   // Reapplies a journaled priority update at startup, unless its row has been overwritten.
   void RestoreMass(const Journal::Mass& mass);

@@ -37,14 +37,18 @@ TableInfo Table::info() const {
 TableInfo Table::InfoLocked() const {
   TableInfo info = info_;
   info.sampled = sampled_;
+  info.dropped_overflow = info.dropped - info.dropped_stale - info.dropped_expired;
   return info;
 }
 
 TableInfo Table::InfoSinceStart() const {
   absl::ReaderMutexLock lock(mutex_);
   TableInfo info = InfoLocked();
-  for (const auto count : {&TableInfo::added, &TableInfo::removed, &TableInfo::dropped})
+  for (const auto count :
+       {&TableInfo::added, &TableInfo::removed, &TableInfo::dropped, &TableInfo::dropped_overflow,
+        &TableInfo::dropped_stale, &TableInfo::dropped_expired}) {
     info.*count -= restored_.*count;
+  }
   return info;
 }
 
@@ -67,13 +71,15 @@ void Table::Delete() {
   deletion_.Raise();
 }
 
-void Table::RestoreCounts(uint64_t added, uint64_t removed,
+void Table::RestoreCounts(uint64_t added, Journal::Departures departures,
                           const Journal::Receipts::Saved& receipts) {
   absl::MutexLock lock(mutex_);
   info_.added = added;
-  info_.removed = removed;
-  info_.dropped = added - info_.size - removed;
-  restored_ = info_;
+  info_.removed = departures.removed;
+  info_.dropped = added - info_.size - departures.removed;
+  info_.dropped_stale = departures.stale;
+  info_.dropped_expired = departures.expired;
+  restored_ = InfoLocked();
   if (!receipts.entries.empty()) next_receipt_ = receipts.entries.back().value.place + 1;
   std::vector<uint64_t> forgotten;
   receipts_.Restore(receipts, [&](const auto& entry) { forgotten.push_back(entry.value.place); });

@@ -36,20 +36,24 @@ class Table {
   Signal& deleted() { return deletion_; }
 
   TableInfo info() const;
-  // Like info(), but `added`, `removed` and `dropped` count only since this process started.
+  // Like info(), but the running totals count only since this process started.
   TableInfo InfoSinceStart() const;
   // Returns OK, or TABLE_NOT_FOUND once the table is deleted.
   absl::Status status() const;
   // Returns the result to send if `request` repeats an earlier Put, or nullopt if it is new.
   absl::StatusOr<std::optional<PutResult>> Repeated(const RequestId& request) const;
-  // Returns whether a Put of this size would be admitted without waiting.
-  virtual bool HasRoom(uint64_t size_bytes) = 0;
+  // Returns whether a Put of this size would be admitted without waiting. Unless `group_size` is 0,
+  // it is the first Put of such a group.
+  virtual bool HasRoom(uint64_t size_bytes, uint64_t group_size) = 0;
+  // Drops whatever has timed out. Call it frequently.
+  virtual void Tick() {}
   void Delete();
 
   // These two load a durable table at startup. Call Restore for each record in key order, and then
   // call RestoreCounts once.
   virtual absl::Status Restore(const PutRecord& record) = 0;
-  void RestoreCounts(uint64_t added, uint64_t removed, const Journal::Receipts::Saved& receipts);
+  void RestoreCounts(uint64_t added, Journal::Departures departures,
+                     const Journal::Receipts::Saved& receipts);
 
  protected:
   // Frees the table's contents after its deletion, except for items that consumers still hold.

@@ -1,11 +1,18 @@
 #include "server/data/table_memory.h"
 
+#include <algorithm>
+
 namespace gradwire::server {
 
-TableMemory::Shortage TableMemory::Charge::Set(uint64_t bytes) {
+TableMemory::Shortage TableMemory::Charge::SetWithHeadroom(uint64_t bytes) {
+  const uint64_t limit = memory_.limit_;
+  return SetWithin(bytes, limit + std::min(limit / 8, UINT64_MAX - limit));
+}
+
+TableMemory::Shortage TableMemory::Charge::SetWithin(uint64_t bytes, uint64_t limit) {
   absl::MutexLock lock(memory_.mutex_);
   const uint64_t others = memory_.used_ - bytes_;
-  if (bytes > memory_.limit_ - others) return Shortage::kShare;
+  if (bytes > bytes_ && bytes > limit - std::min(others, limit)) return Shortage::kShare;
   if (!memory_.account_->SetFloor(others + bytes, 0, "").ok()) return Shortage::kServer;
   memory_.used_ = others + bytes;
   bytes_ = bytes;

@@ -34,9 +34,14 @@ class TableMemory {
     uint64_t bytes() const { return bytes_; }
     // Sets the charge to `bytes` and returns kNone, or returns the shortage and changes nothing.
     // Lowering the charge always succeeds.
-    Shortage Set(uint64_t bytes);
+    Shortage Set(uint64_t bytes) { return SetWithin(bytes, memory_.limit_); }
+    // Like Set, but the tables may exceed their share by an eighth. This is for the fields that
+    // stages add: if producers could leave no room for them, a full queue could never be drained.
+    Shortage SetWithHeadroom(uint64_t bytes);
 
    private:
+    Shortage SetWithin(uint64_t bytes, uint64_t limit);
+
     TableMemory& memory_;
     uint64_t bytes_ = 0;
   };

@@ -18,6 +18,11 @@ absl::Status CheckSettings(const TableSettings& settings) {
     return Error(Reason::kInvalidRequest, "the table's capacity is ", settings.capacity,
                  ": set it to the maximum number of items or rows, from 1 to ", kMaxCapacity);
   }
+  const auto* queue = std::get_if<QueueSettings>(&settings.kind);
+  if (queue != nullptr && queue->group_timeout <= Seconds::zero()) {
+    return Error(Reason::kInvalidRequest, "group_timeout is ", queue->group_timeout.count(),
+                 " s: give the time that a group may wait for its next item, or leave it unset");
+  }
   const auto* replay = std::get_if<ReplaySettings>(&settings.kind);
   if (replay == nullptr || (std::isfinite(replay->alpha) && replay->alpha >= 0)) {
     return absl::OkStatus();
@@ -89,6 +94,10 @@ absl::Status TableStore::Delete(std::string_view name) {
   return absl::OkStatus();
 }
 
+void TableStore::Tick() const {
+  for (const std::shared_ptr<Table>& table : List()) table->Tick();
+}
+
 absl::StatusOr<std::shared_ptr<Table>> TableStore::Restore(const std::string& name,
                                                            const TableSettings& settings,
                                                            uint64_t next_id) {
@@ -116,7 +125,8 @@ absl::StatusOr<std::shared_ptr<Table>> TableStore::FindOrAdd(const std::string& 
   const uint64_t first_id = std::max(NewFirstId(), least_id);
   Journal* journal = settings.durable ? journal_ : nullptr;
   if (std::holds_alternative<QueueSettings>(settings.kind)) {
-    return tables_[name] = std::make_shared<Queue>(name, settings, first_id, memory_, journal);
+    return tables_[name] =
+               std::make_shared<Queue>(name, settings, first_id, memory_, journal, now_);
   }
   return tables_[name] = std::make_shared<Replay>(name, settings, first_id, memory_, journal);
 }

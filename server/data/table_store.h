@@ -36,6 +36,8 @@ class TableStore {
   // Returns the tables whose names sort after `after`, in name order.
   std::vector<std::shared_ptr<Table>> List(std::string_view after = "") const;
   absl::Status Delete(std::string_view name);
+  // Drops the queues' incomplete groups that have timed out. Call it frequently.
+  void Tick() const;
 
   // Returns a future that is set once all changes so far to durable tables are on disk, or writing
   // them has failed. The store must have a journal.

@@ -38,7 +38,8 @@ Task<absl::Status> ServeGetTable(Backend& backend, UnaryCall& call,
   GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Table> table, backend.tables.Find(request.table()));
   const auto look = [&] {
     GW_RETURN_IF_ERROR(table->status());
-    return table->HasRoom(request.size_bytes()) ? absl::OkStatus() : Error(Reason::kTableFull);
+    return table->HasRoom(request.size_bytes(), request.group_size()) ? absl::OkStatus()
+                                                                      : Error(Reason::kTableFull);
   };
   const absl::Status room =
       co_await KeepTrying(backend, call, *table, DeadlineOf(request.wait()), look);

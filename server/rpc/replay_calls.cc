@@ -37,9 +37,11 @@ Bundle Allocate(std::shared_ptr<const Layout> layout, Reservation& reservation,
 
 Task<absl::StatusOr<PutResult>> PutRows(Backend& backend, PutCall& call, Replay& replay,
                                         const v1::PutHeader& header, const RequestId& request) {
-  if (!header.metadata().empty() || header.has_produced_by()) {
-    co_return Error(Reason::kInvalidRequest, "table ", Quoted(replay.name()),
-                    " is a replay, and keeps no metadata or produced_by: send them as columns");
+  if (!header.metadata().empty() || header.has_produced_by() || !header.group().empty() ||
+      header.group_size() > 0) {
+    co_return Error(
+        Reason::kInvalidRequest, "table ", Quoted(replay.name()),
+        " is a replay, and keeps no metadata, produced_by or group: send them as columns");
   }
   std::vector<double> priorities;
   const auto collect_priorities = [&] {

@@ -73,10 +73,16 @@ class RocksJournal final : public RestorableJournal {
       table_format::Append(batch, table, record, receipt, added, spill);
     });
   }
-  void Erase(const std::string& table, uint64_t key, uint64_t size_bytes,
-             uint64_t removed) override {
-    Queue(
-        [=](Batch& batch, Spill) { table_format::Erase(batch, table, key, size_bytes, removed); });
+  void AddFields(const std::string& table, std::vector<Addition> additions) override {
+    Queue([table, additions = std::move(additions)](Batch& batch, Spill spill) {
+      table_format::AddFields(batch, table, additions, spill);
+    });
+  }
+  void Erase(const std::string& table, std::vector<Erasure> records,
+             Departures departures) override {
+    Queue([table, records = std::move(records), departures](Batch& batch, Spill) {
+      table_format::Erase(batch, table, records, departures);
+    });
   }
   void SetMasses(const std::string& table, std::vector<Mass> masses) override {
     Queue([table, masses = std::move(masses)](Batch& batch, Spill) {

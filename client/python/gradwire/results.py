@@ -172,6 +172,7 @@ class QueueSettings:
     """The settings that only a queue has. See `Client.queue`."""
 
     drop_oldest: bool
+    group_timeout: float = 600.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,8 +203,15 @@ class TableInfo:
     """The settings and counters of a queue or a replay. Counts are in items or rows.
 
     `added` always equals `size + removed + dropped`. `size` includes the items that are `lent` to
-    consumers, and those that are `set_aside` after too many failed deliveries. `sampled` counts
-    the rows that have been sampled from a replay since the server started.
+    consumers, those that are `set_aside` after too many failed deliveries, and those whose group is
+    `incomplete`. `sampled` counts the rows that have been sampled from a replay since the server
+    started.
+
+    `dropped` is the sum of three counts:
+
+    dropped_overflow: Dropped or overwritten to make room.
+    dropped_stale: Dropped by a drain with `not_older_than`.
+    dropped_expired: Dropped because their group stayed incomplete.
     """
 
     name: str
@@ -216,6 +224,22 @@ class TableInfo:
     lent: int
     set_aside: int = 0
     sampled: int = 0
+    incomplete: int = 0
+    dropped_overflow: int = 0
+    dropped_stale: int = 0
+    dropped_expired: int = 0
+
+
+class Collated(NamedTuple):
+    """The result of `collate`.
+
+    tensors: Each field's values, stacked along a new first dimension, and padded along the second.
+    masks: For each field that is not a scalar, booleans of the shape (items, longest length). They
+        are False where the field is padded.
+    """
+
+    tensors: dict[str, Any]
+    masks: dict[str, Any]
 
 
 class Batch(NamedTuple):

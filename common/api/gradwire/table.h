@@ -17,6 +17,8 @@ struct QueueSettings {
   // If true, a full queue drops its oldest items instead of making producers wait.
   // TableInfo::dropped counts them.
   bool drop_oldest = false;
+  // An incomplete group is dropped once it has had no new item for this long.
+  Seconds group_timeout{600};
 
   bool operator==(const QueueSettings&) const = default;
 };
@@ -61,6 +63,13 @@ struct TableInfo {
   uint64_t set_aside = 0;
   // The number of rows that have been sampled from a replay since the server started.
   uint64_t sampled = 0;
+  // The number of items whose group is not complete yet. Included in `size`.
+  uint64_t incomplete = 0;
+  // These three add up to `dropped`. They count what was dropped to make room, what a drain with
+  // `not_older_than` dropped, and the items of groups that stayed incomplete.
+  uint64_t dropped_overflow = 0;
+  uint64_t dropped_stale = 0;
+  uint64_t dropped_expired = 0;
 };
 
 // The server's answer to a put.
@@ -76,8 +85,12 @@ struct ItemInfo {
   Metadata metadata;
   // The version of the weights that produced the item, if the producer named one.
   std::optional<Version> produced_by;
-  // How many times the item has been lent to a consumer, including this time.
+  // How many times the item has been lent to a consumer, including this time. The count starts
+  // again when a stage has added its fields.
   uint32_t deliveries = 0;
+  // The name of the item's group and its number of items. Empty and 0 if the item is in no group.
+  std::string group;
+  uint64_t group_size = 0;
 };
 
 }  // namespace gradwire

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import numbers
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, SupportsIndex, TypeVar
 
 from gradwire._services.table import NUMBERS_PER_MESSAGE, Table
 from gradwire._tensors.convert import Framework, Tensors, choose_framework, new_slot, slots_of
+from gradwire._tensors.device import packed
 from gradwire._tensors.placement import NewTensors
 from gradwire._transport import messages
 from gradwire._transport.connection import Connection, expect
@@ -21,21 +23,26 @@ from gradwire.results import Version
 from gradwire.v1 import data_pb2
 
 T = TypeVar("T")
+# The name of one field, or of several.
+Names = str | Iterable[str]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Item:
-    """One entry of a queue.
+    """One entry of a queue. Its tensors are also called its fields.
 
-    `produced_by` is the version of the weights that produced it, if any.
+    `produced_by` is the version of the weights that produced it, if any. If the item is in no group,
+    `group` is empty and `group_size` is 0.
     """
 
     id: int
     metadata: dict[str, str]
     produced_by: Version | None
     deliveries: int
-    """How many times the item has been delivered, starting at 1."""
+    """How many times the item has been delivered, starting at 1, and again after each stage."""
     tensors: dict[str, Any]
+    group: str = ""
+    group_size: int = 0
 
     def bytes(self, name: str) -> bytes:
         """Returns the tensor `name` as bytes. A value that was put as bytes arrives as uint8."""
@@ -44,10 +51,11 @@ class Item:
 
 
 class Loan(list[Item]):
-    """The items that `Queue.drain` has lent to this consumer, oldest first. Not thread-safe.
+    """The items that `Queue.drain` has lent to this consumer. Not thread-safe.
 
     A `with` block that ends without an exception acknowledges the items that were read from this
-    list. Items that are not acknowledged go back to the front of the queue.
+    list. Items that are not acknowledged go back to the front of the queue. A group is removed only
+    if all of its items are acknowledged, and otherwise goes back whole.
     """
 
     def __init__(self, items: list[Item], stream: Stream, connection: Connection) -> None:
@@ -55,16 +63,54 @@ class Loan(list[Item]):
         # This reference keeps the connection, and so the loan, open if the caller drops the client.
         self._connection = connection
         self._stream = stream
+        # The caller may reorder the list itself, so this keeps the items as they came.
+        self._delivered = items
         self._lent = {item.id for item in items}
         # `_unsettled` has the ids that are neither acknowledged nor released. `_unread` has
         # the ids of the items that the caller has not accessed.
         self._unsettled, self._unread = set(self._lent), set(self._lent)
         self._end = finalizer(self, stream.close)
 
+    def groups(self) -> Iterator[list[Item]]:
+        """Yields the items of each group. An item that is in no group comes alone."""
+        first = 0
+        while first < len(self._delivered):
+            stop = first + max(self._delivered[first].group_size, 1)
+            yield self._read(self._delivered[first:stop])
+            first = stop
+
+    def add_fields(
+        self, item: Item | int, tensors: Tensors, *, compression: messages.Compression = None
+    ) -> None:
+        """Adds fields to an item, replacing any of the same names. The drain must have `lacking`.
+
+        The fields take effect when the item, with all of its group, is acknowledged. If the server
+        refuses them, the loan ends.
+        """
+        item_id = getattr(item, "id", item)
+        if self._unsettled and not self._end.alive:
+            raise ClosedError("these items were given back: drain them again")
+        if not isinstance(item_id, numbers.Integral) or item_id not in self._unsettled:
+            raise messages.invalid(
+                f"{reprlib.repr(item_id)} is not an item on this loan: give one item, "
+                "before you acknowledge or release it"
+            )
+        encoding = messages.encoding(compression)
+        sources = packed(slots_of(tensors, tie_dicts=False), encoding)
+        self._unread.discard(item_id)
+        try:
+            self._stream.send(Upload(data_pb2.DrainRequest(add_to=item_id), sources, encoding))
+            expect(self._stream.receive(data_pb2.DrainResponse, None))
+        except BaseException:
+            self._end()
+            self._connection.check_open()
+            raise
+
     def ack(self, items: Item | int | Iterable[Item | int] | None = None) -> None:
         """Acknowledges `items`, by default all that remain, which removes them from the queue.
 
-        The removal is confirmed only when `close` returns, or when the last item is acknowledged.
+        In a stage, they stay in the queue with their new fields instead. Either is confirmed only
+        when `close` returns, or when the last item is acknowledged.
         """
         self._settle("acknowledge", items)
 
@@ -163,6 +209,8 @@ class Queue(Table):
         *,
         metadata: Mapping[str, str] | None = None,
         produced_by: Version | int | None = None,
+        group: str | int | None = None,
+        group_size: int | None = None,
         wait: float = 0,
         compression: messages.Compression = None,
         request_id: str | None = None,
@@ -171,6 +219,8 @@ class Queue(Table):
         """Adds one item, and returns its id.
 
         produced_by: The version of the weights that produced the item.
+        group: The name of the item's group, which is complete once it has `group_size` items. Only
+            then is it lent, and it is lent, acknowledged and dropped whole.
         wait: Seconds to wait for room in a full queue, before raising LimitError.
         request_id: Makes the put safe to repeat. A put that has the same id as one of this worker's
             recent puts adds nothing.
@@ -183,14 +233,24 @@ class Queue(Table):
             wait=wait,
             metadata=metadata,
             produced_by=messages.version(produced_by),
+            group=str(group) if isinstance(group, numbers.Integral) else group,
+            group_size=messages.count("group_size", group_size),
         )
 
-    def has_room(self, size_bytes: int = 0, *, wait: float = 0) -> bool:
+    def has_room(
+        self, size_bytes: int = 0, *, group_size: int | None = None, wait: float = 0
+    ) -> bool:
         """Returns whether an item of this size fits, waiting up to `wait` seconds for room.
 
         This reserves nothing, so another producer may take the room first.
+
+        group_size: Ask about a new group of this many such items.
         """
-        return self._get(size_bytes=size_bytes, wait=messages.duration("wait", wait)).has_room
+        return self._get(
+            size_bytes=size_bytes,
+            group_size=messages.count("group_size", group_size),
+            wait=messages.duration("wait", wait),
+        ).has_room
 
     def drain(
         self,
@@ -201,11 +261,16 @@ class Queue(Table):
         not_older_than: Version | int | None = None,
         lease: float | None = None,
         set_aside: bool = False,
+        having: Names = (),
+        lacking: Names = (),
+        fields: Names | None = None,
+        newest_first: bool = False,
         framework: Framework | None = None,
     ) -> Loan:
         """Borrows the oldest items: all of them, unless `max_items` is set.
 
-        The items stay in the queue until they are acknowledged. See `Loan`.
+        The items stay in the queue until they are acknowledged. See `Loan`. Groups are never split,
+        and if the first is larger than `max_items`, it is lent alone.
 
         min_items: Wait up to `wait` seconds for this many items, and then take whatever is there,
             which may be nothing.
@@ -213,6 +278,11 @@ class Queue(Table):
         lease: Seconds after which unacknowledged items return to the queue, even if this process is
             still alive.
         set_aside: Take only the items that were set aside after five failed deliveries.
+        having: Take only items that have all of these fields.
+        lacking: Take only items that lack one or more of these fields, in order to add them with
+            `Loan.add_fields`. Such a drain is a stage: acknowledging its items does not remove them.
+        fields: Fetch only these fields, and take only items that have them.
+        newest_first: Take the newest items instead. The items of a group keep their order.
         """
         number = getattr(not_older_than, "number", not_older_than)
         if isinstance(number, numbers.Integral) and int(number) < 0:
@@ -225,6 +295,10 @@ class Queue(Table):
             not_older_than=messages.version(not_older_than),
             lease=messages.duration("lease", lease),
             set_aside=set_aside,
+            having=names_of("having", having),
+            lacking=names_of("lacking", lacking),
+            fields=None if fields is None else {"names": names_of("fields", fields)},
+            newest_first=newest_first,
         )
         countdown, chosen = messages.Countdown(wait), choose_framework(framework)
 
@@ -240,6 +314,14 @@ class Queue(Table):
                 raise
 
         return self._connection.retry(attempt)
+
+
+def names_of(keyword: str, names: Names) -> list[str]:
+    """Returns `names` as a list. A string is one name, and not a list of its letters."""
+    listed = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    if all(isinstance(name, str) for name in listed):
+        return listed
+    raise messages.invalid(f"{keyword} cannot be {reprlib.repr(names)}: give the names of fields")
 
 
 def _receive(stream: Stream, framework: Framework) -> Item | None:

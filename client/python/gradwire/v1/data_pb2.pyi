@@ -11,10 +11,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class QueueSettings(_message.Message):
-    __slots__ = ("drop_oldest",)
+    __slots__ = ("drop_oldest", "group_timeout")
     DROP_OLDEST_FIELD_NUMBER: _ClassVar[int]
+    GROUP_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     drop_oldest: bool
-    def __init__(self, drop_oldest: _Optional[bool] = ...) -> None: ...
+    group_timeout: _duration_pb2.Duration
+    def __init__(self, drop_oldest: _Optional[bool] = ..., group_timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class ReplaySettings(_message.Message):
     __slots__ = ("alpha", "uniform")
@@ -39,7 +41,7 @@ class TableSettings(_message.Message):
     def __init__(self, capacity: _Optional[int] = ..., max_bytes: _Optional[int] = ..., durable: _Optional[bool] = ..., queue: _Optional[_Union[QueueSettings, _Mapping]] = ..., replay: _Optional[_Union[ReplaySettings, _Mapping]] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("name", "settings", "size", "size_bytes", "added", "removed", "dropped", "lent", "set_aside", "sampled")
+    __slots__ = ("name", "settings", "size", "size_bytes", "added", "removed", "dropped", "lent", "set_aside", "sampled", "incomplete", "dropped_overflow", "dropped_stale", "dropped_expired")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +52,10 @@ class TableInfo(_message.Message):
     LENT_FIELD_NUMBER: _ClassVar[int]
     SET_ASIDE_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_OVERFLOW_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_STALE_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_EXPIRED_FIELD_NUMBER: _ClassVar[int]
     name: str
     settings: TableSettings
     size: int
@@ -60,7 +66,11 @@ class TableInfo(_message.Message):
     lent: int
     set_aside: int
     sampled: int
-    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., size: _Optional[int] = ..., size_bytes: _Optional[int] = ..., added: _Optional[int] = ..., removed: _Optional[int] = ..., dropped: _Optional[int] = ..., lent: _Optional[int] = ..., set_aside: _Optional[int] = ..., sampled: _Optional[int] = ...) -> None: ...
+    incomplete: int
+    dropped_overflow: int
+    dropped_stale: int
+    dropped_expired: int
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., size: _Optional[int] = ..., size_bytes: _Optional[int] = ..., added: _Optional[int] = ..., removed: _Optional[int] = ..., dropped: _Optional[int] = ..., lent: _Optional[int] = ..., set_aside: _Optional[int] = ..., sampled: _Optional[int] = ..., incomplete: _Optional[int] = ..., dropped_overflow: _Optional[int] = ..., dropped_stale: _Optional[int] = ..., dropped_expired: _Optional[int] = ...) -> None: ...
 
 class CreateTableRequest(_message.Message):
     __slots__ = ("table", "settings")
@@ -77,14 +87,16 @@ class CreateTableResponse(_message.Message):
     def __init__(self, table: _Optional[_Union[TableInfo, _Mapping]] = ...) -> None: ...
 
 class GetTableRequest(_message.Message):
-    __slots__ = ("table", "wait", "size_bytes")
+    __slots__ = ("table", "wait", "size_bytes", "group_size")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     table: str
     wait: _duration_pb2.Duration
     size_bytes: int
-    def __init__(self, table: _Optional[str] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+    group_size: int
+    def __init__(self, table: _Optional[str] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., size_bytes: _Optional[int] = ..., group_size: _Optional[int] = ...) -> None: ...
 
 class GetTableResponse(_message.Message):
     __slots__ = ("table", "has_room")
@@ -123,7 +135,7 @@ class DeleteTableResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class PutHeader(_message.Message):
-    __slots__ = ("table", "request_id", "wait", "metadata", "produced_by", "worker", "attempt")
+    __slots__ = ("table", "request_id", "wait", "metadata", "produced_by", "worker", "attempt", "group", "group_size")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +150,8 @@ class PutHeader(_message.Message):
     PRODUCED_BY_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     table: str
     request_id: str
     wait: _duration_pb2.Duration
@@ -145,7 +159,9 @@ class PutHeader(_message.Message):
     produced_by: _tensor_pb2.Version
     worker: str
     attempt: _tensor_pb2.Attempt
-    def __init__(self, table: _Optional[str] = ..., request_id: _Optional[str] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., produced_by: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., worker: _Optional[str] = ..., attempt: _Optional[_Union[_tensor_pb2.Attempt, _Mapping]] = ...) -> None: ...
+    group: str
+    group_size: int
+    def __init__(self, table: _Optional[str] = ..., request_id: _Optional[str] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., metadata: _Optional[_Mapping[str, str]] = ..., produced_by: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., worker: _Optional[str] = ..., attempt: _Optional[_Union[_tensor_pb2.Attempt, _Mapping]] = ..., group: _Optional[str] = ..., group_size: _Optional[int] = ...) -> None: ...
 
 class PutRequest(_message.Message):
     __slots__ = ("header", "chunk", "priorities")
@@ -166,7 +182,7 @@ class PutResponse(_message.Message):
     def __init__(self, first_id: _Optional[int] = ..., table: _Optional[_Union[TableInfo, _Mapping]] = ...) -> None: ...
 
 class DrainHeader(_message.Message):
-    __slots__ = ("table", "max_items", "min_items", "wait", "not_older_than", "lease", "set_aside")
+    __slots__ = ("table", "max_items", "min_items", "wait", "not_older_than", "lease", "set_aside", "having", "lacking", "fields", "newest_first")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     MAX_ITEMS_FIELD_NUMBER: _ClassVar[int]
     MIN_ITEMS_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +190,10 @@ class DrainHeader(_message.Message):
     NOT_OLDER_THAN_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     SET_ASIDE_FIELD_NUMBER: _ClassVar[int]
+    HAVING_FIELD_NUMBER: _ClassVar[int]
+    LACKING_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_FIRST_FIELD_NUMBER: _ClassVar[int]
     table: str
     max_items: int
     min_items: int
@@ -181,20 +201,34 @@ class DrainHeader(_message.Message):
     not_older_than: _tensor_pb2.Version
     lease: _duration_pb2.Duration
     set_aside: bool
-    def __init__(self, table: _Optional[str] = ..., max_items: _Optional[int] = ..., min_items: _Optional[int] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., not_older_than: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., lease: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., set_aside: _Optional[bool] = ...) -> None: ...
+    having: _containers.RepeatedScalarFieldContainer[str]
+    lacking: _containers.RepeatedScalarFieldContainer[str]
+    fields: FieldNames
+    newest_first: bool
+    def __init__(self, table: _Optional[str] = ..., max_items: _Optional[int] = ..., min_items: _Optional[int] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., not_older_than: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., lease: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., set_aside: _Optional[bool] = ..., having: _Optional[_Iterable[str]] = ..., lacking: _Optional[_Iterable[str]] = ..., fields: _Optional[_Union[FieldNames, _Mapping]] = ..., newest_first: _Optional[bool] = ...) -> None: ...
+
+class FieldNames(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
-    __slots__ = ("header", "acknowledge", "release")
+    __slots__ = ("header", "acknowledge", "release", "add_to", "chunk")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     ACKNOWLEDGE_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    ADD_TO_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
     header: DrainHeader
     acknowledge: _containers.RepeatedScalarFieldContainer[int]
     release: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, header: _Optional[_Union[DrainHeader, _Mapping]] = ..., acknowledge: _Optional[_Iterable[int]] = ..., release: _Optional[_Iterable[int]] = ...) -> None: ...
+    add_to: int
+    chunk: _tensor_pb2.TensorChunk
+    def __init__(self, header: _Optional[_Union[DrainHeader, _Mapping]] = ..., acknowledge: _Optional[_Iterable[int]] = ..., release: _Optional[_Iterable[int]] = ..., add_to: _Optional[int] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
 
 class Item(_message.Message):
-    __slots__ = ("id", "metadata", "produced_by", "deliveries")
+    __slots__ = ("id", "metadata", "produced_by", "deliveries", "group", "group_size")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -206,21 +240,27 @@ class Item(_message.Message):
     METADATA_FIELD_NUMBER: _ClassVar[int]
     PRODUCED_BY_FIELD_NUMBER: _ClassVar[int]
     DELIVERIES_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     id: int
     metadata: _containers.ScalarMap[str, str]
     produced_by: _tensor_pb2.Version
     deliveries: int
-    def __init__(self, id: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., produced_by: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., deliveries: _Optional[int] = ...) -> None: ...
+    group: str
+    group_size: int
+    def __init__(self, id: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., produced_by: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., deliveries: _Optional[int] = ..., group: _Optional[str] = ..., group_size: _Optional[int] = ...) -> None: ...
 
 class DrainResponse(_message.Message):
-    __slots__ = ("item", "chunk", "end")
+    __slots__ = ("item", "chunk", "end", "added_to")
     ITEM_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    ADDED_TO_FIELD_NUMBER: _ClassVar[int]
     item: Item
     chunk: _tensor_pb2.TensorChunk
     end: bool
-    def __init__(self, item: _Optional[_Union[Item, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ..., end: _Optional[bool] = ...) -> None: ...
+    added_to: int
+    def __init__(self, item: _Optional[_Union[Item, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ..., end: _Optional[bool] = ..., added_to: _Optional[int] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
     __slots__ = ("table", "batch_size", "beta", "min_size", "wait", "encoding", "seed")

@@ -11,7 +11,8 @@ class DataStub(object):
 
     A queue holds items, each a bundle of tensors of any shape, such as a rollout, a game log or the
     activations between two pipeline stages. It delivers the oldest items first, each to one consumer
-    at a time.
+    at a time. An item's tensors are called its fields. Items may form groups, such as the completions
+    of one prompt, which are lent, acknowledged and dropped whole.
 
     A replay (replay buffer) holds rows that all have the same columns. Consumers draw random samples
     from it.
@@ -71,7 +72,8 @@ class DataServicer(object):
 
     A queue holds items, each a bundle of tensors of any shape, such as a rollout, a game log or the
     activations between two pipeline stages. It delivers the oldest items first, each to one consumer
-    at a time.
+    at a time. An item's tensors are called its fields. Items may form groups, such as the completions
+    of one prompt, which are lent, acknowledged and dropped whole.
 
     A replay (replay buffer) holds rows that all have the same columns. Consumers draw random samples
     from it.
@@ -123,6 +125,8 @@ class DataServicer(object):
         After five such failed deliveries, an item is set aside: only a Drain with `set_aside` gets it.
         Items that are lent or set aside count toward `max_bytes` but not toward `capacity`, and are
         never dropped.
+
+        A Drain with `lacking` is a stage: it adds fields to its items, and they stay in the queue.
 
         The call ends with OK once every item is acknowledged or released, or when the caller closes
         its stream.
@@ -203,7 +207,8 @@ class Data(object):
 
     A queue holds items, each a bundle of tensors of any shape, such as a rollout, a game log or the
     activations between two pipeline stages. It delivers the oldest items first, each to one consumer
-    at a time.
+    at a time. An item's tensors are called its fields. Items may form groups, such as the completions
+    of one prompt, which are lent, acknowledged and dropped whole.
 
     A replay (replay buffer) holds rows that all have the same columns. Consumers draw random samples
     from it.
