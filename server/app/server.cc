@@ -144,6 +144,7 @@ absl::Status Server::Stop() {
 void Server::Tick() {
   const Time now = Clock::now();
   calls_.Tick(now);
+  tables_.Tick();
   memory_.Admit();
   MakeRoom();
   if (checkpointer_) checkpointer_->Tick();
