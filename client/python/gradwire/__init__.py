@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from gradwire._connect import connect
 from gradwire._serve import Server, serve
 from gradwire._services.batches import Batches
+from gradwire._services.collate import collate
 from gradwire._services.membership import Membership
 from gradwire._services.queue import Item, Loan, Queue
 from gradwire._services.replay import Replay
@@ -31,6 +32,7 @@ from gradwire.errors import (
 from gradwire.results import (
     Activity,
     Batch,
+    Collated,
     GpuMemory,
     GroupStatus,
     HostMemory,
@@ -82,6 +84,7 @@ __all__ = [
     "Batches",
     "Client",
     "ClosedError",
+    "Collated",
     "ConflictError",
     "Error",
     "ForkError",
@@ -121,6 +124,7 @@ __all__ = [
     "Version",
     "WorkerEvent",
     "WorkerEventKind",
+    "collate",
     "connect",
     "serve",
 ]

@@ -414,6 +414,7 @@ class Client:
         max_bytes: int | None = None,
         drop_oldest: bool = False,
         durable: bool = False,
+        group_timeout: float | None = None,
     ) -> Queue:
         """Returns the queue called `name`, and creates it if it does not exist.
 
@@ -422,9 +423,14 @@ class Client:
 
         drop_oldest: When the queue is full, drop the oldest items instead of making producers wait.
         durable: Changes that the server has acknowledged survive a crash of the server.
+        group_timeout: Seconds without a new item, after which an incomplete group is dropped. The
+            default is 600.
         """
         queue = Queue(self._connection, name)
-        queue._open("queue", capacity, max_bytes, durable, drop_oldest=drop_oldest)
+        timeout = messages.duration("group_timeout", group_timeout)
+        queue._open(
+            "queue", capacity, max_bytes, durable, drop_oldest=drop_oldest, group_timeout=timeout
+        )
         return queue
 
     def replay(
