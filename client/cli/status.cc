@@ -27,13 +27,24 @@ Json ToJson(const TableInfo& table) {
   if (const auto* replay = std::get_if<ReplaySettings>(&table.settings.kind)) {
     settings["replay"] = {{"alpha", replay->alpha}};
   } else {
-    settings["queue"] = {{"drop_oldest", std::get<QueueSettings>(table.settings.kind).drop_oldest}};
+    const auto& queue = std::get<QueueSettings>(table.settings.kind);
+    settings["queue"] = {{"drop_oldest", queue.drop_oldest},
+                         {"group_timeout", queue.group_timeout.count()}};
   }
-  return {{"name", table.name},           {"settings", settings},
-          {"size", table.size},           {"size_bytes", table.size_bytes},
-          {"added", table.added},         {"removed", table.removed},
-          {"dropped", table.dropped},     {"lent", table.lent},
-          {"set_aside", table.set_aside}, {"sampled", table.sampled}};
+  return {{"name", table.name},
+          {"settings", settings},
+          {"size", table.size},
+          {"size_bytes", table.size_bytes},
+          {"added", table.added},
+          {"removed", table.removed},
+          {"dropped", table.dropped},
+          {"lent", table.lent},
+          {"set_aside", table.set_aside},
+          {"sampled", table.sampled},
+          {"incomplete", table.incomplete},
+          {"dropped_overflow", table.dropped_overflow},
+          {"dropped_stale", table.dropped_stale},
+          {"dropped_expired", table.dropped_expired}};
 }
 
 Json ToJson(const ServerStatus& status) {

@@ -72,7 +72,11 @@ std::string FormatSettings(const TableSettings& settings) {
   if (settings.max_bytes > 0) absl::StrAppend(&text, ", max_bytes ", settings.max_bytes);
   if (settings.durable) text += ", durable";
   if (replay != nullptr) return absl::StrCat(text, ", alpha ", replay->alpha, ")");
-  return text + (std::get<QueueSettings>(settings.kind).drop_oldest ? ", drop_oldest)" : ")");
+  const auto& queue = std::get<QueueSettings>(settings.kind);
+  if (queue.drop_oldest) text += ", drop_oldest";
+  if (queue.group_timeout != QueueSettings().group_timeout)
+    absl::StrAppend(&text, ", group_timeout ", queue.group_timeout.count(), " s");
+  return text + ")";
 }
 
 std::string_view NameOf(const Algorithm& algorithm) {

@@ -77,9 +77,16 @@ class StatusMetrics final : public prometheus::Collectable {
       add("table_size_bytes", "Bytes of the table's tensors", table.size_bytes);
       add("table_lent", "Items lent to a consumer", table.lent);
       add("table_set_aside", "Items whose delivery failed too often", table.set_aside);
+      add("table_incomplete", "Items whose group is not complete", table.incomplete);
       add("table_added_total", "Items or rows added", table.added);
       add("table_removed_total", "Acknowledged items", table.removed);
       add("table_dropped_total", "Dropped items, or overwritten rows", table.dropped);
+      add("table_dropped_overflow_total", "Items or rows dropped to make room",
+          table.dropped_overflow);
+      add("table_dropped_stale_total", "Items dropped because old weights produced them",
+          table.dropped_stale);
+      add("table_dropped_expired_total", "Items dropped because their group stayed incomplete",
+          table.dropped_expired);
       add("table_sampled_total", "Rows sampled from a replay", table.sampled);
     }
     return registry.Collect();
