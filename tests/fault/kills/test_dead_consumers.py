@@ -16,6 +16,34 @@ items.ack(items[: int(sys.argv[2])])
 print(len(items), flush=True)
 threading.Event().wait()
 """
+SCORER = """
+import sys, threading, gradwire
+items = gradwire.connect(sys.argv[1]).queue("q").drain(lacking="reward")
+for item in items:
+    items.add_fields(item, {"reward": 1.0})
+items.ack(items[:3])
+print(len(items), flush=True)
+threading.Event().wait()
+"""
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_scorers_unfinished_group_comes_again_whole_and_unscored(start, fault):
+    api = start("--keepalive=0.5")
+    table = queue(api)
+    for value in range(4):
+        table.put({"x": value}, group=str(value // 2), group_size=2)
+    command = [sys.executable, "-c", SCORER, api.address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as scorer:
+        try:
+            assert scorer.stdout.readline() == "4\n"
+            assert table.drain(having=["reward"], wait=60).end().values == [0, 1]
+            scorer.send_signal(fault)
+            loan = table.drain(wait=60).end()
+        finally:
+            scorer.kill()
+    assert (loan.values, [list(each) for each in loan.tensors]) == ([2, 3], [["x"], ["x"]])
+    assert api.memory().table_bytes == 0
 
 
 @pytest.mark.parametrize("acknowledged", [0, 1])

@@ -1,10 +1,12 @@
 import contextlib
+import json
 import random
 
 import grpc
 import pytest
 import torch
 from support.bundles import FP16, Alias, chunks, same_bits, spec
+from support.metrics import scrape
 from support.server import SANITIZED, Server, eventually, run
 from support.stubs import Stream, Stubs, background, refused, together
 from support.tables import Table, queue, replay
@@ -127,6 +129,67 @@ def test_a_drain_drops_what_old_weights_made(api):
     for value in 5, 6:
         table.put({"x": value}, produced_by={"number": 6, "epoch": "e"}, wait=60)
     assert (waiting.result().values, table.info().dropped) == ([2, 4, 5, 6], 2)
+
+
+def test_a_stage_sends_its_fields_on_the_drain_and_each_bundle_is_answered(api):
+    table = queue(api)
+    first = table.put({"x": 1, "w": [1.0], "tie": Alias("w")})
+    loan = table.drain(lacking=["blob"], fields={"names": ["tie", "x", "x"]})
+    assert {name: each.item() for name, each in loan.tensors[0].items()} == {"x": 1, "tie": 1}
+    head, *rest = chunks(blob(5))
+    loan.send(pb.DrainRequest(add_to=first, chunk=head), *(pb.DrainRequest(chunk=c) for c in rest))
+    assert next(loan.call) == pb.DrainResponse(added_to=first)
+    loan.end()
+    assert list(table.drain(having=["blob"]).end().tensors[0]) == ["x", "w", "tie", "blob"]
+
+
+def test_fields_that_are_sent_wrongly_change_nothing(start):
+    api = start("--max-tensors=2")
+    table, (whole,), (half, _) = queue(api), chunks({"r": 1}), chunks(blob(3))
+    for reason, words, make in (
+        ("INVALID_REQUEST", "is not lent", lambda n: [{"add_to": n + 1, "chunk": whole}]),
+        ("INVALID_REQUEST", "is not lent", lambda n: [{"chunk": whole}]),
+        ("INVALID_REQUEST", "other things", lambda n: [{"add_to": n, "release": [n]}]),
+        (
+            "INVALID_REQUEST",
+            "other things",
+            lambda n: [{"add_to": n, "chunk": half}, {"add_to": 1}],
+        ),
+        ("INCOMPLETE_UPLOAD", "ended", lambda n: [{"add_to": n, "chunk": half}]),
+        ("LIMIT_EXCEEDED", "--max-tensors", lambda n: [{"add_to": n, "chunk": whole}] * 2),
+    ):
+        (item,) = fill(table, 1)
+        loan = table.drain(lacking=["r"])
+        loan.send(*(pb.DrainRequest(**each) for each in make(item))).close()
+        code = "RESOURCE_EXHAUSTED" if reason == "LIMIT_EXCEEDED" else "INVALID_ARGUMENT"
+        with refused(code, reason, words):
+            list(loan.call)
+        assert list(table.drain().end().tensors[0]) == ["x"]
+        assert api.memory().table_bytes == 0
+    with refused("INVALID_ARGUMENT", "INVALID_REQUEST", "is a replay"):
+        replay(api).put({"x": [1]}, group="a", group_size=1)
+
+
+def test_metrics_and_status_tell_the_causes_of_drops_apart(start):
+    api = start("--http-listen=127.0.0.1:0")
+    table = queue(api, capacity=4, drop_oldest=True, group_timeout={"nanos": 10**8})
+    for _ in range(6):
+        table.put({}, produced_by={"number": 1})
+    table.drain(not_older_than={"number": 2})
+    table.put({}, group="a", group_size=2)
+    eventually(lambda: table.info().size == 0)
+    metrics = scrape(api.server)
+    (shown,) = json.loads(run("gradwire", "status", "--json", "--server", api.address).stdout)[
+        "tables"
+    ]
+    for cause, count in {"overflow": 2, "stale": 4, "expired": 1}.items():
+        assert (
+            metrics[f'table_dropped_{cause}_total{{table="q"}}']
+            == shown[f"dropped_{cause}"]
+            == count
+        )
+    assert metrics['table_incomplete{table="q"}'] == shown["incomplete"] == 0
+    assert 'group "a" has expired with 1 of its 2 items' in api.server.log()
 
 
 def test_a_repeated_put_adds_nothing_even_to_a_full_queue(api):

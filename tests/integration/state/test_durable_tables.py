@@ -46,6 +46,75 @@ def test_a_queue_keeps_what_was_acknowledged(deploy):
     assert (len(queue), queue.info().removed) == (0, 4)
 
 
+def test_a_queue_keeps_its_groups_added_fields_and_counts(deploy):
+    site, large = deploy(), np.random.default_rng(0).random(600_000)
+    queue = site.client.queue("q", 8, durable=True, group_timeout=99)
+    for x, name in enumerate("ssabbac"):
+        queue.put({"x": x}, group=name, group_size=2, produced_by=1 if name == "s" else 2)
+    with queue.drain(2, lacking="r", not_older_than=2) as items:
+        for item in items:
+            items.add_fields(item, {"r": large})
+            items.add_fields(item, {"x": -item.tensors["x"]})
+    unfinished = queue.drain(lacking="r")
+    unfinished.add_fields(unfinished[0], {"r": 1})
+    unfinished.ack(unfinished[0])
+    before = queue.info()
+    site.crash()
+    assert queue.info() == dataclasses.replace(before, lent=0)
+    assert (before.dropped_stale, before.incomplete) == (2, 1)
+    queue.put({"x": 7}, group="c", group_size=2)
+    with queue.drain(having="r", framework="numpy") as items:
+        assert values(items) == [-2, -5]
+        assert all((item.tensors["r"] == large).all() for item in items)
+    site.crash()
+    assert [values(group) for group in queue.drain().groups()] == [[3, 4], [6, 7]]
+
+
+def test_kill_9_at_random_moments_splits_no_group_and_scores_each_item_once(deploy):
+    site, draw, stop = deploy(), random.Random(2), threading.Event()
+    queue, seen = site.client.queue("q", 12, durable=True), {}
+
+    def produce():
+        for number in itertools.count():
+            if stop.is_set():
+                return number
+            for _ in range(3):
+                queue.put({"x": number}, group=number % 2, group_size=3, wait=60)
+
+    def work(step, **fields):
+        while not (producer.done() and len(queue) == 0):
+            with (
+                contextlib.suppress(gradwire.UnavailableError),
+                queue.drain(6, wait=0.1, **fields) as items,
+            ):
+                for group in items.groups():
+                    step(items, group)
+
+    def score(items, group):
+        # Each attempt has a mark of its own, which shows if two of them are mixed.
+        mark = np.full(draw.choice([1, 400_000]), draw.random())
+        for item in group:
+            items.add_fields(item, {"mark": mark})
+
+    def train(_, group):
+        (x,) = set(values(group))
+        (mark,) = {each for item in group for each in item.tensors["mark"].unique().tolist()}
+        assert (len(group), seen.setdefault(x, mark)) == (3, mark)
+
+    producer = background(produce)
+    workers = background(work, score, lacking="mark"), background(work, train, having="mark")
+    for _ in range(4):
+        count = len(seen)
+        eventually(lambda count=count: len(seen) > count or any(w.done() for w in workers))
+        time.sleep(draw.uniform(0, 0.2))
+        site.crash()
+    stop.set()
+    count, _ = producer.result(), [worker.result() for worker in workers]
+    info = queue.info()
+    assert sorted(seen) == list(range(count))
+    assert (info.added, info.removed, info.dropped) == (3 * count, 3 * count, 0)
+
+
 def test_a_replay_keeps_its_rows_and_priorities(deploy):
     site, draw, added = deploy(), random.Random(0), 0
     replay = site.client.replay("r", 20, alpha=0.5, durable=True)
