@@ -15,7 +15,8 @@ gradwire_program(common_test SOURCES ${sources} LIBRARIES gradwire_tensor hwy::h
 gradwire_add_tests(common_test)
 
 file(GLOB sources CONFIGURE_DEPENDS unit/server/*_test.cc)
-gradwire_program(server_test SOURCES ${sources} LIBRARIES gradwire_aggregator gradwire_app GTest::gtest_main)
+gradwire_program(server_test SOURCES ${sources}
+  LIBRARIES gradwire_aggregator gradwire_app RocksDB::rocksdb-shared GTest::gtest_main)
 gradwire_add_tests(server_test)
 add_library(fake_driver MODULE unit/server/fake_driver.cc)
 add_dependencies(server_test fake_driver)

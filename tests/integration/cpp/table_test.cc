@@ -59,6 +59,81 @@ TEST_F(TableTest, AnAcknowledgementAfterTheLeaseFails) {
   EXPECT_EQ(ReasonOf(queue.Info().status()), Reason::kTableNotFound);
 }
 
+TEST_F(TableTest, AStageScoresAGroupAndAConsumerCollatesIt) {
+  const Queue queue = client_.OpenQueue("q", {.capacity = 4, .group_timeout = Seconds(60)}).value();
+  EXPECT_EQ(std::get<QueueSettings>(queue.Info()->settings.kind).group_timeout, Seconds(60));
+  const std::vector<int32_t> tokens = {1, 2, 3};
+  for (const size_t length : {3, 3, 1}) {
+    const std::span some = std::span(tokens).first(length);
+    const PutOptions options{
+        .group = "p", .group_size = 2, .request_id = absl::StrCat("p-", length)};
+    EXPECT_TRUE(queue.Drain()->items().empty());
+    ASSERT_TRUE(
+        queue.Put({{View("tokens", {length}, some), View("more", {3}, tokens)}}, options).ok());
+  }
+  EXPECT_TRUE(queue.HasRoom(0, {}, 2).value());
+  EXPECT_FALSE(queue.HasRoom(0, {}, 3).value());
+  EXPECT_TRUE(queue.Drain({.having = {"w"}})->items().empty());
+
+  Loan stage = queue.Drain({.lacking = {"w"}, .fields = {{"tokens"}}}).value();
+  for (const Item& item : stage.items()) {
+    ASSERT_EQ(item.tensors.size(), 1);
+    const OneTensor score(static_cast<float>(item.tensors[0].spec.shape[0]), 900'000);
+    ASSERT_TRUE(stage.AddFields(item.id, score.sources()).ok());
+  }
+  EXPECT_EQ(ReasonOf(stage.AddFields(1, {})), Reason::kInvalidRequest);
+  ASSERT_TRUE(stage.Ack().ok());
+
+  Loan loan = queue.Drain({.fields = {{"w", "tokens"}}, .newest_first = true}).value();
+  ASSERT_EQ(loan.groups().size(), 1);
+  EXPECT_EQ(loan.items().at(1).group, "p");
+  const std::array<int32_t, 1> pad = {-1};
+  const Collated batch =
+      Collate(loan.groups()[0], {.pad = {View("tokens", {}, pad)}, .left = {"tokens"}}).value();
+  EXPECT_EQ(batch.tensors.at(0).spec.shape, (Shape{2, 3}));
+  EXPECT_TRUE(
+      std::ranges::equal(batch.tensors[0].values<int32_t>(), std::array{1, 2, 3, -1, -1, 1}));
+  EXPECT_TRUE(std::ranges::equal(batch.masks.at(0).values<bool>(),
+                                 std::array{true, true, true, false, false, true}));
+  EXPECT_EQ(batch.tensors.at(1).values<float>().front(), 3);
+  EXPECT_EQ(batch.tensors.at(1).values<float>().back(), 1);
+  EXPECT_EQ(ReasonOf(loan.AddFields(loan.items()[0].id, OneTensor(1).sources())),
+            Reason::kInvalidRequest);
+  EXPECT_FALSE(loan.Ack().ok());
+  EXPECT_TRUE(queue.Drain({.wait = Seconds(60)})->Ack().ok());
+  EXPECT_EQ(queue.Info()->removed, 2);
+}
+
+TEST_F(TableTest, CollatePadsOnTheRightAndRefusesItemsThatDiffer) {
+  const Queue queue = client_.OpenQueue("q", {.capacity = 9}).value();
+  const std::vector<float> values = {1, 2, 3, 4};
+  const auto put = [&](const char* name, const Shape& shape, size_t count) {
+    const std::span all(values);
+    ASSERT_TRUE(
+        queue.Put({{View(name, shape, all.first(count)), View("r", {}, all.last(1))}}).ok());
+  };
+  put("y", {1, 2}, 2);
+  put("x", {0, 2}, 0);
+  put("x", {1, 2}, 2);
+  put("x", {2, 2}, 4);
+  put("x", {1, 4}, 4);
+  const Loan loan = queue.Drain().value();
+  const std::span<const Item> items = loan.items();
+  const Collated batch = Collate(items.subspan(1, 3)).value();
+  EXPECT_TRUE(std::ranges::equal(batch.tensors.at(0).values<float>(),
+                                 std::array<float, 12>{0, 0, 0, 0, 1, 2, 0, 0, 1, 2, 3, 4}));
+  ASSERT_EQ(batch.masks.size(), 1);
+  EXPECT_TRUE(std::ranges::equal(batch.masks[0].values<bool>(),
+                                 std::array{false, false, true, false, true, true}));
+  EXPECT_EQ(batch.tensors.at(1).spec.shape, Shape{3});
+  EXPECT_TRUE(Collate({})->tensors.empty());
+  EXPECT_EQ(ReasonOf(Collate(items.first(2)).status()), Reason::kTensorMismatch);
+  EXPECT_EQ(ReasonOf(Collate(items.last(2)).status()), Reason::kTensorMismatch);
+  EXPECT_EQ(ReasonOf(Collate(items.last(1), {.pad = {View("x", {4}, values)}}).status()),
+            Reason::kTensorMismatch);
+  EXPECT_EQ(ReasonOf(Collate(items.last(1), {.left = {"z"}}).status()), Reason::kInvalidRequest);
+}
+
 TEST_F(TableTest, PrioritiesAndIdsMayFillSeveralMessages) {
   constexpr uint64_t kRows = 600'000;
   const Replay replay = client_.OpenReplay("r", {.capacity = kRows, .alpha = 1}).value();
