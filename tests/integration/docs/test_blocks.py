@@ -195,6 +195,24 @@ def test_the_data_page(blocks):
         assert [(t.added, t.removed) for t in client.list_tables()] == [(1, 1), (1001, 0)]
 
 
+@runs("docs/data.md", "group_size=", "add_fields", "gradwire.collate")
+def test_the_data_pages_groups(blocks):
+    trained = []
+    with gradwire.connect() as client:
+        names = {
+            "gradwire": gradwire,
+            "client": client,
+            "completions": [[5, 6], [7]],
+            "version": gradwire.Version(1),
+            "score": sum,
+            "pad_id": 9,
+            "train": lambda *batch: trained.extend(each.tolist() for each in batch),
+        }
+        exec("".join(blocks), names)
+        assert len(names["rollouts"]) == 0
+    assert trained == [[[5, 6], [7, 9]], [[True, True], [True, False]], [11, 7]]
+
+
 @runs("docs/from-one-process.md", "import gradwire", "python train.py")
 def test_the_guides_script_trains_with_four_workers(blocks, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as unused:
