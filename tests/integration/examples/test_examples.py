@@ -8,9 +8,11 @@ import sys
 import pytest
 from support.server import BIN, ROOT
 
-# What a worker logs when it starts late, and when training has ended.
+# What a worker logs when it starts late and when training has ended, and what the server logs of a
+# killed sampler's last group.
 NOTICES = re.compile(
-    r"^gradwire: (this worker joins|.* not counted \((stale|finished)\)).*\n", re.M
+    r"^(gradwire: (this worker joins|.* not counted \((stale|finished)\))|.* has expired with).*\n",
+    re.M,
 )
 
 
@@ -68,6 +70,16 @@ def test_self_play_finds_the_winning_moves():
 
 def test_a_pipelines_stages_fuse_into_a_trained_model():
     assert numbers("accuracy:", run("pipeline", "--steps", 150))[0] > 0.92
+
+
+@pytest.mark.long
+def test_grpos_reward_rises_while_a_sampler_is_killed_and_restarted():
+    print(output := run("grpo", timeout=550))
+    rewards = numbers("reward", output)
+    assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.15
+    # By then, what the killed process had put is too old to be used.
+    assert "sampler-0" in output.partition("killing sampler-0")[2].partition("step 8")[2]
+    assert numbers("rollouts:", output) == [12 * 16]
 
 
 @pytest.mark.long
