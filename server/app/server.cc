@@ -147,6 +147,7 @@ void Server::Tick() {
   const Time now = Clock::now();
   calls_.Tick(now);
   shares_.Tick(now);
+  tables_.Tick();
   memory_.Admit();
   MakeRoom();
   if (checkpointer_) checkpointer_->Tick();
