@@ -128,10 +128,8 @@ Task<absl::Status> SendTensors(Backend& backend, WriteCall<v1::PullResponse>& ca
     if (deltas) view.bundle = std::move(deltas);
   }
   // A slow reader is cut off with its version, even if it is being sent deltas.
-  SharedBundle& version = *snapshot->bundle;
-  const Signal::Subscription withdrawals = version.changed().Subscribe(call.waker());
-  Sender sender(backend, call, std::move(view), request.encoding(),
-                [&version] { return version.status(); });
+  view.source = snapshot->bundle;
+  Sender sender(backend, call, std::move(view), request.encoding());
   co_return co_await sender.SendTo(call);
 }
 
