@@ -47,10 +47,16 @@ EntryIndex::View EntryIndex::Select(const FieldFilter& filter) {
   return {*this, &filters_.front()};
 }
 
+const QueueEntry* EntryIndex::NextToDrop(QueueEntry::Seniority after) const {
+  const auto found = ids_by_seniority_.upper_bound(after);
+  return found == ids_by_seniority_.end() ? nullptr : &entries_.at(found->second);
+}
+
 void EntryIndex::Insert(QueueEntry entry) {
   for (Matches& matches : filters_) matches.InsertIfPasses(entry);
   items_ += entry.items.size();
   const uint64_t id = entry.id();
+  ids_by_seniority_.try_emplace(ids_by_seniority_.end(), entry.seniority(), id);
   entries_.try_emplace(entries_.end(), id, std::move(entry));
 }
 
@@ -58,6 +64,7 @@ QueueEntry EntryIndex::Remove(uint64_t id) {
   const auto found = entries_.find(id);
   QueueEntry entry = std::move(found->second);
   entries_.erase(found);
+  ids_by_seniority_.erase(entry.seniority());
   items_ -= entry.items.size();
   for (Matches& matches : filters_) matches.items -= matches.ids.erase(id) * entry.items.size();
   return entry;

@@ -63,6 +63,8 @@ class EntryIndex {
   bool contains(uint64_t id) const { return entries_.contains(id); }
   View All() const { return {*this, nullptr}; }
   View Select(const FieldFilter& filter);
+  // Returns the entry that is to be dropped next after `after`, or null.
+  const QueueEntry* NextToDrop(QueueEntry::Seniority after) const;
 
   void Insert(QueueEntry entry);
   // The entry must be in the index.
@@ -78,6 +80,7 @@ class EntryIndex {
   };
 
   absl::btree_map<uint64_t, QueueEntry> entries_;
+  absl::btree_map<QueueEntry::Seniority, uint64_t> ids_by_seniority_;
   uint64_t items_ = 0;
   // The most recently used comes first.
   std::list<Matches> filters_;

@@ -23,8 +23,8 @@ class OpenGroups {
     // Tells this group from the others that have had its name. It is never 0.
     uint64_t serial = 0;
     uint64_t size = 0;
-    // The tensor bytes that are kept free for each item that the group lacks.
-    uint64_t bytes_per_item = 0;
+    // The room that is kept free for each item that the group lacks.
+    ItemSize per_item;
     // The number of Puts that were admitted as members, and are still uploading.
     uint64_t arriving = 0;
     Time last_active;
@@ -39,35 +39,50 @@ class OpenGroups {
   // The number of items that the groups have, and that they will have when they are complete.
   uint64_t items() const { return items_; }
   uint64_t places() const { return places_; }
-  // The tensor bytes that are kept free for the items whose uploads have not begun.
-  uint64_t reserved_bytes() const { return reserved_bytes_; }
+  // The room that is kept free for the items whose uploads have not begun.
+  ItemSize reserved() const { return reserved_; }
 
   // Notes that `item` is being uploaded, and returns its group's serial number. If the group is not
-  // open, this opens it with `bytes_per_item`.
-  uint64_t BeginUpload(const ItemInfo& item, uint64_t bytes_per_item, Time now);
+  // open, this opens it with `per_item`.
+  uint64_t BeginUpload(const ItemInfo& item, ItemSize per_item, Time now);
   // Undoes BeginUpload, and forgets a group that is then left with nothing.
   void EndUpload(const std::string& name, uint64_t serial);
   // Adds `item` to its group, which it opens if necessary. Returns the group if it is then
   // complete.
-  std::optional<QueueEntry> Add(QueueItem item, uint64_t bytes_per_item, Time now);
+  std::optional<QueueEntry> Add(QueueItem item, ItemSize per_item, Time now);
 
   // Removes an open group, and returns its items.
   QueueEntry Remove(const std::string& name);
+  // Like Remove, but expects the items that the group lacks, for the last `remembered` such groups.
+  // Otherwise they would begin a group, and mix with the next one that has their name.
+  QueueEntry Drop(const Group& group, uint64_t remembered);
+  // Returns whether `item` is one of those, and if so counts it as having come.
+  bool TakeLate(const ItemInfo& item, Time now);
+  // Keeps a group from expiring, if there is one of this name.
+  void Touch(const std::string& name, Time now);
   // Removes the groups that have had no new item and no upload for `timeout`.
   std::vector<QueueEntry> RemoveIdle(Time now, Seconds timeout);
 
  private:
+  // What is left of a group that Drop has removed.
+  struct Dropped {
+    uint64_t size;
+    uint64_t lacking;
+    Time last_active;
+  };
+
   // Returns the item's group, which it opens if necessary, and marks as active at `now`.
-  Group& Activate(const ItemInfo& item, uint64_t bytes_per_item, Time now);
+  Group& Activate(const ItemInfo& item, ItemSize per_item, Time now);
 
   // The group that has been idle for longest comes first.
   absl::linked_hash_map<std::string, Group> groups_;
+  absl::linked_hash_map<std::string, Dropped> dropped_;
   // The groups that have items, by the id of the first.
   absl::btree_map<uint64_t, const Group*> by_id_;
   uint64_t last_serial_ = 0;
   uint64_t items_ = 0;
   uint64_t places_ = 0;
-  uint64_t reserved_bytes_ = 0;
+  ItemSize reserved_;
 };
 
 }  // namespace gradwire::server

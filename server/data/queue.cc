@@ -5,6 +5,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
+#include "server/data/queue_producer.h"
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {
@@ -15,7 +16,9 @@ bool Queue::HasRoom(uint64_t size_bytes, uint64_t group_size) {
   const uint64_t overhead = SizeOfItem({}).memory;
   absl::ReaderMutexLock lock(mutex_);
   if (!waiting_producers_.empty() || !CheckRoom(demand).ok()) return false;
-  const uint64_t free = memory_.limit() - std::min(memory_.used(), memory_.limit());
+  if (size_bytes > max_bytes() / demand.places) return false;
+  const uint64_t taken = memory_.used() + open_groups_.reserved().memory;
+  const uint64_t free = memory_.limit() - std::min(taken, memory_.limit());
   return drops_oldest() || size_bytes + overhead <= free / demand.places;
 }
 
@@ -24,6 +27,9 @@ void Queue::Tick() {
   std::vector<QueueEntry> expired;
   {
     absl::MutexLock lock(mutex_);
+    // A group whose next item is waiting for a drain to make room is not idle.
+    for (const QueueProducer* producer : waiting_producers_)
+      if (!HasNothingToDrain()) open_groups_.Touch(producer->group(), now_().steady);
     expired = open_groups_.RemoveIdle(now_().steady, timeout);
     for (const QueueEntry& entry : expired) Forget(entry, Departure::kExpired);
   }
@@ -70,11 +76,13 @@ void Queue::RestoreAside(uint64_t id) {
   Shelve(std::move(entry));
 }
 
-uint64_t Queue::BytesPerLaterItem(uint64_t first_bytes, uint64_t group_size) const {
-  if (settings().max_bytes == 0 || group_size <= 1 || drops_oldest()) return 0;
+ItemSize Queue::RoomPerLaterItem(ItemSize first, uint64_t group_size) const {
+  if (group_size <= 1 || drops_oldest()) return {};
   // The others may be smaller than the first, so an empty queue must admit the group in any case.
-  const uint64_t left = max_bytes() - std::min(first_bytes, max_bytes());
-  return std::min(first_bytes, left / (group_size - 1));
+  const auto within = [&](uint64_t bytes, uint64_t limit) {
+    return std::min(bytes, (limit - std::min(bytes, limit)) / (group_size - 1));
+  };
+  return {within(first.tensors, max_bytes()), within(first.memory, memory_.limit())};
 }
 
 void Queue::Clear() {
@@ -104,6 +112,8 @@ absl::Status Queue::CheckRoom(const Demand& demand) const {
                  FormatBytes(own ? max_bytes() : memory_.limit()));
   }
 
+  if (demand.places == 0 && !drops_oldest() && HasNothingToDrain()) return absl::OkStatus();
+
   bool has_place = true;
   uint64_t needed = demand.size.tensors;
   uint64_t taken =
@@ -111,8 +121,8 @@ absl::Status Queue::CheckRoom(const Demand& demand) const {
   if (!drops_oldest() && demand.places > 0) {
     has_place =
         available_.items() + kept_places_ + open_groups_.places() + demand.places <= capacity;
-    needed += (demand.places - 1) * BytesPerLaterItem(needed, demand.places);
-    taken += open_groups_.reserved_bytes();
+    needed += (demand.places - 1) * RoomPerLaterItem(demand.size, demand.places).tensors;
+    taken += open_groups_.reserved().tensors;
   }
   if (has_place && needed <= max_bytes() - std::min(taken, max_bytes())) return absl::OkStatus();
   const uint64_t awaited = drops_oldest() ? 0 : open_groups_.places() - open_groups_.items();
@@ -145,8 +155,8 @@ void Queue::Store(QueueItem item) {
     available_.Insert(std::move(entry));
     return;
   }
-  const uint64_t bytes_per_item = BytesPerLaterItem(item.size.tensors, item.info.group_size);
-  if (auto complete = open_groups_.Add(std::move(item), bytes_per_item, now_().steady))
+  const ItemSize per_item = RoomPerLaterItem(item.size, item.info.group_size);
+  if (auto complete = open_groups_.Add(std::move(item), per_item, now_().steady))
     available_.Insert(*std::move(complete));
   info_.incomplete = open_groups_.items();
 }

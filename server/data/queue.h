@@ -62,9 +62,14 @@ class Queue final : public Table {
   uint64_t max_bytes() const {
     return settings().max_bytes > 0 ? settings().max_bytes : UINT64_MAX;
   }
-  // Returns the tensor bytes to keep free for each later item of a group whose first item has
-  // `first_bytes`. Without them, groups could fill `max_bytes` so that none can be completed.
-  uint64_t BytesPerLaterItem(uint64_t first_bytes, uint64_t group_size) const;
+  // Returns the room to keep free for each later item of a group. Without it, groups could fill
+  // `max_bytes` or the tables' memory so that none can be completed.
+  ItemSize RoomPerLaterItem(ItemSize first, uint64_t group_size) const;
+  // Returns whether no consumer can make room. The groups that have begun may then exceed the
+  // limits, since their later items would otherwise wait for each other.
+  bool HasNothingToDrain() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return available_.items() == 0 && info_.lent == 0;
+  }
 
   void Clear() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) override;
   // Returns TOO_LARGE if `demand` can never be met, and TABLE_FULL if `capacity` or `max_bytes`

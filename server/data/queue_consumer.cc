@@ -115,8 +115,13 @@ absl::Status QueueConsumer::AdmitFields(uint64_t id, const Layout& layout, size_
   GW_RETURN_IF_ERROR(queue_.CheckWritable());
   // `max_bytes` does not apply, because the items may be unable to leave until they have the
   // fields.
-  GW_RETURN_IF_ERROR(
-      queue_.Refusal(queue_.charge_.SetWithHeadroom(queue_.charge_.bytes() + memory)));
+  const auto shortage = queue_.charge_.SetWithHeadroom(queue_.charge_.bytes() + memory);
+  if (shortage == TableMemory::Shortage::kShare && entries_.size() > 1) {
+    return Error(Reason::kTableFull, "queue ", Quoted(queue_.name()),
+                 " has no room for the fields of all ", items_.size(),
+                 " items: take fewer with max_items, or raise the server's --table-memory");
+  }
+  GW_RETURN_IF_ERROR(queue_.Refusal(shortage));
   pending_memory_ += memory;
   return absl::OkStatus();
 }
@@ -230,6 +235,7 @@ void QueueConsumer::CommitFields(QueueEntry& entry) {
   if (queue_.journal_ != nullptr) queue_.journal_->AddFields(queue_.name(), std::move(records));
   // The failures were this stage's, and say nothing about the next consumer.
   entry.failures = 0;
+  entry.staged_before = queue_.next_id();
   queue_.SetAside(entry, false);
 }
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "gradwire/table.h"
@@ -24,6 +25,12 @@ struct ItemSize {
     memory += other.memory;
     return *this;
   }
+  ItemSize& operator-=(ItemSize other) {
+    tensors -= other.tensors;
+    memory -= other.memory;
+    return *this;
+  }
+  ItemSize operator*(uint64_t count) const { return {tensors * count, memory * count}; }
 };
 
 // Returns the size of an item. For a bundle that a stage adds to one, leave `item` empty.
@@ -48,6 +55,12 @@ struct QueueItem {
 struct QueueEntry {
   // Entries are ordered by this id. An entry has none until it has an item.
   uint64_t id() const { return items.front().info.id; }
+  // A full queue drops entries in this order. Without `staged_before`, the oldest entries would be
+  // those that a slow stage has just finished, and none might live to be drained.
+  using Seniority = std::pair<uint64_t, uint64_t>;
+  Seniority seniority() const {
+    return {staged_before > 0 ? staged_before - 1 : id(), staged_before > 0 ? id() : 0};
+  }
   // Returns whether every item has all of these fields.
   bool Has(std::span<const std::string> fields) const;
   // Returns whether an item was produced by a version before `oldest`, or by another model.
@@ -59,6 +72,8 @@ struct QueueEntry {
   // The number of deliveries that ended with neither an acknowledgement nor a release.
   uint32_t failures = 0;
   bool set_aside = false;
+  // The queue's next id when a stage last added fields, or 0.
+  uint64_t staged_before = 0;
 };
 
 }  // namespace gradwire::server

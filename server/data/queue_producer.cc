@@ -30,9 +30,7 @@ absl::Status QueueProducer::Admit() {
     status = Error(Reason::kTableFull, "queue ", Quoted(queue_.name()),
                    " has other producers waiting for room: drain it, or wait longer");
   }
-  if (status.ok() && !queue_.drops_oldest()) {
-    status = queue_.Refusal(queue_.charge_.Set(queue_.charge_.bytes() + size_.memory));
-  }
+  if (status.ok() && !queue_.drops_oldest()) status = queue_.Refusal(Charge(demand));
   if (!status.ok()) {
     if (!waiting_position_) waiting_position_ = waiting.insert(waiting.end(), this);
     // Bytes that become free go to a group that has begun, and not to a new one.
@@ -48,7 +46,7 @@ absl::Status QueueProducer::Admit() {
   queue_.arriving_bytes_ += size_.tensors;
   if (item_.group_size > 0 && !queue_.drops_oldest() && (group == nullptr || has_place)) {
     group_serial_ = queue_.open_groups_.BeginUpload(
-        item_, queue_.BytesPerLaterItem(size_.tensors, item_.group_size), queue_.now_().steady);
+        item_, queue_.RoomPerLaterItem(size_, item_.group_size), queue_.now_().steady);
   } else {
     places_ = demand.places;
     queue_.kept_places_ += places_;
@@ -65,12 +63,20 @@ absl::StatusOr<PutResult> QueueProducer::Add(const RequestId& request, Bundle te
   if (first) return *std::move(first);
   GW_RETURN_IF_ERROR(queue_.CheckWritable());
   GW_ASSIGN_OR_RETURN(const OpenGroups::Group* const group, FindGroup());
-  GW_ASSIGN_OR_RETURN(const std::vector<QueueEntry> dropped,
-                      queue_.drops_oldest() ? DropToFit(group) : std::vector<QueueEntry>());
+  const bool late = queue_.open_groups_.TakeLate(item_, queue_.now_().steady);
+  std::vector<QueueEntry> dropped;
+  if (queue_.drops_oldest() && !late) {
+    GW_ASSIGN_OR_RETURN(dropped, DropToFit(group));
+  }
   item.info.id = queue_.next_id();
   PutRecord record;
   if (queue_.journal_ != nullptr) record = {item.info.id, item.bundle->contents(), item.info};
-  queue_.Store(std::move(item));
+  if (late) {
+    ++queue_.info_.dropped;
+    dropped.emplace_back().items.push_back(std::move(item));
+  } else {
+    queue_.Store(std::move(item));
+  }
   EndUpload();
   PutResult result = queue_.NoteAdded(request, 1, std::move(record));
   // Erase the dropped items only after journaling the new one. In the other order, a crash could
@@ -95,6 +101,18 @@ Queue::Demand QueueProducer::DemandWith(const OpenGroups::Group* group) const {
   return {size_, std::max<uint64_t>(item_.group_size, 1)};
 }
 
+TableMemory::Shortage QueueProducer::Charge(const Queue::Demand& demand) {
+  TableMemory::Charge& charge = queue_.charge_;
+  const uint64_t bytes = charge.bytes() + size_.memory;
+  if (demand.places == 0)
+    return queue_.HasNothingToDrain() ? charge.SetWithHeadroom(bytes) : charge.Set(bytes);
+  ItemSize spare = queue_.open_groups_.reserved();
+  // A lone group needs none, because it can wait for a drain or use the headroom.
+  if (queue_.open_groups_.places() > 0)
+    spare += queue_.RoomPerLaterItem(size_, demand.places) * (demand.places - 1);
+  return charge.Set(bytes, spare.memory);
+}
+
 void QueueProducer::EndUpload() {
   admitted_ = false;
   queue_.arriving_bytes_ -= size_.tensors;
@@ -110,6 +128,7 @@ absl::StatusOr<std::vector<QueueEntry>> QueueProducer::DropToFit(const OpenGroup
   // Nothing is dropped until it is certain that the new item will then fit. Each victim is given by
   // its id, and by its group if that is incomplete.
   std::vector<std::pair<uint64_t, const OpenGroups::Group*>> victims;
+  QueueEntry::Seniority last;
   while (true) {
     auto shortage = TableMemory::Shortage::kNone;
     if (kept < queue_.settings().capacity && after.tensors <= queue_.max_bytes()) {
@@ -117,24 +136,25 @@ absl::StatusOr<std::vector<QueueEntry>> QueueProducer::DropToFit(const OpenGroup
       if (shortage == TableMemory::Shortage::kNone) break;
       if (shortage == TableMemory::Shortage::kServer) return queue_.Refusal(shortage);
     }
-    const uint64_t last = victims.empty() ? 0 : victims.back().first;
-    const QueueEntry* oldest = available.All().Next(EntryIndex::End::kOldest, last);
-    const OpenGroups::Group* open = open_groups.Next(last);
+    const QueueEntry* oldest = available.NextToDrop(last);
+    const OpenGroups::Group* open = open_groups.Next(last.first);
     if (open != nullptr && open == group) open = open_groups.Next(open->entry.id());
-    if (open != nullptr && oldest != nullptr && oldest->id() < open->entry.id()) open = nullptr;
+    if (open != nullptr && oldest != nullptr && oldest->seniority() < open->entry.seniority())
+      open = nullptr;
     if (open != nullptr) oldest = &open->entry;
     if (oldest == nullptr) {
       GW_RETURN_IF_ERROR(queue_.CheckRoom(DemandWith(group)));
       return queue_.Refusal(TableMemory::Shortage::kShare);
     }
     victims.emplace_back(oldest->id(), open);
+    last = oldest->seniority();
     kept -= oldest->items.size();
     after = {after.tensors - oldest->size.tensors, after.memory - oldest->size.memory};
   }
   std::vector<QueueEntry> dropped;
   dropped.reserve(victims.size());
   for (const auto& [id, open] : victims) {
-    dropped.push_back(open != nullptr ? open_groups.Remove(open->entry.items.front().info.group)
+    dropped.push_back(open != nullptr ? open_groups.Drop(*open, queue_.settings().capacity)
                                       : available.Remove(id));
     queue_.Deduct(dropped.back(), Queue::Departure::kOverflow);
   }

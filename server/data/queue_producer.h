@@ -25,6 +25,7 @@ class QueueProducer {
   ~QueueProducer();
 
   ItemSize size() const { return size_; }
+  const std::string& group() const { return item_.group; }
 
   // Tries to reserve room for the item, and returns OK if it did. After TABLE_FULL or MEMORY_FULL,
   // the producer keeps its position, and a later call may succeed.
@@ -38,6 +39,9 @@ class QueueProducer {
   absl::StatusOr<const OpenGroups::Group*> FindGroup() const
       ABSL_SHARED_LOCKS_REQUIRED(queue_.mutex_);
   Queue::Demand DemandWith(const OpenGroups::Group* group) const;
+  // Charges for the item's memory, if that leaves what the incomplete groups need.
+  TableMemory::Shortage Charge(const Queue::Demand& demand)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(queue_.mutex_);
   // Gives up the places and the tensor bytes that Admit has reserved, but not the memory charge.
   void EndUpload() ABSL_EXCLUSIVE_LOCKS_REQUIRED(queue_.mutex_);
   // Drops the oldest entries and incomplete groups, other than the item's own `group`, until the

@@ -61,7 +61,7 @@ absl::StatusOr<PutResult> Replay::Add(const RequestId& request, const Bundle& ro
     GW_ASSIGN_OR_RETURN(masses, MassesOf(priorities, count));
   }
   GW_RETURN_IF_ERROR(CheckWritable());
-  if (columns_.empty()) GW_RETURN_IF_ERROR(FixColumns(sent));
+  if (columns_.empty()) GW_RETURN_IF_ERROR(FixColumns(sent, /*restoring=*/false));
   masses.resize(masses_ ? count : 0, highest_mass_ > 0 ? highest_mass_ : 1);
   Write(rows, masses);
   PutResult result =
@@ -75,7 +75,7 @@ absl::Status Replay::Restore(const PutRecord& record) {
   GW_ASSIGN_OR_RETURN(const uint64_t count, CountRowsLocked(*record.tensors.layout));
   if (record.masses.size() != (alpha() > 0 ? count : 0))
     return absl::DataLossError("a saved Put does not have one priority for each row");
-  if (columns_.empty()) GW_RETURN_IF_ERROR(FixColumns(*record.tensors.layout));
+  if (columns_.empty()) GW_RETURN_IF_ERROR(FixColumns(*record.tensors.layout, /*restoring=*/true));
   info_.added = record.key;
   Write(record.tensors, record.masses);
   info_.added += count;
@@ -263,10 +263,12 @@ absl::StatusOr<uint64_t> Replay::BytesToHold(const Layout& row) const {
                FormatBytes(own ? max_bytes : memory_.limit()));
 }
 
-absl::Status Replay::FixColumns(const Layout& sent) {
+absl::Status Replay::FixColumns(const Layout& sent, bool restoring) {
   GW_ASSIGN_OR_RETURN(Layout row, RowOf(sent));
   GW_ASSIGN_OR_RETURN(const uint64_t bytes, BytesToHold(row));
-  if (const auto shortage = charge_.Set(bytes); shortage != TableMemory::Shortage::kNone) {
+  // A queue that was restored first may hold fields that stages added beyond the tables' share.
+  const auto shortage = restoring ? charge_.SetWithHeadroom(bytes) : charge_.Set(bytes);
+  if (shortage != TableMemory::Shortage::kNone) {
     const bool share = shortage == TableMemory::Shortage::kShare;
     return Error(share ? Reason::kTableFull : Reason::kMemoryFull, "replay ", Quoted(name()),
                  " needs ", FormatBytes(bytes),

@@ -62,7 +62,7 @@ class Replay final : public Table {
   // Returns the memory that a full ring of such rows needs, or TOO_LARGE if that can never fit.
   absl::StatusOr<uint64_t> BytesToHold(const Layout& row) const;
   // Takes the columns from the first Put, and allocates the whole ring.
-  absl::Status FixColumns(const Layout& sent) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status FixColumns(const Layout& sent, bool restoring) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Checks that there is one valid priority for each of `rows` rows, and converts them to masses.
   absl::StatusOr<std::vector<double>> MassesOf(std::span<const double> priorities,
                                                uint64_t rows) const;

@@ -2,6 +2,7 @@
 // and each table holds a Charge against it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 
@@ -33,10 +34,12 @@ class TableMemory {
 
     uint64_t bytes() const { return bytes_; }
     // Sets the charge to `bytes` and returns kNone, or returns the shortage and changes nothing.
-    // Lowering the charge always succeeds.
-    Shortage Set(uint64_t bytes) { return SetWithin(bytes, memory_.limit_); }
-    // Like Set, but the tables may exceed their share by an eighth. This is for the fields that
-    // stages add: if producers could leave no room for them, a full queue could never be drained.
+    // Lowering the charge always succeeds. Raising it must leave `spare` of the share free.
+    Shortage Set(uint64_t bytes, uint64_t spare = 0) {
+      return SetWithin(bytes, memory_.limit_ - std::min(spare, memory_.limit_));
+    }
+    // Like Set, but the tables may exceed their share by an eighth. This is for what a full queue
+    // needs before it can be drained: the fields that stages add, and the last items of groups.
     Shortage SetWithHeadroom(uint64_t bytes);
 
    private:

@@ -115,6 +115,21 @@ def test_kill_9_at_random_moments_splits_no_group_and_scores_each_item_once(depl
     assert (info.added, info.removed, info.dropped) == (3 * count, 3 * count, 0)
 
 
+def test_tables_that_a_stage_has_filled_past_their_share_open_again(tmp_path):
+    flags = {"state_dir": tmp_path, "table_memory": "8MiB"}
+    with gradwire.serve(**flags) as server, gradwire.connect(server.address) as client:
+        client.replay("z", 1000, durable=True).put({"x": np.zeros((1, 1000), np.uint8)})
+        queue = client.queue("a", 1000, durable=True)
+        while queue.has_room(110_000):
+            queue.put({"x": np.zeros(100_000, np.uint8)})
+        with queue.drain(lacking="reward", fields=[]) as items:
+            for item in items:
+                items.add_fields(item, {"reward": np.zeros(5000, np.uint8)})
+        before = client.list_tables()
+    with gradwire.serve(**flags) as server, gradwire.connect(server.address) as client:
+        assert client.list_tables() == before
+
+
 def test_a_replay_keeps_its_rows_and_priorities(deploy):
     site, draw, added = deploy(), random.Random(0), 0
     replay = site.client.replay("r", 20, alpha=0.5, durable=True)

@@ -37,7 +37,12 @@ class QueueModelTest : public QueueTest, public testing::WithParamInterface<int>
     bool aside = false;
     uint32_t failures = 0;
     uint32_t deliveries = 0;
+    // The id of the last item that had been put when a stage last added to this entry.
+    uint64_t staged_after = 0;
 
+    auto seniority() const {
+      return staged_after > 0 ? std::pair(staged_after, items[0].id) : std::pair(items[0].id, 0UL);
+    }
     bool complete() const { return items.size() == size; }
     bool suspect() const { return !aside && failures + 1 >= kMaxFailedDeliveries; }
     bool Has(const std::vector<std::string>& names) const {
@@ -93,18 +98,27 @@ class QueueModelTest : public QueueTest, public testing::WithParamInterface<int>
       return;
     }
     ASSERT_EQ(result.status(), absl::OkStatus());
+    last_id_ = result->first_id;
+    ++counts_.added;
+    if (const auto late = awaited_.find(group); late != awaited_.end()) {
+      ++counts_.dropped_overflow;
+      late->second.last_put = time_;
+      if (--late->second.items == 0) awaited_.erase(late);
+      return;
+    }
     if (own == model_.end()) own = model_.insert(own, {group, size});
     own->items.push_back({result->first_id, version, fields, {}, fields.size()});
     own->last_put = time_;
-    ++counts_.added;
     const auto droppable = [](const ModelEntry& entry) {
       return entry.aside || entry.loan != nullptr ? 0 : entry.items.size();
     };
     while (drops_oldest() && Sum(droppable) > kCapacity) {
-      Erase(*std::ranges::find_if(
-                model_,
-                [&](const ModelEntry& entry) { return droppable(entry) > 0 && &entry != &*own; }),
-            counts_.dropped_overflow);
+      const ModelEntry& victim = *std::ranges::min_element(model_, {}, [&](const auto& entry) {
+        return std::pair(droppable(entry) == 0 || &entry == &*own, entry.seniority());
+      });
+      if (!victim.complete())
+        awaited_[victim.group] = {victim.size - victim.items.size(), victim.last_put};
+      Erase(victim, counts_.dropped_overflow);
     }
   }
 
@@ -167,7 +181,7 @@ class QueueModelTest : public QueueTest, public testing::WithParamInterface<int>
     if (taken.empty()) loans_.pop_back();
   }
 
-  static void EndLoan(ModelEntry& entry, bool commit) {
+  void EndLoan(ModelEntry& entry, bool commit) const {
     for (ModelItem& item : entry.items) {
       if (commit) {
         for (const auto& [name, value] : item.pending) item.fields[name] = value;
@@ -179,6 +193,7 @@ class QueueModelTest : public QueueTest, public testing::WithParamInterface<int>
     entry.released = false;
     if (!commit) return;
     entry.aside = false;
+    entry.staged_after = last_id_;
     entry.failures = entry.deliveries = 0;
   }
 
@@ -229,6 +244,8 @@ class QueueModelTest : public QueueTest, public testing::WithParamInterface<int>
   void PassTime() {
     Pass(Seconds(static_cast<double>(Below(6))));
     version_ += Below(2);
+    std::erase_if(awaited_,
+                  [&](const auto& each) { return time_ - each.second.last_put >= kTimeout; });
     for (auto next = model_.begin(); next != model_.end();) {
       const ModelEntry& entry = *next++;
       if (!entry.complete() && time_ - entry.last_put >= kTimeout)
@@ -244,7 +261,9 @@ class QueueModelTest : public QueueTest, public testing::WithParamInterface<int>
     for (ModelEntry& entry : model_) {
       entry.failures = entry.deliveries = 0;
       entry.last_put = time_;
+      entry.staged_after = 0;
     }
+    awaited_.clear();
   }
 
   void CompareCounts() {
@@ -273,6 +292,13 @@ class QueueModelTest : public QueueTest, public testing::WithParamInterface<int>
   // In the order of the entries' first items.
   std::list<ModelEntry> model_;
   std::list<ModelLoan> loans_;
+  // What each group lacked when it was dropped to make room.
+  struct Awaited {
+    uint64_t items;
+    Time last_put;
+  };
+  std::map<std::string, Awaited> awaited_;
+  uint64_t last_id_ = 0;
   TableInfo counts_;
   uint64_t version_ = 1;
   // These show that the run has reached the rarer cases.

@@ -47,6 +47,55 @@ TEST_F(QueueTest, NewGroupsLeaveTheBytesThatOpenOnesNeed) {
   EXPECT_EQ(PutInto("", 0, 20), kAdmitted);
 }
 
+TEST_F(QueueTest, NewGroupsLeaveTheMemoryThatOpenOnesNeed) {
+  Open(100);
+  constexpr uint64_t kBytes = kTableMemory / 10;
+  for (int item = 0; item < 4; ++item) {
+    for (const char* group : {"a", "b"}) EXPECT_EQ(PutInto(group, 4, kBytes), std::nullopt);
+    EXPECT_FALSE(queue_->HasRoom(kBytes, 4));
+    if (item == 3) break;
+    EXPECT_EQ(PutInto("c", 4, kBytes), Reason::kTableFull);
+  }
+  EXPECT_EQ(Drain()->entries().size(), 2);
+}
+
+TEST_F(QueueTest, GroupsWithLargerLaterItemsDoNotWaitForEachOther) {
+  Open(100, false, 100);
+  EXPECT_FALSE(queue_->HasRoom(60, 2));
+  for (const uint64_t bytes : {1, 45})
+    for (const char* group : {"a", "b"}) ASSERT_EQ(PutInto(group, 3, bytes), std::nullopt);
+  EXPECT_EQ(PutInto("a", 3, 45), std::nullopt);
+
+  // Now a drain can make room, and the other group outlasts any wait for that.
+  const Bundle last = BundleOf({{"x", 0}}, 45);
+  QueueProducer waiting(*queue_, {.group = "b", .group_size = 3}, *last.layout);
+  EXPECT_EQ(ReasonOf(waiting.Admit()), Reason::kTableFull);
+  Pass(2 * kTimeout);
+  const auto consumer = Drain();
+  ASSERT_TRUE(consumer->Settle(IdsOf(*consumer), {}).ok());
+  ASSERT_TRUE(waiting.Admit().ok());
+  ASSERT_TRUE(waiting.Add({}, last).ok());
+  EXPECT_EQ(IdsOf(*Drain()).size(), 3);
+}
+
+TEST_F(QueueTest, TheRestOfADroppedGroupStaysOutOfTheNextOfItsName) {
+  Open(3, true);
+  for (const char* group : {"a", "b", "b", "b", "a", "a", "a", "a", "a"})
+    ASSERT_EQ(PutInto(group, 3), std::nullopt);
+  EXPECT_EQ(IdsOf(*Drain()), (std::vector<uint64_t>{7, 8, 9}));
+  EXPECT_EQ(queue_->info().dropped_overflow, 6);
+}
+
+TEST_F(QueueTest, WhatASlowStageHasFinishedIsDroppedLast) {
+  Open(3, true);
+  for (int i = 0; i < 3; ++i) ASSERT_EQ(PutInto("", 0), std::nullopt);
+  const auto stage = Drain({.max_items = 1, .fields = {.lacking = {"reward"}}});
+  ASSERT_TRUE(Add(*stage, 1, BundleOf({{"reward", 1}})).ok());
+  ASSERT_TRUE(stage->Settle(IdsOf(*stage), {}).ok());
+  for (int i = 0; i < 2; ++i) ASSERT_EQ(PutInto("", 0), std::nullopt);
+  EXPECT_EQ(IdsOf(*Drain()), (std::vector<uint64_t>{1, 4, 5}));
+}
+
 TEST_F(QueueTest, UploadsShareTheirGroupsPlacesAndLeaveNothingIfTheyBreak) {
   Open(2);
   const ItemInfo member{.group = "a", .group_size = 2};
