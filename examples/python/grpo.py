@@ -58,7 +58,10 @@ def complete(model: Any, prompt: torch.Tensor, end: int) -> list[dict[str, torch
 
 def sample(_seed: int, worker: str) -> None:
     client, model = gradwire.connect(worker=worker), network(torch.bfloat16)
-    rollouts, tokenizer = client.queue("rollouts"), transformers.AutoTokenizer.from_pretrained(MODEL)
+    rollouts, tokenizer = (
+        client.queue("rollouts"),
+        transformers.AutoTokenizer.from_pretrained(MODEL),
+    )
     version = gradwire.Version(0)
     # The trainer deletes the queue when it has finished.
     with contextlib.suppress(gradwire.NotFoundError):
@@ -128,7 +131,11 @@ def train(client: gradwire.Client, steps: int) -> None:
     workers.append(launch.start(score, 2))
     for step in range(1, steps + 1):
         with rollouts.drain(
-            BATCH, min_items=BATCH, having="reward", not_older_than=version.number - MAX_LAG, wait=600
+            BATCH,
+            min_items=BATCH,
+            having="reward",
+            not_older_than=version.number - MAX_LAG,
+            wait=600,
         ) as items:
             assert items, "no scored rollouts came within 10 minutes"
             batch = gradwire.collate(items, left="prompt")
@@ -138,13 +145,17 @@ def train(client: gradwire.Client, steps: int) -> None:
             adamw.step()
         version = publish(client, model)
         samplers = sorted({item.metadata["sampler"] for item in items})
-        print(f"step {step}: reward {batch.tensors['reward'].mean():.2f} from", *samplers, flush=True)
+        print(
+            f"step {step}: reward {batch.tensors['reward'].mean():.2f} from", *samplers, flush=True
+        )
         if step == steps // 4:
             print("killing sampler-0, and starting it again")
             workers[0].kill()
             workers[0] = launch.start(sample, 3, "sampler-0")
     info = rollouts.info()
-    print(f"rollouts: {info.removed} used, {info.dropped_stale} stale, {info.dropped_expired} expired")
+    print(
+        f"rollouts: {info.removed} used, {info.dropped_stale} stale, {info.dropped_expired} expired"
+    )
     client.delete_table("rollouts")
     launch.finish(workers)
 
@@ -153,7 +164,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=12)
     steps = parser.parse_args().steps
-    launch.PROCESSES.set_forkserver_preload(["transformers.models.llama.modeling_llama", "gradwire"])
+    launch.PROCESSES.set_forkserver_preload(
+        ["transformers.models.llama.modeling_llama", "gradwire"]
+    )
     # Leave a core to each sampler.
     torch.set_num_threads(max(torch.get_num_threads() - 2, 1))
     with launch.server() as client:

@@ -81,6 +81,9 @@ Account::~Account() {
 }
 
 absl::Status Account::SetFloor(uint64_t held, uint64_t headroom, std::string_view what) {
+  absl::Status status = budget_.SetFloor(*this, held, headroom, what);
+  if (status.ok() || held + headroom == 0) return status;
+  budget_.floor_shortage().Raise();
   return budget_.SetFloor(*this, held, headroom, what);
 }
 

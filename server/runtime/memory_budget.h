@@ -139,6 +139,9 @@ class MemoryBudget {
   Claimant waiting() const;
   // Raised when a request starts to wait.
   Signal& shortage() { return shortage_; }
+  // Raised when a floor does not fit, before it is refused. Subscribers free at once what they can
+  // do without. They may be called under any lock but the budget's.
+  Signal& floor_shortage() { return floor_shortage_; }
   // Grants the waiting requests that fit. Releasing memory does this automatically. Call Admit when
   // a waiting caller may have given up, because that can unblock the requests behind it.
   void Admit();
@@ -182,6 +185,7 @@ class MemoryBudget {
   const BufferPool pool_;
   const std::shared_ptr<Regions> regions_ = std::make_shared<Regions>(limit_ / 8);
   Signal shortage_;
+  Signal floor_shortage_;
   mutable absl::Mutex mutex_;
   uint64_t charged_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t floors_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -133,13 +133,13 @@ void Model::DropEncodings() {
 }
 
 std::shared_ptr<DeltaLog> Model::delta_log() const {
-  absl::MutexLock lock(mutex_);
+  absl::MutexLock lock(log_mutex_);
   return delta_log_;
 }
 
 void Model::DropDeltaLog() {
   std::shared_ptr<DeltaLog> dropped;
-  absl::MutexLock lock(mutex_);
+  absl::MutexLock lock(log_mutex_);
   dropped.swap(delta_log_);
 }
 
@@ -168,7 +168,7 @@ Task<absl::Status> Model::LogChanges(const Snapshot& next, const Bundle* sent) {
     const DeltaLog::Change change{*before, next, sent, keeps_deltas};
     log = co_await DeltaLog::After(executor_, memory_, delta_log(), change);
   }
-  absl::MutexLock lock(mutex_);
+  absl::MutexLock lock(log_mutex_);
   delta_log_.swap(log);
   co_return absl::OkStatus();
 }

@@ -230,9 +230,14 @@ class Model : public std::enable_shared_from_this<Model> {
   Kept kept_ ABSL_GUARDED_BY(mutex_);
   std::deque<Retired> retired_ ABSL_GUARDED_BY(mutex_);
   RequestLog<ModelInfo> pushes_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<DeltaLog> delta_log_ ABSL_GUARDED_BY(mutex_);
   // The highest version number whose deltas a reader may want. 0 until there has been a reader.
   uint64_t deltas_wanted_until_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  // The log has its own lock, because a floor that needs its memory may be set under any other.
+  mutable absl::Mutex log_mutex_;
+  std::shared_ptr<DeltaLog> delta_log_ ABSL_GUARDED_BY(log_mutex_);
+  const Signal::Subscription floor_shortages_ =
+      memory_.floor_shortage().Subscribe([this] { DropDeltaLog(); });
 };
 
 }  // namespace gradwire::server

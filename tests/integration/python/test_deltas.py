@@ -215,6 +215,20 @@ def test_deltas_resume_after_pushes_that_change_everything(client):
         assert client.pull("m").tensors["w"].equal(w)
 
 
+def test_old_deltas_make_way_for_a_table(start, connect):
+    client = connect(start("--memory-limit=40MiB", "--table-memory=40MiB").address)
+    tensors = {str(index): torch.randn(1 << 18) for index in range(8)}
+    client.push("m", tensors)
+    without_deltas = client.status().host_memory.reserved_bytes
+    for _ in range(12):
+        for tensor in tensors.values():
+            nudge(tensor, 0.05)
+        client.push("m", tensors)
+    assert client.status().host_memory.reserved_bytes > without_deltas + (1 << 20)
+    rows = ((40 << 20) - without_deltas) // 1024 - 256
+    client.replay("r", rows).put({"x": np.zeros((1, 1024), np.uint8)})
+
+
 def test_threads_may_push_deltas_at_once(client):
     first = torch.randn(200_000)
     versions = {}
