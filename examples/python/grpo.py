@@ -58,13 +58,17 @@ def complete(model: Any, prompt: torch.Tensor, end: int) -> list[dict[str, torch
 
 def sample(_seed: int, worker: str) -> None:
     client, model = gradwire.connect(worker=worker), network(torch.bfloat16)
-    rollouts, tokenizer = client.queue("rollouts"), transformers.AutoTokenizer.from_pretrained(MODEL)
-    version = gradwire.Version(0)
+    rollouts, tokenizer = (
+        client.queue("rollouts"),
+        transformers.AutoTokenizer.from_pretrained(MODEL),
+    )
     # The trainer deletes the queue when it has finished.
-    with contextlib.suppress(gradwire.NotFoundError):
+    with (
+        client.subscribe("policy", into=model) as policy,
+        contextlib.suppress(gradwire.NotFoundError),
+    ):
         while rollouts.has_room(group_size=GROUP, wait=600):
-            if snapshot := client.pull("policy", into=model, have=version):
-                version = snapshot.version
+            version = policy.update()
             a, b = torch.randint(1, 5, (2,)).tolist()
             prompt, name = torch.tensor(tokenizer.encode(PROMPT.format(a, b))), uuid.uuid4().hex
             for fields in complete(model, prompt, tokenizer.eos_token_id):
@@ -113,7 +117,8 @@ def loss_of(model: Any, batch: gradwire.Collated) -> torch.Tensor:
 
 
 def publish(client: gradwire.Client, model: Any) -> gradwire.Version:
-    return client.push("policy", {k: v.bfloat16() for k, v in model.state_dict().items()}).version
+    """Sends only the elements that have changed in the samplers' type."""
+    return client.push("policy", model, delta=True, dtype=torch.bfloat16).version
 
 
 def train(client: gradwire.Client, steps: int) -> None:
@@ -128,7 +133,11 @@ def train(client: gradwire.Client, steps: int) -> None:
     workers.append(launch.start(score, 2))
     for step in range(1, steps + 1):
         with rollouts.drain(
-            BATCH, min_items=BATCH, having="reward", not_older_than=version.number - MAX_LAG, wait=600
+            BATCH,
+            min_items=BATCH,
+            having="reward",
+            not_older_than=version.number - MAX_LAG,
+            wait=600,
         ) as items:
             assert items, "no scored rollouts came within 10 minutes"
             batch = gradwire.collate(items, left="prompt")
@@ -138,13 +147,17 @@ def train(client: gradwire.Client, steps: int) -> None:
             adamw.step()
         version = publish(client, model)
         samplers = sorted({item.metadata["sampler"] for item in items})
-        print(f"step {step}: reward {batch.tensors['reward'].mean():.2f} from", *samplers, flush=True)
+        print(
+            f"step {step}: reward {batch.tensors['reward'].mean():.2f} from", *samplers, flush=True
+        )
         if step == steps // 4:
             print("killing sampler-0, and starting it again")
             workers[0].kill()
             workers[0] = launch.start(sample, 3, "sampler-0")
     info = rollouts.info()
-    print(f"rollouts: {info.removed} used, {info.dropped_stale} stale, {info.dropped_expired} expired")
+    print(
+        f"rollouts: {info.removed} used, {info.dropped_stale} stale, {info.dropped_expired} expired"
+    )
     client.delete_table("rollouts")
     launch.finish(workers)
 
@@ -153,7 +166,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=12)
     steps = parser.parse_args().steps
-    launch.PROCESSES.set_forkserver_preload(["transformers.models.llama.modeling_llama", "gradwire"])
+    launch.PROCESSES.set_forkserver_preload(
+        ["transformers.models.llama.modeling_llama", "gradwire"]
+    )
     # Leave a core to each sampler.
     torch.set_num_threads(max(torch.get_num_threads() - 2, 1))
     with launch.server() as client:
