@@ -86,6 +86,7 @@ def valid_call(method, rng, row_ids):
         "Step": {"model": name, "contributor": who, "reply_encoding": rng.randrange(4)},
         "AllReduce": {"group": name, "contributor": who, "round": policy},
         "Join": {rng.choice(["model", "group"]): name, "worker": who["worker"]},
+        "Refresh": {"model": name, "worker": who["worker"]},
         "CatchUp": {"model": SHARD, "number": rng.randrange(1, 999), "steps": 3},
         "CreateTable": {"table": table, "settings": {"capacity": 8, "durable": durable, **kind}},
         "GetTable": {"table": table, "wait": wait},
@@ -97,6 +98,8 @@ def valid_call(method, rng, row_ids):
         **{each: {} for each in ("ListModels", "ListTables", "GetStatus")},
     }.get(method, {"model": name})
     request = message_factory.GetMessageClass(METHODS[method].input_type)
+    if method == "Put" and table != "c" and overlap:
+        fields |= {"group": who["worker"], "group_size": 2}
     if not METHODS[method].client_streaming:
         return [request(**fields)]
     if method == "Drain":
