@@ -1,6 +1,7 @@
 """Stored state folders, which every release must open whole. They are never written again.
 
-Release 0.1.0 left format-1 after `fill`. A later one left format-2 after `fill_format_2` too.
+Release 0.1.0 left format-1 after `fill`. A later one left format-2 after `fill_format_2` too, and
+format-2-groups after `fill_groups` alone.
 """
 
 import math
@@ -83,6 +84,20 @@ def fill_format_2(address):
     client.close()
 
 
+def fill_groups(address):
+    client = gradwire.connect(address, worker="a")
+    queue = client.queue("groups", 9, durable=True, group_timeout=1e6)
+    queue.put({}, produced_by=1)
+    for n, name in enumerate("abab"):
+        queue.put({"n": n}, group=name, group_size=2)
+    queue.put({"n": 4}, group="a", group_size=2)
+    with queue.drain(2, lacking="half", not_older_than=2) as items:
+        for item in items:
+            items.add_fields(item, ODD)
+            items.add_fields(item, {"n": item.tensors["n"] + 10})
+    client.close()
+
+
 @pytest.fixture(params=["format-1", "format-2"])
 def site(request, deploy, tmp_path):
     return deploy(folder=shutil.copytree(ROOT / "tests/state" / request.param, tmp_path / "state"))
@@ -94,6 +109,17 @@ def test_an_open_round_and_an_item_that_was_set_aside_are_kept(site):
     assert optimizer.step(request_id="accepted").outcome == "accepted"
     assert (optimizer.step().outcome, site.client.pull("m").tensors["w"]) == ("applied", 2)
     assert site.client.queue("failing").drain(set_aside=True)[0].tensors["n"] == 1
+
+
+@pytest.mark.parametrize("site", ["format-2-groups"], indirect=True)
+def test_groups_and_added_fields_are_kept(site):
+    queue = site.client.queue("groups", 9, durable=True, group_timeout=1e6)
+    assert (queue.info().incomplete, queue.info().dropped_stale) == (1, 1)
+    queue.put({"n": 5}, group="a", group_size=2)
+    items = queue.drain()
+    numbers = [[item.tensors.pop("n") for item in group] for group in items.groups()]
+    assert numbers == [[10, 12], [1, 3], [4, 5]]
+    torch.testing.assert_close(items[1].tensors, ODD, rtol=0, atol=0)
 
 
 def test_every_optimizer_goes_on_as_torchs_does(site):
