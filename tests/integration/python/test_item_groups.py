@@ -145,18 +145,29 @@ def test_a_full_queue_can_be_scored_and_keeps_the_places_of_a_stages_items(clien
     assert names(queue.drain(having="reward")) == "aa"
 
 
-def test_a_queue_full_of_incomplete_groups_is_freed_when_they_expire(client):
-    queue = client.queue("q", 4, group_timeout=1)
+def test_a_queue_full_of_incomplete_groups_lets_them_finish(client):
+    queue = client.queue("q", 5)
     for name in "ab":
         put_group(queue, name, count=1)
+    assert (queue.has_room(), queue.has_room(group_size=2)) == (True, False)
     with pytest.raises(gradwire.LimitError, match="room for 2 that incomplete groups lack"):
         put_group(queue, "c")
+    waiting = background(put_group, queue, "c", wait=60)
+    eventually(lambda: not queue.has_room())
     put_group(queue, "b", count=1)
-    assert not queue.has_room(group_size=2)
-    put_group(queue, "c", wait=60)
+    with queue.drain() as items:
+        assert names(items) == "bb"
+    waiting.result()
+    assert names(queue.drain()) == "cc"
+
+
+def test_an_incomplete_group_expires_and_frees_its_places(client):
+    queue = client.queue("q", 3, group_timeout=0.25)
+    put_group(queue, "a", 3, count=2)
+    queue.put({}, wait=60)
     info = queue.info()
-    assert (names(queue.drain()), info.dropped_expired, info.incomplete) == ("bbcc", 1, 0)
-    assert info.settings.queue.group_timeout == 1
+    assert (names(queue.drain()), info.dropped_expired, info.incomplete) == ("-", 2, 0)
+    assert info.settings.queue.group_timeout == 0.25
 
 
 def test_a_restarted_sampler_completes_its_group(connect):
