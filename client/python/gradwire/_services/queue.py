@@ -31,8 +31,8 @@ Names = str | Iterable[str]
 class Item:
     """One entry of a queue. Its tensors are also called its fields.
 
-    `produced_by` is the version of the weights that produced it, if any. If the item is in no group,
-    `group` is empty and `group_size` is 0.
+    `produced_by` is the version of the weights that produced it, if any. If the item is in no
+    group, `group` is empty and `group_size` is 0.
     """
 
     id: int
@@ -87,10 +87,10 @@ class Loan(list[Item]):
         The fields take effect when the item, with all of its group, is acknowledged. If the server
         refuses them, the loan ends.
         """
-        item_id = getattr(item, "id", item)
+        item_id = item.id if isinstance(item, Item) else item
         if self._unsettled and not self._end.alive:
             raise ClosedError("these items were given back: drain them again")
-        if not isinstance(item_id, numbers.Integral) or item_id not in self._unsettled:
+        if not isinstance(item_id, int) or item_id not in self._unsettled:
             raise messages.invalid(
                 f"{reprlib.repr(item_id)} is not an item on this loan: give one item, "
                 "before you acknowledge or release it"
@@ -280,7 +280,7 @@ class Queue(Table):
         set_aside: Take only the items that were set aside after five failed deliveries.
         having: Take only items that have all of these fields.
         lacking: Take only items that lack one or more of these fields, in order to add them with
-            `Loan.add_fields`. Such a drain is a stage: acknowledging its items does not remove them.
+            `Loan.add_fields`. Such a drain is a stage: acknowledging does not remove its items.
         fields: Fetch only these fields, and take only items that have them.
         newest_first: Take the newest items instead. The items of a group keep their order.
         """

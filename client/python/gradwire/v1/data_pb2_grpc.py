@@ -11,8 +11,8 @@ class DataStub(object):
 
     A queue holds items, each a bundle of tensors of any shape, such as a rollout, a game log or the
     activations between two pipeline stages. It delivers the oldest items first, each to one consumer
-    at a time. An item's tensors are called its fields. Items may form groups, such as the completions
-    of one prompt, which are lent, acknowledged and dropped whole.
+    at a time. An item's tensors are called its fields. Items may form groups, such as the
+    completions of one prompt, which are lent, acknowledged and dropped whole.
 
     A replay (replay buffer) holds rows that all have the same columns. Consumers draw random samples
     from it.
@@ -72,8 +72,8 @@ class DataServicer(object):
 
     A queue holds items, each a bundle of tensors of any shape, such as a rollout, a game log or the
     activations between two pipeline stages. It delivers the oldest items first, each to one consumer
-    at a time. An item's tensors are called its fields. Items may form groups, such as the completions
-    of one prompt, which are lent, acknowledged and dropped whole.
+    at a time. An item's tensors are called its fields. Items may form groups, such as the
+    completions of one prompt, which are lent, acknowledged and dropped whole.
 
     A replay (replay buffer) holds rows that all have the same columns. Consumers draw random samples
     from it.
@@ -207,8 +207,8 @@ class Data(object):
 
     A queue holds items, each a bundle of tensors of any shape, such as a rollout, a game log or the
     activations between two pipeline stages. It delivers the oldest items first, each to one consumer
-    at a time. An item's tensors are called its fields. Items may form groups, such as the completions
-    of one prompt, which are lent, acknowledged and dropped whole.
+    at a time. An item's tensors are called its fields. Items may form groups, such as the
+    completions of one prompt, which are lent, acknowledged and dropped whole.
 
     A replay (replay buffer) holds rows that all have the same columns. Consumers draw random samples
     from it.
