@@ -62,12 +62,13 @@ def sample(_seed: int, worker: str) -> None:
         client.queue("rollouts"),
         transformers.AutoTokenizer.from_pretrained(MODEL),
     )
-    version = gradwire.Version(0)
     # The trainer deletes the queue when it has finished.
-    with contextlib.suppress(gradwire.NotFoundError):
+    with (
+        client.subscribe("policy", into=model) as policy,
+        contextlib.suppress(gradwire.NotFoundError),
+    ):
         while rollouts.has_room(group_size=GROUP, wait=600):
-            if snapshot := client.pull("policy", into=model, have=version):
-                version = snapshot.version
+            version = policy.update()
             a, b = torch.randint(1, 5, (2,)).tolist()
             prompt, name = torch.tensor(tokenizer.encode(PROMPT.format(a, b))), uuid.uuid4().hex
             for fields in complete(model, prompt, tokenizer.eos_token_id):
@@ -116,7 +117,8 @@ def loss_of(model: Any, batch: gradwire.Collated) -> torch.Tensor:
 
 
 def publish(client: gradwire.Client, model: Any) -> gradwire.Version:
-    return client.push("policy", {k: v.bfloat16() for k, v in model.state_dict().items()}).version
+    """Sends only the elements that have changed in the samplers' type."""
+    return client.push("policy", model, delta=True, dtype=torch.bfloat16).version
 
 
 def train(client: gradwire.Client, steps: int) -> None:
