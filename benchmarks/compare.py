@@ -6,6 +6,7 @@ the way that Gradwire's bytes take: `one-host` is shared memory, `tcp` is TCP ov
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -15,6 +16,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import gradwire
 
 MIB = 2**20
 BENCH = ["gradwire", "bench", "--json"]
@@ -56,6 +59,17 @@ def failover(result):
     return result["failover_ms"] / 1e3, f"a round takes {result['ms']:.4g} ms"
 
 
+def with_faults(flags, interpreter=sys.executable):
+    """The rate of useful steps amid faults, over the same side's without. Higher is better."""
+    result = report([interpreter, HERE / "faults.py"], flags)
+    details = [
+        f"{result[f'{what}_per_s']:.3g} against {result[f'calm_{what}_per_s']:.3g} {what} a second"
+        for what in ("steps", "examples")
+    ]
+    details.append(f"longest pause {result['longest_pause_s']:.1f} s")
+    return result["steps_per_s"] / result["calm_steps_per_s"], "; ".join(details)
+
+
 def extra(result):
     private, mapped = result["worker_extra_bytes"], result["worker_mapped_bytes"]
     details = (
@@ -91,20 +105,15 @@ def queue():
     return ratio, f"{details}; one item alone {alone[0]:.2f}, {alone[1]}"
 
 
-def cost(server_flags, flags, ours=""):
-    """A server with these flags, in a scratch folder, against a plain one."""
+def cost(flags, ours="", **server_flags):
+    """A server with `server_flags`, in a scratch folder, against a plain one."""
     with tempfile.TemporaryDirectory() as folder:
         make_key = "req -x509 -newkey rsa:2048 -nodes -subj /CN=bench -keyout key -out cert"
         names = "-addext subjectAltName=IP:127.0.0.1"
         subprocess.run(f"openssl {make_key} {names}".split(), cwd=folder, capture_output=True)
-        command = f"gradwire-server --listen=127.0.0.1:0 --log-level=warn {server_flags}"
-        with subprocess.Popen(command.split(), cwd=folder, stdout=subprocess.PIPE) as server:
-            address = server.stdout.readline().split()[-1].decode()
-            trust = ["env", f"GRADWIRE_TLS_CA={folder}/cert"] if "tls" in server_flags else []
-            try:
-                costly = report([*trust, *BENCH], f"--server {address} {flags} {ours}")
-            finally:
-                server.terminate()
+        trust = ["env", f"GRADWIRE_TLS_CA={folder}/cert"] if "tls_cert" in server_flags else []
+        with contextlib.chdir(folder), gradwire.serve(**server_flags) as server:
+            costly = report([*trust, *BENCH], f"--server {server.address} {flags} {ours}")
     plain = bench(flags)
     if "put_rows_per_s" in plain:
         plain["ms"], costly["ms"] = (256e3 / each["put_rows_per_s"] for each in (plain, costly))
@@ -138,6 +147,9 @@ def common_rows(options):
     table = {
         "cpp-vs-gloo": lambda: against(bench(""), gloo()),
         "python-vs-gloo": lambda: against(python(""), gloo()),
+        "step-on-workers-vs-gloo": lambda: against(python("--step-on workers"), gloo()),
+        "faults": lambda: with_faults("gradwire"),
+        "faults-step-on-workers": lambda: with_faults("gradwire --step-on workers"),
         "server-us-a-tensor": server_microseconds_a_tensor,
         "server-memory-in-models": lambda: added(bench("--steps 200")),
         "python-memory-in-models": lambda: extra(python("--memory")),
@@ -176,7 +188,10 @@ def tcp_rows(options):
     fp16, one = "--compression fp16", "--workers 1 --steps 30"
     replay = "--scenario replay --steps 3000 --rows"
     many = "--model mlp --steps 40 --workers"
-    return common_rows(options) | {
+    table = common_rows(options) | {"faults-ddp": lambda: with_faults("ddp")}
+    if options.torchft:
+        table["faults-torchft"] = lambda: with_faults("torchft", options.torchft)
+    return table | {
         "cpp-vs-wire": versus(bench, "", "wire"),
         "cpp-overlap-vs-wire": versus(bench, "--overlap", "wire"),
         "cpp-fp16-vs-gloo": versus(bench, fp16, "gloo"),
@@ -199,10 +214,10 @@ def tcp_rows(options):
         "pull-vs-half-wire": versus(bench, f"--scenario pull {one}", f"wire {one}", 2),
         "queue-vs-relay": queue,
         "10M-vs-1M-rows": lambda: against(bench(f"{replay} 10000000"), bench(f"{replay} 1000000")),
-        "checkpoints": lambda: cost("--state-dir=s --checkpoint-seconds=10", "--steps 65"),
-        "tls": lambda: cost("--tls-cert=cert --tls-key=key", ""),
-        "durable-queue": lambda: cost("--state-dir=s", "--scenario queue --steps 100", "--durable"),
-        "durable-replay": lambda: cost("--state-dir=s", f"{replay} 100000", "--durable"),
+        "checkpoints": lambda: cost("--steps 65", state_dir="s", checkpoint_seconds=10),
+        "tls": lambda: cost("", tls_cert="cert", tls_key="key"),
+        "durable-queue": lambda: cost("--scenario queue --steps 100", "--durable", state_dir="s"),
+        "durable-replay": lambda: cost(f"{replay} 100000", "--durable", state_dir="s"),
         "bytes-a-row": lambda: overhead(bench(f"{replay} 10000000")),
     }
 
@@ -234,6 +249,7 @@ def main():
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--peers", default=PEERS, help="another peers script")
     parser.add_argument("--reverb", metavar="PYTHON", help="one that has dm-reverb[tensorflow]")
+    parser.add_argument("--torchft", metavar="PYTHON", help="one that has torchft")
     parser.add_argument("--device", help="of the workers in the gpu rows, such as cuda")
     parser.add_argument("--links", default=HERE / "links", help="another network script")
     parser.add_argument("--rate", default="1gbit", help="of each port, in the rows on links")

@@ -55,10 +55,11 @@ def work(job, rank):
     for parameter in model:
         gradient = torch.randn(parameter.shape, generator=torch.manual_seed(rank))
         parameter.grad = gradient.to(job.device)
-    sgd = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    sgd = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
     client = gradwire.connect(job.server, worker=f"worker-{rank}")
     report = {"model_bytes": 4 * sum(map(math.prod, job.shapes))}
     options = {"workers": job.workers, "compression": job.compression, "overlap": job.overlap}
+    options["step_on"] = job.step_on
     # Counted from before the first transfer, whose freed buffers the steps would otherwise reuse.
     with extra_memory(report) if job.memory and rank == 0 else contextlib.nullcontext():
         optimizer = client.optimizer("bench", model, sgd, **options)
@@ -91,6 +92,7 @@ def main():
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--compression", default="none")
+    parser.add_argument("--step-on", choices=["server", "workers"], default="server")
     parser.add_argument("--shards", type=int, default=1)
     parser.add_argument("--overlap", action="store_true")
     parser.add_argument("--device", default="cpu", help="of the workers' tensors")
