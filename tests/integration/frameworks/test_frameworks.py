@@ -3,6 +3,7 @@
 The cases are subtests of a few tests, so that a parallel run imports the frameworks only once.
 """
 
+import contextlib
 import functools
 import itertools
 import json
@@ -28,6 +29,14 @@ class Cases:
         self._names = (f"run-{number}" for number in itertools.count())
         self._alone = functools.cache(lambda key: start(**json.loads(key)))
 
+    @contextlib.contextmanager
+    def on_shards(self, second):
+        one = self.client, self.address
+        self.address += f",{second}"
+        with gradwire.connect(self.address) as self.client:
+            yield
+        self.client, self.address = one
+
     def use(self, script, way):
         self.script, self.way, self.name = script, way, next(self._names)
 
@@ -45,7 +54,8 @@ class Cases:
 
     def members(self):
         models = self.client.status().models
-        return [name for each in models if each.model.name == self.name for name in each.members]
+        parts = [each.members for each in models if each.model.name.split("@")[0] == self.name]
+        return min(parts, key=len, default=[])
 
     def equal(self, tolerance=1e-3, **settings):
         alone, workers = self.alone(**settings), self.pair(**settings)
@@ -64,8 +74,15 @@ class Cases:
         rounds = self.client.history(self.name)
         losses = [each.metrics["loss"] for each in rounds]
         assert losses == pytest.approx(expected["losses"], rel=tolerance)
-        norms = [each.gradient_norm for each in rounds]
-        assert norms == pytest.approx(expected["norms"], rel=tolerance)
+        # The history of shards has no norms.
+        if "," not in self.address:
+            norms = [each.gradient_norm for each in rounds]
+            assert norms == pytest.approx(expected["norms"], rel=tolerance)
+
+    def overlap(self):
+        expected = self.alone().result()
+        for worker in self.pair(options={"overlap": True}):
+            assert_same_end(worker.result(), expected)
 
     def fresh(self):
         self.equal()
@@ -242,8 +259,10 @@ RARER = [
 ]
 
 
-def test_the_usual_cases(cases, subtests):
+def test_the_usual_cases(cases, subtests, start):
     run_all(cases, subtests, USUAL)
+    with cases.on_shards(start().address):
+        run_all(cases, subtests, [(Cases.killed_and_replaced, None)])
     with subtests.test("refusals"):
         cases.use("refusals", None)
         errors = cases.worker("a", 0).result()
@@ -258,10 +277,16 @@ def test_the_usual_cases(cases, subtests):
 
 
 @pytest.mark.long
+def test_every_case_on_shards(cases, subtests, start):
+    with cases.on_shards(start().address):
+        run_all(cases, subtests, [(case, None) for case in [c for c, _ in USUAL] + RARER])
+
+
+@pytest.mark.long
 def test_the_other_cases_and_ways(cases, subtests):
     every = itertools.product([case for case, _ in USUAL] + RARER, WAYS)
     plan = [each for each in every if each not in USUAL]
-    run_all(cases, subtests, [*plan, (Cases.adafactor, None)])
+    run_all(cases, subtests, [*plan, (Cases.adafactor, None), (Cases.overlap, None)])
     for script in "trainer", "strategy":
         # Under Accelerate, a scheduler counts differently in one process.
         with subtests.test(script=script, case="resumed_from_one_process"):

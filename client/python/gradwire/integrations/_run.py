@@ -51,7 +51,8 @@ class Run:
         those that are there. A worker that joins a run in progress does not wait.
     weigh: Returns the number of tokens or examples that a batch's loss is the mean of. The default
         counts the entries of `batch["labels"]` that are not -100, or else the examples.
-    options: Those of `Client.optimizer`, except `reply`, `max_staleness` and `sum`.
+    options: Those of `Client.optimizer`, except `reply`, `max_staleness` and `sum`. If the run
+        clips, and has shards or `overlap`, the default of `step_on` is "workers".
 
     The methods are for the integrations, and a script need not call them.
     """
@@ -126,7 +127,11 @@ class Run:
             )
         self.join()
         self._is_causal = _weights.predicts_next_token(module)
-        self.optimizer = optimizer = self.client.optimizer(self.name, module, local, **self.options)
+        options = dict(self.options)
+        # A server can clip only a gradient that it has all at once, and Trainer clips by default.
+        if options.get("clip_norm") and (options.get("overlap") or self._is_on_shards()):
+            options["step_on"] = options.get("step_on") or "workers"
+        self.optimizer = optimizer = self.client.optimizer(self.name, module, local, **options)
         self.accumulation = _weights.Accumulation(optimizer)
         self.steps, self._has_started = optimizer.steps, False
         if self.steps:
@@ -186,9 +191,12 @@ class Run:
     def _wait_for_the_others(self) -> None:
         """Waits until all the workers are there, or until one of them has begun a round."""
         began, has_told = time.monotonic(), False
-        while (present := len(self.optimizer.members)) < self.workers:
-            waited, in_progress = time.monotonic() - began, self._status().open_round
-            if waited >= self._start_timeout or (in_progress and in_progress.arrived):
+        while True:
+            # A worker joins the shards one by one, and any that lacked it would not wait for it.
+            parts, waited = self._statuses(), time.monotonic() - began
+            present = min(len(part.members) for part in parts)
+            has_begun = any(part.open_round and part.open_round.arrived for part in parts)
+            if present >= self.workers or has_begun or waited >= self._start_timeout:
                 return
             if waited > _PATIENCE and not has_told:
                 has_told = True
@@ -199,14 +207,19 @@ class Run:
             time.sleep(_PAUSE)
 
     def _last_round(self) -> RoundRecord | None:
-        before = max(self._status().closed_rounds - 1, 0)
+        before = max(self._statuses()[0].closed_rounds - 1, 0)
         return next(reversed(self.client.history(self.name, after_round=before)), None)
 
-    def _status(self) -> ModelStatus:
-        for each in self.client.status().models:
-            # A shard lists its part under a name such as "lm@0of4".
-            if each.model.name.partition("@")[0] == self.name:
-                return each
+    def _is_on_shards(self) -> bool:
+        """Tells from the group of this worker's rank, because the model may not exist yet."""
+        part = f"{self.name}.rank-{self.rank}@"
+        return any(each.name.startswith(part) for each in self.client.status().groups)
+
+    def _statuses(self) -> list[ModelStatus]:
+        """Returns the model's status on each shard, which names its part as in "lm@0of4"."""
+        models = self.client.status().models
+        if parts := [each for each in models if each.model.name.partition("@")[0] == self.name]:
+            return parts
         raise NotFoundError(
             f"the server no longer has model {self.name!r}: it restarted, or the model was "
             "deleted. Start this worker again",
