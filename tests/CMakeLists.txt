@@ -25,6 +25,13 @@ file(GLOB sources CONFIGURE_DEPENDS integration/cpp/*_test.cc)
 gradwire_program(client_test SOURCES ${sources} LIBRARIES gradwire_process gradwire_torch GTest::gtest_main)
 gradwire_add_tests(client_test)
 
+# Optimizing these takes longer than it saves. The libraries that they test stay optimized.
+if(NOT GRADWIRE_SANITIZER)
+  foreach(program aggregator_test client_test server_test)
+    target_compile_options(${program} PRIVATE -O0)
+  endforeach()
+endif()
+
 add_subdirectory(fuzz)
 
 # One test for each Python file, so that `ctest -R` can pick it. A full run uses pytest directly.
