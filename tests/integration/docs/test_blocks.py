@@ -31,6 +31,8 @@ HOME = os.environ.get("HOME", "")
 DIAGRAMS = [block for block in BLOCKS if block.language == "mermaid"]
 # The tests in integration/frameworks run these three, because importing the frameworks is slow.
 RUN = [("docs/frameworks.md", f"Gradwire{k}(") for k in ("Trainer", "Accelerator", "Strategy")]
+# The test of that example runs this one.
+RUN.append(("docs/python.md", "a3c.py"))
 
 
 def runs(page, *phrases):
@@ -252,14 +254,11 @@ def test_plain_cmake_builds_with_the_presets(blocks):
     assert "100% tests passed" in shell(replaced(blocks[0], changes))
 
 
-@runs("docs/python.md", "pip install", "a3c.py")
-def test_the_python_pages_commands(blocks):
+@runs("docs/python.md", "pip install")
+def test_the_portable_client_installs(blocks):
     copy_of_the_checkout()
     shell(replaced(blocks[0], {"pip install": "pip install --no-deps --target=site"}))
     assert Path("site/gradwire/_transport/interface.py").exists()
-    assert "reward" in shell(
-        replaced(blocks[1], {"./dev build && ": "", "a3c.py": "a3c.py --updates 50"})
-    )
 
 
 @runs("docs/benchmarks.md", "benchmarks/compare.py")

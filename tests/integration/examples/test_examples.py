@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from integration.docs.manual import find
 from support.server import BIN, ROOT
 
 # What a worker logs when it starts late, and when training has ended.
@@ -38,7 +39,9 @@ def test_data_parallel_outlives_a_killed_worker_and_takes_a_new_one():
 
 
 def test_a3c_learns_and_stops_after_its_updates():
-    output = run("a3c", "--updates", 500)
+    command = find("docs/python.md", "a3c.py").text
+    (example,) = re.findall(r"^./dev build && ./dev run python examples/python/(\w+).py$", command)
+    output = run(example, "--updates", 500)
     assert output.splitlines()[-1].startswith("update 500:")
     # Random play earns 22, and the order of the updates differs from run to run.
     assert max(numbers("reward", output)) > 80
