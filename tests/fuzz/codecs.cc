@@ -20,7 +20,7 @@ using Bytes = std::vector<std::byte>;
 constexpr double kInfinite = std::numeric_limits<double>::infinity();
 
 template <typename Float>
-std::byte* BytesOf(std::vector<Float>& values) {
+std::byte* MemoryOf(std::vector<Float>& values) {
   return reinterpret_cast<std::byte*>(values.data());
 }
 
@@ -40,7 +40,7 @@ Bytes CheckDecoding(Format format, std::span<const std::byte> input) {
   const Bytes wire(input.begin(), input.begin() + static_cast<ptrdiff_t>(format.Bytes(count)));
   std::vector<Float> values(count);
   const double peak = PeakMagnitude(format, wire.data(), count);
-  if (!Decode(format, wire.data(), count, BytesOf(values))) {
+  if (!Decode(format, wire.data(), count, MemoryOf(values))) {
     CHECK(std::isinf(peak));
     return {};
   }
@@ -48,20 +48,20 @@ Bytes CheckDecoding(Format format, std::span<const std::byte> input) {
   CHECK_EQ(std::isinf(peak), std::isinf(largest));
   CHECK(std::isinf(peak) || std::abs(peak - largest) <= largest * 0x1p-23 + 0x1p-149);
   std::ranges::replace_if(values, [](Float value) { return std::isnan(value); }, 0);
-  return {BytesOf(values), BytesOf(values) + count * sizeof(Float)};
+  return {MemoryOf(values), BytesOf(values) + count * sizeof(Float)};
 }
 
 template <typename Float>
 Bytes CheckEncoding(Format format, std::span<const std::byte> input) {
   std::vector<Float> values(input.size() / sizeof(Float));
-  std::ranges::copy(input.first(values.size() * sizeof(Float)), BytesOf(values));
+  std::ranges::copy(input.first(values.size() * sizeof(Float)), MemoryOf(values));
   Bytes wire(format.Bytes(values.size()));
-  if (!Encode(format, BytesOf(values), values.size(), wire.data())) {
+  if (!Encode(format, MemoryOf(values), values.size(), wire.data())) {
     CHECK_GT(LargestOf<Float>(values), std::numeric_limits<float>::max());
     return {};
   }
   std::vector<Float> decoded(values.size());
-  CHECK(Decode(format, wire.data(), values.size(), BytesOf(decoded)));
+  CHECK(Decode(format, wire.data(), values.size(), MemoryOf(decoded)));
   const double precision = format.encoding == Encoding::kFp16 ? 0x1p-10 : 0x1p-7;
   for (size_t first = 0; first < values.size(); first += kBlockElements) {
     const size_t end = std::min(first + kBlockElements, values.size());
