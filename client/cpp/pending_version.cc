@@ -33,11 +33,7 @@ absl::Status PendingVersion::ReceivePart(uint32_t shard, Puller& puller, MergedP
   const BufferPool& pool = shards_[shard].pool();
   const auto choose = [&](const Layout& sent) -> absl::StatusOr<Targets> {
     if (!sent.has_sparse()) ++whole_parts_;
-    for (const Layout::Entry& entry : sent) {
-      TensorSpec spec = DenseSpec(entry.spec);
-      if (shards_.several() && spec.part) spec.shape = std::exchange(spec.part, {})->shape;
-      GW_RETURN_IF_ERROR(part.whole.Add(std::move(spec)));
-    }
+    GW_ASSIGN_OR_RETURN(part.whole, WholeLayout(shards_, sent));
     const bool is_direct = direct != nullptr && WritesDirectly(sent);
     Targets targets{sent, Destination::Places(sent.size())};
     if (is_direct) {

@@ -72,12 +72,7 @@ class TensorCursor {
   }
 
   absl::Status AdoptSpecs(uint32_t shard) {
-    Layout whole;
-    for (const Layout::Entry& entry : parts_[shard].layout) {
-      TensorSpec spec = entry.spec;
-      if (shards_.several() && spec.part) spec.shape = std::exchange(spec.part, {})->shape;
-      GW_RETURN_IF_ERROR(whole.Add(std::move(spec)));
-    }
+    GW_ASSIGN_OR_RETURN(Layout whole, internal::WholeLayout(shards_, parts_[shard].layout));
     if (shard > 0) {
       if (whole == whole_) return absl::OkStatus();
       return Error(Reason::kShardsDiffer,

@@ -56,6 +56,19 @@ Retries RetriesOf(const Shards& shards) {
   return shards.several() ? Retries::OfShards(shards.first()) : Retries(shards.first());
 }
 
+absl::StatusOr<Layout> WholeLayout(const Shards& shards, const Layout& sent) {
+  Layout whole;
+  for (const Layout::Entry& entry : sent) {
+    TensorSpec spec = DenseSpec(entry.spec);
+    if (shards.several() && spec.part) {
+      spec.shape = spec.part->shape;
+      spec.part.reset();
+    }
+    GW_RETURN_IF_ERROR(whole.Add(std::move(spec)));
+  }
+  return whole;
+}
+
 Puller::Puller(const Shards& shards, std::string_view model, const PullOptions& options,
                const PullTarget& aim, std::optional<Version> base, uint64_t holds)
     : shards_(shards),

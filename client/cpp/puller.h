@@ -16,6 +16,9 @@ namespace gradwire::internal {
 // Returns the retries for attempts that call all of `shards`.
 Retries RetriesOf(const Shards& shards);
 
+// Returns the layout of the whole, dense tensors of which one of `shards` has sent its parts.
+absl::StatusOr<Layout> WholeLayout(const Shards& shards, const Layout& sent);
+
 // Makes one attempt at a pull, across all shards. Its arguments must outlive it.
 class Puller {
  public:

@@ -18,8 +18,8 @@ constexpr size_t kSampleBytes = 64;
 constexpr size_t kLargestBlockBytes = kBlockElements * SizeOf(DataType::kComplex128);
 constexpr size_t kCacheLineBytes = 64;
 // A pass asks for memory this far ahead, because the checksum's work keeps the processor from
-// running far enough ahead by itself.
-constexpr size_t kPrefetchBytes = 8192;
+// running far enough ahead by itself. It asks for the L2 cache, which can await more lines at once.
+constexpr size_t kPrefetchBytes = 16384;
 
 template <typename Word>
 Word Load(const std::byte* at) {
@@ -38,7 +38,8 @@ size_t BlockBytes(DataType dtype) { return kBlockElements * SizeOf(dtype); }
 
 void PrefetchBeyond(ByteSpan tensor, size_t at, size_t size) {
   const size_t stop = std::min(at + kPrefetchBytes + size, tensor.size());
-  for (at += kPrefetchBytes; at < stop; at += kCacheLineBytes) __builtin_prefetch(&tensor[at]);
+  for (at += kPrefetchBytes; at < stop; at += kCacheLineBytes)
+    __builtin_prefetch(&tensor[at], 0, 2);
 }
 
 // Calls `visit(offset, size)` for each sample of a tensor. Samples start at a word.

@@ -28,6 +28,15 @@ std::optional<uint32_t> FindEarlier(const Layout& layout, const Layout::Entry& t
 
 bool CanHaveDelta(const Layout::Entry& tensor) { return tensor.plain_bytes() > kDeltaHeaderBytes; }
 
+// Returns the delta that a push sent for `tensor`, or no bytes if it sent none worth keeping.
+ByteSpan SentDelta(const Bundle* sent, const Layout::Entry& tensor) {
+  const std::optional<uint32_t> index =
+      sent != nullptr ? sent->layout->Find(tensor.spec.name) : std::nullopt;
+  if (!index || !(*sent->layout)[*index].is_sparse()) return {};
+  const uint64_t size = (*sent->layout)[*index].plain_bytes();
+  return {sent->tensors[*index].get(), size <= tensor.plain_bytes() / 2 ? size : 0};
+}
+
 // Reserves the memory in which a delta is made, before its size is known.
 std::optional<Reservation> ReserveToPack(MemoryBudget& memory, const Layout::Entry& tensor) {
   return memory.general().TryReserve(tensor.plain_bytes() / 2);
@@ -75,16 +84,11 @@ Task<std::shared_ptr<DeltaLog>> DeltaLog::After(Executor& executor, MemoryBudget
   const auto record = [&](size_t piece) {
     const auto [index, old] = changed[piece];
     const Layout::Entry& tensor = (*after.layout)[index];
-    const std::optional<uint32_t> sent =
-        change.sent != nullptr ? change.sent->layout->Find(tensor.spec.name) : std::nullopt;
-    const Layout::Entry* delta = sent ? &(*change.sent->layout)[*sent] : nullptr;
-    const bool is_usable = delta != nullptr && delta->is_sparse() && !delta->is_alias() &&
-                           delta->plain_bytes() <= tensor.plain_bytes() / 2;
-    log->Extend(
-        log->entries_[index], tensor,
-        is_usable
-            ? log->Store({change.sent->tensors[*sent].get(), delta->plain_bytes()}, log->newest_)
-            : log->Compare(tensor, before.tensors[old].get(), after.tensors[index].get()));
+    const ByteSpan sent = SentDelta(change.sent, tensor);
+    log->Extend(log->entries_[index], tensor,
+                sent.empty()
+                    ? log->Compare(tensor, before.tensors[old].get(), after.tensors[index].get())
+                    : log->Store(sent, log->newest_));
     return absl::OkStatus();
   };
   if (!(co_await RunInParallel(executor, changed.size(), 1, record)).ok()) co_return nullptr;

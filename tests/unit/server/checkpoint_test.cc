@@ -56,6 +56,52 @@ TEST_P(CheckpointTest, WhereverTheDiskFailsWhatWasSavedComesBackWhole) {
   EXPECT_GT(calls, 80);
 }
 
+// Like CheckpointAt, with a second tensor of weights that never changes.
+constexpr size_t kFrozenBytes = 200'000;
+Checkpoint FrozenCheckpointAt(uint64_t number) {
+  Checkpoint checkpoint = CheckpointAt(number);
+  const TensorList own = checkpoint.weights;
+  checkpoint.weights = {2,
+                        [own](size_t i) {
+                          return i == 0 ? own.spec(0)
+                                        : TensorSpec{"frozen", DataType::kUInt8, {kFrozenBytes}};
+                        },
+                        [own](size_t i, uint64_t offset, size_t size, std::byte* to) {
+                          std::memset(to, 7, size);
+                          if (i == 0) own.read(0, offset, size, to);
+                        }};
+  return checkpoint;
+}
+
+TEST_P(CheckpointTest, WhereverTheDiskFailsCheckpointsThatShareFilesComeBackWhole) {
+  const auto [once, keep_names] = GetParam();
+  for (int calls = 0, failed = 1; failed != 0; ++calls) {
+    SCOPED_TRACE(calls);
+    FailingDisk disk;
+    CheckpointFolder folder(disk, "/", 1);
+    StoredWeights stored;
+    ASSERT_TRUE(folder.Add(FrozenCheckpointAt(1), &stored).ok());
+    disk.FailAfter(calls, once);
+    uint64_t saved = 1;
+    for (uint64_t number = 2; number <= 4; ++number) {
+      if (folder.Add(FrozenCheckpointAt(number), &stored).ok()) saved = number;
+    }
+    failed = disk.has_failed() ? 1 : 0;
+    EXPECT_TRUE(failed != 0 || stored.files.size() == 2);
+    disk.CutPower(keep_names);
+    disk.Mend();
+
+    const auto found = folder.Open("m").value();
+    if (!found) FAIL() << "the model is gone";
+    const Checkpoint& checkpoint = found->checkpoint;
+    EXPECT_GE(checkpoint.model.info.version.number, saved);
+    EXPECT_EQ(ValueOf(checkpoint.weights), checkpoint.model.info.version.number);
+    std::byte last{};
+    checkpoint.weights.read(1, kFrozenBytes - 1, 1, &last);
+    EXPECT_EQ(last, std::byte{7});
+  }
+}
+
 TEST_P(CheckpointTest, ACrashNeverPassesForACleanStopAndADeletionIsWhole) {
   const auto [once, keep_names] = GetParam();
   for (int calls = 0, failed = 1; failed != 0; ++calls) {
