@@ -20,7 +20,8 @@ import grpc
 import stepped_weights
 import torch
 import torch.distributed as dist
-from peers import HOST, ON_LINKS, TUNING, move_to_host
+from peers import ON_LINKS, TUNING, move_to_host
+from python_workers import server_on
 from stepped_weights import load
 
 import gradwire
@@ -110,6 +111,7 @@ def pause(steps):
     # The peer gets a tied tensor once, so that it does not copy more than the model.
     once = [{k: v for k, v in each.items() if k != "lm_head.weight"} for each in versions]
     pairs = []
+    peer.load_state_dict(once[1], strict=False)
     with served() as (_, client):
         client.push("m", versions[1], delta=True)
         subscription = client.subscribe("m", into=sampler)
@@ -130,23 +132,26 @@ def all_changed(steps, shared_memory):
     """A push with `delta` and a pull with `have`, against a push and a pull with neither."""
     before = load("before")
     versions = [before, {k: (v.view(torch.int16) + 1).view(v.dtype) for k, v in before.items()}]
-    ours, held, pairs = load("before"), None, []
+    held, pairs = None, []
 
     def with_deltas():
         nonlocal held
         client.push("deltas", version, delta=True)
-        held = client.pull("deltas", into=ours, have=held).version
+        held = client.pull("deltas", into=targets[with_deltas], have=held).version
 
     def plain():
         client.push("plain", version)
-        client.pull("plain", into=ours)
+        client.pull("plain", into=targets[plain])
 
+    targets = {with_deltas: load("before"), plain: load("before")}
     with served(shared_memory) as (_, client):
         for number in range(4 + steps):
             version = versions[number % 2]
-            first = seconds_of(with_deltas)
-            check(ours, version)
-            pairs.append((first, seconds_of(plain)))
+            times = {}
+            for side in (with_deltas, plain) if number % 4 < 2 else (plain, with_deltas):
+                times[side] = seconds_of(side)
+                check(targets[side], version)
+            pairs.append((times[with_deltas], times[plain]))
     return against(pairs[4:])
 
 
@@ -212,15 +217,11 @@ def on_links(steps):
     os.environ.update(TUNING)
     versions = [load("before"), load("after-1")]
     flat = torch.cat([value.flatten() for value in versions[0].values()])
-    move_to_host(0)
-    with (
-        gradwire.serve(device="cpu", listen=f"{HOST}:0") as server,
-        tempfile.TemporaryDirectory() as folder,
-    ):
+    with server_on(0, "cpu") as address, tempfile.TemporaryDirectory() as folder:
         move_to_host(1)
-        client = gradwire.connect(server.address, shared_memory=False)
+        client = gradwire.connect(address, shared_memory=False)
         client.push("m", versions[0], delta=True)
-        samplers = Readers(pull_each_version, server.address)
+        samplers = Readers(pull_each_version, address)
         peers = Readers(take_broadcasts, f"{folder}/store")
         dist.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1 + READERS)
         samplers.await_ready()
@@ -246,8 +247,8 @@ def main():
         "bytes-lora": lora_bytes,
         "checkpoints-lora": lora_checkpoints,
         "pause": lambda: pause(options.steps or 15),
-        "one-host-all-changed": lambda: all_changed(options.steps or 15, shared_memory=True),
-        "tcp-all-changed": lambda: all_changed(options.steps or 15, shared_memory=False),
+        "one-host-all-changed": lambda: all_changed(options.steps or 16, shared_memory=True),
+        "tcp-all-changed": lambda: all_changed(options.steps or 16, shared_memory=False),
         "links-vs-gloo": lambda: on_links(options.steps or 3),
     }
     parser = argparse.ArgumentParser(description=__doc__)

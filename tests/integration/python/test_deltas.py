@@ -13,6 +13,7 @@ from support.stubs import together
 from torch import nn
 
 import gradwire
+from gradwire._services.pending_version import PendingVersion
 
 
 class Tied(nn.Module):
@@ -159,6 +160,40 @@ def test_targets_that_are_strided_untied_or_of_another_type(client):
         assert_equal(state, {k: v.to(state[k].dtype) for k, v in model.state_dict().items()})
         if state["head.weight"].itemsize > 1:
             assert_moved(client, moved, 1000, size_of(model.state_dict()))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def test_deltas_and_casts_mix_with_the_packs_of_a_device(client, device, monkeypatch):
+    monkeypatch.setattr("gradwire._tensors.device.streams.device_type", lambda: device)
+    monkeypatch.setattr("gradwire._services.pending_version._MOST_HELD_BACK", 0)
+    ours = {name: torch.randn(90, 70, device=device).T for name in ("dense", "sparse", "last")}
+    theirs, held = {name: value.bfloat16() for name, value in ours.items()}, None
+    for delta in False, True, True:
+        ours["dense"].normal_()
+        ours["sparse"][3] += 1
+        client.push("m", ours, dtype=torch.bfloat16, delta=delta)
+        held = client.pull("m", into=theirs, have=held).version
+        assert all(theirs[name].equal(value.bfloat16()) for name, value in ours.items())
+
+
+def test_a_malformed_delta_from_the_server_changes_nothing(client, monkeypatch):
+    if client.transport != "native":
+        pytest.skip("grpcio has no deltas")
+    ours = {"whole": torch.ones(2), "good": torch.randn(5000), "bad": torch.randn(5000)}
+    held, theirs = client.push("m", ours).version, copy.deepcopy(ours)
+    before, check = copy.deepcopy(ours), PendingVersion.check
+    client.push(
+        "m", {name: nudge(value, 0.1) for name, value in ours.items()} | {"whole": -ours["whole"]}
+    )
+
+    def spoil_the_count(pending, shard):
+        pending._parts[shard].staged[2].value[12] = 1
+        check(pending, shard)
+
+    monkeypatch.setattr(PendingVersion, "check", spoil_the_count)
+    with pytest.raises(gradwire.InvalidArgumentError, match=r'delta of "bad" has a count of'):
+        client.pull("m", into=theirs, have=held)
+    assert_equal(theirs, before)
 
 
 def test_a_module_with_its_own_loading_code_is_loaded_as_ever(client):

@@ -49,11 +49,8 @@ def test_the_weights_change_only_in_update_and_status_shows_what_they_hold(api, 
         eventually(lambda: trainer.status().models[0].subscribers == {"b": 1})
         assert_exact(replica, before)
         assert [(r.worker, r.version) for r in trainer.model_activity("m").readers] == [("b", 1)]
-        table = run("gradwire", "status", "--server", api.address).stdout.splitlines()
-        assert [line.split() for line in table[-2:]] == [
-            ["SUBSCRIBER", "MODEL", "HOLDS", "BEHIND"],
-            ["b", "m", "1", "3"],
-        ]
+        text = run("gradwire", "status", "--server", api.address).stdout
+        assert "SUBSCRIBER MODEL HOLDS BEHIND b m 1 3" in " ".join(text.split())
         reach(subscription, newest)
         assert_exact(replica, model)
         eventually(lambda: trainer.status().models[0].subscribers == {"b": 4})

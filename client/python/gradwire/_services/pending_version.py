@@ -88,7 +88,7 @@ class _Part:
     """One shard's reply. `staged` has the bytes of each tensor that is held back."""
 
     def __init__(self, sent: tuple[Spec, ...], holds_whole: bool) -> None:
-        self.sent, self.dense = sent, _shared(tuple(map(_dense, sent)))
+        self.sent, self.dense = sent, shared_specs(tuple(map(_dense, sent)))
         sizes = [0 if spec.alias_of else size_in_bytes(spec) for spec in sent]
         whole = sum(size for spec, size in zip(sent, sizes, strict=True) if not spec.sparse)
         self.has_deltas = any(spec.sparse for spec in sent)
@@ -145,6 +145,6 @@ def _dense(spec: Spec) -> Spec:
 
 
 @functools.lru_cache(256)
-def _shared(specs: tuple[Spec, ...]) -> tuple[Spec, ...]:
+def shared_specs(specs: tuple[Spec, ...]) -> tuple[Spec, ...]:
     """Returns one object for equal specs, by which a destination knows that its targets fit."""
     return specs

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gradwire._services import pull_call
-from gradwire._services.pending_version import PendingVersion, has_deltas
+from gradwire._services.pending_version import PendingVersion, has_deltas, shared_specs
 from gradwire._services.pull_call import Fetched, Order
 from gradwire._services.shards import Shards
 from gradwire._tensors.convert import Tensors
@@ -65,7 +65,7 @@ class Subscription:
     @property
     def version(self) -> Version | None:
         """The version that the weights hold. None until the model exists."""
-        return self.model and self.model.version
+        return self.model.version if self.model else None
 
     def update(self, wait: float = 0) -> Version:
         """Writes the newest version that has been fetched. Returns the version then held.
@@ -107,8 +107,11 @@ class Subscription:
         """Loads the first version on the caller's thread, and starts to fetch the later ones."""
         base = (self._have or 0) if self._fetcher.takes_deltas else None
         order = Order(self._name, wait=wait, base=base)
+        destination = self._weights.new_destination()
         with (write := UninterruptedWrite(None)):
-            loaded = pull_call.pull(self._shards, order, self._weights.new_destination(), write)
+            loaded = pull_call.pull(self._shards, order, destination, write)
+            # The targets are found now, so that the first update is as quick as the others.
+            self._weights.assembly().destination.place(None, shared_specs(destination.specs or ()))
             self._fetcher.start(loaded)
         return loaded.version
 

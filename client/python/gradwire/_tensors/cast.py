@@ -40,7 +40,8 @@ def read_as(run: Run, spec: Spec) -> memoryview:
     """Returns a host copy of the run's elements, in the type of `spec`."""
     flat = torch.empty(run.size, dtype=_torch_type(spec), device=run.tensor.device)
     views = run.of(run.tensor.detach()).views()
-    for piece, view in zip(flat.split([view.numel() for view in views]), views, strict=True):
+    pieces = flat.split_with_sizes([view.numel() for view in views])
+    for piece, view in zip(pieces, views, strict=True):
         piece.view(view.shape).copy_(view)
     return TorchSlot(spec.name, flat.cpu()).read()
 
