@@ -83,6 +83,22 @@ def test_only_deltas_travel_even_at_the_start_if_the_version_is_known(start, con
     assert scrape(api.server)["sent_bytes_total"] < model[0].weight.nbytes / 10
 
 
+def test_deltas_resume_after_local_writes_have_stopped(start, connect):
+    api, model, replica = start("--http-listen=127.0.0.1:0"), network(), network()
+    client = connect(api.address)
+    if client.transport != "native":
+        pytest.skip("grpcio has no deltas")
+    publish(client, model)
+    subscription = client.subscribe("m", into=replica)
+    for update in range(10):
+        before = scrape(api.server)["sent_bytes_total"]
+        for parameter in replica.parameters() if update < 4 else ():
+            parameter.data += 1
+        reach(subscription, publish(client, model))
+        assert_exact(replica, model)
+    assert scrape(api.server)["sent_bytes_total"] - before < model[0].weight.nbytes / 10
+
+
 def test_update_finds_local_writes_and_moved_tensors(client):
     model, replica = network(), network()
     publish(client, model)

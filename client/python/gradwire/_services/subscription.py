@@ -29,9 +29,9 @@ from gradwire.results import ModelInfo, Version
 # The seconds that one background pull waits for a new version, and the pause after a failed one.
 _FETCH_WAIT = 60.0
 _PAUSE_AFTER_FAILURE = 1.0
-# Deltas are given up after this many updates in a row in which most of them did not fit, as when
-# the weights have a narrower type than the server's.
-_MOST_MISFITS = 2
+# While deltas keep failing to fit, as when the weights have a narrower type than the server's, more
+# and more updates go without them, up to this many in a row.
+_MOST_UPDATES_WITHOUT_DELTAS = 63
 
 
 class Subscription:
@@ -53,7 +53,7 @@ class Subscription:
         self._weights = _Weights(tensors, destination, len(shards))
         self._fetcher = _Fetcher(shards, name)
         self._close = finalizer(self, self._fetcher.close)
-        self._misfits = 0
+        self._backoff = self._updates_without_deltas = 0
         with contextlib.suppress(NotFoundError):
             self._start(0)
 
@@ -87,9 +87,7 @@ class Subscription:
             assembly = self._weights.assembly()
             loaded, missed = pull_call.load(self._shards, order, fetched, assembly, write)
             self._weights.finish()
-            most_missed = 2 * missed > loaded.size_bytes
-            self._misfits = self._misfits + 1 if most_missed else 0
-            self._fetcher.takes_deltas &= self._misfits < _MOST_MISFITS
+            self._note_fit(2 * missed <= loaded.size_bytes)
             self._fetcher.note_loaded(loaded)
         return loaded.version
 
@@ -102,6 +100,17 @@ class Subscription:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _note_fit(self, fitted: bool) -> None:
+        """Decides whether the next version is fetched as deltas."""
+        if self._updates_without_deltas:
+            self._updates_without_deltas -= 1
+        elif fitted:
+            self._backoff = 0
+        else:
+            self._updates_without_deltas = self._backoff
+            self._backoff = min(2 * self._backoff + 1, _MOST_UPDATES_WITHOUT_DELTAS)
+        self._fetcher.takes_deltas = has_deltas(self._shards) and not self._updates_without_deltas
 
     def _start(self, wait: float) -> Version:
         """Loads the first version on the caller's thread, and starts to fetch the later ones."""

@@ -15,7 +15,6 @@ from gradwire._tensors.device.runs import Run, run_of
 from gradwire._tensors.torch_slots import TorchSlot
 from gradwire._transport import dtypes, messages
 from gradwire._transport.interface import Divisible, Source, Spec
-from gradwire.v1 import tensor_pb2
 
 
 def cast_all(sources: Sequence[Divisible], dtype: torch.dtype) -> list[Divisible]:
@@ -28,7 +27,7 @@ def cast_all(sources: Sequence[Divisible], dtype: torch.dtype) -> list[Divisible
     def cast(source: Divisible) -> Divisible:
         spec = source.spec
         wanted = dtypes.number_of(str(dtype).removeprefix("torch."), spec.name)
-        is_float = spec.dtype <= tensor_pb2.DATA_TYPE_BFLOAT16
+        is_float = _torch_type(spec).is_floating_point
         if not is_float or spec.dtype == wanted or spec.name.endswith(extra_state.KEY):
             return source
         return _CastWhole(source, wanted)
