@@ -48,7 +48,7 @@ Bytes CheckDecoding(Format format, std::span<const std::byte> input) {
   CHECK_EQ(std::isinf(peak), std::isinf(largest));
   CHECK(std::isinf(peak) || std::abs(peak - largest) <= largest * 0x1p-23 + 0x1p-149);
   std::ranges::replace_if(values, [](Float value) { return std::isnan(value); }, 0);
-  return {MemoryOf(values), BytesOf(values) + count * sizeof(Float)};
+  return {MemoryOf(values), MemoryOf(values) + count * sizeof(Float)};
 }
 
 template <typename Float>
