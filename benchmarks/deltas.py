@@ -213,7 +213,7 @@ def on_links(steps):
     if not ON_LINKS:
         network = [Path(__file__).with_name("links"), "1gbit", str(2 + READERS)]
         command = [*network, sys.executable, __file__, "links-vs-gloo", f"--steps={steps}"]
-        return subprocess.check_output(command, text=True).partition(": ")[2].strip()
+        return subprocess.check_output(command, text=True).rpartition("links-vs-gloo: ")[2].strip()
     os.environ.update(TUNING)
     versions = [load("before"), load("after-1")]
     flat = torch.cat([value.flatten() for value in versions[0].values()])

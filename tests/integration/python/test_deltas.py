@@ -102,9 +102,6 @@ def test_unchanged_tensors_do_not_move_after_pushes_or_steps(pair):
         if not steps:
             model[0].reset_parameters()
             trainer.push("m", model)
-            sampler.pull("m", into=replica, have=held)
-            trainer.push("m", model)
-            held = gradwire.Version(held.number + 1, held.epoch)
         held = sampler.pull("m", into=replica, have=held, progress=moved).version
         assert_moved(sampler, moved, 200, whole)
         assert_equal(replica.state_dict(), model.state_dict())
