@@ -94,7 +94,7 @@ class Subscription::State {
     puller_ = &puller;
     lock.Release();
 
-    const absl::Status status = Download(puller, have, wait);
+    absl::Status status = Download(puller, have, wait);
     absl::MutexLock locked_again(mutex_);
     puller_ = nullptr;
     std::shared_ptr<const internal::PendingVersion> arrived = std::move(arriving_);
