@@ -109,7 +109,8 @@ def test_a_team_is_a_member_only_while_all_its_ranks_are(api):
         )
         return api.reduce.Join(request, timeout=TIMEOUT)
 
-    assert next(leader := join(0)).members == []
+    leader = join(0)
+    assert next(leader).members == []
     for _ in range(2):
         follower = join(1)
         assert next(leader).members == ["t"]

@@ -1,4 +1,4 @@
-"""Runs a function on each rank of a Gloo group, in forks of one process that has imported PyTorch."""
+"""Runs a function on each rank of a Gloo group, in forks of a process that has imported PyTorch."""
 
 import itertools
 import multiprocessing
