@@ -46,7 +46,7 @@ absl::Status CheckPart(const TensorSpec& spec) {
 }
 
 // `before` is the tensor that comes before `spec` in its bundle, or null.
-absl::Status CheckSparse(const TensorSpec& spec, const Layout::Entry* before) {
+absl::Status CheckSparse(const TensorSpec& spec, SparseForm form, const Layout::Entry* before) {
   const TensorSpec dense = DenseSpec(spec);
   GW_RETURN_IF_ERROR(CountElements(dense).status());
   GW_RETURN_IF_ERROR(CheckPart(dense));
@@ -54,7 +54,7 @@ absl::Status CheckSparse(const TensorSpec& spec, const Layout::Entry* before) {
     return Error(Reason::kInvalidTensor, "tensor ", Quoted(spec.name), " is sparse, and ",
                  FormatType(spec), " does not fit ", FormatType(dense), ": ", mend...);
   };
-  if (spec.sparse->form == SparseForm::kDelta) {
+  if (form == SparseForm::kDelta) {
     if (spec.dtype == DataType::kUInt8 && spec.shape.size() == 1) return absl::OkStatus();
     return invalid("send a delta as uint8, in one dimension");
   }
@@ -111,7 +111,8 @@ absl::Status Layout::Add(TensorSpec spec, Encoding encoding) {
                  "dimension");
   }
   GW_ASSIGN_OR_RETURN(const uint64_t elements, CountElements(spec));
-  GW_RETURN_IF_ERROR(spec.sparse ? CheckSparse(spec, entries_.empty() ? nullptr : &entries_.back())
+  GW_RETURN_IF_ERROR(spec.sparse ? CheckSparse(spec, spec.sparse->form,
+                                               entries_.empty() ? nullptr : &entries_.back())
                                  : CheckPart(spec));
   const auto index = static_cast<uint32_t>(size());
   Entry entry{std::move(spec), encoding, elements, index};

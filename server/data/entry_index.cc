@@ -57,7 +57,7 @@ void EntryIndex::Insert(QueueEntry entry) {
   items_ += entry.items.size();
   const uint64_t id = entry.id();
   ids_by_seniority_.try_emplace(ids_by_seniority_.end(), entry.seniority(), id);
-  entries_.try_emplace(entries_.end(), id, std::move(entry));
+  entries_.try_emplace(entries_.end(), id)->second = std::move(entry);
 }
 
 QueueEntry EntryIndex::Remove(uint64_t id) {

@@ -197,6 +197,8 @@ def garble(message, rng):
 class Call:
     """Sends its messages, and reads the answer in the background."""
 
+    result_owed_until = 0
+
     def __init__(self, api, method, messages, label):
         self.method, self.label, self.cancelled = method, label, False
         self.requests = [self._parsed(each) for each in messages]
@@ -246,7 +248,7 @@ class Call:
                 return True
             if self.method in ("Step", "AllReduce") and waits_for_round(api, header):
                 return True
-        return self._is_large() and a_round_holds_the_memory(api)
+        return self._is_large() and a_round_holds_the_memory(api, Call.result_owed_until)
 
     def _is_large(self):
         sent = [each.chunk for each in self.requests if hasattr(each, "chunk")]
@@ -254,6 +256,8 @@ class Call:
 
     def cancel(self):
         self.cancelled = True
+        if self.method == "AllReduce" and self._is_large():
+            Call.result_owed_until = time.monotonic() + 60
         self.stream.cancel()
 
     def outcome(self):
@@ -284,12 +288,16 @@ def waits_for_round(api, header):
     return False
 
 
-def a_round_holds_the_memory(api):
-    """A group's open round keeps room for its result, for as long as its caller allowed."""
+def a_round_holds_the_memory(api, result_owed_until):
+    """A group's open round keeps room for its result, for as long as its caller allowed.
+
+    The result of a call that was cut off is then kept for a minute, for its retry.
+    """
     first, *parts = api.status()
     free = LIMIT - first.server.host_memory.reserved_bytes
     # A large all-reduce needs room for its float32 values and for their result.
-    return free <= 2 * 4 * LARGE + 4096 and any(part.group.open_rounds for part in parts)
+    holds = time.monotonic() < result_owed_until or any(part.group.open_rounds for part in parts)
+    return free <= 2 * 4 * LARGE + 4096 and holds
 
 
 def start_call(api, rng, row_ids, label):

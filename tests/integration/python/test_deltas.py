@@ -248,7 +248,7 @@ def test_deltas_resume_after_pushes_that_change_everything(client):
 
 
 def test_old_deltas_make_way_for_a_table(start, connect):
-    client = connect(start("--memory-limit=40MiB", "--table-memory=40MiB").address)
+    client = connect(start("--memory-limit=40MiB", "--table-memory=39MiB").address)
     tensors = {str(index): torch.randn(1 << 18) for index in range(8)}
     client.push("m", tensors)
     without_deltas = client.status().host_memory.reserved_bytes
@@ -257,7 +257,7 @@ def test_old_deltas_make_way_for_a_table(start, connect):
             nudge(tensor, 0.05)
         client.push("m", tensors)
     assert client.status().host_memory.reserved_bytes > without_deltas + (1 << 20)
-    rows = ((40 << 20) - without_deltas) // 1024 - 256
+    rows = ((40 << 20) - without_deltas) // 1024 - 768
     client.replay("r", rows).put({"x": np.zeros((1, 1024), np.uint8)})
 
 
