@@ -233,6 +233,13 @@ class Call:
                     acknowledgement = data_pb2.DrainRequest(acknowledge=self.ids)
                     self.stream.send(acknowledgement.SerializeToString()).close()
         self.stream.close()
+        if self.method == "AllReduce" and self._is_large() and self._may_have_lost_its_result():
+            Call.result_owed_until = time.monotonic() + 60
+
+    def _may_have_lost_its_result(self):
+        # An overlapped round is applied before the end of its upload has been checked.
+        overlaps = any(each.header.round.overlap for each in filter(None, self.requests))
+        return self.stream.call.code().name != "OK" and (self.cancelled or overlaps)
 
     def ends_within(self, limit):
         return bool(concurrent.futures.wait([self.ended], limit).done)
@@ -256,8 +263,6 @@ class Call:
 
     def cancel(self):
         self.cancelled = True
-        if self.method == "AllReduce" and self._is_large():
-            Call.result_owed_until = time.monotonic() + 60
         self.stream.cancel()
 
     def outcome(self):
@@ -291,7 +296,7 @@ def waits_for_round(api, header):
 def a_round_holds_the_memory(api, result_owed_until):
     """A group's open round keeps room for its result, for as long as its caller allowed.
 
-    The result of a call that was cut off is then kept for a minute, for its retry.
+    The result of a call that failed late is then kept for a minute, for its retry.
     """
     first, *parts = api.status()
     free = LIMIT - first.server.host_memory.reserved_bytes
