@@ -237,6 +237,12 @@ Task<absl::Status> ServeDrain(Backend& backend, DrainCall& call) {
   GW_CO_RETURN_IF_ERROR(consumer.Settle(call.request().acknowledge(), call.request().release()));
   GW_CO_RETURN_IF_ERROR(
       co_await Borrow(backend, call, *queue, consumer, DeadlineOf(header.wait())));
+  // After a crash, a stage might give other values for fields that were not on disk yet. A full
+  // disk must not stop the drains that would free it.
+  const bool has_added_fields = std::ranges::any_of(consumer.entries(), &QueueEntry::staged_before);
+  const absl::Status saved =
+      co_await AwaitDurable(backend, call, queue->settings().durable && has_added_fields);
+  if (ReasonOf(saved) != Reason::kNotSaved) GW_CO_RETURN_IF_ERROR(saved);
 
   const Time lease_ends = header.has_lease() ? DeadlineOf(header.lease()) : Time::max();
   call.SetAlarm(lease_ends);

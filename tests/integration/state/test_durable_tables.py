@@ -1,3 +1,4 @@
+import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
@@ -109,7 +110,9 @@ def test_kill_9_at_random_moments_splits_no_group_and_scores_each_item_once(depl
         time.sleep(draw.uniform(0, 0.2))
         site.crash()
     stop.set()
-    count, _ = producer.result(), [worker.result() for worker in workers]
+    for done in concurrent.futures.as_completed([producer, *workers]):
+        done.result()
+    count = producer.result()
     info = queue.info()
     assert sorted(seen) == list(range(count))
     assert (info.added, info.removed, info.dropped) == (3 * count, 3 * count, 0)
