@@ -9,8 +9,9 @@
 namespace gradwire {
 namespace {
 
-// How long one background pull waits for a new version.
-constexpr Seconds kFetchWait{60};
+// How long one background pull waits for a new version. Each pull also reports the version held,
+// and a cancelled one may undo that, so the wait is short.
+constexpr Seconds kFetchWait{5};
 constexpr Seconds kPauseAfterFailedFetch{1};
 
 }  // namespace

@@ -27,7 +27,8 @@ from gradwire.errors import ClosedError, NotFoundError
 from gradwire.results import ModelInfo, Version
 
 # The seconds that one background pull waits for a new version, and the pause after a failed one.
-_FETCH_WAIT = 60.0
+# Each pull also reports the version held, and a cancelled one may undo that, so the wait is short.
+_FETCH_WAIT = 5.0
 _PAUSE_AFTER_FAILURE = 1.0
 # While deltas keep failing to fit, as when the weights have a narrower type than the server's, more
 # and more updates go without them, up to this many in a row.
