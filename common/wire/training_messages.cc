@@ -9,6 +9,7 @@ namespace {
 
 static_assert(static_cast<int>(Outcome::kPartial) == v1::OUTCOME_PARTIAL);
 static_assert(static_cast<int>(Reply::kNone) == v1::REPLY_NONE);
+static_assert(static_cast<int>(Combine::kTrimmedMean) == v1::COMBINE_TRIMMED_MEAN);
 
 template <typename AnyAdam>
 void SetAdam(const AnyAdam& adam, v1::Adam& message) {
@@ -122,6 +123,9 @@ v1::RoundPolicy ToProto(const RoundPolicy& policy) {
   *message.mutable_timeout() = ToProto(policy.timeout);
   message.set_sum(policy.sum);
   message.set_overlap(policy.overlap);
+  message.set_combine(static_cast<v1::Combine>(policy.combine));
+  message.set_max_norm(policy.max_norm);
+  message.set_max_weight(policy.max_weight);
   return message;
 }
 
@@ -129,7 +133,10 @@ RoundPolicy FromProto(const v1::RoundPolicy& message) {
   RoundPolicy policy{.size = message.size(),
                      .min_size = message.min_size(),
                      .sum = message.sum(),
-                     .overlap = message.overlap()};
+                     .overlap = message.overlap(),
+                     .combine = static_cast<Combine>(message.combine()),
+                     .max_norm = message.max_norm(),
+                     .max_weight = message.max_weight()};
   if (message.has_timeout()) policy.timeout = FromProto(message.timeout());
   return policy;
 }
@@ -142,6 +149,7 @@ v1::Training ToProto(const Training& training) {
   message.set_clip_norm(training.clip_norm);
   message.set_max_steps(training.max_steps);
   message.set_worker_optimizer(training.worker_optimizer);
+  message.set_sparse_steps(training.sparse_steps);
   return message;
 }
 
@@ -149,7 +157,8 @@ absl::StatusOr<Training> FromProto(const v1::Training& message) {
   Training training{.round = FromProto(message.round()),
                     .clip_norm = message.clip_norm(),
                     .max_steps = message.max_steps(),
-                    .worker_optimizer = message.worker_optimizer()};
+                    .worker_optimizer = message.worker_optimizer(),
+                    .sparse_steps = message.sparse_steps()};
   GW_ASSIGN_OR_RETURN(training.groups, FromProto(message.groups()));
   if (message.has_max_staleness()) training.max_staleness = message.max_staleness();
   return training;
@@ -167,6 +176,9 @@ v1::RoundRecord ToProto(const RoundRecord& record) {
   message.set_summed_on_arrival(record.summed_on_arrival);
   message.mutable_partial_workers()->Add(record.partial_workers.begin(),
                                          record.partial_workers.end());
+  message.mutable_weights()->Add(record.weights.begin(), record.weights.end());
+  message.mutable_norms()->Add(record.norms.begin(), record.norms.end());
+  message.mutable_outliers()->Add(record.outliers.begin(), record.outliers.end());
   return message;
 }
 
@@ -178,7 +190,10 @@ RoundRecord FromProto(const v1::RoundRecord& message) {
                      .total_weight = message.total_weight(),
                      .metrics = {message.metrics().begin(), message.metrics().end()},
                      .summed_on_arrival = message.summed_on_arrival(),
-                     .partial_workers = ToVector(message.partial_workers())};
+                     .partial_workers = ToVector(message.partial_workers()),
+                     .weights = {message.weights().begin(), message.weights().end()},
+                     .norms = {message.norms().begin(), message.norms().end()},
+                     .outliers = ToVector(message.outliers())};
   if (message.has_gradient_norm()) record.gradient_norm = message.gradient_norm();
   return record;
 }

@@ -53,6 +53,8 @@ enum class Reason : uint8_t {
   kNoSession,
   kSharesGone,
   kDeltaMismatch,
+  kEvicted,
+  kOutOfScope,
   kInternal,  // Must stay last. Only the names of the reasons are stable, not their numbers.
 };
 

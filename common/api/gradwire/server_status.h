@@ -2,6 +2,7 @@
 // messages in protos/gradwire/v1/admin.proto.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -73,6 +74,8 @@ struct ModelStatus {
   std::vector<uint64_t> held_versions;
   // The number of the version that each subscriber holds, by its worker name.
   std::map<std::string, uint64_t> subscribers;
+  // The names of the workers that have been evicted.
+  std::vector<std::string> evicted;
 };
 
 // The result of saving a checkpoint.
@@ -80,6 +83,15 @@ struct SavedModel {
   ModelInfo model;
   // The checkpoint's folder, on the server.
   std::string path;
+};
+
+// One checkpoint that the server keeps.
+struct KeptCheckpoint {
+  // The model as it was saved.
+  ModelInfo model;
+  // The number of the last round that had closed.
+  uint64_t round = 0;
+  std::chrono::system_clock::time_point saved_at;
 };
 
 // The state of one group, which is a name under which workers all-reduce tensors with no model.

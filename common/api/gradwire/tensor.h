@@ -46,8 +46,8 @@ enum class DataType : uint8_t {
 
 // How float tensors are compressed on the wire. kFp16 and kBf16 apply to float32 and float64, and
 // kInt8 also applies to the 16-bit floats. Buffers (TensorSpec::is_buffer) and all other types are
-// always sent exactly.
-enum class Encoding : uint8_t { kNone, kFp16, kBf16, kInt8 };
+// always sent exactly. kTopK sends only the largest elements of a contribution to a round.
+enum class Encoding : uint8_t { kNone, kFp16, kBf16, kInt8, kTopK };
 
 namespace internal {
 struct DataTypeTraits {
@@ -140,7 +140,7 @@ struct TensorPart {
 };
 
 // How a sparse tensor's elements are written. The values match SparseForm in tensor.proto.
-enum class SparseForm : uint8_t { kRows, kDelta };
+enum class SparseForm : uint8_t { kRows, kDelta, kTopK };
 
 // Describes the dense tensor of which a sparse one holds some elements.
 struct Sparse {

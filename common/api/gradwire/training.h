@@ -83,6 +83,18 @@ struct ParameterGroup {
   bool operator==(const ParameterGroup&) const = default;
 };
 
+// How a round combines the contributions' values of one element. The numeric values match Combine
+// in reduce.proto, which gives the details.
+enum class Combine : uint8_t { kMean, kMedian, kTrimmedMean };
+
+// Returns the name that the Python client uses, such as "trimmed_mean". Returns an empty string for
+// a value that is not a Combine.
+constexpr std::string_view NameOf(Combine combine) {
+  constexpr std::array kNames = {"mean", "median", "trimmed_mean"};
+  const auto index = static_cast<size_t>(combine);
+  return index < kNames.size() ? kNames[index] : "";
+}
+
 // Decides when a round closes, and how its contributions are combined.
 struct RoundPolicy {
   // The number of contributions that closes a round. The Python client calls it `workers`. 0 makes
@@ -99,6 +111,11 @@ struct RoundPolicy {
   // If true, the server sends the result slice by slice while contributions are still being
   // uploaded. A worker that is lost during its upload then counts in the slices that it delivered.
   bool overlap = false;
+  Combine combine = Combine::kMean;
+  // A contribution whose norm is larger is scaled down to this norm. 0 means no bound.
+  double max_norm = 0;
+  // A contribution that claims a larger weight counts with this one. 0 means no bound.
+  double max_weight = 0;
 
   bool operator==(const RoundPolicy&) const = default;
 };
@@ -118,6 +135,9 @@ struct Training {
   // If not empty, the name of an optimizer that each worker runs for itself. `groups` is then
   // empty.
   std::string worker_optimizer;
+  // If true, a step publishes only its largest changes, and later steps publish the others. An
+  // optimizer with Encoding::kTopK sets this.
+  bool sparse_steps = false;
 
   bool steps_on_workers() const { return !worker_optimizer.empty(); }
   bool operator==(const Training&) const = default;
@@ -188,6 +208,11 @@ struct RoundRecord {
   bool summed_on_arrival = false;
   // The subset of `workers` whose contributions were counted only in some slices or on some shards.
   std::vector<std::string> partial_workers;
+  // For each of `workers`: the weight with which its contribution counted, and its norm as sent.
+  std::vector<double> weights;
+  std::vector<double> norms;
+  // The subset of `workers` whose norm or weight is far above the others'.
+  std::vector<std::string> outliers;
 };
 
 // The result of one worker's training step.

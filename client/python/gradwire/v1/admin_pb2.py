@@ -17,10 +17,11 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from gradwire.v1 import data_pb2 as gradwire_dot_v1_dot_data__pb2
 from gradwire.v1 import reduce_pb2 as gradwire_dot_v1_dot_reduce__pb2
+from gradwire.v1 import tensor_pb2 as gradwire_dot_v1_dot_tensor__pb2
 from gradwire.v1 import weights_pb2 as gradwire_dot_v1_dot_weights__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17gradwire/v1/admin.proto\x12\x0bgradwire.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16gradwire/v1/data.proto\x1a\x18gradwire/v1/reduce.proto\x1a\x19gradwire/v1/weights.proto\"\x9e\x01\n\nHostMemory\x12\x13\n\x0blimit_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x04\x12\x16\n\x0eresident_bytes\x18\x03 \x01(\x04\x12\x1b\n\x13peak_resident_bytes\x18\x04 \x01(\x04\x12\x19\n\x11table_limit_bytes\x18\x05 \x01(\x04\x12\x13\n\x0btable_bytes\x18\x06 \x01(\x04\"<\n\tGpuMemory\x12\x17\n\x0f\x61llocated_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x04\"\xb0\x01\n\x0cServerStatus\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12,\n\x0bhost_memory\x18\x04 \x01(\x0b\x32\x17.gradwire.v1.HostMemory\x12*\n\ngpu_memory\x18\x05 \x01(\x0b\x32\x16.gradwire.v1.GpuMemory\x12\x14\n\x0copen_streams\x18\x06 \x01(\r\"\x9c\x01\n\tOpenRound\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12&\n\x03\x61ge\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x0f\n\x07\x61rrived\x18\x04 \x03(\t\x12\x0f\n\x07\x61waited\x18\x05 \x03(\t\x12*\n\x07timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x96\x04\n\x0bModelStatus\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\x12\n\nconfigured\x18\x02 \x01(\x08\x12\x0f\n\x07members\x18\x03 \x03(\t\x12*\n\nopen_round\x18\x04 \x01(\x0b\x32\x16.gradwire.v1.OpenRound\x12\x15\n\rsaved_version\x18\x05 \x01(\x04\x12\x12\n\nsave_error\x18\x06 \x01(\t\x12\x15\n\rclosed_rounds\x18\x07 \x01(\x04\x12\x36\n\x07metrics\x18\x08 \x03(\x0b\x32%.gradwire.v1.ModelStatus.MetricsEntry\x12\x1a\n\rgradient_norm\x18\t \x01(\x01H\x00\x88\x01\x01\x12,\n\tsaved_age\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x15\n\rheld_versions\x18\x0b \x03(\x04\x12>\n\x0bsubscribers\x18\x0c \x03(\x0b\x32).gradwire.v1.ModelStatus.SubscribersEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x32\n\x10SubscribersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x10\n\x0e_gradient_norm\"\x8b\x01\n\x0bGroupStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07members\x18\x02 \x03(\t\x12\x15\n\rclosed_rounds\x18\x03 \x01(\x04\x12\x13\n\x0bopen_rounds\x18\x04 \x01(\r\x12\x31\n\x11oldest_open_round\x18\x05 \x01(\x0b\x32\x16.gradwire.v1.OpenRound\"\x12\n\x10GetStatusRequest\"\xc7\x01\n\x11GetStatusResponse\x12+\n\x06server\x18\x01 \x01(\x0b\x32\x19.gradwire.v1.ServerStatusH\x00\x12)\n\x05model\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.ModelStatusH\x00\x12)\n\x05group\x18\x03 \x01(\x0b\x32\x18.gradwire.v1.GroupStatusH\x00\x12\'\n\x05table\x18\x04 \x01(\x0b\x32\x16.gradwire.v1.TableInfoH\x00\x42\x06\n\x04part\"\x9f\x02\n\x0bWorkerEvent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06worker\x18\x03 \x01(\t\x12*\n\x04kind\x18\x04 \x01(\x0e\x32\x1c.gradwire.v1.WorkerEventKind\x12\r\n\x05round\x18\x05 \x01(\x04\x12*\n\x07outcome\x18\x06 \x01(\x0e\x32\x14.gradwire.v1.OutcomeH\x00\x88\x01\x01\x12+\n\x08lateness\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x16\n\tstaleness\x18\x08 \x01(\x04H\x01\x88\x01\x01\x42\n\n\x08_outcomeB\x0c\n\n_staleness\"]\n\x0bModelReader\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12-\n\tpulled_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xb3\x01\n\x08\x41\x63tivity\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12(\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x18.gradwire.v1.WorkerEvent\x12)\n\x07readers\x18\x03 \x03(\x0b\x32\x18.gradwire.v1.ModelReader\x12(\n\x06rounds\x18\x04 \x03(\x0b\x32\x18.gradwire.v1.RoundRecord\"j\n\x12GetActivityRequest\x12\x0f\n\x05model\x18\x01 \x01(\tH\x00\x12\x0f\n\x05group\x18\x02 \x01(\tH\x00\x12\x13\n\x0b\x61\x66ter_event\x18\x03 \x01(\x04\x12\x13\n\x0b\x61\x66ter_round\x18\x04 \x01(\x04\x42\x08\n\x06target\">\n\x13GetActivityResponse\x12\'\n\x08\x61\x63tivity\x18\x01 \x01(\x0b\x32\x15.gradwire.v1.Activity\"\"\n\x11\x43heckpointRequest\x12\r\n\x05model\x18\x01 \x01(\t\"I\n\x12\x43heckpointResponse\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\x0c\n\x04path\x18\x02 \x01(\t*\xd0\x01\n\x0fWorkerEventKind\x12!\n\x1dWORKER_EVENT_KIND_UNSPECIFIED\x10\x00\x12\x1c\n\x18WORKER_EVENT_KIND_JOINED\x10\x01\x12\x1a\n\x16WORKER_EVENT_KIND_LEFT\x10\x02\x12!\n\x1dWORKER_EVENT_KIND_CONTRIBUTED\x10\x03\x12\x1c\n\x18WORKER_EVENT_KIND_MISSED\x10\x04\x12\x1f\n\x1bWORKER_EVENT_KIND_TIMED_OUT\x10\x05\x32\xf6\x01\n\x05\x41\x64min\x12L\n\tGetStatus\x12\x1d.gradwire.v1.GetStatusRequest\x1a\x1e.gradwire.v1.GetStatusResponse0\x01\x12P\n\x0bGetActivity\x12\x1f.gradwire.v1.GetActivityRequest\x1a .gradwire.v1.GetActivityResponse\x12M\n\nCheckpoint\x12\x1e.gradwire.v1.CheckpointRequest\x1a\x1f.gradwire.v1.CheckpointResponseB3\n\x0bgradwire.v1B\nAdminProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17gradwire/v1/admin.proto\x12\x0bgradwire.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16gradwire/v1/data.proto\x1a\x18gradwire/v1/reduce.proto\x1a\x18gradwire/v1/tensor.proto\x1a\x19gradwire/v1/weights.proto\"\x9e\x01\n\nHostMemory\x12\x13\n\x0blimit_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x04\x12\x16\n\x0eresident_bytes\x18\x03 \x01(\x04\x12\x1b\n\x13peak_resident_bytes\x18\x04 \x01(\x04\x12\x19\n\x11table_limit_bytes\x18\x05 \x01(\x04\x12\x13\n\x0btable_bytes\x18\x06 \x01(\x04\"<\n\tGpuMemory\x12\x17\n\x0f\x61llocated_bytes\x18\x01 \x01(\x04\x12\x16\n\x0ereserved_bytes\x18\x02 \x01(\x04\"\xb0\x01\n\x0cServerStatus\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12,\n\x0bhost_memory\x18\x04 \x01(\x0b\x32\x17.gradwire.v1.HostMemory\x12*\n\ngpu_memory\x18\x05 \x01(\x0b\x32\x16.gradwire.v1.GpuMemory\x12\x14\n\x0copen_streams\x18\x06 \x01(\r\"\x9c\x01\n\tOpenRound\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12&\n\x03\x61ge\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\x0f\n\x07\x61rrived\x18\x04 \x03(\t\x12\x0f\n\x07\x61waited\x18\x05 \x03(\t\x12*\n\x07timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xa7\x04\n\x0bModelStatus\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\x12\n\nconfigured\x18\x02 \x01(\x08\x12\x0f\n\x07members\x18\x03 \x03(\t\x12*\n\nopen_round\x18\x04 \x01(\x0b\x32\x16.gradwire.v1.OpenRound\x12\x15\n\rsaved_version\x18\x05 \x01(\x04\x12\x12\n\nsave_error\x18\x06 \x01(\t\x12\x15\n\rclosed_rounds\x18\x07 \x01(\x04\x12\x36\n\x07metrics\x18\x08 \x03(\x0b\x32%.gradwire.v1.ModelStatus.MetricsEntry\x12\x1a\n\rgradient_norm\x18\t \x01(\x01H\x00\x88\x01\x01\x12,\n\tsaved_age\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x15\n\rheld_versions\x18\x0b \x03(\x04\x12>\n\x0bsubscribers\x18\x0c \x03(\x0b\x32).gradwire.v1.ModelStatus.SubscribersEntry\x12\x0f\n\x07\x65victed\x18\r \x03(\t\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x32\n\x10SubscribersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x10\n\x0e_gradient_norm\"\x8b\x01\n\x0bGroupStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07members\x18\x02 \x03(\t\x12\x15\n\rclosed_rounds\x18\x03 \x01(\x04\x12\x13\n\x0bopen_rounds\x18\x04 \x01(\r\x12\x31\n\x11oldest_open_round\x18\x05 \x01(\x0b\x32\x16.gradwire.v1.OpenRound\"\x12\n\x10GetStatusRequest\"\xc7\x01\n\x11GetStatusResponse\x12+\n\x06server\x18\x01 \x01(\x0b\x32\x19.gradwire.v1.ServerStatusH\x00\x12)\n\x05model\x18\x02 \x01(\x0b\x32\x18.gradwire.v1.ModelStatusH\x00\x12)\n\x05group\x18\x03 \x01(\x0b\x32\x18.gradwire.v1.GroupStatusH\x00\x12\'\n\x05table\x18\x04 \x01(\x0b\x32\x16.gradwire.v1.TableInfoH\x00\x42\x06\n\x04part\"\x9f\x02\n\x0bWorkerEvent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06worker\x18\x03 \x01(\t\x12*\n\x04kind\x18\x04 \x01(\x0e\x32\x1c.gradwire.v1.WorkerEventKind\x12\r\n\x05round\x18\x05 \x01(\x04\x12*\n\x07outcome\x18\x06 \x01(\x0e\x32\x14.gradwire.v1.OutcomeH\x00\x88\x01\x01\x12+\n\x08lateness\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x16\n\tstaleness\x18\x08 \x01(\x04H\x01\x88\x01\x01\x42\n\n\x08_outcomeB\x0c\n\n_staleness\"]\n\x0bModelReader\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12-\n\tpulled_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xb3\x01\n\x08\x41\x63tivity\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12(\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x18.gradwire.v1.WorkerEvent\x12)\n\x07readers\x18\x03 \x03(\x0b\x32\x18.gradwire.v1.ModelReader\x12(\n\x06rounds\x18\x04 \x03(\x0b\x32\x18.gradwire.v1.RoundRecord\"j\n\x12GetActivityRequest\x12\x0f\n\x05model\x18\x01 \x01(\tH\x00\x12\x0f\n\x05group\x18\x02 \x01(\tH\x00\x12\x13\n\x0b\x61\x66ter_event\x18\x03 \x01(\x04\x12\x13\n\x0b\x61\x66ter_round\x18\x04 \x01(\x04\x42\x08\n\x06target\">\n\x13GetActivityResponse\x12\'\n\x08\x61\x63tivity\x18\x01 \x01(\x0b\x32\x15.gradwire.v1.Activity\"\"\n\x11\x43heckpointRequest\x12\r\n\x05model\x18\x01 \x01(\t\"I\n\x12\x43heckpointResponse\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\x0c\n\x04path\x18\x02 \x01(\t\"\'\n\x16ListCheckpointsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"t\n\x0eKeptCheckpoint\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\x12\r\n\x05round\x18\x02 \x01(\x04\x12,\n\x08saved_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"K\n\x17ListCheckpointsResponse\x12\x30\n\x0b\x63heckpoints\x18\x01 \x03(\x0b\x32\x1b.gradwire.v1.KeptCheckpoint\"y\n\x0fRollbackRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\x05steps\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12%\n\x07\x61ttempt\x18\x04 \x01(\x0b\x32\x14.gradwire.v1.AttemptB\x08\n\x06_steps\"9\n\x10RollbackResponse\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gradwire.v1.ModelInfo\";\n\x0c\x45victRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0c\n\x04undo\x18\x03 \x01(\x08\"#\n\rEvictResponse\x12\x12\n\nwas_member\x18\x01 \x01(\x08*\xd0\x01\n\x0fWorkerEventKind\x12!\n\x1dWORKER_EVENT_KIND_UNSPECIFIED\x10\x00\x12\x1c\n\x18WORKER_EVENT_KIND_JOINED\x10\x01\x12\x1a\n\x16WORKER_EVENT_KIND_LEFT\x10\x02\x12!\n\x1dWORKER_EVENT_KIND_CONTRIBUTED\x10\x03\x12\x1c\n\x18WORKER_EVENT_KIND_MISSED\x10\x04\x12\x1f\n\x1bWORKER_EVENT_KIND_TIMED_OUT\x10\x05\x32\xdd\x03\n\x05\x41\x64min\x12L\n\tGetStatus\x12\x1d.gradwire.v1.GetStatusRequest\x1a\x1e.gradwire.v1.GetStatusResponse0\x01\x12P\n\x0bGetActivity\x12\x1f.gradwire.v1.GetActivityRequest\x1a .gradwire.v1.GetActivityResponse\x12M\n\nCheckpoint\x12\x1e.gradwire.v1.CheckpointRequest\x1a\x1f.gradwire.v1.CheckpointResponse\x12\\\n\x0fListCheckpoints\x12#.gradwire.v1.ListCheckpointsRequest\x1a$.gradwire.v1.ListCheckpointsResponse\x12G\n\x08Rollback\x12\x1c.gradwire.v1.RollbackRequest\x1a\x1d.gradwire.v1.RollbackResponse\x12>\n\x05\x45vict\x12\x19.gradwire.v1.EvictRequest\x1a\x1a.gradwire.v1.EvictResponseB3\n\x0bgradwire.v1B\nAdminProtoP\x01Z\x16gradwire/v1;gradwirev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,42 +33,56 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELSTATUS_METRICSENTRY']._serialized_options = b'8\001'
   _globals['_MODELSTATUS_SUBSCRIBERSENTRY']._loaded_options = None
   _globals['_MODELSTATUS_SUBSCRIBERSENTRY']._serialized_options = b'8\001'
-  _globals['_WORKEREVENTKIND']._serialized_start=2495
-  _globals['_WORKEREVENTKIND']._serialized_end=2703
-  _globals['_HOSTMEMORY']._serialized_start=183
-  _globals['_HOSTMEMORY']._serialized_end=341
-  _globals['_GPUMEMORY']._serialized_start=343
-  _globals['_GPUMEMORY']._serialized_end=403
-  _globals['_SERVERSTATUS']._serialized_start=406
-  _globals['_SERVERSTATUS']._serialized_end=582
-  _globals['_OPENROUND']._serialized_start=585
-  _globals['_OPENROUND']._serialized_end=741
-  _globals['_MODELSTATUS']._serialized_start=744
-  _globals['_MODELSTATUS']._serialized_end=1278
-  _globals['_MODELSTATUS_METRICSENTRY']._serialized_start=1162
-  _globals['_MODELSTATUS_METRICSENTRY']._serialized_end=1208
-  _globals['_MODELSTATUS_SUBSCRIBERSENTRY']._serialized_start=1210
-  _globals['_MODELSTATUS_SUBSCRIBERSENTRY']._serialized_end=1260
-  _globals['_GROUPSTATUS']._serialized_start=1281
-  _globals['_GROUPSTATUS']._serialized_end=1420
-  _globals['_GETSTATUSREQUEST']._serialized_start=1422
-  _globals['_GETSTATUSREQUEST']._serialized_end=1440
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1443
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1642
-  _globals['_WORKEREVENT']._serialized_start=1645
-  _globals['_WORKEREVENT']._serialized_end=1932
-  _globals['_MODELREADER']._serialized_start=1934
-  _globals['_MODELREADER']._serialized_end=2027
-  _globals['_ACTIVITY']._serialized_start=2030
-  _globals['_ACTIVITY']._serialized_end=2209
-  _globals['_GETACTIVITYREQUEST']._serialized_start=2211
-  _globals['_GETACTIVITYREQUEST']._serialized_end=2317
-  _globals['_GETACTIVITYRESPONSE']._serialized_start=2319
-  _globals['_GETACTIVITYRESPONSE']._serialized_end=2381
-  _globals['_CHECKPOINTREQUEST']._serialized_start=2383
-  _globals['_CHECKPOINTREQUEST']._serialized_end=2417
-  _globals['_CHECKPOINTRESPONSE']._serialized_start=2419
-  _globals['_CHECKPOINTRESPONSE']._serialized_end=2492
-  _globals['_ADMIN']._serialized_start=2706
-  _globals['_ADMIN']._serialized_end=2952
+  _globals['_WORKEREVENTKIND']._serialized_start=3054
+  _globals['_WORKEREVENTKIND']._serialized_end=3262
+  _globals['_HOSTMEMORY']._serialized_start=209
+  _globals['_HOSTMEMORY']._serialized_end=367
+  _globals['_GPUMEMORY']._serialized_start=369
+  _globals['_GPUMEMORY']._serialized_end=429
+  _globals['_SERVERSTATUS']._serialized_start=432
+  _globals['_SERVERSTATUS']._serialized_end=608
+  _globals['_OPENROUND']._serialized_start=611
+  _globals['_OPENROUND']._serialized_end=767
+  _globals['_MODELSTATUS']._serialized_start=770
+  _globals['_MODELSTATUS']._serialized_end=1321
+  _globals['_MODELSTATUS_METRICSENTRY']._serialized_start=1205
+  _globals['_MODELSTATUS_METRICSENTRY']._serialized_end=1251
+  _globals['_MODELSTATUS_SUBSCRIBERSENTRY']._serialized_start=1253
+  _globals['_MODELSTATUS_SUBSCRIBERSENTRY']._serialized_end=1303
+  _globals['_GROUPSTATUS']._serialized_start=1324
+  _globals['_GROUPSTATUS']._serialized_end=1463
+  _globals['_GETSTATUSREQUEST']._serialized_start=1465
+  _globals['_GETSTATUSREQUEST']._serialized_end=1483
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1486
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1685
+  _globals['_WORKEREVENT']._serialized_start=1688
+  _globals['_WORKEREVENT']._serialized_end=1975
+  _globals['_MODELREADER']._serialized_start=1977
+  _globals['_MODELREADER']._serialized_end=2070
+  _globals['_ACTIVITY']._serialized_start=2073
+  _globals['_ACTIVITY']._serialized_end=2252
+  _globals['_GETACTIVITYREQUEST']._serialized_start=2254
+  _globals['_GETACTIVITYREQUEST']._serialized_end=2360
+  _globals['_GETACTIVITYRESPONSE']._serialized_start=2362
+  _globals['_GETACTIVITYRESPONSE']._serialized_end=2424
+  _globals['_CHECKPOINTREQUEST']._serialized_start=2426
+  _globals['_CHECKPOINTREQUEST']._serialized_end=2460
+  _globals['_CHECKPOINTRESPONSE']._serialized_start=2462
+  _globals['_CHECKPOINTRESPONSE']._serialized_end=2535
+  _globals['_LISTCHECKPOINTSREQUEST']._serialized_start=2537
+  _globals['_LISTCHECKPOINTSREQUEST']._serialized_end=2576
+  _globals['_KEPTCHECKPOINT']._serialized_start=2578
+  _globals['_KEPTCHECKPOINT']._serialized_end=2694
+  _globals['_LISTCHECKPOINTSRESPONSE']._serialized_start=2696
+  _globals['_LISTCHECKPOINTSRESPONSE']._serialized_end=2771
+  _globals['_ROLLBACKREQUEST']._serialized_start=2773
+  _globals['_ROLLBACKREQUEST']._serialized_end=2894
+  _globals['_ROLLBACKRESPONSE']._serialized_start=2896
+  _globals['_ROLLBACKRESPONSE']._serialized_end=2953
+  _globals['_EVICTREQUEST']._serialized_start=2955
+  _globals['_EVICTREQUEST']._serialized_end=3014
+  _globals['_EVICTRESPONSE']._serialized_start=3016
+  _globals['_EVICTRESPONSE']._serialized_end=3051
+  _globals['_ADMIN']._serialized_start=3265
+  _globals['_ADMIN']._serialized_end=3742
 # @@protoc_insertion_point(module_scope)

@@ -4,6 +4,7 @@ from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from gradwire.v1 import data_pb2 as _data_pb2
 from gradwire.v1 import reduce_pb2 as _reduce_pb2
+from gradwire.v1 import tensor_pb2 as _tensor_pb2
 from gradwire.v1 import weights_pb2 as _weights_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -86,7 +87,7 @@ class OpenRound(_message.Message):
     def __init__(self, tag: _Optional[str] = ..., age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., size: _Optional[int] = ..., arrived: _Optional[_Iterable[str]] = ..., awaited: _Optional[_Iterable[str]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("model", "configured", "members", "open_round", "saved_version", "save_error", "closed_rounds", "metrics", "gradient_norm", "saved_age", "held_versions", "subscribers")
+    __slots__ = ("model", "configured", "members", "open_round", "saved_version", "save_error", "closed_rounds", "metrics", "gradient_norm", "saved_age", "held_versions", "subscribers", "evicted")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +114,7 @@ class ModelStatus(_message.Message):
     SAVED_AGE_FIELD_NUMBER: _ClassVar[int]
     HELD_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     SUBSCRIBERS_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
     model: _weights_pb2.ModelInfo
     configured: bool
     members: _containers.RepeatedScalarFieldContainer[str]
@@ -125,7 +127,8 @@ class ModelStatus(_message.Message):
     saved_age: _duration_pb2.Duration
     held_versions: _containers.RepeatedScalarFieldContainer[int]
     subscribers: _containers.ScalarMap[str, int]
-    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., configured: _Optional[bool] = ..., members: _Optional[_Iterable[str]] = ..., open_round: _Optional[_Union[OpenRound, _Mapping]] = ..., saved_version: _Optional[int] = ..., save_error: _Optional[str] = ..., closed_rounds: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., gradient_norm: _Optional[float] = ..., saved_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., held_versions: _Optional[_Iterable[int]] = ..., subscribers: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    evicted: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., configured: _Optional[bool] = ..., members: _Optional[_Iterable[str]] = ..., open_round: _Optional[_Union[OpenRound, _Mapping]] = ..., saved_version: _Optional[int] = ..., save_error: _Optional[str] = ..., closed_rounds: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., gradient_norm: _Optional[float] = ..., saved_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., held_versions: _Optional[_Iterable[int]] = ..., subscribers: _Optional[_Mapping[str, int]] = ..., evicted: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GroupStatus(_message.Message):
     __slots__ = ("name", "members", "closed_rounds", "open_rounds", "oldest_open_round")
@@ -230,3 +233,59 @@ class CheckpointResponse(_message.Message):
     model: _weights_pb2.ModelInfo
     path: str
     def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., path: _Optional[str] = ...) -> None: ...
+
+class ListCheckpointsRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class KeptCheckpoint(_message.Message):
+    __slots__ = ("model", "round", "saved_at")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    SAVED_AT_FIELD_NUMBER: _ClassVar[int]
+    model: _weights_pb2.ModelInfo
+    round: int
+    saved_at: _timestamp_pb2.Timestamp
+    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ..., round: _Optional[int] = ..., saved_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+
+class ListCheckpointsResponse(_message.Message):
+    __slots__ = ("checkpoints",)
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    checkpoints: _containers.RepeatedCompositeFieldContainer[KeptCheckpoint]
+    def __init__(self, checkpoints: _Optional[_Iterable[_Union[KeptCheckpoint, _Mapping]]] = ...) -> None: ...
+
+class RollbackRequest(_message.Message):
+    __slots__ = ("model", "steps", "request_id", "attempt")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    steps: int
+    request_id: str
+    attempt: _tensor_pb2.Attempt
+    def __init__(self, model: _Optional[str] = ..., steps: _Optional[int] = ..., request_id: _Optional[str] = ..., attempt: _Optional[_Union[_tensor_pb2.Attempt, _Mapping]] = ...) -> None: ...
+
+class RollbackResponse(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: _weights_pb2.ModelInfo
+    def __init__(self, model: _Optional[_Union[_weights_pb2.ModelInfo, _Mapping]] = ...) -> None: ...
+
+class EvictRequest(_message.Message):
+    __slots__ = ("model", "worker", "undo")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    UNDO_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    worker: str
+    undo: bool
+    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., undo: _Optional[bool] = ...) -> None: ...
+
+class EvictResponse(_message.Message):
+    __slots__ = ("was_member",)
+    WAS_MEMBER_FIELD_NUMBER: _ClassVar[int]
+    was_member: bool
+    def __init__(self, was_member: _Optional[bool] = ...) -> None: ...

@@ -30,6 +30,21 @@ class AdminStub(object):
                 request_serializer=gradwire_dot_v1_dot_admin__pb2.CheckpointRequest.SerializeToString,
                 response_deserializer=gradwire_dot_v1_dot_admin__pb2.CheckpointResponse.FromString,
                 _registered_method=True)
+        self.ListCheckpoints = channel.unary_unary(
+                '/gradwire.v1.Admin/ListCheckpoints',
+                request_serializer=gradwire_dot_v1_dot_admin__pb2.ListCheckpointsRequest.SerializeToString,
+                response_deserializer=gradwire_dot_v1_dot_admin__pb2.ListCheckpointsResponse.FromString,
+                _registered_method=True)
+        self.Rollback = channel.unary_unary(
+                '/gradwire.v1.Admin/Rollback',
+                request_serializer=gradwire_dot_v1_dot_admin__pb2.RollbackRequest.SerializeToString,
+                response_deserializer=gradwire_dot_v1_dot_admin__pb2.RollbackResponse.FromString,
+                _registered_method=True)
+        self.Evict = channel.unary_unary(
+                '/gradwire.v1.Admin/Evict',
+                request_serializer=gradwire_dot_v1_dot_admin__pb2.EvictRequest.SerializeToString,
+                response_deserializer=gradwire_dot_v1_dot_admin__pb2.EvictResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -59,6 +74,28 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListCheckpoints(self, request, context):
+        """Lists the checkpoints of a model that the server keeps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rollback(self, request, context):
+        """Takes a model back to a kept checkpoint, with its optimizer state. Running workers go on from
+        there.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Evict(self, request, context):
+        """Removes a worker from a model, and refuses its name from then on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -76,6 +113,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Checkpoint,
                     request_deserializer=gradwire_dot_v1_dot_admin__pb2.CheckpointRequest.FromString,
                     response_serializer=gradwire_dot_v1_dot_admin__pb2.CheckpointResponse.SerializeToString,
+            ),
+            'ListCheckpoints': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCheckpoints,
+                    request_deserializer=gradwire_dot_v1_dot_admin__pb2.ListCheckpointsRequest.FromString,
+                    response_serializer=gradwire_dot_v1_dot_admin__pb2.ListCheckpointsResponse.SerializeToString,
+            ),
+            'Rollback': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rollback,
+                    request_deserializer=gradwire_dot_v1_dot_admin__pb2.RollbackRequest.FromString,
+                    response_serializer=gradwire_dot_v1_dot_admin__pb2.RollbackResponse.SerializeToString,
+            ),
+            'Evict': grpc.unary_unary_rpc_method_handler(
+                    servicer.Evict,
+                    request_deserializer=gradwire_dot_v1_dot_admin__pb2.EvictRequest.FromString,
+                    response_serializer=gradwire_dot_v1_dot_admin__pb2.EvictResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -160,6 +212,87 @@ class Admin(object):
             '/gradwire.v1.Admin/Checkpoint',
             gradwire_dot_v1_dot_admin__pb2.CheckpointRequest.SerializeToString,
             gradwire_dot_v1_dot_admin__pb2.CheckpointResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCheckpoints(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gradwire.v1.Admin/ListCheckpoints',
+            gradwire_dot_v1_dot_admin__pb2.ListCheckpointsRequest.SerializeToString,
+            gradwire_dot_v1_dot_admin__pb2.ListCheckpointsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rollback(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gradwire.v1.Admin/Rollback',
+            gradwire_dot_v1_dot_admin__pb2.RollbackRequest.SerializeToString,
+            gradwire_dot_v1_dot_admin__pb2.RollbackResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Evict(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gradwire.v1.Admin/Evict',
+            gradwire_dot_v1_dot_admin__pb2.EvictRequest.SerializeToString,
+            gradwire_dot_v1_dot_admin__pb2.EvictResponse.FromString,
             options,
             channel_credentials,
             insecure,

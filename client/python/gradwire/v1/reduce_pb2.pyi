@@ -13,6 +13,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Combine(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    COMBINE_UNSPECIFIED: _ClassVar[Combine]
+    COMBINE_MEDIAN: _ClassVar[Combine]
+    COMBINE_TRIMMED_MEAN: _ClassVar[Combine]
+
 class Reply(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     REPLY_UNSPECIFIED: _ClassVar[Reply]
@@ -36,6 +42,9 @@ class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PHASE_UNSPECIFIED: _ClassVar[Phase]
     PHASE_STARTING: _ClassVar[Phase]
     PHASE_LEAVING: _ClassVar[Phase]
+COMBINE_UNSPECIFIED: Combine
+COMBINE_MEDIAN: Combine
+COMBINE_TRIMMED_MEAN: Combine
 REPLY_UNSPECIFIED: Reply
 REPLY_LATEST: Reply
 REPLY_NONE: Reply
@@ -121,34 +130,42 @@ class ParameterGroup(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ..., learning_rate: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: _Optional[bool] = ..., sgd: _Optional[_Union[Sgd, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[Adam, _Mapping]] = ..., rmsprop: _Optional[_Union[RmsProp, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., all_remaining: _Optional[bool] = ...) -> None: ...
 
 class RoundPolicy(_message.Message):
-    __slots__ = ("size", "min_size", "timeout", "sum", "overlap")
+    __slots__ = ("size", "min_size", "timeout", "sum", "overlap", "combine", "max_norm", "max_weight")
     SIZE_FIELD_NUMBER: _ClassVar[int]
     MIN_SIZE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     SUM_FIELD_NUMBER: _ClassVar[int]
     OVERLAP_FIELD_NUMBER: _ClassVar[int]
+    COMBINE_FIELD_NUMBER: _ClassVar[int]
+    MAX_NORM_FIELD_NUMBER: _ClassVar[int]
+    MAX_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     size: int
     min_size: int
     timeout: _duration_pb2.Duration
     sum: bool
     overlap: bool
-    def __init__(self, size: _Optional[int] = ..., min_size: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., sum: _Optional[bool] = ..., overlap: _Optional[bool] = ...) -> None: ...
+    combine: Combine
+    max_norm: float
+    max_weight: float
+    def __init__(self, size: _Optional[int] = ..., min_size: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., sum: _Optional[bool] = ..., overlap: _Optional[bool] = ..., combine: _Optional[_Union[Combine, str]] = ..., max_norm: _Optional[float] = ..., max_weight: _Optional[float] = ...) -> None: ...
 
 class Training(_message.Message):
-    __slots__ = ("groups", "round", "max_staleness", "clip_norm", "max_steps", "worker_optimizer")
+    __slots__ = ("groups", "round", "max_staleness", "clip_norm", "max_steps", "worker_optimizer", "sparse_steps")
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     MAX_STALENESS_FIELD_NUMBER: _ClassVar[int]
     CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
     MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
     WORKER_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_STEPS_FIELD_NUMBER: _ClassVar[int]
     groups: _containers.RepeatedCompositeFieldContainer[ParameterGroup]
     round: RoundPolicy
     max_staleness: int
     clip_norm: float
     max_steps: int
     worker_optimizer: str
-    def __init__(self, groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., round: _Optional[_Union[RoundPolicy, _Mapping]] = ..., max_staleness: _Optional[int] = ..., clip_norm: _Optional[float] = ..., max_steps: _Optional[int] = ..., worker_optimizer: _Optional[str] = ...) -> None: ...
+    sparse_steps: bool
+    def __init__(self, groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., round: _Optional[_Union[RoundPolicy, _Mapping]] = ..., max_staleness: _Optional[int] = ..., clip_norm: _Optional[float] = ..., max_steps: _Optional[int] = ..., worker_optimizer: _Optional[str] = ..., sparse_steps: _Optional[bool] = ...) -> None: ...
 
 class ConfigureRequest(_message.Message):
     __slots__ = ("model", "training", "replace", "attempt")
@@ -192,7 +209,7 @@ class Contributor(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., request_id: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., attempt: _Optional[_Union[_tensor_pb2.Attempt, _Mapping]] = ...) -> None: ...
 
 class StepHeader(_message.Message):
-    __slots__ = ("model", "contributor", "base", "reply", "reply_encoding", "groups", "model_id", "seniority", "schedule", "takes_rows")
+    __slots__ = ("model", "contributor", "base", "reply", "reply_encoding", "groups", "model_id", "seniority", "schedule", "takes_rows", "only_changed", "takes_deltas")
     class ScheduleEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -210,6 +227,8 @@ class StepHeader(_message.Message):
     SENIORITY_FIELD_NUMBER: _ClassVar[int]
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     TAKES_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ONLY_CHANGED_FIELD_NUMBER: _ClassVar[int]
+    TAKES_DELTAS_FIELD_NUMBER: _ClassVar[int]
     model: str
     contributor: Contributor
     base: _tensor_pb2.Version
@@ -220,7 +239,9 @@ class StepHeader(_message.Message):
     seniority: int
     schedule: _containers.ScalarMap[str, float]
     takes_rows: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., base: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., reply: _Optional[_Union[Reply, str]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., model_id: _Optional[str] = ..., seniority: _Optional[int] = ..., schedule: _Optional[_Mapping[str, float]] = ..., takes_rows: _Optional[_Iterable[str]] = ...) -> None: ...
+    only_changed: bool
+    takes_deltas: bool
+    def __init__(self, model: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., base: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., reply: _Optional[_Union[Reply, str]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., model_id: _Optional[str] = ..., seniority: _Optional[int] = ..., schedule: _Optional[_Mapping[str, float]] = ..., takes_rows: _Optional[_Iterable[str]] = ..., only_changed: _Optional[bool] = ..., takes_deltas: _Optional[bool] = ...) -> None: ...
 
 class StepRequest(_message.Message):
     __slots__ = ("header", "chunk")
@@ -231,7 +252,7 @@ class StepRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[StepHeader, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
 
 class RoundRecord(_message.Message):
-    __slots__ = ("number", "closed_at", "duration", "workers", "total_weight", "metrics", "gradient_norm", "summed_on_arrival", "partial_workers")
+    __slots__ = ("number", "closed_at", "duration", "workers", "total_weight", "metrics", "gradient_norm", "summed_on_arrival", "partial_workers", "weights", "norms", "outliers")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -248,6 +269,9 @@ class RoundRecord(_message.Message):
     GRADIENT_NORM_FIELD_NUMBER: _ClassVar[int]
     SUMMED_ON_ARRIVAL_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    NORMS_FIELD_NUMBER: _ClassVar[int]
+    OUTLIERS_FIELD_NUMBER: _ClassVar[int]
     number: int
     closed_at: _timestamp_pb2.Timestamp
     duration: _duration_pb2.Duration
@@ -257,7 +281,10 @@ class RoundRecord(_message.Message):
     gradient_norm: float
     summed_on_arrival: bool
     partial_workers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, number: _Optional[int] = ..., closed_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., workers: _Optional[_Iterable[str]] = ..., total_weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., gradient_norm: _Optional[float] = ..., summed_on_arrival: _Optional[bool] = ..., partial_workers: _Optional[_Iterable[str]] = ...) -> None: ...
+    weights: _containers.RepeatedScalarFieldContainer[float]
+    norms: _containers.RepeatedScalarFieldContainer[float]
+    outliers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, number: _Optional[int] = ..., closed_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., workers: _Optional[_Iterable[str]] = ..., total_weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., gradient_norm: _Optional[float] = ..., summed_on_arrival: _Optional[bool] = ..., partial_workers: _Optional[_Iterable[str]] = ..., weights: _Optional[_Iterable[float]] = ..., norms: _Optional[_Iterable[float]] = ..., outliers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("outcome", "reason", "model", "round")

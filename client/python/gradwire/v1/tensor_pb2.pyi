@@ -44,6 +44,7 @@ class SparseForm(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     SPARSE_FORM_UNSPECIFIED: _ClassVar[SparseForm]
     SPARSE_FORM_DELTA: _ClassVar[SparseForm]
+    SPARSE_FORM_TOPK: _ClassVar[SparseForm]
 DATA_TYPE_UNSPECIFIED: DataType
 DATA_TYPE_FLOAT32: DataType
 DATA_TYPE_FLOAT64: DataType
@@ -73,6 +74,7 @@ ENCODING_INT8: Encoding
 ENCODING_INT8_ALL: Encoding
 SPARSE_FORM_UNSPECIFIED: SparseForm
 SPARSE_FORM_DELTA: SparseForm
+SPARSE_FORM_TOPK: SparseForm
 
 class TensorPart(_message.Message):
     __slots__ = ("shape", "first_element")
