@@ -1,6 +1,7 @@
 gradwire_library(client
   SOURCES activity_calls.cc all_reduce.cc batches.cc checksum.cc client.cc collate.cc connection.cc
-    credentials.cc destination.cc incoming.cc local_optimizer.cc membership.cc merge_shards.cc optimizer.cc outgoing.cc
+    credentials.cc destination.cc incoming.cc local_optimizer.cc local_steps.cc membership.cc
+    merge_shards.cc optimizer.cc outgoing.cc
     patch.cc pending_version.cc pull.cc pull_each.cc puller.cc queue.cc received_rows.cc reduce_calls.cc
     replay.cc replay_writer.cc sent_copy.cc shards.cc start.cc state_calls.cc subscription.cc
     table_calls.cc team.cc threads.cc weights_calls.cc worker_name.cc writes.cc

@@ -150,6 +150,7 @@ v1::Training ToProto(const Training& training) {
   message.set_max_steps(training.max_steps);
   message.set_worker_optimizer(training.worker_optimizer);
   message.set_sparse_steps(training.sparse_steps);
+  message.set_fragments(training.fragments);
   return message;
 }
 
@@ -158,7 +159,8 @@ absl::StatusOr<Training> FromProto(const v1::Training& message) {
                     .clip_norm = message.clip_norm(),
                     .max_steps = message.max_steps(),
                     .worker_optimizer = message.worker_optimizer(),
-                    .sparse_steps = message.sparse_steps()};
+                    .sparse_steps = message.sparse_steps(),
+                    .fragments = message.fragments()};
   GW_ASSIGN_OR_RETURN(training.groups, FromProto(message.groups()));
   if (message.has_max_staleness()) training.max_staleness = message.max_staleness();
   return training;

@@ -96,7 +96,8 @@ absl::StatusOr<TensorList> ReadTensors(FileSystem& files, const Path& path) {
 // Links the files that `plan` keeps into `folder`. On failure, leaves none of them there.
 absl::Status TakeOver(FileSystem& files, const Path& folder, const StoredWeights& earlier,
                       const WeightsPlan& plan) {
-  const auto path_of = [&](size_t i) { return folder / WeightsFileName(i, plan.kept.size() + 1); };
+  const size_t count = plan.kept.size() + (plan.adds_file ? 1 : 0);
+  const auto path_of = [&](size_t i) { return folder / WeightsFileName(i, count); };
   const auto link = [&](size_t i) {
     const StoredWeights::StoredFile& expected = plan.result.files[i];
     GW_RETURN_IF_ERROR(files.Link(
@@ -119,11 +120,13 @@ absl::StatusOr<StoredWeights> WriteWeights(FileSystem& files, const Path& folder
                                            const StoredWeights& earlier) {
   WeightsPlan plan;
   GW_RETURN_IF_ERROR(CatchAsStatus([&] {
-    std::optional<WeightsPlan> reuse = PlanReuse(weights, earlier);
+    std::optional<WeightsPlan> reuse = PlanReuse(weights, metadata, earlier);
     // Some file systems have no hard links, and an earlier file may be damaged or gone.
     const bool reuses = reuse && TakeOver(files, folder, earlier, *reuse).ok();
     plan = reuses ? *std::move(reuse) : PlanWhole(weights);
   }));
+  plan.result.metadata = metadata;
+  if (!plan.adds_file) return std::move(plan.result);
   const Path path = folder / WeightsFileName(plan.kept.size(), plan.kept.size() + 1);
   GW_ASSIGN_OR_RETURN(
       const uint32_t checksum,

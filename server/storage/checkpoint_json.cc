@@ -163,6 +163,7 @@ Json StateOf(const Checkpoint& checkpoint) {
           {"pushes_horizon", model.pushes.horizon},
           {"training", checkpoint.training},
           {"worker_optimizer", checkpoint.training.value_or(Training()).worker_optimizer},
+          {"fragments", checkpoint.training.value_or(Training()).fragments},
           {"next_training", checkpoint.next_training},
           {"history", std::move(history)},
           {"counted", std::move(counted)},
@@ -178,6 +179,7 @@ Checkpoint CheckpointOf(const Json& state) {
       .next_training = state.at("next_training").get<std::optional<Training>>()};
   if (checkpoint.training)
     checkpoint.training->worker_optimizer = state.value("worker_optimizer", "");
+  if (checkpoint.training) checkpoint.training->fragments = state.value("fragments", 0U);
   if (state.contains("schedule"))
     checkpoint.model.info.schedule = state.at("schedule").get<Schedule>();
   for (const Json& record : state.at("history")) checkpoint.history.push_back(RecordOf(record));

@@ -68,7 +68,8 @@ WeightsPlan PlanWhole(const TensorList& weights) {
   return plan;
 }
 
-std::optional<WeightsPlan> PlanReuse(const TensorList& weights, const StoredWeights& earlier) {
+std::optional<WeightsPlan> PlanReuse(const TensorList& weights, const Metadata& metadata,
+                                     const StoredWeights& earlier) {
   if (earlier.folder.empty() || earlier.tensors.size() != weights.size ||
       earlier.specs_checksum != ChecksumOfSpecs(weights)) {
     return std::nullopt;
@@ -108,6 +109,7 @@ std::optional<WeightsPlan> PlanReuse(const TensorList& weights, const StoredWeig
   for (StoredWeights::StoredTensor& tensor : plan.result.tensors)
     tensor.file = renumbered[tensor.file];
   for (const size_t i : plan.written) plan.result.tensors[i] = {.file = plan.kept.size()};
+  plan.adds_file = !plan.written.empty() || !needed.back() || metadata != earlier.metadata;
   return plan;
 }
 

@@ -32,6 +32,8 @@ struct StoredWeights {
   // The checkpoint's folder. It is empty if there is no checkpoint, or its contents are not known.
   Path folder;
   uint64_t specs_checksum = 0;
+  // The metadata of the last file.
+  Metadata metadata;
   std::vector<StoredFile> files;
   std::vector<StoredTensor> tensors;
   // How many checkpoints in a row have taken over files.
@@ -47,6 +49,8 @@ struct WeightsPlan {
   std::vector<size_t> kept;
   // The tensors of the one new file, as ascending indices.
   std::vector<size_t> written;
+  // False if the kept files are complete without a new one.
+  bool adds_file = true;
   // What will then be stored. The new file and the checksums of its tensors are still missing.
   StoredWeights result;
 };
@@ -55,7 +59,8 @@ struct WeightsPlan {
 WeightsPlan PlanWhole(const TensorList& weights);
 // Plans to write only the tensors that differ from `earlier`. Returns nullopt if that would save
 // little, or leave too many or too large files. It may throw, as TensorList::read does.
-std::optional<WeightsPlan> PlanReuse(const TensorList& weights, const StoredWeights& earlier);
+std::optional<WeightsPlan> PlanReuse(const TensorList& weights, const Metadata& metadata,
+                                     const StoredWeights& earlier);
 
 // Returns the tensors of the plan's new file. Reading each once, in order and in pieces of
 // kFilePieceBytes, completes its checksums in `plan`.

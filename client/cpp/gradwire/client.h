@@ -21,6 +21,7 @@
 #include "gradwire/activity.h"
 #include "gradwire/error.h"
 #include "gradwire/local_optimizer.h"
+#include "gradwire/local_steps.h"
 #include "gradwire/membership.h"
 #include "gradwire/model.h"
 #include "gradwire/optimizer.h"
@@ -221,6 +222,11 @@ class Client {
                                                    std::vector<MutableTensorView> weights,
                                                    LocalAlgorithm algorithm,
                                                    const OptimizerOptions& options) const;
+  // The same for training in which each worker takes steps of its own, and syncs now and then. The
+  // parameters must be float32, float64 or complex.
+  absl::StatusOr<LocalSteps> NewLocalSteps(std::string_view model,
+                                           std::vector<MutableTensorView> weights,
+                                           const LocalStepsOptions& options) const;
   // Makes this process one rank of a team, which is one worker. All the ranks must call it.
   absl::StatusOr<Team> NewTeam(TeamOptions options) const;
   // Gives an existing model an optimizer and a round policy, and returns the settings in force. If

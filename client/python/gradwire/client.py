@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from gradwire._services import merge_shards, pull_call, reports, team_weights, weights_calls
 from gradwire._services.all_reduce import AllReduce, Buffers, GroupState
 from gradwire._services.membership import Membership
-from gradwire._services.options import PullOptions, TrainingOptions
+from gradwire._services.options import LocalStepsOptions, PullOptions, TrainingOptions
 from gradwire._services.pending_version import has_deltas
 from gradwire._services.queue import Queue
 from gradwire._services.replay import Replay
@@ -144,12 +144,17 @@ class Client:
         model: str,
         module: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
-        **options: Unpack[TrainingOptions],
+        **options: Unpack[LocalStepsOptions],
     ) -> LocalSteps:
         """Sets up training in which each worker takes local steps, and calls `sync` now and then.
 
         The `optimizer` argument is the outer optimizer, which takes a step at each `sync`: SGD
-        with lr=1 gives federated averaging. The options are those of `Client.optimizer`.
+        with lr=1 gives federated averaging. The options are those of `Client.optimizer`, and the
+        two of Streaming DiLoCo:
+
+        fragments: Divides the parameters into this many fragments. Each `sync` sends the next one.
+        delay: Makes `sync` return at once. Its result is mixed into the module, half and half,
+            after this many more steps of the inner optimizer, or at the next `sync`.
         """
         from gradwire._torch.local_steps import LocalSteps
 

@@ -114,6 +114,9 @@ class RoundRecord:
     summed_on_arrival: Memory was short, so contributions were summed in the order of their arrival
         instead of in name order.
     partial_workers: The `workers` whose contributions were counted only in part.
+    weights: For each of `workers`, the weight with which its contribution counted.
+    norms: For each of `workers`, the norm of its contribution as it was sent, without buffers.
+    outliers: The `workers` whose norm or weight was far above the others'.
     """
 
     number: int
@@ -125,6 +128,9 @@ class RoundRecord:
     gradient_norm: float | None
     summed_on_arrival: bool
     partial_workers: list[str]
+    weights: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    outliers: list[str] = field(default_factory=list)
 
 
 class _AboutRound:
@@ -310,6 +316,7 @@ class ModelStatus:
     saved_age: The time since `saved_version` was written, or loaded at startup.
     held_versions: Versions that are no longer kept, but stay in memory because readers use them.
     subscribers: The number of the version that each subscriber holds, by its worker name.
+    evicted: The names of the workers that have been evicted.
     """
 
     model: ModelInfo
@@ -324,6 +331,7 @@ class ModelStatus:
     saved_age: float | None = None
     held_versions: list[int] = field(default_factory=list)
     subscribers: dict[str, int] = field(default_factory=dict)
+    evicted: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -138,6 +138,9 @@ struct Training {
   // If true, a step publishes only its largest changes, and later steps publish the others. An
   // optimizer with Encoding::kTopK sets this.
   bool sparse_steps = false;
+  // If more than 1, the parameters are divided into this many fragments, which take turns in the
+  // rounds. See gradwire/local_steps.h.
+  uint32_t fragments = 0;
 
   bool steps_on_workers() const { return !worker_optimizer.empty(); }
   bool operator==(const Training&) const = default;

@@ -59,6 +59,13 @@ void Changes::Follow(const Plan& plan, const Snapshot& snapshot) {
   }
   // Reuse `snapshot.all` if the lists are equal, so that pulls and steps share one encoded copy.
   planned_ = *planned == *snapshot.all ? snapshot.all : planned;
+  reduced_in_.resize(plan.training.fragments > 1 ? snapshot.layout().size() : 0,
+                     snapshot.info.version.number);
+}
+
+void Changes::NoteReduced(std::span<const uint32_t> tensors, uint64_t number) {
+  if (reduced_in_.empty()) return;
+  for (const uint32_t tensor : tensors) reduced_in_[tensor] = number;
 }
 
 void Changes::NoteWrite(uint32_t tensor, uint64_t number, bool stepped) {
@@ -121,15 +128,21 @@ BundleView Changes::RowsSince(const std::optional<Version>& base, const Snapshot
 
 BundleView Changes::Since(const std::optional<Version>& base, const Snapshot& snapshot) {
   const bool holds_the_rest = HoldsWhatWasPushed(base, snapshot);
-  if (writes_.empty()) return {snapshot.bundle, holds_the_rest ? planned_ : snapshot.all};
+  if (writes_.empty() && reduced_in_.empty())
+    return {snapshot.bundle, holds_the_rest ? planned_ : snapshot.all};
   const uint64_t base_number = base ? base->number : 0;
   Selection selection;
   Selection exact;
   for (const uint32_t tensor : *snapshot.all) {
-    const auto write = writes_.find(snapshot.layout()[tensor].owner);
+    const Layout::Entry& entry = snapshot.layout()[tensor];
+    const auto write = writes_.find(entry.owner);
     const bool written = write != writes_.end();
     const bool news = written && (!holds_the_rest || write->second.number > base_number);
-    if (holds_the_rest && !news && !std::ranges::binary_search(*planned_, tensor)) continue;
+    // A worker's own buffers change with every forward pass, so it always gets the run's.
+    const bool rests =
+        !reduced_in_.empty() && reduced_in_[entry.owner] <= base_number && !entry.spec.is_buffer;
+    if (holds_the_rest && !news && (rests || !std::ranges::binary_search(*planned_, tensor)))
+      continue;
     selection.push_back(tensor);
     // Send written tensors without lossy encoding. A worker's next write starts from the values
     // that it receives, so rounding errors would accumulate.

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "server/reduce/training/changed_rows.h"
 #include "server/reduce/training/plan.h"
@@ -28,6 +29,9 @@ class Changes {
   // Records that version `number` includes workers' writes (changes made outside the optimizer) to
   // this tensor. `stepped` is true if the round also reduced the tensor, as with a gradient.
   void NoteWrite(uint32_t tensor, uint64_t number, bool stepped);
+
+  // Records that version `number` includes a step of, or a new mean for, these tensors.
+  void NoteReduced(std::span<const uint32_t> tensors, uint64_t number);
 
   // Starts to track the rows of a tensor whose gradient is sparse, unless memory is short.
   void FollowRows(uint32_t tensor, uint64_t width, const Snapshot& current, Account& account);
@@ -49,10 +53,13 @@ class Changes {
 
   // The parameters and reducible buffers of every plan since the last push.
   std::shared_ptr<const Selection> planned_;
+  // For a model with fragments: the number of a version in which each tensor last changed, or of a
+  // later one. Otherwise it is empty.
+  std::vector<uint64_t> reduced_in_;
   // The last write to each tensor.
   std::map<uint32_t, Write> writes_;
-  // The tensor lists of the last view that included writes. Equal views share these objects, which
-  // lets them share one encoded copy of the data.
+  // The tensor lists of the last view that included writes or left out a fragment. Equal views
+  // share these objects, which lets them share one encoded copy of the data.
   std::shared_ptr<const Selection> last_selection_;
   std::shared_ptr<const Selection> last_exact_;
   std::map<uint32_t, ChangedRows> rows_;

@@ -108,6 +108,10 @@ std::string Plan::ConflictWith(const Plan& other) const {
     return absl::StrCat("its rounds have ", FormatPolicy(training.round), ", not ",
                         FormatPolicy(other.training.round));
   }
+  if (const auto ours = std::max(training.fragments, 1U),
+      theirs = std::max(other.training.fragments, 1U);
+      ours != theirs)
+    return absl::StrCat("it has fragments=", ours, ", not ", theirs);
   if (training.groups.size() != other.training.groups.size() || parameters != other.parameters) {
     return "its tensors are in other parameter groups";
   }

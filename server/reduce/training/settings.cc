@@ -90,6 +90,11 @@ absl::Status CheckWorkerTraining(const Training& training) {
 }  // namespace
 
 absl::Status CheckTraining(const Training& training) {
+  if (training.steps_on_workers() && training.fragments > 1) {
+    return Error(Reason::kInvalidRequest,
+                 "fragments need an optimizer that the server steps: use one that it has, such as "
+                 "SGD with Nesterov momentum, or leave out fragments");
+  }
   if (training.steps_on_workers()) return CheckWorkerTraining(training);
   if (training.groups.empty()) {
     return Error(Reason::kInvalidRequest,

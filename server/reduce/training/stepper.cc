@@ -257,6 +257,7 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   if (status.ok() && !overflows) {
     for (const uint32_t place : writes.places)
       changes.NoteWrite(place, next->info.version.number, is_reduced(place));
+    changes.NoteReduced(work.places, next->info.version.number);
     on_start(next);
     status = co_await (
         round.overlapped()

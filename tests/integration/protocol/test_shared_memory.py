@@ -111,6 +111,8 @@ def test_memory_is_reused_only_for_its_own_model_and_only_once_released(api, ses
 
     def is_reused():
         api.push(filled(7))
+        # Holding each version uses up the spare memory, in whatever order it was freed.
+        borrow(api, session)
         return raw(filled(7)["w"]) == session.read(held[0])
 
     eventually(is_reused)

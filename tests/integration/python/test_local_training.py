@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.training import batches, each, loss_of, network
+from support.training import batches, each, loss_of, network, through_a_file
 from torch import nn, optim
 
 
@@ -83,3 +83,16 @@ def test_a_sync_keeps_the_steps_of_a_parameter_that_was_just_frozen_or_added(cli
     model["added"].data += 3
     outer.sync()
     assert client.pull("m").tensors == dict(model) == {"frozen": 2, "added": 3}
+
+
+def test_a_checkpoint_whose_weights_are_loaded_last_takes_the_run_back(client):
+    model = nn.ParameterList([torch.zeros(1)])
+    outer = client.local_steps("m", model, optim.SGD(model.parameters(), lr=0.5), workers=1)
+    weights, state = through_a_file([model.state_dict(), outer.state_dict()])
+    model[0].data += 8
+    outer.sync()
+    outer.load_state_dict(state)
+    model.load_state_dict(weights)
+    model[0].data += 2
+    outer.sync()
+    assert (model[0].item(), outer.steps) == (1, 1)

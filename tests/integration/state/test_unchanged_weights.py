@@ -54,6 +54,18 @@ def test_a_frozen_base_is_written_once(deploy, how):
     assert pulled["tied"] is pulled["base"]
 
 
+def test_a_checkpoint_with_no_new_weights_still_has_one_file(deploy):
+    site, model = deploy(), torch.nn.ParameterDict({"w": torch.randn(MIB // 4)})
+    with site.client.optimizer("m", model, torch.optim.SGD(model.parameters()), workers=1):
+        site.client.checkpoint("m")
+    first, second = (folder / "weights.safetensors" for folder in site.checkpoints())
+    assert first.samefile(second)
+    site.client.push("m", model, metadata={"note": "new"})
+    site.crash()
+    assert site.client.pull("m").metadata == {"note": "new"}
+    assert_holds(site, dict(model.state_dict()))
+
+
 def test_stages_that_take_turns_write_only_their_own_tensors(deploy):
     site, tensors = deploy("--keep-checkpoints=1"), {k: torch.randn(MIB // 16) for k in "abcd"}
     site.client.push("m", tensors)

@@ -119,6 +119,19 @@ def test_each_rank_pushes_and_pulls_only_its_share(ranks, addresses, layout, siz
     assert max(each["moved"] for each in results) < 1.1 * pulled.model.size_bytes / size
 
 
+@pytest.mark.parametrize(("layout", "delay"), [("fsdp", 1), ("tp", 0)])
+def test_a_team_streams_fragments_as_a_plain_worker_does(ranks, start, layout, delay):
+    options, (mixed, plain) = {"fragments": 2, "delay": delay}, (start().address for _ in "ab")
+    team = ranks(2, scripts.local_steps, mixed, layout, 0, options)
+    scripts.local_steps(0, mixed, None, 1, options)
+    results = team.results()
+    other = ranks(1, scripts.local_steps, plain, None, 1, options)
+    expected = scripts.local_steps(1, plain, None, 0, options)
+    other.results()
+    for result in results:
+        assert_close(result, expected)
+
+
 @pytest.mark.parametrize(("layout", "step_on"), [("fsdp", "server"), ("tp", "workers")])
 def test_local_steps_equal_a_simulation(ranks, api, layout, step_on):
     team = ranks(2, scripts.local_steps, api.address, layout, 0, {"step_on": step_on})

@@ -26,6 +26,7 @@ def training_of(
         max_staleness=options.get("max_staleness"),
         clip_norm=options.get("clip_norm"),
         max_steps=messages.count("max_steps", options.get("max_steps")),
+        fragments=messages.count("fragments", options.get("fragments")),
     )
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class TrainingOptions(TypedDict, total=False):
-    """The options of `Client.optimizer`, which documents them, and of `Client.local_steps`."""
+    """The options of `Client.optimizer`, which documents them."""
 
     step_on: Literal["server", "workers"] | None
     workers: int | None
@@ -34,6 +34,13 @@ class TrainingOptions(TypedDict, total=False):
     keep_versions: int | None
     progress: Progress
     process_group: ProcessGroup | None
+
+
+class LocalStepsOptions(TrainingOptions, total=False):
+    """The options of `Client.local_steps`, which documents them."""
+
+    fragments: int
+    delay: int
 
 
 class PullOptions(TypedDict, total=False):

@@ -120,6 +120,15 @@ class _Drift:
     def run(self) -> Run:
         return whole(self._current, base=self._synced)
 
+    @property
+    def nbytes(self) -> int:
+        return self._synced.numel() * self._dtype.itemsize
+
+    def write_to(self, memory: torch.Tensor) -> torch.Tensor:
+        """Computes the drift in `memory`, which is `nbytes` bytes on the host, and returns it."""
+        out = memory.view(self._dtype).view(self._synced.shape)
+        return torch.sub(self._synced.to(self._dtype), self._current.cpu(), out=out)
+
     def read(self) -> memoryview:
-        drift = self._synced.to(self._dtype) - self._current.to("cpu", self._dtype)
-        return TorchSlot(self.spec.name, drift).read()
+        memory = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
+        return TorchSlot(self.spec.name, self.write_to(memory)).read()

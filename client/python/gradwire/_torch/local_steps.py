@@ -10,11 +10,13 @@ from typing import Any, Literal
 
 import torch
 
-from gradwire._services.options import TrainingOptions
+from gradwire._services.options import LocalStepsOptions
 from gradwire._services.shards import Shards
 from gradwire._torch.gradients import Drifts
 from gradwire._torch.optimizer import join
 from gradwire._torch.redirect import redirect_state_methods
+from gradwire._torch.streaming.trainee import StreamingTrainee, streams
+from gradwire._torch.trainee import Trainee
 from gradwire._transport.messages import Reply
 from gradwire._transport.progress import Progress
 from gradwire.results import StepResult, Version
@@ -33,10 +35,11 @@ class LocalSteps:
         name: str,
         module: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
-        options: TrainingOptions,
+        options: LocalStepsOptions,
     ) -> None:
         self._drifts, self._connection = Drifts(), shards[0]
-        self._trainee = join(shards, name, module, optimizer, options, self._drifts)
+        kind = StreamingTrainee if streams(options) else Trainee
+        self._trainee = join(shards, name, module, optimizer, options, self._drifts, kind)
         redirect_state_methods(self._trainee.optimizer, self)
 
     @property
@@ -51,8 +54,16 @@ class LocalSteps:
 
     @property
     def steps(self) -> int:
-        """The model's step count at `version`, or that of a checkpoint that was just loaded."""
-        return self._trainee.resume.steps()
+        """The model's step count at `version`, or that of a checkpoint that was just loaded.
+
+        Each fragment's sync is a step. A sync that is under way counts already.
+        """
+        return self._trainee.steps()
+
+    @property
+    def last_result(self) -> StepResult | None:
+        """The result of the last sync. With a delay, it changes when that sync is mixed in."""
+        return self._trainee.last_result
 
     @property
     def members(self) -> list[str]:
@@ -63,15 +74,18 @@ class LocalSteps:
         """Loads the newest version, uncompressed, waiting up to `wait` seconds for a new one.
 
         Returns False if there was nothing to load, because this worker holds the newest version.
+        With fragments or a delay, the module always gets the run's weights in place of its own.
         """
         return self._trainee.pull(wait, progress)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the outer optimizer's state. See `Optimizer.state_dict`."""
+        self._trainee.settle()
         return self._trainee.state.state_dict(self._trainee.optimizer, self._trainee.take)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the outer optimizer's state. See `Optimizer.load_state_dict`."""
+        self._trainee.settle()
         self._trainee.state.load_state_dict(self._trainee.optimizer, state_dict)
 
     def close(self) -> None:
@@ -95,9 +109,13 @@ class LocalSteps:
     ) -> StepResult:
         """Sends (last synced - current) as the gradient, and loads the server's answer.
 
+        With fragments, it sends only the next fragment. With a delay, it returns "accepted" at
+        once, and any error is raised by the call that mixes its result in.
+
         If a sync raised an error although the server had counted it, the next sync only loads the
         weights, so that no local step counts twice.
         """
+        self._trainee.settle()
         # PyTorch's schedulers warn unless this flag shows that the optimizer has stepped.
         self._trainee.optimizer._opt_called = True  # type: ignore[attr-defined]
         if request_id is None:

@@ -59,7 +59,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def steps(self) -> int:
         """The model's step count at `version`, or that of a checkpoint that was just loaded."""
-        return self._trainee.resume.steps()
+        return self._trainee.steps()
 
     @property
     def members(self) -> list[str]:
@@ -293,15 +293,19 @@ def join(
     optimizer: torch.optim.Optimizer,
     options: TrainingOptions,
     gradients: Gradients,
+    on_server: type[Trainee] = Trainee,
 ) -> Trainee:
-    """Joins the model `name`. An optimizer that is already wrapped first leaves its own model."""
+    """Joins the model `name`. An optimizer that is already wrapped first leaves its own model.
+
+    `on_server` is the kind of trainee to make if the server takes the steps.
+    """
     if not isinstance(module, torch.nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
         raise invalid(
             "wrong argument types: pass a name, a torch.nn.Module and its optimizer, in that order"
         )
     local = optimizer._trainee.unwrap(name) if isinstance(optimizer, Optimizer) else optimizer
     step_on = options.get("step_on") or ("workers" if param_groups.lack_for(local) else "server")
-    kind = choose("step_on", step_on, {"server": Trainee, "workers": WorkerTrainee})
+    kind: type[Trainee] = choose("step_on", step_on, {"server": on_server, "workers": WorkerTrainee})
     shards = team_for(shards, module, options.get("process_group"))
     return kind(shards, name, module, local, options, gradients)
 

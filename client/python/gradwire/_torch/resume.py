@@ -107,6 +107,7 @@ class Resume:
     def note_same_state(self, saved: Saved) -> None:
         """Notes a loaded state that the server already has. Its weights may be loaded next."""
         self._saved = saved
+        self._expect_weights()
 
     def load_state(self, saved: Saved, before_wrap: bool = False) -> None:
         """Takes an optimizer state that the script has loaded, and sends, defers or discards it.
@@ -119,6 +120,7 @@ class Resume:
             return
         self._saved, self._state_is_sent = saved, False
         self._schedule.note_restore()
+        self._expect_weights()
         if self.starting:
             self._has_run = False
             self._hooks.call_before_forward(self._before_forward)
@@ -167,13 +169,22 @@ class Resume:
     def note_step(self) -> None:
         """Notes that a step is being sent, which ends the starting phase."""
         self._saved, self._weights_loaded = None, False
-        if self.starting:
-            self.starting = False
-            self.close()
+        self.starting = False
+        self.close()
 
     def close(self) -> None:
         self._hooks.remove()
         self._replica.values_before_wrap = {}
+
+    def _expect_weights(self) -> None:
+        """In mid-run, sends the state's weights when they are loaded, before any local step."""
+        if self._trains_alone and not self.starting:
+            self._hooks.remove()
+            self._hooks.call_after_load(self._after_load_in_run)
+
+    def _after_load_in_run(self, module: torch.nn.Module) -> None:
+        if any(module is root for root in self._roots):
+            self.commit()
 
     def _after_load(self, module: torch.nn.Module) -> None:
         """Runs after `load_state_dict` has loaded the module or any of its submodules."""

@@ -20,7 +20,7 @@ import torch
 
 from gradwire._services import configure, merge_shards, notices, reports
 from gradwire._services.membership import Membership
-from gradwire._services.options import TrainingOptions
+from gradwire._services.options import LocalStepsOptions, TrainingOptions
 from gradwire._services.shards import Shards
 from gradwire._tensors.rows import Rows
 from gradwire._tensors.torch_slots import host_copy
@@ -75,8 +75,11 @@ class Trainee:
         options: TrainingOptions,
         gradients: Gradients,
     ) -> None:
-        if unknown := options.keys() - TrainingOptions.__annotations__:
-            known = ", ".join(TrainingOptions.__annotations__)
+        keywords = (
+            LocalStepsOptions if gradients.trains_alone else TrainingOptions
+        ).__annotations__
+        if unknown := options.keys() - keywords:
+            known = ", ".join(keywords)
             raise TypeError(f"there is no keyword {min(unknown)!r}: the options are {known}")
         configure.training_of(options, [])
         self._shards, self._options, self._gradients = shards, options, gradients
@@ -144,6 +147,13 @@ class Trainee:
     def _leaver(self) -> Callable[[], None]:
         """Returns a function that leaves the model. It must not refer to this object."""
         return functools.partial(_leave, self.membership, self._calls)
+
+    def steps(self) -> int:
+        """Returns the step count that the run will continue from."""
+        return self.resume.steps()
+
+    def settle(self) -> None:
+        """Completes any exchange that runs in the background. Here none does."""
 
     def pull(self, wait: float, progress: Progress) -> bool:
         """Loads the newest version, uncompressed. Returns False if there was nothing to load."""
@@ -410,18 +420,18 @@ class Trainee:
                 for name, own in written.items():
                     replica.tensors.set(name, own)
             was_stale = any(each["outcome"] is Outcome.STALE for each in results)
+            self._calls.residuals.note(result.outcome)
             self._note_result(before, result, was_stale)
+            self._gradients.note_sync(replica)
         return result
 
     def _note_result(self, before: ModelInfo, result: StepResult, was_stale: bool) -> None:
-        self._calls.residuals.note(result.outcome)
         if result.outcome not in (Outcome.STALE, Outcome.FINISHED):
             self._rounds += 1
             self.membership._note_training()
         self._note_move(before, missed_rounds=False)
         if was_stale:
             self._schedule.note_move("stale")
-        self._gradients.note_sync(self.replica)
 
     def _contribution(self) -> list[Divisible | Rows]:
         """Returns the buffers and gradients that a step sends."""

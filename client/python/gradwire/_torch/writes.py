@@ -94,6 +94,11 @@ class Writes:
         for name in self.written_between_steps & group.floats.keys() if self._masks else ():
             self._copies[name] = host_copy(group.floats[name])
 
+    def forget(self, names: Iterable[str]) -> None:
+        """Makes these tensors count as written, because the server's values have moved on."""
+        for name in names:
+            self._digests.pop(name, None)
+
     def find(self, slots: Iterable[Slot]) -> list[Slot]:
         """Returns the tensors that differ from the baseline, except buffers sent at every step."""
         group = self._sort(tuple(slots))

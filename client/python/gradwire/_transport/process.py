@@ -1,12 +1,15 @@
-"""Process-wide concerns: environment variables, fork safety, and the tuning of malloc."""
+"""Process-wide concerns: environment variables, fork safety, threads, and the tuning of malloc."""
 
+import concurrent.futures
 import ctypes
 import functools
 import os
 import platform
 import re
 import sys
+import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -101,3 +104,17 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
         mallopt(_M_TOP_PAD, 16 << 20)
+
+
+def on_new_thread(work: Callable[[], T], name: str) -> concurrent.futures.Future[T]:
+    """Unlike an executor, this also works while the program exits, if threads can start at all."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future

@@ -150,7 +150,7 @@ class RoundPolicy(_message.Message):
     def __init__(self, size: _Optional[int] = ..., min_size: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., sum: _Optional[bool] = ..., overlap: _Optional[bool] = ..., combine: _Optional[_Union[Combine, str]] = ..., max_norm: _Optional[float] = ..., max_weight: _Optional[float] = ...) -> None: ...
 
 class Training(_message.Message):
-    __slots__ = ("groups", "round", "max_staleness", "clip_norm", "max_steps", "worker_optimizer", "sparse_steps")
+    __slots__ = ("groups", "round", "max_staleness", "clip_norm", "max_steps", "worker_optimizer", "sparse_steps", "fragments")
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     MAX_STALENESS_FIELD_NUMBER: _ClassVar[int]
@@ -158,6 +158,7 @@ class Training(_message.Message):
     MAX_STEPS_FIELD_NUMBER: _ClassVar[int]
     WORKER_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     SPARSE_STEPS_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
     groups: _containers.RepeatedCompositeFieldContainer[ParameterGroup]
     round: RoundPolicy
     max_staleness: int
@@ -165,7 +166,8 @@ class Training(_message.Message):
     max_steps: int
     worker_optimizer: str
     sparse_steps: bool
-    def __init__(self, groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., round: _Optional[_Union[RoundPolicy, _Mapping]] = ..., max_staleness: _Optional[int] = ..., clip_norm: _Optional[float] = ..., max_steps: _Optional[int] = ..., worker_optimizer: _Optional[str] = ..., sparse_steps: _Optional[bool] = ...) -> None: ...
+    fragments: int
+    def __init__(self, groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., round: _Optional[_Union[RoundPolicy, _Mapping]] = ..., max_staleness: _Optional[int] = ..., clip_norm: _Optional[float] = ..., max_steps: _Optional[int] = ..., worker_optimizer: _Optional[str] = ..., sparse_steps: _Optional[bool] = ..., fragments: _Optional[int] = ...) -> None: ...
 
 class ConfigureRequest(_message.Message):
     __slots__ = ("model", "training", "replace", "attempt")
@@ -209,7 +211,7 @@ class Contributor(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., request_id: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., attempt: _Optional[_Union[_tensor_pb2.Attempt, _Mapping]] = ...) -> None: ...
 
 class StepHeader(_message.Message):
-    __slots__ = ("model", "contributor", "base", "reply", "reply_encoding", "groups", "model_id", "seniority", "schedule", "takes_rows", "only_changed", "takes_deltas")
+    __slots__ = ("model", "contributor", "base", "reply", "reply_encoding", "groups", "model_id", "seniority", "schedule", "takes_rows", "takes_deltas")
     class ScheduleEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -227,7 +229,6 @@ class StepHeader(_message.Message):
     SENIORITY_FIELD_NUMBER: _ClassVar[int]
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     TAKES_ROWS_FIELD_NUMBER: _ClassVar[int]
-    ONLY_CHANGED_FIELD_NUMBER: _ClassVar[int]
     TAKES_DELTAS_FIELD_NUMBER: _ClassVar[int]
     model: str
     contributor: Contributor
@@ -239,9 +240,8 @@ class StepHeader(_message.Message):
     seniority: int
     schedule: _containers.ScalarMap[str, float]
     takes_rows: _containers.RepeatedScalarFieldContainer[str]
-    only_changed: bool
     takes_deltas: bool
-    def __init__(self, model: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., base: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., reply: _Optional[_Union[Reply, str]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., model_id: _Optional[str] = ..., seniority: _Optional[int] = ..., schedule: _Optional[_Mapping[str, float]] = ..., takes_rows: _Optional[_Iterable[str]] = ..., only_changed: _Optional[bool] = ..., takes_deltas: _Optional[bool] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., base: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., reply: _Optional[_Union[Reply, str]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., model_id: _Optional[str] = ..., seniority: _Optional[int] = ..., schedule: _Optional[_Mapping[str, float]] = ..., takes_rows: _Optional[_Iterable[str]] = ..., takes_deltas: _Optional[bool] = ...) -> None: ...
 
 class StepRequest(_message.Message):
     __slots__ = ("header", "chunk")

@@ -79,6 +79,11 @@ class Division:
         """Whether the replicas each download a share of the block, and exchange them."""
         return self._replicas > 1 and self.block[1] - self.block[0] >= _SMALLEST_DIVIDED
 
+    @property
+    def uses_mesh(self) -> bool:
+        """Whether moving the tensor takes collectives on the script's device mesh."""
+        return self.like is not None and (self.is_gathered or not self.is_direct)
+
     def downloaded(self) -> tuple[int, int]:
         first, stop = self.block
         if not self.is_gathered:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 import itertools
 import re
 import secrets
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -24,7 +22,8 @@ from gradwire._torch.team.shares import Incoming, Outgoing
 from gradwire._torch.writes import VALUE
 from gradwire._transport.connection import Scope
 from gradwire._transport.interface import Spec
-from gradwire.errors import ConflictError, Error
+from gradwire._transport.process import on_new_thread
+from gradwire.errors import ConflictError, Error, UnsupportedError
 from gradwire.v1 import tensor_pb2
 
 T = TypeVar("T")
@@ -77,6 +76,21 @@ class TeamShards(Shards):
         """Returns whether no earlier rank has this rank's values of a tensor of the model."""
         like = self._tensors[name]
         return self._division(tuple(like.shape), like).is_first_replica
+
+    def keep_to_channel(self) -> None:
+        """Stops using the script's process groups, so that calls can run beside its collectives."""
+        self._group = None
+        for name, like in self._tensors.items():
+            if self._division(tuple(like.shape), like).uses_mesh:
+                raise UnsupportedError(
+                    f"a sync with a delay runs beside the script's own collectives, and moving "
+                    f"{name!r} would need its device mesh too: shard the model with FSDP2 on a "
+                    "mesh of one dimension, or leave out delay"
+                )
+
+    def abandon(self) -> None:
+        """Leaves the team while a call may be under way on another thread."""
+        self._channel.close()
 
     def gather(self, what: str, value: T, patience: float | None = None) -> list[T]:
         return self._channel.gather(what, value, patience)
@@ -169,7 +183,7 @@ class TeamShards(Shards):
 
         try:
             if self.leads:
-                future = _on_new_thread(lead_in_scope)
+                future = on_new_thread(lead_in_scope, "gradwire-leader")
                 future.add_done_callback(lambda _: errand.wakes.set())
             while isinstance(event := self.agree(what, next_event)[0], int):
                 errand.run(event)
@@ -221,17 +235,3 @@ class TeamShards(Shards):
         if torch.is_tensor(like) and not like.is_cpu:
             return Division(shape, None, self._channel, self._group, like.device)
         return Division(shape, None, self._channel)
-
-
-def _on_new_thread(work: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """Unlike an executor, this also works while the program exits, if threads can start at all."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="gradwire-leader", daemon=True).start()
-    return future

@@ -48,6 +48,11 @@ class WorkerTrainee(Trainee):
     def _new_replica(self, name: str, module: torch.nn.Module) -> WorkerReplica:
         options = self._options
         _check_waits(self._reply or options.get("max_staleness"))
+        if options.get("delay") or options.get("fragments", 1) != 1:
+            raise UnsupportedError(
+                "fragments and delay need an outer optimizer that the server steps: use one that "
+                "it has, such as SGD with Nesterov momentum, and leave out step_on"
+            )
         self._group, self._drift = GroupState(), _DriftPolicy()
         self._policy = configure.training_of(options, []).round
         synced = self._gradients.synced

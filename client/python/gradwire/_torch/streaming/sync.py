@@ -1,0 +1,97 @@
+"""One sync's exchange with the server. It uses only its own memory, so any thread may run it."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from gradwire._services import merge_shards
+from gradwire._tensors.parts import Assembly
+from gradwire._tensors.placement import owner_of
+from gradwire._tensors.slots import Slot
+from gradwire._tensors.torch_slots import TorchSlot, new_slot
+from gradwire._torch.module_tensors import IntoTensors, ModuleTensors
+from gradwire._torch.step_call import StepCalls
+from gradwire._transport import messages
+from gradwire._transport.interface import Divisible, Spec, Target
+from gradwire._transport.interrupts import UninterruptedWrite
+from gradwire._transport.progress import Progress
+from gradwire.errors import ConflictError
+from gradwire.results import ModelInfo, Outcome, StepResult
+from gradwire.v1 import reduce_pb2
+
+
+class Arrivals(IntoTensors):
+    """Checks a reply against the module, but receives it into new tensors on the host.
+
+    A reply that is cut short therefore changes nothing.
+    """
+
+    in_place = False
+
+    def __init__(self, tensors: ModuleTensors, synced: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(tensors, False, ())
+        self._synced, self._lock = synced, threading.Lock()
+        self.slots: dict[str, TorchSlot] = {}
+
+    def _target_for(self, spec: Spec, slot: Slot) -> Target | None:
+        super()._target_for(spec, slot)
+        name = owner_of(slot.spec)
+        with self._lock:
+            if name not in self.slots:
+                self.slots[name] = new_slot(spec, "cpu")
+            return self.slots[name]
+
+
+@dataclasses.dataclass
+class Sync:
+    """What a sync sends, and what has come back."""
+
+    header: reduce_pb2.StepHeader
+    held: ModelInfo
+    fragment: list[str]
+    sent: Sequence[Divisible]
+    writes: Sequence[Divisible]
+    written: set[str]
+    arrivals: Arrivals
+    progress: Progress
+    # Returns the header with which to go through the next round without a contribution, or is None.
+    idle_header: Callable[[], reduce_pb2.StepHeader] | None
+    was_stale: bool = False
+    # True if the shards' replies do not make up one version, which must then be pulled.
+    shards_differ: bool = False
+
+    def run(self, calls: StepCalls, shards: int) -> StepResult:
+        first = last = self._exchange(calls, shards, self.header, self.held, self.sent, self.writes)
+        calls.residuals.note(first.outcome)
+        # The others have moved on to the next fragment, and their next round waits for this worker.
+        # If it came only with its own next sync, they would all stand idle until then.
+        while last.outcome is Outcome.STALE and self.idle_header and not self.shards_differ:
+            last = self._exchange(calls, shards, self.idle_header(), last.model, [], [])
+        return dataclasses.replace(first, model=last.model)
+
+    def _exchange(
+        self,
+        calls: StepCalls,
+        shards: int,
+        header: reduce_pb2.StepHeader,
+        held: ModelInfo,
+        sent: Sequence[Divisible],
+        writes: Sequence[Divisible],
+    ) -> StepResult:
+        weights = Assembly(self.arrivals, shards)
+        with (write := UninterruptedWrite(None)):
+            responses = calls.run(header, held, sent, writes, weights, write, self.progress)
+        results = [messages.fields_of(response.result) for response in responses]
+        parts = [result.pop("model") for result in results]
+        self.was_stale |= any(each["outcome"] is Outcome.STALE for each in results)
+        self.shards_differ |= not merge_shards.match(parts)
+        try:
+            weights.check_same_tensors("the reply")
+        except ConflictError:
+            self.shards_differ = True
+        model = merge_shards.model(parts)
+        return StepResult(model=model, **merge_shards.result(results, of_step=True))
