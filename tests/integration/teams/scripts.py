@@ -146,6 +146,7 @@ def local_steps(rank, address, layout, share, options):
             inner.step()
             if step % 2:
                 outer.sync(weight=1 / dist.get_world_size() if layout else 1)
+        outer.close()
         return whole(model)
 
 
