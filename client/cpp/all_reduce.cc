@@ -70,7 +70,8 @@ class AllReduceCall {
 
   internal::GroupState& memory() const { return shards_.GroupStateFor(group_); }
   bool feeds_back() const {
-    return options_.error_feedback && options_.compression == Encoding::kInt8;
+    return options_.compression == Encoding::kTopK ||
+           (options_.error_feedback && options_.compression == Encoding::kInt8);
   }
   bool has_step() const { return options_.tag.empty(); }
 

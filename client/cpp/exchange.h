@@ -57,6 +57,7 @@ class ExchangeStream {
       send();
     }
     absl::Status received;
+    incoming.expand_packed();
     if constexpr (std::is_same_v<Response, v1::StepResponse>) {
       incoming.find_checksums();
       incoming.write_rows();

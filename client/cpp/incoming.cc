@@ -4,6 +4,9 @@
 
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/codec/topk.h"
+#include "common/tensor/delta_specs.h"
+#include "common/tensor/topk_specs.h"
 #include "common/wire/chunks.h"
 #include "gradwire/error.h"
 #include "gradwire/rows.h"
@@ -32,6 +35,8 @@ absl::Status Incoming::Add(const v1::TensorChunk& chunk) {
             std::as_writable_bytes(std::span(rows_.at(layout_[run.tensor + 1].spec.name).indices));
       } else if (IsRows(layout_[run.tensor].spec)) {
         place = rows_.at(layout_[run.tensor].spec.name).values;
+      } else if (const auto packed = packed_.find(run.tensor); packed != packed_.end()) {
+        place = packed->second;
       }
       if (place.empty()) return absl::OkStatus();
       return checksums_ ? checksums_->Decode(run, place.data())
@@ -43,8 +48,29 @@ absl::Status Incoming::Add(const v1::TensorChunk& chunk) {
     progress_->Report(shard_.index, received_ += chunk.data().size(), layout_.wire_bytes());
   if (!chunk.last()) return absl::OkStatus();
   GW_RETURN_IF_ERROR(reader_->Finish());
+  GW_RETURN_IF_ERROR(ExpandPacked());
   GW_RETURN_IF_ERROR(FillAliasesAndRows());
   complete_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Incoming::ExpandPacked() {
+  for (const auto& [index, bytes] : packed_) {
+    const TensorSpec& spec = layout_[index].spec;
+    const DataType dtype = DenseSpec(spec).dtype;
+    const std::span<std::byte> place = places_[index];
+    if (place.empty()) continue;
+    if (IsTopK(spec)) {
+      const absl::Status status = ExpandTopK(dtype, DenseElements(spec), bytes, place.data());
+      if (!status.ok()) return BadTopK(spec, status);
+      continue;
+    }
+    const absl::StatusOr<UnpackedDelta> delta = UnpackedDelta::Of(dtype, place.size(), bytes);
+    if (!delta.ok()) return BadDelta(spec, delta.status());
+    if (delta->Apply(place.data(), 0, delta->blocks()) == delta->checksum()) continue;
+    delta->Revert(place.data());
+    missed_delta_ = true;
+  }
   return absl::OkStatus();
 }
 
@@ -75,6 +101,9 @@ bool Incoming::IsPlaced(size_t index) const {
 absl::Status Incoming::Place() {
   for (size_t i = 0; i < layout_.size(); ++i) {
     if (layout_.HoldsIndices(i)) rows_.emplace(layout_[i + 1].spec.name, layout_[i + 1].spec);
+    const Layout::Entry& entry = layout_[i];
+    if (expands_packed_ && entry.is_sparse() && !IsRows(entry.spec) && !entry.is_alias())
+      packed_[i].resize(entry.plain_bytes());
   }
   const bool is_whole = &whole() == &layout_;
   for (size_t i = 0; !is_whole && i < layout_.size(); ++i) {
@@ -91,7 +120,7 @@ absl::Status Incoming::Place() {
     if (!IsPlaced(i)) continue;
     const TensorSpec& spec = layout_[i].spec;
     const std::span<std::byte> memory = wholes[next++];
-    const size_t size = SizeOf(spec.dtype);
+    const size_t size = SizeOf(spec.sparse ? spec.sparse->dtype : spec.dtype);
     if (spec.part) {
       const uint64_t elements = spec.sparse ? spec.sparse->shape[0] : layout_[i].elements;
       places_[i] = memory.subspan(spec.part->first_element * size, elements * size);

@@ -35,6 +35,11 @@ class Incoming {
   // Makes the rows of a sparse tensor overwrite those of the destination's tensor. Otherwise the
   // destination does not see sparse tensors. Call this before adding the first chunk.
   void write_rows() { writes_rows_ = true; }
+  // Makes a top-k tensor fill the destination's tensor, and a delta change it. Otherwise the
+  // destination gets their bytes. Call this before adding the first chunk.
+  void expand_packed() { expands_packed_ = true; }
+  // Returns true if a tensor did not hold what its delta starts from. It was left as it was.
+  bool missed_delta() const { return missed_delta_; }
   // Returns the sparse tensors, by name.
   const std::map<std::string, ReceivedRows>& rows() const { return rows_; }
   // Returns the TensorChecksum of this shard's part of tensor `name`, if it was found.
@@ -43,7 +48,9 @@ class Incoming {
   absl::Status Add(const v1::TensorChunk& chunk);
   bool complete() const { return complete_; }
   // Returns the specs of the whole tensors, even if this shard sends only a part of each.
-  const Layout& whole() const { return shard_.count > 1 || !rows_.empty() ? whole_ : layout_; }
+  const Layout& whole() const {
+    return shard_.count > 1 || !rows_.empty() || !packed_.empty() ? whole_ : layout_;
+  }
   // Returns the tensors, or none if the bundle is incomplete or did not go into new memory.
   std::vector<Tensor> TakeTensors() {
     return complete_ ? destination_.TensorsOf(whole()) : std::vector<Tensor>();
@@ -56,6 +63,7 @@ class Incoming {
   bool IsPlaced(size_t index) const;
   // Completes the tensors that the bundle has no dense bytes for.
   absl::Status FillAliasesAndRows();
+  absl::Status ExpandPacked();
 
   std::unique_ptr<Destination> own_destination_;
   Destination& destination_;
@@ -70,6 +78,10 @@ class Incoming {
   // Rows are received here, and not in `places_`.
   std::map<std::string, ReceivedRows> rows_;
   bool writes_rows_ = false;
+  // So are the top-k tensors and deltas that are to be expanded, by index.
+  std::map<size_t, std::vector<std::byte>> packed_;
+  bool expands_packed_ = false;
+  bool missed_delta_ = false;
   std::optional<BundleReader> reader_;
   bool finds_checksums_ = false;
   std::optional<ChecksumDecoder> checksums_;

@@ -152,7 +152,8 @@ class LocalOptimizer::State {
     internal::Outgoing outgoing({.compression = options_.compression,
                                  .shards = shards_->size(),
                                  .overlap = options_.training.round.overlap,
-                                 .residuals = &residuals_});
+                                 .residuals = &residuals_,
+                                 .sends_drifts = options_.sends_drifts});
     if (step.weight != 0) {
       GW_RETURN_IF_ERROR(outgoing.Add(gradients));
       for (const MutableTensorView& weight : weights_) {

@@ -39,6 +39,12 @@ bool InStep(const OptimizerOptions& options) {
          options.training.max_staleness.value_or(0) == 0;
 }
 
+// Returns the encoding in which steps receive their weights. The deltas of top-k are exact.
+Encoding WeightsEncoding(const OptimizerOptions& options) {
+  const Encoding asked = options.reply_encoding.value_or(options.compression);
+  return asked == Encoding::kTopK ? Encoding::kNone : asked;
+}
+
 }  // namespace
 
 struct Optimizer::State {
@@ -108,8 +114,7 @@ struct Optimizer::State {
   uint64_t rounds = 0;
   // A version, and how many restores this worker has sent while holding that version.
   std::pair<Version, int> restores;
-  Writes writes{weights, !InStep(options) || options.reply_encoding.value_or(options.compression) !=
-                                                 Encoding::kNone};
+  Writes writes{weights, !InStep(options) || WeightsEncoding(options) != Encoding::kNone};
   std::chrono::steady_clock::time_point quiet_until;
   // The number of uncounted steps whose warning was suppressed since the last warning.
   uint64_t unreported = 0;
@@ -278,7 +283,8 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
   internal::Outgoing outgoing({.compression = options.compression,
                                .shards = shards->size(),
                                .overlap = options.training.round.overlap,
-                               .residuals = &residuals});
+                               .residuals = &residuals,
+                               .sends_drifts = options.sends_drifts});
   if (step.weight != 0) {
     GW_RETURN_IF_ERROR(AddContribution(gradients, outgoing));
     for (const Writes::Written& each : written) {
@@ -292,7 +298,7 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
     if (const std::optional<uint32_t> index = weights.layout.Find(gradient.spec.name))
       sparse.insert(weights.layout[*index].owner);
   }
-  const Encoding reply_encoding = options.reply_encoding.value_or(options.compression);
+  const Encoding reply_encoding = WeightsEncoding(options);
   const v1::Contributor contributor = NewContributor(shards->first(), step.weight, step.metrics);
   const auto header_for = [&](uint32_t shard) {
     v1::StepRequest request;
@@ -305,6 +311,7 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
     header.set_reply_encoding(wire::AskFor(reply_encoding));
     *header.mutable_groups() = wire::ToProto(step.groups);
     header.set_seniority(rounds + 1);
+    header.set_takes_deltas(options.training.sparse_steps);
     for (const uint32_t tensor : sparse) {
       if (!changed_here.contains(tensor)) header.add_takes_rows(weights.layout[tensor].spec.name);
     }
@@ -332,7 +339,9 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
   if (step.weight != 0 && (result.applied() || result.outcome == Outcome::kAccepted)) {
     for (const Writes::Written& each : written) writes.NoteCurrent(each.tensor);
   }
-  const bool reloaded = !internal::AreSameVersion(parts);
+  const bool reloaded =
+      !internal::AreSameVersion(parts) ||
+      std::ranges::any_of(*answers, [](const auto& each) { return each.tensors->missed_delta(); });
   if (reloaded) {
     torn = true;
     GW_RETURN_IF_ERROR(Load({.compression = reply_encoding}).status());

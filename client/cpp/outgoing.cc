@@ -4,7 +4,9 @@
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/codec/topk.h"
 #include "common/tensor/row_grid.h"
+#include "common/tensor/topk_specs.h"
 #include "gradwire/error.h"
 
 namespace gradwire::internal {
@@ -48,6 +50,13 @@ Outgoing::~Outgoing() {
 }
 
 absl::Status Outgoing::Add(const TensorView& tensor, std::string_view cut_as) {
+  if (is_topk_) {
+    if (options_.residuals == nullptr) return TopKNeedsRound();
+    if (options_.overlap) return TopKHasNoOverlap();
+    const TensorSpec& spec = tensor.spec;
+    if (IsFloat(spec.dtype) && !spec.is_buffer && DenseElements(spec) > kLargestSentWhole)
+      return AddTopK(tensor, cut_as);
+  }
   Layout& checked = options_.shards == 1 ? uploads_[0].layout : whole_;
   GW_RETURN_IF_ERROR(AddChecked(tensor.spec, tensor.bytes.size(), options_.compression, checked));
   const Layout::Entry& entry = checked[checked.size() - 1];
@@ -76,6 +85,31 @@ absl::Status Outgoing::Add(std::span<const TensorView> tensors, std::string_view
     GW_RETURN_IF_ERROR(views.size() == 1 ? Add(views[0], cut_as)
                                          : AddRows(views[0], views[1], cut_as));
     tensors = tensors.subspan(views.size());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Outgoing::AddTopK(const TensorView& tensor, std::string_view cut_as) {
+  if (!tensor.spec.alias_of.empty()) {
+    return Error(Reason::kInvalidTensor, "tensor ", Quoted(tensor.spec.name),
+                 " is an alias, and with topk tied tensors are sent under one name: leave it out");
+  }
+  GW_RETURN_IF_ERROR(AddChecked(tensor.spec, tensor.bytes.size(), Encoding::kNone, whole_));
+  const Layout::Entry& entry = whole_[whole_.size() - 1];
+  Residuals::Values residual = options_.residuals->Borrow(entry.spec.name, entry.elements);
+  if (!residual) residual = std::make_shared<std::vector<float>>(entry.elements);
+  for (uint32_t shard = 0; shard < options_.shards; ++shard) {
+    const auto [first, stop] = ExtentOn({shard, options_.shards},
+                                        cut_as.empty() ? entry.spec.name : cut_as, entry.elements);
+    const std::string& bytes = packed_.emplace_back(PackTopK(
+        entry.spec.dtype, tensor.bytes.data() + first * SizeOf(entry.spec.dtype), stop - first,
+        residual->data() + first, options_.sends_drifts ? kDecayOfDrifts : 1));
+    TensorSpec spec = entry.spec;
+    if (options_.shards > 1) spec.part = {std::exchange(spec.shape, {stop - first}), first};
+    ShardUpload& upload = uploads_[shard];
+    GW_RETURN_IF_ERROR(upload.layout.Add(TopKSpec(std::move(spec), bytes.size())));
+    upload.bytes.push_back(BytesOf(bytes).data());
+    upload.residuals.push_back(nullptr);
   }
   return absl::OkStatus();
 }

@@ -2,6 +2,7 @@
 // them, and writes them to a gRPC stream as a bundle: their specs, then their bytes, in chunks.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
@@ -44,13 +45,16 @@ class Outgoing {
     uint32_t shards = 1;
     // True if the reply is received while the upload is still in progress.
     bool overlap = false;
-    // The error feedback state for INT8 tensors. Null turns error feedback off.
+    // The error feedback state. Null turns error feedback off for INT8, and top-k needs it.
     Residuals* residuals = nullptr;
     Progress progress;
+    bool sends_drifts = false;
   };
 
   explicit Outgoing(const Options& options)
-      : options_(options), progress_(options.progress, options.shards), uploads_(options.shards) {}
+      : options_(options), progress_(options.progress, options.shards), uploads_(options.shards) {
+    if (is_topk_) options_.compression = Encoding::kNone;
+  }
   ~Outgoing();
 
   bool overlaps() const { return options_.overlap; }
@@ -105,14 +109,18 @@ class Outgoing {
     std::vector<absl::Cord> made;
   };
 
+  absl::Status AddTopK(const TensorView& tensor, std::string_view cut_as);
   absl::Status AddRows(const TensorView& indices, const TensorView& rows, std::string_view cut_as);
   // Returns the writer for a new attempt. It starts from the beginning, except with error feedback,
   // where the existing writer continues after the chunks in `upload.made`.
   BundleWriter& Rewind(ShardUpload& upload, const BufferPool& pool);
 
-  const Options options_;
+  Options options_;
+  // If true, tensors are packed as they are added, and `options_` says to encode nothing.
+  const bool is_topk_ = options_.compression == Encoding::kTopK;
+  std::deque<std::string> packed_;
   MergedProgress progress_;
-  // The specs of the unsplit tensors. Used only with several shards.
+  // The specs of the unsplit tensors. Used only with several shards, and for top-k tensors.
   Layout whole_;
   std::vector<ShardUpload> uploads_;
   std::vector<Residuals::Values> borrowed_;

@@ -4,6 +4,7 @@
 
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/tensor/topk_specs.h"
 #include "common/wire/chunks.h"
 #include "common/wire/errors.h"
 #include "common/wire/messages.h"
@@ -120,6 +121,7 @@ const ModelInfo& Puller::ahead() const {
 
 absl::Status Puller::Ask(uint32_t shard, const std::optional<Version>& have,
                          const google::protobuf::Duration& wait) {
+  if (options_.compression == Encoding::kTopK) return TopKNeedsRound();
   v1::PullRequest request;
   request.set_model(shards_.NameOnShard(shard, model_));
   if (options_.version)

@@ -5,6 +5,7 @@
 #include "client/cpp/transport/call.h"
 #include "common/base/limits.h"
 #include "common/base/status_macros.h"
+#include "common/tensor/topk_specs.h"
 #include "common/wire/chunks.h"
 
 namespace gradwire {
@@ -23,6 +24,7 @@ absl::StatusOr<Batch> Replay::Sample(uint32_t batch_size, const SampleOptions& o
 
 absl::StatusOr<Batch> Replay::Sample(uint32_t batch_size, const SampleOptions& options,
                                      internal::CancelScope* scope) const {
+  if (options.compression == Encoding::kTopK) return TopKNeedsRound();
   v1::SampleRequest request;
   request.set_table(name_);
   request.set_batch_size(batch_size);

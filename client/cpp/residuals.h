@@ -1,4 +1,4 @@
-// The error feedback state for INT8 compression. An Optimizer has one, and so does each all-reduce
+// The error feedback state for INT8 and top-k. An Optimizer has one, and so does each all-reduce
 // group. Outgoing updates it as it encodes tensors.
 #pragma once
 
@@ -15,7 +15,7 @@
 
 namespace gradwire::internal {
 
-// Stores each tensor's residual: the rounding error of its last INT8 encoding, which is added to
+// Stores each tensor's residual: what its last compression left out, which is added to
 // its next values. Thread-safe.
 class Residuals {
  public:

@@ -6,6 +6,7 @@
 #include "client/cpp/pull.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/tensor/topk_specs.h"
 #include "common/wire/messages.h"
 
 namespace gradwire::internal {
@@ -75,10 +76,14 @@ absl::StatusOr<ConfigureResult> StartTraining(const Client& client, const Shards
                                               std::string_view model,
                                               const std::vector<MutableTensorView>& weights,
                                               const OptimizerOptions& options) {
+  if (options.compression == Encoding::kTopK && options.training.round.overlap)
+    return TopKHasNoOverlap();
+  Training training = options.training;
+  training.sparse_steps |= !training.steps_on_workers() &&
+                           options.reply_encoding.value_or(options.compression) == Encoding::kTopK;
   const auto attempt = [&]() -> absl::StatusOr<ConfigureResult> {
     GW_ASSIGN_OR_RETURN(PushResult start, CreateOrLoad(client, shards, model, weights, options));
-    absl::StatusOr<ConfigureResult> configured =
-        client.Configure(model, options.training, options.replace);
+    absl::StatusOr<ConfigureResult> configured = client.Configure(model, training, options.replace);
     if (ReasonOf(configured.status()) && start.accepted && start.model.version.number == 1)
       DeleteUnlessInUse(shards, start.model).IgnoreError();
     GW_RETURN_IF_ERROR(configured.status());

@@ -8,6 +8,8 @@
 #include "client/native/rpc.h"
 #include "client/native/upload.h"
 #include "common/base/status_macros.h"
+#include "common/codec/topk.h"
+#include "common/tensor/topk_specs.h"
 #include "common/wire/chunks.h"
 
 namespace gradwire::native {
@@ -340,6 +342,35 @@ PyObject* ApplyPatch(const std::shared_ptr<Patch>& patch, size_t first, PyObject
   return ok ? NewList(mismatched.size(), [&](size_t i) { return mismatched[i]; }) : nullptr;
 }
 
+// `layout` has one dense tensor, here and below.
+PyObject* PackLargest(const std::shared_ptr<Layout>& layout, PyObject* tensor_list,
+                      PyObject* residual_list, bool is_drift) {
+  Addresses tensor;
+  Addresses residual;
+  if (!AddressesOf(tensor_list, layout.get(), 0, tensor) ||
+      !AddressesOf(residual_list, layout.get(), 0, residual, /*of_residuals=*/true)) {
+    return nullptr;
+  }
+  std::string packed;
+  const bool ok = WithoutGil([&] {
+    packed = PackTopK((*layout)[0].spec.dtype, tensor.at(0), (*layout)[0].elements,
+                      reinterpret_cast<float*>(residual.at(0)), is_drift ? kDecayOfDrifts : 1);
+    return absl::OkStatus();
+  });
+  return ok ? NewBytes(packed) : nullptr;
+}
+
+PyObject* ExpandLargest(const std::shared_ptr<Layout>& layout, PyObject* buffer, PyObject* list) {
+  Addresses tensor;
+  std::span<std::byte> packed;
+  if (!SpanOf(buffer, packed) || !AddressesOf(list, layout.get(), 0, tensor)) return nullptr;
+  return Perform([&] {
+    const Layout::Entry& dense = (*layout)[0];
+    const absl::Status status = ExpandTopK(dense.spec.dtype, dense.elements, packed, tensor.at(0));
+    return status.ok() ? status : BadTopK(dense.spec, status);
+  });
+}
+
 constinit std::array methods = {
     Define<Connect>("connect"),
     Define<SetToken>("set_token"),
@@ -368,6 +399,8 @@ constinit std::array methods = {
     Define<AdvanceCopy>("advance_copy"),
     Define<NewPatch>("new_patch"),
     Define<ApplyPatch>("apply_patch"),
+    Define<PackLargest>("pack_topk"),
+    Define<ExpandLargest>("expand_topk"),
     PyMethodDef{},
 };
 

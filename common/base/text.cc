@@ -61,7 +61,8 @@ const std::map<std::string, Encoding>& EncodingsByName() {
   static const std::map<std::string, Encoding> kEncodings = {{"none", Encoding::kNone},
                                                              {"fp16", Encoding::kFp16},
                                                              {"bf16", Encoding::kBf16},
-                                                             {"int8", Encoding::kInt8}};
+                                                             {"int8", Encoding::kInt8},
+                                                             {"topk", Encoding::kTopK}};
   return kEncodings;
 }
 

@@ -1,4 +1,5 @@
-gradwire_library(codec SOURCES checksum.cc codec.cc delta.cc delta_stream.cc indices.cc numbers.cc sum.cc
+gradwire_library(codec SOURCES checksum.cc codec.cc delta.cc delta_stream.cc indices.cc largest.cc
+    numbers.cc sparse_step.cc sum.cc topk.cc
   PUBLIC gradwire_api PRIVATE hwy::hwy)
 # A fused multiply-add would round differently on the processors that have one.
 target_compile_options(gradwire_codec PRIVATE -ffp-contract=off)

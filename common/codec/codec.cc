@@ -70,33 +70,6 @@ bool DecodeFloats(Encoding encoding, const std::byte* wire, size_t count, std::b
   return true;
 }
 
-// Converts float16, bfloat16 or float64 to float32. Returns false if a finite value is beyond
-// float32's range.
-bool ToFloats(DataType dtype, const std::byte* plain, size_t count, float* floats) {
-  auto* bytes = reinterpret_cast<std::byte*>(floats);
-  if (dtype == DataType::kFloat16) HWY_DYNAMIC_DISPATCH(WidenHalves)(plain, count, bytes);
-  if (dtype == DataType::kBFloat16) HWY_DYNAMIC_DISPATCH(DecodeBf16)(plain, count, bytes);
-  for (size_t i = 0; dtype == DataType::kFloat64 && i < count; ++i) {
-    const auto value = Load<double>(plain + i * sizeof(double));
-    if (std::isfinite(value) && std::abs(value) > kLargestFloat) return false;
-    floats[i] = static_cast<float>(value);
-  }
-  return true;
-}
-
-// The inverse of ToFloats. Returns false if `dtype` is float16 and a finite value is beyond its
-// range.
-bool FromFloats(DataType dtype, const float* floats, size_t count, std::byte* plain) {
-  const auto* bytes = reinterpret_cast<const std::byte*>(floats);
-  if (dtype == DataType::kFloat16) return HWY_DYNAMIC_DISPATCH(NarrowToHalves)(bytes, count, plain);
-  if (dtype == DataType::kBFloat16) HWY_DYNAMIC_DISPATCH(EncodeBf16)(bytes, count, plain);
-  for (size_t i = 0; dtype == DataType::kFloat64 && i < count; ++i) {
-    const double value = floats[i];
-    std::memcpy(plain + i * sizeof value, &value, sizeof value);
-  }
-  return true;
-}
-
 // Returns a block's largest magnitude, not yet multiplied by the block's scale.
 double PeakOfBlock(Encoding encoding, const std::byte* wire, size_t length) {
   if (encoding == Encoding::kFp16)
@@ -117,6 +90,31 @@ double PeakOfBlocks(Format format, const std::byte* wire, size_t count) {
 }
 
 }  // namespace
+
+bool ToFloats(DataType dtype, const std::byte* plain, size_t count, float* floats) {
+  auto* bytes = reinterpret_cast<std::byte*>(floats);
+  if (dtype == DataType::kFloat32) std::memcpy(bytes, plain, count * sizeof(float));
+  if (dtype == DataType::kFloat16) HWY_DYNAMIC_DISPATCH(WidenHalves)(plain, count, bytes);
+  if (dtype == DataType::kBFloat16) HWY_DYNAMIC_DISPATCH(DecodeBf16)(plain, count, bytes);
+  for (size_t i = 0; dtype == DataType::kFloat64 && i < count; ++i) {
+    const auto value = Load<double>(plain + i * sizeof(double));
+    if (std::isfinite(value) && std::abs(value) > kLargestFloat) return false;
+    floats[i] = static_cast<float>(value);
+  }
+  return true;
+}
+
+bool FromFloats(DataType dtype, const float* floats, size_t count, std::byte* plain) {
+  const auto* bytes = reinterpret_cast<const std::byte*>(floats);
+  if (dtype == DataType::kFloat32) std::memcpy(plain, bytes, count * sizeof(float));
+  if (dtype == DataType::kFloat16) return HWY_DYNAMIC_DISPATCH(NarrowToHalves)(bytes, count, plain);
+  if (dtype == DataType::kBFloat16) HWY_DYNAMIC_DISPATCH(EncodeBf16)(bytes, count, plain);
+  for (size_t i = 0; dtype == DataType::kFloat64 && i < count; ++i) {
+    const double value = floats[i];
+    std::memcpy(plain + i * sizeof value, &value, sizeof value);
+  }
+  return true;
+}
 
 bool Encode(Format format, const std::byte* plain, size_t count, std::byte* wire, float* residual) {
   if (format.encoding == Encoding::kNone) {

@@ -25,6 +25,11 @@ namespace gradwire {
 // if a decoded value overflows a 16-bit tensor's type.
 [[nodiscard]] bool Decode(Format format, const std::byte* wire, size_t count, std::byte* plain);
 
+// Converts any float type to float32. Returns false if a finite value is beyond float32's range.
+bool ToFloats(DataType dtype, const std::byte* plain, size_t count, float* floats);
+// The inverse. Returns false if `dtype` is float16 and a finite value is beyond its range.
+bool FromFloats(DataType dtype, const float* floats, size_t count, std::byte* plain);
+
 // Returns the largest magnitude among a float tensor's elements, or infinity if any element is not
 // finite.
 double PeakMagnitude(Format format, const std::byte* wire, size_t count);

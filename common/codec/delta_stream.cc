@@ -9,6 +9,12 @@
 #include "gradwire/error.h"
 
 namespace gradwire {
+namespace {
+
+// A list of numbers starts with a lower byte than this, so a higher one can state a group's shift.
+constexpr unsigned kShiftByte = 64;
+
+}  // namespace
 
 std::string DeltaWriter::Finish(uint64_t checksum) && {
   if (waiting_ > 0) Flush();
@@ -22,7 +28,11 @@ void DeltaWriter::Flush() {
   // The differences -1, 1, -2, 2... become the numbers 0, 1, 2, 3...
   const std::span<uint64_t> numbers = std::span(differences_).first(waiting_);
   const int sign_bit = std::bit_width(mask_) - 1;
-  for (uint64_t& each : numbers) each = ((each << 1 ^ -(each >> sign_bit)) & mask_) - 1;
+  uint64_t bits = 0;
+  for (const uint64_t each : numbers) bits |= each;
+  const int shift = std::countr_zero(bits);
+  if (shift > 0) bytes_.push_back(static_cast<char>(kShiftByte + shift));
+  for (uint64_t& each : numbers) each = (((each << 1 ^ -(each >> sign_bit)) & mask_) >> shift) - 1;
   PackNumbers(numbers, bytes_);
   next_index_ = indices_[waiting_ - 1] + 1;
   written_ += std::exchange(waiting_, 0);
@@ -55,9 +65,15 @@ bool DeltaReader::ReadGroup() {
   if (!UnpackIndices(rest_, first, words_, std::span(indices_).first(size)))
     return Fail("has an index beyond its tensor, or fewer indices than its count");
   const std::span<uint64_t> numbers = std::span(differences_).first(size);
+  unsigned shift = 0;
+  if (!rest_.empty() && std::to_integer<unsigned>(rest_[0]) / kShiftByte == 1) {
+    shift = std::to_integer<unsigned>(rest_[0]) - kShiftByte;
+    rest_ = rest_.subspan(1);
+  }
   if (!UnpackNumbers(rest_, numbers)) return Fail("has fewer differences than its count");
-  if (std::ranges::max(numbers) >= mask_) return Fail("has a difference too large for its type");
-  for (uint64_t& each : numbers) each = (each + 1) >> 1 ^ -((each + 1) & 1);
+  if (std::ranges::max(numbers) >= mask_ >> shift)
+    return Fail("has a difference too large for its type");
+  for (uint64_t& each : numbers) each = ((each + 1) >> 1 ^ -((each + 1) & 1)) << shift;
   unpacked_ += size;
   if (unpacked_ == count_ && !rest_.empty())
     return Fail("has more bytes than its count of changes needs");

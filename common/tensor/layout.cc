@@ -6,6 +6,7 @@
 #include "common/base/limits.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/tensor/topk_specs.h"
 #include "gradwire/error.h"
 #include "gradwire/rows.h"
 
@@ -57,6 +58,15 @@ absl::Status CheckSparse(const TensorSpec& spec, SparseForm form, const Layout::
   if (form == SparseForm::kDelta) {
     if (spec.dtype == DataType::kUInt8 && spec.shape.size() == 1) return absl::OkStatus();
     return invalid("send a delta as uint8, in one dimension");
+  }
+  if (form == SparseForm::kTopK) {
+    if (!IsFloat(dense.dtype) || spec.is_buffer || !spec.alias_of.empty())
+      return invalid("only a float tensor that is neither a buffer nor an alias can be top-k");
+    if (spec.dtype == DataType::kUInt8 && spec.shape.size() == 1 &&
+        spec.shape[0] > DenseElements(spec) / kBlockElements) {
+      return absl::OkStatus();
+    }
+    return invalid("send a top-k tensor as uint8, in one dimension, with a byte for each block");
   }
   GW_ASSIGN_OR_RETURN(
       const uint64_t elements,
@@ -127,6 +137,10 @@ absl::Status Layout::Add(TensorSpec spec, Encoding encoding) {
       return Error(Reason::kInvalidTensor, "tensor ", Quoted(entry.spec.name), " is ",
                    FormatType(entry.spec), " but an alias of ", Quoted(owner.spec.name),
                    ", which is ", FormatType(owner.spec), ": give both the same type and shape");
+    }
+    if (IsTopK(owner.spec)) {
+      return Error(Reason::kInvalidTensor, "tensor ", Quoted(entry.spec.name),
+                   " is an alias of a top-k tensor: send only one of the two");
     }
     entry.spec.alias_of = owner.spec.name;
     entry.spec.is_buffer = owner.spec.is_buffer;

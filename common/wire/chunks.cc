@@ -11,7 +11,7 @@ namespace gradwire::wire {
 
 static_assert(static_cast<int>(DataType::kFloat4E2M1FnX2) == v1::DATA_TYPE_FLOAT4_E2M1FN_X2);
 static_assert(static_cast<int>(Encoding::kInt8) == v1::ENCODING_INT8);
-static_assert(static_cast<int>(SparseForm::kDelta) == v1::SPARSE_FORM_DELTA);
+static_assert(static_cast<int>(SparseForm::kTopK) == v1::SPARSE_FORM_TOPK);
 
 namespace {
 

@@ -47,10 +47,25 @@ void Read(Device& device, const at::Tensor& values, uint64_t offset, size_t size
   });
 }
 
+// Like Read, for how far the master weights are ahead of the published ones, which are in
+// `current`. Unlike the master weights, that is harmless if it is loaded beside other weights.
+void ReadUnpublished(Device& device, const at::Tensor& master, DataType dtype,
+                     const std::byte* current, uint64_t offset, size_t size, std::byte* to) {
+  Read(device, master, offset, size, to);
+  device.Run([&](DeviceStream& /*stream*/) {
+    const int64_t count = static_cast<int64_t>(size) / master.element_size();
+    const std::byte* published = current + offset / master.element_size() * SizeOf(RealType(dtype));
+    HostView(to, count, master.scalar_type())
+        .sub_(HostView(published, count, ScalarTypeOf(RealType(dtype))))
+        .nan_to_num_(0, 0, 0);
+  });
+}
+
 // The state tensors that were sent for one parameter, as indices into the TensorList.
 struct Sent {
   std::optional<size_t> step;
   std::optional<size_t> master;
+  std::optional<size_t> unpublished;
   std::array<std::optional<size_t>, kSlotCount> slots;
 };
 
@@ -71,7 +86,8 @@ std::vector<Sent> Match(std::span<const Parameter> parameters, const Training& t
     const Algorithm& algorithm = training.groups[parameter.group].algorithm;
     const Keys& keys = kKeys.at(algorithm.index());
     const bool counts_steps = !std::holds_alternative<Sgd>(algorithm);
-    Sent& sent = matched.emplace_back(counts_steps ? take("step") : std::nullopt, take("master"));
+    Sent& sent = matched.emplace_back(counts_steps ? take("step") : std::nullopt, take("master"),
+                                      take("unpublished"));
     for (size_t slot = 0; slot < kSlotCount; ++slot) {
       if (keys[slot].empty()) continue;
       sent.slots[slot] = take(keys[slot]);
@@ -94,14 +110,17 @@ int64_t StepsOf(const TensorList& tensors, const Sent& sent) {
   throw WrongState(tensors.spec(*sent.step).name, "is no count of steps");
 }
 
-void Load(const Device& device, const TensorList& tensors, size_t index, const at::Tensor& target) {
+// With `adds`, the tensor is added to `target`.
+void Load(const Device& device, const TensorList& tensors, size_t index, const at::Tensor& target,
+          bool adds = false) {
   const auto slice = static_cast<int64_t>(device.slice_elements());
   for (int64_t first = 0; first < target.numel(); first += slice) {
     const int64_t count = std::min(slice, target.numel() - first);
     const at::Tensor values = at::empty({count}, target.scalar_type());
     tensors.read(index, first * target.element_size(), values.nbytes(),
                  static_cast<std::byte*>(values.data_ptr()));
-    target.narrow(0, first, count).copy_(values);
+    const at::Tensor part = target.narrow(0, first, count);
+    adds ? part.add_(values.to(part.device())) : part.copy_(values);
   }
 }
 
@@ -113,15 +132,26 @@ TensorList NameState(Device& device, std::span<const Parameter> parameters,
   // keeping the state alive.
   const auto names =
       std::make_shared<std::vector<std::pair<std::string_view, const TensorSpec*>>>();
-  const auto values = std::make_shared<std::vector<std::pair<at::Tensor, int64_t>>>();
+  struct Value {
+    at::Tensor tensor;
+    int64_t steps;
+    // The parameter whose published weights are subtracted from `tensor`, if any.
+    std::optional<std::pair<DataType, const std::byte*>> published;
+  };
+  const auto values = std::make_shared<std::vector<Value>>();
   for (size_t i = 0; i < states.size(); ++i) {
     const ParameterState& state = states[i];
     const auto add = [&](std::string_view key, const at::Tensor& tensor) {
       names->emplace_back(key, parameters[i].spec);
-      values->emplace_back(tensor, state.steps);
+      values->push_back({tensor, state.steps, std::nullopt});
     };
     const Algorithm& algorithm = training.groups[state.group].algorithm;
-    if (IsNarrow(parameters[i])) add("master", state.master);
+    if (training.sparse_steps) {
+      add("unpublished", state.master);
+      values->back().published = {parameters[i].spec->dtype, parameters[i].current};
+    } else if (IsNarrow(parameters[i])) {
+      add("master", state.master);
+    }
     // As in torch.optim, only Adagrad has state before its first step.
     const bool is_sgd = std::holds_alternative<Sgd>(algorithm);
     if (is_sgd ? !state.has_momentum
@@ -135,7 +165,11 @@ TensorList NameState(Device& device, std::span<const Parameter> parameters,
   return {names->size(),
           [names](size_t i) { return SpecOf((*names)[i].first, *(*names)[i].second); },
           [&device, values](size_t i, uint64_t offset, size_t size, std::byte* to) {
-            const auto& [tensor, steps] = (*values)[i];
+            const auto& [tensor, steps, published] = (*values)[i];
+            if (published) {
+              return ReadUnpublished(device, tensor, published->first, published->second, offset,
+                                     size, to);
+            }
             if (tensor.defined()) return Read(device, tensor, offset, size, to);
             std::memcpy(to, &steps, sizeof steps);
           }};
@@ -174,6 +208,10 @@ void LoadNamedState(Device& device, std::span<const Parameter> parameters, const
         } else if (state.slots[slot].defined()) {
           state.slots[slot].fill_(InitialValue(training.groups[state.group].algorithm));
         }
+      }
+      if (training.sparse_steps) {
+        LoadMaster(device, stream, parameters[i], state.master);
+        if (sent.unpublished) Load(device, tensors, *sent.unpublished, state.master, /*adds=*/true);
       }
       if (!sent.master || !IsNarrow(parameters[i])) continue;
       Load(device, tensors, *sent.master, state.master);

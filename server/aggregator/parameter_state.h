@@ -35,21 +35,22 @@ at::Tensor AllocateState(const Device& device, const Parameter& parameter);
 
 // Returns how many parameter-sized tensors the result of NewState would hold. `earlier` may be
 // null.
-size_t CountStateTensors(const Device& device, const Parameter& parameter,
-                         const Algorithm& algorithm, const ParameterState* earlier);
+size_t CountStateTensors(const Device& device, const Parameter& parameter, const Training& training,
+                         const ParameterState* earlier);
 
 // Returns the state for a parameter. It shares the tensors of `earlier` that still apply, and does
 // not modify them. `earlier` may be null. The caller must load the master weights.
-ParameterState NewState(const Device& device, const Parameter& parameter,
-                        const Algorithm& algorithm, const ParameterState* earlier);
+ParameterState NewState(const Device& device, const Parameter& parameter, const Training& training,
+                        const ParameterState* earlier);
 
 // Copies `parameter.current` into `master`. It allocates nothing.
 void LoadMaster(const Device& device, DeviceStream& stream, const Parameter& parameter,
                 const at::Tensor& master);
 
 // Copies `current` into only the elements of `master` that do not round to it. The other elements
-// keep their extra precision.
+// keep their extra precision. With `before`, it copies those in which `current` differs from that.
 void ReconcileMaster(const Device& device, DeviceStream& stream, DataType dtype,
-                     const std::byte* current, const at::Tensor& master);
+                     const std::byte* current, const at::Tensor& master,
+                     const std::byte* before = nullptr);
 
 }  // namespace gradwire::server

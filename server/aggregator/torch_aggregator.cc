@@ -31,8 +31,7 @@ class TorchOptimizer final : public Optimizer {
                      const Training& training) const override {
     uint64_t bytes = 0;
     for (const Parameter& parameter : parameters) {
-      const Algorithm& algorithm = training.groups[parameter.group].algorithm;
-      const size_t tensors = CountStateTensors(device_, parameter, algorithm, Find(parameter)) +
+      const size_t tensors = CountStateTensors(device_, parameter, training, Find(parameter)) +
                              (training.clip_norm > 0 ? 1 : 0);
       const uint64_t each = parameter.elements * SizeOf(SumType(parameter.spec->dtype));
       bytes += tensors * (kBytesPerTensor + (device_.id().is_cpu() ? each : 0));
@@ -46,8 +45,7 @@ class TorchOptimizer final : public Optimizer {
     std::vector<ParameterState> states;
     device_.Run([&](DeviceStream& stream) {
       for (const Parameter& parameter : parameters) {
-        const Algorithm& algorithm = training.groups[parameter.group].algorithm;
-        states.push_back(NewState(device_, parameter, algorithm, Find(parameter)));
+        states.push_back(NewState(device_, parameter, training, Find(parameter)));
       }
       // Load the master weights only after every allocation has succeeded, because loading
       // overwrites tensors that are shared with the earlier state.
@@ -72,12 +70,14 @@ class TorchOptimizer final : public Optimizer {
     return NewTorchPass(device_, std::move(reductions), states_, training);
   }
 
-  void NoteWrite(size_t parameter, DataType dtype, const std::byte* current) override {
+  void NoteWrite(size_t parameter, DataType dtype, const std::byte* current,
+                 const std::byte* before) override {
     states_[parameter].peaks = {};
     const at::Tensor& master = states_[parameter].master;
     if (!master.defined()) return;
-    device_.Run(
-        [&](DeviceStream& stream) { ReconcileMaster(device_, stream, dtype, current, master); });
+    device_.Run([&](DeviceStream& stream) {
+      ReconcileMaster(device_, stream, dtype, current, master, before);
+    });
   }
 
   TensorList State(std::span<const Parameter> parameters, const Training& training) override {

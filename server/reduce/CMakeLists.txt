@@ -1,6 +1,6 @@
 # One target for each folder, so that a change recompiles only its own.
 gradwire_library(reduce_upload
-  SOURCES upload/contribution.cc upload/upload_progress.cc upload/upload_stager.cc
+  SOURCES upload/contribution.cc upload/topk_rows.cc upload/upload_progress.cc upload/upload_stager.cc
   PUBLIC gradwire_weights)
 gradwire_library(reduce_round
   SOURCES sweep.cc tensor_list.cc round/event_log.cc round/history.cc round/overlap.cc round/quorum.cc
@@ -9,10 +9,10 @@ gradwire_library(reduce_round
 gradwire_library(reduce_training
   SOURCES training/changed_rows.cc training/changes.cc training/plan.cc training/restore.cc training/seniority.cc
     training/settings.cc training/stepper.cc training/trainer.cc training/trainer_state.cc
-    training/trainer_workers.cc training/worker_run.cc
+    training/sparse_steps.cc training/trainer_workers.cc training/worker_run.cc
   PUBLIC gradwire_reduce_allreduce PRIVATE spdlog::spdlog)
 gradwire_library(reduce_allreduce
   SOURCES allreduce/group.cc allreduce/group_steps.cc allreduce/kept_results.cc
-    allreduce/row_results.cc
+    allreduce/row_results.cc allreduce/topk_results.cc
   PUBLIC gradwire_reduce_round)
 gradwire_library(reduce SOURCES reducers.cc PUBLIC gradwire_reduce_training gradwire_reduce_allreduce)

@@ -168,14 +168,17 @@ class Optimizer {
   virtual std::unique_ptr<Pass> Step(std::vector<Reduction> reductions,
                                      const Training& training) = 0;
   // Tells the optimizer that workers have overwritten the parameter's weights with `current`.
-  // Master weights that still round to the new values keep their extra precision.
-  virtual void NoteWrite(size_t parameter, DataType dtype, const std::byte* current) = 0;
+  // Master weights that still round to the new values keep their extra precision. If `before`
+  // is not null, those are kept whose values are still as in `before`, with their unpublished
+  // changes.
+  virtual void NoteWrite(size_t parameter, DataType dtype, const std::byte* current,
+                         const std::byte* before) = 0;
 
   // The next three methods take the parameters that were given to Prepare. State tensors have names
   // such as "exp_avg/fc.weight".
   //
   // State returns a list that can be read until the next call on this optimizer. The list points to
-  // the parameters' specs, which must outlive it.
+  // the parameters' specs and current weights, which must outlive it.
   virtual TensorList State(std::span<const Parameter> parameters, const Training& training) = 0;
   // Throws WrongState if SetState would.
   virtual void CheckState(std::span<const Parameter> parameters, const Training& training,

@@ -4,6 +4,7 @@
 #include "common/wire/chunks.h"
 #include "common/wire/messages.h"
 #include "common/wire/training_messages.h"
+#include "server/reduce/training/sparse_steps.h"
 #include "server/reduce/upload/admission.h"
 #include "server/rpc/sender.h"
 #include "server/rpc/state_calls.h"
@@ -45,6 +46,9 @@ absl::StatusOr<Admission> Admit(Backend& backend, const v1::StepHeader& header, 
   caller.reply = static_cast<Reply>(header.reply());
   caller.takes_rows = wire::ToVector(header.takes_rows());
   caller.base = wire::VersionIf(header.has_base(), header.base());
+  caller.takes_deltas = header.takes_deltas() && header.base().number() > 0 &&
+                        header.reply_encoding() == v1::ENCODING_UNSPECIFIED;
+  if (caller.takes_deltas) caller.takes_rows.clear();
   Contribution contribution{.seniority = header.seniority(),
                             .schedule = {header.schedule().begin(), header.schedule().end()}};
   GW_ASSIGN_OR_RETURN(contribution.who, ContributorOf(header.contributor()));
@@ -164,6 +168,7 @@ Task<absl::Status> ServeExchange(Backend& backend, CallType& call,
   // has written to it.
   Upload upload(backend, call, (kIsStep ? 2 : 1) * backend.max_tensors);
   upload.Allow(SparseForm::kRows);
+  upload.Allow(SparseForm::kTopK);
   GW_CO_ASSIGN_OR_RETURN(Admission admission, Admit(backend, header, Caller{future.promise()}));
   GW_CO_ASSIGN_OR_RETURN(UploadStager stager,
                          co_await BeginUpload(call, upload, std::move(admission)));
@@ -186,6 +191,11 @@ Task<absl::Status> ServeExchange(Backend& backend, CallType& call,
     GW_CO_RETURN_IF_ERROR(co_await call.AwaitReading());
     set_result();
     co_return co_await call.Write();
+  }
+  if (answer.deltas) {
+    const auto found = std::exchange(answer.deltas, nullptr)();
+    GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<SharedBundle> deltas, co_await call.Wait(found));
+    if (deltas) answer.tensors = WithDeltas(*std::move(answer.tensors), deltas->contents());
   }
   if (overlaps)
     answer.tensors->chunk_bytes = OverlapChunkBytes(wire::FromProto(header.reply_encoding()));

@@ -159,7 +159,7 @@ Task<absl::Status> Upload::ReadShares(const JoinedShares& shares, BundleReader::
 absl::Status Upload::CheckForms(const Layout& layout) const {
   if (!layout.has_sparse()) return absl::OkStatus();
   for (const Layout::Entry& entry : layout) {
-    if (!entry.spec.sparse || entry.spec.sparse->form == allowed_) continue;
+    if (!entry.spec.sparse || std::ranges::count(allowed_, entry.spec.sparse->form) > 0) continue;
     return Error(Reason::kInvalidTensor, "tensor ", Quoted(entry.spec.name),
                  " is sparse in a form that this call does not take: send it dense");
   }

@@ -59,8 +59,8 @@ class Upload {
         chunk_(call.request().mutable_chunk()),
         read_([&call, on_message] { return ReadChunk(call, on_message); }) {}
 
-  // Lets the bundle have sparse tensors of this form. ReadSpecs refuses all others.
-  void Allow(SparseForm form) { allowed_ = form; }
+  // Lets the bundle have sparse tensors of this form too. ReadSpecs refuses all others.
+  void Allow(SparseForm form) { allowed_.push_back(form); }
 
   // Makes a wait for memory fail after the idle timeout. A team's uploads need that, because its
   // other shares may hold the memory that is missing.
@@ -135,7 +135,7 @@ class Upload {
   const Backend& backend_;
   Call& call_;
   const size_t max_tensors_;
-  std::optional<SparseForm> allowed_;
+  std::vector<SparseForm> allowed_;
   bool limits_wait_ = false;
   v1::TensorChunk* chunk_;
   MemoryBudget::Pin buffers_;

@@ -164,6 +164,8 @@ Json StateOf(const Checkpoint& checkpoint) {
           {"training", checkpoint.training},
           {"worker_optimizer", checkpoint.training.value_or(Training()).worker_optimizer},
           {"next_training", checkpoint.next_training},
+          {"sparse_steps", checkpoint.training && checkpoint.training->sparse_steps},
+          {"next_sparse_steps", checkpoint.next_training && checkpoint.next_training->sparse_steps},
           {"history", std::move(history)},
           {"counted", std::move(counted)},
           {"counted_horizon", checkpoint.counted.horizon},
@@ -178,6 +180,9 @@ Checkpoint CheckpointOf(const Json& state) {
       .next_training = state.at("next_training").get<std::optional<Training>>()};
   if (checkpoint.training)
     checkpoint.training->worker_optimizer = state.value("worker_optimizer", "");
+  if (checkpoint.training) checkpoint.training->sparse_steps = state.value("sparse_steps", false);
+  if (checkpoint.next_training)
+    checkpoint.next_training->sparse_steps = state.value("next_sparse_steps", false);
   if (state.contains("schedule"))
     checkpoint.model.info.schedule = state.at("schedule").get<Schedule>();
   for (const Json& record : state.at("history")) checkpoint.history.push_back(RecordOf(record));

@@ -1,4 +1,4 @@
-gradwire_library(fuzz SOURCES checkpoints.cc chunks.cc codecs.cc deltas.cc entry.cc safetensors.cc
+gradwire_library(fuzz SOURCES checkpoints.cc chunks.cc codecs.cc deltas.cc entry.cc safetensors.cc topk.cc
   PRIVATE gradwire_aggregator gradwire_safetensors gradwire_storage gradwire_wire absl::check
     absl::crc32c absl::log_globals hwy::hwy nlohmann_json::nlohmann_json spdlog::spdlog)
 

@@ -34,6 +34,13 @@ def deltas():
         yield struct.pack("<BHQQ", dtype - 1, 3000, 0, count) + 2 * group
 
 
+def topk():
+    """A float type's number, the count of its elements, and entries at 0, 1, 2..."""
+    for dtype, count, shift in itertools.product(range(4), (4, 256), (b"", b"\x43")):
+        group = bytes([0]) + b"\xff" * -(-count // 8)
+        yield struct.pack("<BH3bdQ", dtype, 3000, -3, 0, 20, 0.75, count) + group + shift + group
+
+
 def safetensors():
     return (path.read_bytes() for folder in CHECKPOINTS for path in folder.glob("*.safetensors"))
 
@@ -45,7 +52,7 @@ def checkpoints():
 
 
 if __name__ == "__main__":
-    seeds = {each.__name__: each for each in (chunks, codecs, deltas, safetensors, checkpoints)}
+    seeds = {each.__name__: each for each in (chunks, codecs, deltas, topk, safetensors, checkpoints)}
     corpus = Path(sys.argv[2])
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds[sys.argv[1]]()):

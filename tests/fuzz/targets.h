@@ -10,17 +10,15 @@ namespace gradwire::fuzz {
 void Chunks(std::string_view input);
 void Codecs(std::string_view input);
 void Deltas(std::string_view input);
+void TopK(std::string_view input);
 void Safetensors(std::string_view input);
 void Checkpoints(std::string_view input);
 
 using Target = void (*)(std::string_view);
 
 inline std::map<std::string, Target> TargetsByName() {
-  return {{"chunks", Chunks},
-          {"codecs", Codecs},
-          {"deltas", Deltas},
-          {"safetensors", Safetensors},
-          {"checkpoints", Checkpoints}};
+  return {{"chunks", Chunks}, {"codecs", Codecs},           {"deltas", Deltas},
+          {"topk", TopK},     {"safetensors", Safetensors}, {"checkpoints", Checkpoints}};
 }
 
 }  // namespace gradwire::fuzz

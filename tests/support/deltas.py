@@ -68,10 +68,11 @@ def apply(before, delta):
     values, bits, index = words(before), word_bits(before.dtype), -1
     for first in range(0, count, 256):
         gaps, rest = unpack_numbers(rest, min(256, count - first))
+        shift, rest = (rest[0] - 64, rest[1:]) if rest[0] >= 64 else (0, rest)
         numbers, rest = unpack_numbers(rest, len(gaps))
         for gap, number in zip(gaps, numbers, strict=True):
             index += gap + 1
-            values[index] += (number + 1) // 2 if number % 2 else -(number + 2) // 2
+            values[index] += ((number + 1) // 2 if number % 2 else -(number + 2) // 2) << shift
     data = bytearray(b"".join((v % 2**bits).to_bytes(bits // 8, "little") for v in values))
     after = torch.frombuffer(data, dtype=before.dtype).view(before.shape)
     assert (rest, checksum(after)) == (b"", expected)

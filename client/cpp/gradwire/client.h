@@ -136,7 +136,7 @@ struct AllReduceOptions {
   std::optional<Encoding> reply_encoding;
   // If true, the rounding error that INT8 compression leaves in a tensor is added to the next
   // tensor of the same name in this group. Turn it on when the calls form a series, as gradients
-  // do.
+  // do. kTopK always uses error feedback.
   bool error_feedback = false;
 };
 

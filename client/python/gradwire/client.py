@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from gradwire._services import merge_shards, pull_call, reports, team_weights, weights_calls
 from gradwire._services.all_reduce import AllReduce, Buffers, GroupState
+from gradwire._services.configure import check_topk
 from gradwire._services.membership import Membership
 from gradwire._services.options import PullOptions, TrainingOptions
 from gradwire._services.pending_version import has_deltas
@@ -125,7 +126,8 @@ class Client:
         max_steps: End training after this many steps. Every later step has the outcome "finished".
         compression: Send tensors as "fp16", "bf16" or "int8". This applies in both directions,
             unless `reply_encoding` sets another for the weights. With INT8, the rounding error of
-            each gradient is added to the next gradient.
+            each gradient is added to the next gradient. "topk" sends only the largest elements, in
+            both directions, and the others in later steps.
         reply: With "wait", a step waits for its round to close. With "latest" it returns at once
             with the newest weights, and with "none" it returns at once without weights.
         replace: Replace the server's settings with these, instead of checking that they agree.
@@ -195,19 +197,21 @@ class Client:
             can be used for only one round.
         error_feedback: With INT8, add each tensor's rounding error to the next tensor of the same
             name sent to this group. Turn it on when the tensors form a series, as gradients do.
+            "topk" always does so.
 
         `Client.optimizer` describes the options for rounds and for compression.
         """
         connection = self._connection
+        check_topk(self._shards, overlap, compression, reply_encoding)
         header = build(
             reduce_pb2.AllReduceHeader,
             group=group,
             contributor=messages.contributor(connection.identify(request_id), weight, metrics),
             round=messages.round_policy(workers, min_workers, timeout, sum, overlap),
-            reply_encoding=messages.ask_for(messages.encoding(reply_encoding, compression)),
+            reply_encoding=messages.ask_for(messages.round_encoding(reply_encoding, compression)),
             tag=tag,
         )
-        encoding = messages.encoding(compression)
+        encoding = messages.round_encoding(compression)
         if workers is None:
             self.join(group)
         memory = self._memories.setdefault(group, GroupState())
@@ -241,7 +245,7 @@ class Client:
         """Makes DistributedDataParallel average gradients on the server. Call it on every rank."""
         from gradwire._torch import ddp
 
-        messages.encoding(compression)
+        check_topk(self._shards, overlap, compression)
         workers = ddp.count_ranks(module)
         ddp.register(
             module,

@@ -9,10 +9,12 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/codec/codec.h"
+#include "common/tensor/topk_specs.h"
 #include "gradwire/error.h"
 #include "server/reduce/allreduce/row_results.h"
 #include "server/reduce/round/overlap.h"
 #include "server/reduce/sweep.h"
+#include "server/reduce/upload/topk_rows.h"
 
 namespace gradwire::server {
 namespace {
@@ -20,6 +22,8 @@ namespace {
 constexpr size_t kMaxOpenTags = 4096;
 
 uint64_t ResultBytes(const Layout::Entry& entry) {
+  // An entry becomes an index and a value, which may have a wider sum beside it.
+  if (IsTopK(entry.spec)) return MostEntries(entry.spec) * (sizeof(int64_t) + sizeof(double));
   const uint64_t folded = FoldedBytes(entry);
   return entry.plain_bytes() + (folded == entry.plain_bytes() ? 0 : folded);
 }
@@ -71,8 +75,8 @@ absl::StatusOr<uint64_t> BytesToReserve(const RoundPolicy& policy, const Contrib
     if (sent.HoldsIndices(i)) continue;
     const TensorSpec& spec = sent[i].spec;
     GW_RETURN_IF_ERROR(CheckReducible(spec));
-    const bool adds_integers = policy.sum && !spec.is_buffer && !IsFloatOrComplex(spec.dtype) &&
-                               spec.dtype != DataType::kBool;
+    const bool adds_integers = policy.sum && !spec.is_buffer && !spec.sparse &&
+                               !IsFloatOrComplex(spec.dtype) && spec.dtype != DataType::kBool;
     if (adds_integers && weight != 0 && weight != 1) {
       return Error(Reason::kInvalidRequest, "tensor ", Quoted(spec.name), " is ",
                    NameOf(spec.dtype),
@@ -376,6 +380,7 @@ absl::Status Group::ExtendResultLayout(Open& open, Contribution& contribution,
     open.results[place] = result;
     open.sums[place] = sum;
   }
+  open.topk.Note(contribution);
   uint64_t row_bytes = 0;
   for (size_t i = 0; i < sent.size(); ++i) {
     if (!sent[i].is_sparse()) continue;
@@ -465,7 +470,7 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
     });
   };
   std::string skipped = record->total_weight == 0 ? "the round's total weight is 0" : "";
-  if (skipped.empty() && !may_overflow) answer_all();
+  if (skipped.empty() && !may_overflow && !open.topk.any()) answer_all();
   const absl::Status status =
       co_await (round.overlapped()
                     ? ApplyAsUploaded(environment_, round, *record, *pass, work.places, *result)
@@ -475,6 +480,11 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
     co_return status;
   }
   if (may_overflow) skipped = DescribeOverflow(result->contents());
+  if (skipped.empty() && open.topk.any()) {
+    GW_CO_ASSIGN_OR_RETURN(answer.tensors,
+                           co_await open.topk.Pack(environment_.executor, round, *answer.tensors,
+                                                   *open.room_for_rows));
+  }
   if (!skipped.empty()) answer.tensors->selection = std::make_shared<Selection>();
   if (agree_ && skipped.empty()) record->gradient_norm = pass->GradientNorm();
   round.DropTensors();

@@ -9,6 +9,7 @@
 
 #include "server/reduce/allreduce/group_steps.h"
 #include "server/reduce/allreduce/kept_results.h"
+#include "server/reduce/allreduce/topk_results.h"
 #include "server/reduce/round/round.h"
 #include "server/reduce/round/round_driver.h"
 #include "server/reduce/round/status_cache.h"
@@ -86,6 +87,7 @@ class Group final : public std::enable_shared_from_this<Group> {
     std::vector<Buffer> sums;
     // The width of each sparse tensor's rows, by place.
     absl::flat_hash_map<uint32_t, uint64_t> widths;
+    TopKResults topk;
     // What the sparse contributions have reserved for the result, whose size is not known yet.
     std::shared_ptr<std::vector<Reservation>> room_for_rows =
         std::make_shared<std::vector<Reservation>>();

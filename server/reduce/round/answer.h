@@ -1,6 +1,7 @@
 // The types through which a Trainer or a Group answers the Step and AllReduce calls of a round.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -34,6 +35,9 @@ struct Answer {
   // For an AllReduce, the round's step number, or 0 if the round has a tag.
   uint64_t step = 0;
   std::shared_ptr<const Agreement> agreement;
+  // Set if the caller of a Step takes deltas. It starts DeltaLog::Since, for the version in
+  // `tensors`.
+  std::function<Future<absl::StatusOr<std::shared_ptr<SharedBundle>>>()> deltas;
 
   // Returns `disposition`, corrected if the upload ended early in a round with overlap.
   Disposition FinalDisposition() const {
@@ -55,6 +59,8 @@ struct Caller {
   Disposition disposition;
   // With overlap, the upload progress of the caller's contribution.
   std::shared_ptr<const UploadProgress> progress;
+  // True if the caller holds exactly `base`, and the reply may have deltas from it.
+  bool takes_deltas = false;
 
   bool waits() const { return reply == Reply::kWait; }
 };

@@ -52,11 +52,12 @@ void AddTerm(const RowGrid& grid, uint64_t reals, const SentRows& rows, double f
   ValueReader reader(rows.values.get(), {RealType(rows.format.dtype), rows.format.encoding},
                      rows.count * rows.width * reals);
   uint64_t row_start = 0;
+  uint64_t position = 0;
   for (const int64_t index : rows.indices()) {
     const RowGrid::Overlap overlap = grid.Clip(index);
     uint64_t target = overlap.in_part;
     if (sum.indices) {
-      const auto position = std::ranges::lower_bound(*sum.indices, index) - sum.indices->begin();
+      while ((*sum.indices)[position] < index) ++position;
       target = position * rows.width + overlap.in_row;
     }
     Real* to = reinterpret_cast<Real*>(sum.values) + target * reals;
@@ -94,11 +95,19 @@ double AddTerms(const Layout::Entry& dense, std::span<const RowTerm> terms, bool
 
 std::vector<int64_t> UnionOfIndices(std::span<const RowTerm> terms) {
   std::vector<int64_t> indices;
+  std::vector<ptrdiff_t> ends = {0};
   for (const RowTerm& term : terms) {
     const std::span<const int64_t> sent = term.rows->indices();
     indices.insert(indices.end(), sent.begin(), sent.end());
+    ends.push_back(std::ssize(indices));
   }
-  std::ranges::sort(indices);
+  // Each term's indices are sorted already, so neighbouring runs are merged in pairs.
+  for (size_t runs = 1; runs < terms.size(); runs *= 2) {
+    for (size_t first = 0; first + runs < terms.size(); first += 2 * runs) {
+      std::inplace_merge(indices.begin() + ends[first], indices.begin() + ends[first + runs],
+                         indices.begin() + ends[std::min(first + 2 * runs, terms.size())]);
+    }
+  }
   indices.erase(std::ranges::unique(indices).begin(), indices.end());
   return indices;
 }

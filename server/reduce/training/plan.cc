@@ -108,6 +108,10 @@ std::string Plan::ConflictWith(const Plan& other) const {
     return absl::StrCat("its rounds have ", FormatPolicy(training.round), ", not ",
                         FormatPolicy(other.training.round));
   }
+  if (training.sparse_steps != other.training.sparse_steps) {
+    return training.sparse_steps ? "its steps are sparse, as topk makes them"
+                                 : "its steps are not sparse, as topk would make them";
+  }
   if (training.groups.size() != other.training.groups.size() || parameters != other.parameters) {
     return "its tensors are in other parameter groups";
   }

@@ -75,6 +75,19 @@ absl::Status CheckGroups(const std::vector<ParameterGroup>& groups) {
   return absl::OkStatus();
 }
 
+absl::Status CheckSparseSteps(const Training& training) {
+  if (training.steps_on_workers()) {
+    return Error(
+        Reason::kInvalidRequest,
+        "sparse_steps is for the server's optimizer, and these workers step for themselves: "
+        "leave it out");
+  }
+  if (!training.round.overlap) return absl::OkStatus();
+  return Error(Reason::kInvalidRequest,
+               "topk (sparse_steps) replies only after the whole step, so overlap has nothing to "
+               "hide: leave one out");
+}
+
 absl::Status CheckWorkerTraining(const Training& training) {
   GW_RETURN_IF_ERROR(CheckLabel("worker_optimizer", training.worker_optimizer));
   if (!training.groups.empty() || training.max_staleness.value_or(0) > 0) {
@@ -90,6 +103,7 @@ absl::Status CheckWorkerTraining(const Training& training) {
 }  // namespace
 
 absl::Status CheckTraining(const Training& training) {
+  if (training.sparse_steps) GW_RETURN_IF_ERROR(CheckSparseSteps(training));
   if (training.steps_on_workers()) return CheckWorkerTraining(training);
   if (training.groups.empty()) {
     return Error(Reason::kInvalidRequest,

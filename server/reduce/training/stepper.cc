@@ -12,6 +12,7 @@
 #include "gradwire/error.h"
 #include "server/reduce/round/overlap.h"
 #include "server/reduce/sweep.h"
+#include "server/reduce/training/sparse_steps.h"
 
 namespace gradwire::server {
 namespace {
@@ -151,7 +152,9 @@ absl::Status Stepper::Prepare(const Plan& plan) {
 absl::StatusOr<TensorList> Stepper::State(const Plan& plan) {
   GW_RETURN_IF_ERROR(partial_step_error_);
   GW_RETURN_IF_ERROR(Prepare(plan));
-  TensorList state = optimizer_->State(ParametersOf(plan, *model_.current()), plan.training);
+  const SnapshotPtr current = model_.current();
+  TensorList state = optimizer_->State(ParametersOf(plan, *current), plan.training);
+  state.read = [current, read = std::move(state.read)](auto... where) { read(where...); };
   state.spec = [layout = plan.layout, spec = std::move(state.spec)](size_t i) { return spec(i); };
   return state;
 }
@@ -238,8 +241,12 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   // Updates the master weights to match written tensor `i` in `version`.
   const auto follow = [&](const Bundle& version, size_t i) {
     const uint32_t place = writes.places[i];
-    if (const std::optional<size_t> parameter = plan.ParameterOf(place))
-      optimizer_->NoteWrite(*parameter, writes.reductions[i].dtype, version.tensors[place].get());
+    const std::byte* before = current->bundle->contents().tensors[place].get();
+    const std::byte* after = version.tensors[place].get();
+    if (const std::optional<size_t> parameter = plan.ParameterOf(place)) {
+      optimizer_->NoteWrite(*parameter, writes.reductions[i].dtype, after,
+                            plan.training.sparse_steps && before != after ? before : nullptr);
+    }
   };
   const SnapshotPtr next = model_.DraftStep(std::move(tensors), bytes, schedule);
   absl::Status status = co_await Sweep(executor, writes.places.size(), [&](size_t i) {
@@ -257,11 +264,15 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   if (status.ok() && !overflows) {
     for (const uint32_t place : writes.places)
       changes.NoteWrite(place, next->info.version.number, is_reduced(place));
-    on_start(next);
+    if (!plan.training.sparse_steps) on_start(next);
     status = co_await (
         round.overlapped()
             ? ApplyAsUploaded(environment_, round, record, *pass, work.places, *next->bundle)
             : ApplyInto(executor, *pass, scale, work.places, *next->bundle));
+    if (status.ok() && plan.training.sparse_steps) {
+      status = co_await HoldBackChanges(executor, plan, work.places, writes.places,
+                                        current->bundle->contents(), next->bundle->contents());
+    }
   }
   if (!status.ok() || overflows) {
     const absl::Status undone = co_await Sweep(

@@ -63,8 +63,8 @@ class Stepper {
   absl::Status SetState(const Plan& plan, const TensorList& tensors);
 
   // Computes the version that follows a closed round. `on_start` receives that version just before
-  // its first slice is computed, so that sending can overlap the arithmetic. Await it on the
-  // executor.
+  // its first slice is computed, so that sending can overlap the arithmetic. With sparse steps it
+  // is not called. Await it on the executor.
   Task<absl::StatusOr<Result>> Step(const Plan& plan, Round& round, RoundRecord& record,
                                     const Schedule* schedule, Changes& changes,
                                     std::function<void(const SnapshotPtr&)> on_start);

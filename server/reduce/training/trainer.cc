@@ -303,6 +303,8 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
                         ": use the same optimizer, or configure the model again with replace"));
   }
   const Contributor& who = contribution.who;
+  if (caller.takes_deltas && caller.base)
+    model_->ExpectDeltaReader(who.worker, caller.base->number);
   if (Round::Seat* seat = round_ ? round_->FindRequest(who) : nullptr) return seat;
   const absl::StatusOr<const Counted*> counted = counted_.Find(who);
   if (!counted.ok()) return answer(counted.status());
@@ -442,7 +444,7 @@ Task<absl::Status> Trainer::CloseRound() {
   const auto answer_readers = [&](const SnapshotPtr& next) {
     round_->ForEachCaller([&](Caller& caller) {
       // Which rows have changed is known only after the step.
-      if (!caller.takes_rows.empty()) return;
+      if (!caller.takes_rows.empty() || caller.takes_deltas) return;
       Answer answer = AnswerFor(caller, next, record);
       if (answer.tensors) caller.promise.Set(std::move(answer));
     });
@@ -499,6 +501,12 @@ Answer Trainer::AnswerFor(const Caller& caller, const SnapshotPtr& snapshot, Rec
   }
   answer.tensors =
       changes_.RowsSince(base, *snapshot, caller.takes_rows, environment_.memory.general());
+  if (caller.takes_deltas && base && snapshot->InEpoch(*base)) {
+    if (const std::shared_ptr<DeltaLog> log = model_->delta_log())
+      answer.deltas = [log, number = base->number, snapshot] {
+        return log->Since(number, snapshot);
+      };
+  }
   return answer;
 }
 

@@ -80,7 +80,7 @@ TensorList StateThatStays(const TensorList& state, const Plan& before, const Pla
     const TensorSpec& a = (*before.layout)[*then].spec;
     const TensorSpec& b = (*after.layout)[*now].spec;
     return a.shape == b.shape && a.part == b.part && SumType(a.dtype) == SumType(b.dtype) &&
-           !(key == "master" && pushed.Find(name));
+           !((key == "master" || key == "unpublished") && pushed.Find(name));
   };
   const auto kept = std::make_shared<std::vector<size_t>>();
   for (size_t i = 0; i < state.size; ++i) {

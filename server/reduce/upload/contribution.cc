@@ -11,6 +11,7 @@
 #include "common/tensor/row_grid.h"
 #include "gradwire/error.h"
 #include "server/reduce/aggregator.h"
+#include "server/reduce/upload/topk_rows.h"
 
 namespace gradwire::server {
 namespace {
@@ -72,7 +73,7 @@ absl::Status CheckContributor(const Contributor& contributor) {
 }
 
 absl::Status CheckReducible(const TensorSpec& spec) {
-  if (spec.sparse && (!IsFloatOrComplex(spec.dtype) || !spec.alias_of.empty())) {
+  if (spec.sparse && (!IsFloatOrComplex(spec.sparse->dtype) || !spec.alias_of.empty())) {
     return Error(Reason::kInvalidTensor, "tensor ", Quoted(spec.name),
                  " is sparse, and only floating-point rows with bytes of their own can be reduced: "
                  "send it dense");
@@ -121,6 +122,10 @@ absl::StatusOr<std::vector<uint32_t>> MatchToModel(const Layout& sent, const Lay
     places.push_back(owner);
   }
   return places;
+}
+
+uint64_t Contribution::BytesToStage(const Layout& sent) {
+  return sent.wire_bytes() + sent.footprint() + BytesToUnpack(sent);
 }
 
 bool Contribution::HasWrites() const {

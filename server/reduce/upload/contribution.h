@@ -59,7 +59,7 @@ struct Contribution {
   static constexpr uint32_t kNowhere = UINT32_MAX;
 
   // Returns the memory needed to stage a bundle with this layout.
-  static uint64_t BytesToStage(const Layout& sent) { return sent.wire_bytes() + sent.footprint(); }
+  static uint64_t BytesToStage(const Layout& sent);
 
   // Returns true if the contribution is included in the round's sums. One that is not still fills a
   // seat in the round.
@@ -103,6 +103,8 @@ struct Contribution {
   std::shared_ptr<UploadProgress> progress;
   // How many versions a step's gradient was behind the model when it arrived, if that is known.
   std::optional<uint64_t> staleness;
+  // The indices in `sent`, ascending, of the rows that arrived as top-k tensors.
+  std::vector<uint32_t> unpacked;
 };
 
 }  // namespace gradwire::server

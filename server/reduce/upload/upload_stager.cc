@@ -10,6 +10,7 @@
 #include "common/base/text.h"
 #include "common/codec/codec.h"
 #include "server/reduce/aggregator.h"
+#include "server/reduce/upload/topk_rows.h"
 
 namespace gradwire::server {
 
@@ -118,6 +119,7 @@ void UploadStager::Stage(const Run& run, std::optional<double> peak) {
 
 absl::Status UploadStager::Finish() {
   GW_RETURN_IF_ERROR(contribution_.CheckIndices());
+  GW_RETURN_IF_ERROR(UnpackTopK(contribution_));
   if (progress_ || !contribution_.fault.empty()) Report(/*whole=*/true);
   if (!progress_) seat_(std::move(contribution_));
   contribution_.DropTensors();

@@ -33,6 +33,7 @@ from gradwire._tensors.placement import Destination, Into, NewTensors, mismatch
 from gradwire._tensors.rows import ReceivedRows, Rows
 from gradwire._tensors.slots import Slot
 from gradwire._transport import messages
+from gradwire._transport.codec import TOPK
 from gradwire._transport.connection import Connection, expect
 from gradwire._transport.interface import Divisible, Meter, Source, Spec, Stream, Target, Upload
 from gradwire._transport.interrupts import DeferSignals
@@ -128,7 +129,7 @@ class AllReduce:
         shards, header, memory = self.shards, self.header, self.memory
         self._assembly = Assembly(destination, len(shards))
         sent = slots if header.contributor.weight else []
-        fed_back = self.encoding if self.error_feedback else 0
+        fed_back = self.encoding if self.error_feedback or self.encoding == TOPK else 0
 
         def contribute(shard: int) -> dict[str, Any]:
             parts = packed(cut(sent, shard, len(shards)), self.encoding)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from gradwire._services.options import TrainingOptions
 from gradwire._services.shards import Shards
+from gradwire._tensors.topk import NEEDS_NATIVE
 from gradwire._transport import messages
-from gradwire.errors import ConflictError
+from gradwire._transport.codec import TOPK
+from gradwire.errors import ConflictError, UnsupportedError
 from gradwire.v1 import reduce_pb2
 
 
@@ -26,7 +28,31 @@ def training_of(
         max_staleness=options.get("max_staleness"),
         clip_norm=options.get("clip_norm"),
         max_steps=messages.count("max_steps", options.get("max_steps")),
+        sparse_steps=has_sparse_steps(options),
     )
+
+
+def has_sparse_steps(options: TrainingOptions) -> bool:
+    """Returns whether the server is to publish few changes at each step, and reply with deltas."""
+    return messages.round_encoding(options.get("reply_encoding"), options.get("compression")) == TOPK
+
+
+def check_topk(shards: Shards, overlap: bool, *compressions: messages.Compression) -> None:
+    """Raises if any of `compressions` is topk, and this client or its rounds cannot use that."""
+    if TOPK not in map(messages.round_encoding, compressions):
+        return
+    if shards.is_team:
+        raise UnsupportedError(
+            "topk needs whole tensors, and the ranks of a team each move a share: choose another "
+            "compression, or make each rank a worker of its own"
+        )
+    if shards[0].transport.name != "native":
+        raise UnsupportedError(NEEDS_NATIVE)
+    if overlap:
+        raise messages.invalid(
+            "topk chooses from whole tensors and replies after the whole round, so overlap has "
+            "nothing to hide: leave one out"
+        )
 
 
 def configure(shards: Shards, name: str, training: reduce_pb2.Training, replace: bool) -> None:

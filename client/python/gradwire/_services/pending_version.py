@@ -74,13 +74,23 @@ class PendingVersion:
 
             part.patch = Patch(part.sent, addresses_of(part.staged))
 
-    def write(self, assembly: Assembly, begin: Callable[[], None]) -> list[str]:
+    def write(
+        self,
+        assembly: Assembly,
+        begin: Callable[[], None],
+        prepare: Callable[[Sequence[Spec], Sequence[Target | None]], None] | None = None,
+    ) -> list[str]:
         """Writes the version, after a call of `begin` once it is known to fit the targets.
+
+        `prepare` first gets each shard's specs, as they were sent, and their targets.
 
         Returns the names of the tensors that did not hold what their deltas start from.
         """
         placed = [(part, assembly.targets(i, part.dense)) for i, part in self._parts.items()]
         begin()
+        if prepare:
+            for part, targets in placed:
+                prepare(part.sent, targets)
         return sorted({name for part, targets in placed for name in part.write(targets)})
 
 
@@ -88,7 +98,7 @@ class _Part:
     """One shard's reply. `staged` has the bytes of each tensor that is held back."""
 
     def __init__(self, sent: tuple[Spec, ...], holds_whole: bool) -> None:
-        self.sent, self.dense = sent, shared_specs(tuple(map(_dense, sent)))
+        self.sent, self.dense = sent, shared_specs(tuple(map(Spec.dense, sent)))
         sizes = [0 if spec.alias_of else size_in_bytes(spec) for spec in sent]
         whole = sum(size for spec, size in zip(sent, sizes, strict=True) if not spec.sparse)
         self.has_deltas = any(spec.sparse for spec in sent)
@@ -136,12 +146,6 @@ class _Part:
             return False
         target.commit(memory)
         return True
-
-
-def _dense(spec: Spec) -> Spec:
-    if not (sparse := spec.sparse):
-        return spec
-    return Spec(spec.name, sparse.dtype, sparse.shape, spec.alias_of, spec.is_buffer, spec.part)
 
 
 @functools.lru_cache(256)

@@ -1,15 +1,19 @@
-"""Error feedback for INT8 compression, used by training steps and all-reduces.
+"""Error feedback for INT8 and top-k, used by training steps and all-reduces.
 
-The rounding error of each tensor, called its residual, is added to the next values that are sent
-under the same name.
+What compression leaves out of a tensor, called its residual, is added to the next values that are
+sent under the same name.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from gradwire._tensors import topk
 from gradwire._transport import codec
 from gradwire._transport.fed_back import FedBack
 from gradwire._transport.interface import Encoded, Source, Spec
@@ -26,6 +30,8 @@ class Residuals:
     """
 
     def __init__(self) -> None:
+        # True if the tensors are the drifts of local steps, whose top-k residuals fade.
+        self.of_drifts = False
         self._by_place: dict[tuple[str, int], codec.Array] = {}
         self._on_device: dict[tuple[str, int], Any] = {}
 
@@ -39,9 +45,15 @@ class Residuals:
     def fed_into(self, sources: Sequence[Source], encoding: int) -> Iterator[Sequence[Source]]:
         """Yields `sources` with error feedback applied, for one upload and its retries.
 
-        Unless `encoding` is INT8, the sources are unchanged. So are the rows of a sparse tensor,
-        because the next upload has other rows.
+        Unless `encoding` is INT8 or TOPK, the sources are unchanged. So are the rows of a sparse
+        tensor, because the next upload has other rows.
         """
+        if encoding == codec.TOPK:
+            left: dict[tuple[str, int], codec.Array] = {}
+            pairs = zip(sources, topk.worth_packing(sources), strict=True)
+            yield [self._largest_of(each, left) if packs else each for each, packs in pairs]
+            self._by_place.update(left)
+            return
         if encoding != _INT8:
             yield sources
             return
@@ -63,6 +75,17 @@ class Residuals:
         kept = (each for each in fed if isinstance(each, FedBack))
         self._by_place.update((_place_of(each.spec), each.residual) for each in kept)
         self._on_device.update(on_device)
+
+    def _largest_of(self, source: Source, left: dict[tuple[str, int], codec.Array]) -> Source:
+        """Returns a top-k tensor for `source`, and moves its residual to `left`."""
+        from gradwire._transport import native_topk
+
+        place, size = _place_of(source.spec), math.prod(source.spec.shape)
+        residual = self._by_place.pop(place, None)
+        if residual is None or residual.size != size:
+            residual = np.zeros(size, np.float32)
+        left[place] = residual
+        return native_topk.pack(source, residual, self.of_drifts)
 
 
 def _place_of(spec: Spec) -> tuple[str, int]:

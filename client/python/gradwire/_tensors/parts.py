@@ -16,6 +16,7 @@ from gradwire._tensors.device import packing
 from gradwire._tensors.device.runs import Run, run_of
 from gradwire._tensors.placement import Destination, owner_of
 from gradwire._tensors.rows import ReceivedRows, RowReceiver, Rows
+from gradwire._tensors.topk import Expanding
 from gradwire._transport.codec import BLOCK
 from gradwire._transport.dtypes import offset_of
 from gradwire._transport.interface import Divisible, Part, Placement, Source, Spec, Target
@@ -100,10 +101,11 @@ class Assembly:
             )
             for shard in range(shards)
         ]
+        self._expanding = [Expanding(receiver.place) for receiver in self._receivers]
 
     def placement(self, shard: int) -> Placement[Any]:
         """Returns the placement callback with which to receive this shard's reply."""
-        return packing(self._receivers[shard].place)
+        return packing(self._expanding[shard].place)
 
     def rows(self) -> dict[str, list[ReceivedRows]]:
         """Returns what the shards' last replies had of each sparse tensor."""

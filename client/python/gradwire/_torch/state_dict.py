@@ -23,6 +23,10 @@ from gradwire._transport import messages
 # The `state_dict` key for the float32 master weights of 16-bit parameters. It is a top-level key
 # beside "state", where torch.optim ignores it.
 MASTER_WEIGHTS = "master_weights"
+# The top-level key of each kind of state that torch.optim lacks. "unpublished" is how far the master
+# weights are ahead of the model, with topk.
+_BESIDE = {"master": MASTER_WEIGHTS, "unpublished": "unpublished_changes"}
+_PREFIXES_BESIDE = tuple(f"{key}/" for key in _BESIDE)
 # The keys of a parameter's state that the server stores. Any other key belongs to the script, and
 # stays in the local optimizer.
 _SERVERS_KEYS = frozenset(
@@ -69,7 +73,7 @@ class LocalState:
         by_name = dict(parameters)
         for name, value in state.items():
             key, owner = name.split("/", 1)
-            if key == "master":
+            if key in _BESIDE:
                 self._masters[name] = value
             elif owner in by_name:
                 self._optimizer.state[by_name[owner]][key] = (
@@ -90,7 +94,7 @@ class LocalState:
     def read(self, parameters: Parameters) -> State:
         """Returns the copy's current contents, under the protocol's names."""
         entries = [self._optimizer.state.get(parameter, {}) for _, parameter in parameters]
-        masters = [self._masters.get(f"master/{name}") for name, _ in parameters]
+        masters = [{key: self._masters.get(f"{key}/{name}") for key in _BESIDE} for name, _ in parameters]
         return _flatten(parameters, entries, masters)
 
     def is_unmodified_copy(self, state: State) -> bool:
@@ -121,8 +125,9 @@ class LocalState:
             ],
         )
         for number, (name, _) in enumerate(parameters):
-            if (master := self._masters.get(f"master/{name}")) is not None:
-                saved.setdefault(MASTER_WEIGHTS, {})[number] = master
+            for key, place in _BESIDE.items():
+                if (master := self._masters.get(f"{key}/{name}")) is not None:
+                    saved.setdefault(place, {})[number] = master
         # As in a module's `state_dict`, the metadata is an attribute, so that it is saved without
         # adding a key.
         saved._metadata = {"steps": steps, "weights": weights}
@@ -164,7 +169,7 @@ def from_state_dict(
     state = _flatten(
         parameters,
         [saved["state"].get(number, {}) for number in numbers],
-        [saved.get(MASTER_WEIGHTS, {}).get(number) for number in numbers],
+        [{key: saved.get(at, {}).get(number) for key, at in _BESIDE.items()} for number in numbers],
     )
     return Saved(state, metadata.get("steps", steps_in(state)), metadata.get("weights"))
 
@@ -177,7 +182,7 @@ def steps_in(state: State) -> int | None:
 
 def digest_of(state: State) -> str:
     """Returns a checksum of the state. It omits master weights, which a framework may drop."""
-    moments = {name: value for name, value in state.items() if not name.startswith("master/")}
+    moments = {name: value for name, value in state.items() if not name.startswith(_PREFIXES_BESIDE)}
     return digest_of_all(slots_of(moments, tie_dicts=False, shards=True))
 
 
@@ -187,7 +192,7 @@ def settings_of(groups: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 def _marks_of(state: State) -> list[object]:
     """Returns each moment's address and version counter, which identify it without reading it."""
-    moments = (value for name, value in state.items() if not name.startswith(("step/", "master/")))
+    moments = (value for name, value in state.items() if not name.startswith(("step/", *_PREFIXES_BESIDE)))
     return [(local_of(each).data_ptr(), each.is_inference() or each._version) for each in moments]
 
 
@@ -206,8 +211,8 @@ def _flatten(parameters: Parameters, entries: list[Any], masters: list[Any]) -> 
         if not (parameter.is_floating_point() or parameter.is_complex()):
             continue
         wide = parameter.dtype if parameter.element_size() >= 4 else torch.float32
-        for key, value in {**found, "master": master}.items():
-            if value is not None and (key in _SERVERS_KEYS or key == "master"):
+        for key, value in {**found, **master}.items():
+            if value is not None and (key in _SERVERS_KEYS or key in _BESIDE):
                 dtype = torch.int64 if key == "step" else wide
                 state[f"{key}/{name}"] = _dense(torch.as_tensor(value).detach()).to(dtype)
     return state

@@ -5,8 +5,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import torch
 
 from gradwire._services import merge_shards, notices
 from gradwire._services.shards import Shards
@@ -14,6 +16,7 @@ from gradwire._tensors.device import packed
 from gradwire._tensors.error_feedback import Residuals
 from gradwire._tensors.parts import Assembly, cut
 from gradwire._tensors.rows import Rows
+from gradwire._torch.delta_reply import DeltaReply
 from gradwire._torch.writes import VALUE
 from gradwire._transport.connection import Connection, Scope, expect
 from gradwire._transport.interface import Divisible, Meter, Placement, Spec, Stream, Upload
@@ -32,6 +35,10 @@ class StepCalls:
         self._calls = [_StepCall(connection) for connection in shards]
         self.residuals = Residuals()
         self._checksums: list[dict[int, int]] = []
+        # The parameters at a step's base version, if the script has moved the module's since.
+        self.synced: Mapping[str, torch.Tensor] = {}
+        # True if a tensor did not hold what its delta in the last reply starts from.
+        self.missed_delta = False
 
     def run(
         self,
@@ -50,6 +57,7 @@ class StepCalls:
         """
         shards, destination = self._shards, weights.destination
         self._checksums = [{} for _ in shards]
+        deltas = DeltaReply(shards, weights, write) if header.takes_deltas else None
         if self._overlap:
             # With overlap the server cannot process a slice until everything that is sent before it
             # has arrived, so the tensors are sent in the server's order.
@@ -63,6 +71,7 @@ class StepCalls:
             request.header.base.number = held.version.number
             request.header.base.epoch = shards.id_on(shard, held.version.epoch)
             place = write.placement(weights.placement(shard), destination, _number_in)
+            place = deltas.placement(shard) if deltas else place
             call, count = self._calls[shard], len(shards)
             parts = [*cut(sent, shard, count), *cut(values, shard, count, _written_tensor)]
             with self.residuals.fed_into(packed(parts, self._encoding), self._encoding) as fed:
@@ -79,7 +88,10 @@ class StepCalls:
             ):
                 ups = merge_shards.meters(write.meter(up), len(shards))
                 downs = merge_shards.meters(write.meter(down), len(shards))
-                return shards.each(step_on)
+                responses = shards.each(step_on)
+            if deltas:
+                self._checksums, self.missed_delta = [{}], not deltas.write(self.synced)
+            return responses
         except NotFoundError as error:
             server = "a shard" if shards.several else "the server"
             mend = (

@@ -79,11 +79,13 @@ class Trainee:
             known = ", ".join(TrainingOptions.__annotations__)
             raise TypeError(f"there is no keyword {min(unknown)!r}: the options are {known}")
         configure.training_of(options, [])
+        compressions = options.get("compression"), options.get("reply_encoding")
+        configure.check_topk(shards, options.get("overlap", False), *compressions)
         self._shards, self._options, self._gradients = shards, options, gradients
         self.optimizer: torch.optim.Optimizer = optimizer
         self._rounds = 0
         self._reply_encoding = messages.ask_for(
-            messages.encoding(options.get("reply_encoding"), options.get("compression"))
+            messages.round_encoding(options.get("reply_encoding"), options.get("compression"))
         )
         self._reply = messages.reply(options.get("reply", "wait"))
         # True if every worker takes part in every round, on the same weights.
@@ -96,9 +98,11 @@ class Trainee:
         self.last_result: StepResult | None = None
         self._rows = ChangedRows()
         self._uncounted = notices.UncountedSteps()
-        encoding = messages.encoding(options.get("compression"))
+        encoding = messages.round_encoding(options.get("compression"))
         kind = calls.TeamStepCalls if shards.is_team else StepCalls
         self._calls = kind(shards, encoding, options.get("overlap", False))
+        self._calls.synced = gradients.synced
+        self._calls.residuals.of_drifts = gradients.trains_alone
         # Join before pulling the weights, so that an elastic round (one that waits for the current
         # members) cannot close without this worker and make its first step stale.
         self.membership = self._join()
@@ -339,6 +343,7 @@ class Trainee:
             reply=self._reply if reply is None else messages.reply(reply),
             reply_encoding=self._reply_encoding,
             seniority=self._rounds + 1,
+            takes_deltas=configure.has_sparse_steps(self._options),
         )
 
     def _prepare(self) -> str | None:
@@ -388,7 +393,7 @@ class Trainee:
                 results = [messages.fields_of(response.result) for response in responses]
                 parts = [result.pop("model") for result in results]
                 model, filled = merge_shards.model(parts), responses[0].HasField("chunk")
-                if not merge_shards.match(parts):
+                if self._calls.missed_delta or not merge_shards.match(parts):
                     replica.load(encoding=self._reply_encoding)
                     model, filled = replica.held, False
                 has_rows = filled and self._rows.take(weights, replica.slots)

@@ -21,6 +21,9 @@ from gradwire.v1 import tensor_pb2
 Array = NDArray[Any]
 
 BLOCK = 1024
+# Stands in for an Encoding. Top-k tensors are packed before they reach a transport, and the tensors
+# beside them are sent exactly.
+TOPK = 255
 # The number of elements processed at a time: few enough to stay in the cache between passes.
 _BATCH = 128 * BLOCK
 # NumPy has no bfloat16, so bfloat16 values are held as their bits, in uint16.
@@ -44,7 +47,7 @@ def encoding_for(spec: Spec, asked: int) -> int:
     An encoding applies only to floats that it makes smaller, and never to buffers.
     """
     shrinks = spec.dtype in (_FLOATS if asked == tensor_pb2.ENCODING_INT8 else _WIDE)
-    return asked if shrinks and not spec.is_buffer else 0
+    return asked if shrinks and not spec.is_buffer and asked != TOPK else 0
 
 
 def encoded_size(encoding: int, count: int) -> int:

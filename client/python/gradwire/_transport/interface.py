@@ -53,6 +53,12 @@ class Spec(NamedTuple):
     part: Part | None = None
     sparse: Sparse | None = None
 
+    def dense(self) -> Spec:
+        """Returns the spec of the dense tensor that this one stands for."""
+        if not (sparse := self.sparse):
+            return self
+        return self._replace(dtype=sparse.dtype, shape=sparse.shape, sparse=None)
+
 
 class Source(Protocol):
     """A tensor to send."""

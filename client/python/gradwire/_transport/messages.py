@@ -19,12 +19,13 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 
 from gradwire import results
+from gradwire._transport.codec import TOPK
 from gradwire.errors import InvalidArgumentError
 from gradwire.v1 import admin_pb2, reduce_pb2, tensor_pb2
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
-Compression = Literal["none", "fp16", "bf16", "int8"] | None
+Compression = Literal["none", "fp16", "bf16", "int8", "topk"] | None
 Reply = Literal["wait", "latest", "none"]
 
 _CENTURY = 100 * 365 * 86400
@@ -33,6 +34,7 @@ _ENCODINGS = {
     "fp16": tensor_pb2.ENCODING_FP16,
     "bf16": tensor_pb2.ENCODING_BF16,
     "int8": tensor_pb2.ENCODING_INT8,
+    "topk": TOPK,
 }
 _REPLIES = {
     "wait": reduce_pb2.REPLY_UNSPECIFIED,
@@ -67,14 +69,26 @@ def choose(keyword: str, value: object, choices: Mapping[str, T]) -> T:
 
 def encoding(compression: Compression, otherwise: Compression = None) -> int:
     """Returns the protocol's Encoding for `compression`, or for `otherwise` if that is None."""
+    if (found := round_encoding(compression, otherwise)) == TOPK:
+        raise invalid(
+            "topk leaves most elements for later rounds, so only a step or an all-reduce can use "
+            "it: choose another compression"
+        )
+    return found
+
+
+def round_encoding(compression: Compression, otherwise: Compression = None) -> int:
+    """Like `encoding`, for a contribution to a round or for its reply. It may return TOPK."""
     return choose("compression", otherwise if compression is None else compression, _ENCODINGS)
 
 
 def ask_for(wanted: int) -> int:
     """Returns the value with which a request asks for its reply to be encoded as `wanted`.
 
-    INT8 becomes INT8_ALL, which also applies to 16-bit floats.
+    INT8 becomes INT8_ALL, which also applies to 16-bit floats. The reply to TOPK has no encoding.
     """
+    if wanted == TOPK:
+        return tensor_pb2.ENCODING_UNSPECIFIED
     return tensor_pb2.ENCODING_INT8_ALL if wanted == tensor_pb2.ENCODING_INT8 else wanted
 
 

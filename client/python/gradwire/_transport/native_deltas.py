@@ -17,7 +17,7 @@ from gradwire._transport.status import error_for
 from gradwire.v1 import tensor_pb2
 
 
-class _InMemory(NamedTuple):
+class InMemory(NamedTuple):
     spec: Spec
     memory: bytes | memoryview
 
@@ -54,9 +54,9 @@ class SentCopy:
         sent = list(sources)
         for index, (spec, update) in enumerate(zip(specs, updates, strict=True)):
             if delta := deltas.get(spec.alias_of or spec.name):
-                sent[index] = _InMemory(_delta_spec(spec, len(delta)), delta)
+                sent[index] = InMemory(_delta_spec(spec, len(delta)), delta)
             elif update:
-                sent[index] = _InMemory(spec, update)
+                sent[index] = InMemory(spec, update)
         return sent
 
 

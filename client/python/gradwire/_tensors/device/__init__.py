@@ -18,6 +18,7 @@ from typing import Any
 
 from gradwire._tensors.device import streams
 from gradwire._tensors.device.runs import Run, run_of
+from gradwire._transport.codec import TOPK
 from gradwire._transport.interface import Placement, Source, Spec, Target
 
 
@@ -25,8 +26,10 @@ def packed(sources: Sequence[Source], encoding: int = 0) -> Sequence[Source]:
     """Returns `sources`, with those on a device replaced by ones that travel in packs.
 
     It waits for the work on this thread's current streams. The result serves one upload in
-    `encoding`, and its retries.
+    `encoding`, and its retries. Top-k tensors are made on the host, from one source at a time.
     """
+    if encoding == TOPK:
+        return sources
     if not (runs := streams.device_type() and _runs(sources, [each.spec for each in sources])):
         return sources
     from gradwire._tensors.device import sending

@@ -232,6 +232,7 @@ class WorkerReplica(Replica):
     def _training(self) -> reduce_pb2.Training:
         training = configure.training_of(self._options, [])
         training.worker_optimizer = type(self.optimizer).__name__
+        training.sparse_steps = False
         return training
 
     def _send_layout(self) -> None:

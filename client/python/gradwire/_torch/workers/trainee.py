@@ -49,6 +49,7 @@ class WorkerTrainee(Trainee):
         options = self._options
         _check_waits(self._reply or options.get("max_staleness"))
         self._group, self._drift = GroupState(), _DriftPolicy()
+        self._group.residuals.of_drifts = self._gradients.trains_alone
         self._policy = configure.training_of(options, []).round
         synced = self._gradients.synced
         return WorkerReplica(self._shards, name, module, self.optimizer, options, synced)
@@ -145,7 +146,7 @@ class WorkerTrainee(Trainee):
             losses = self._shards.gather("loss", messages.number("the loss", loss))
             value = torch.tensor(sum(losses) / len(losses), dtype=torch.float64, device="cpu")
             sent.append(TorchSlot(_LOSS, value, is_buffer=True))
-        encoding = messages.encoding(self._options.get("compression"))
+        encoding = messages.round_encoding(self._options.get("compression"))
 
         def work(shards: Shards, own: Transfer) -> tuple[Reduced, Any]:
             call = AllReduce(shards, header, self._group, own.encoding, error_feedback=True)
