@@ -348,8 +348,10 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
   const Time now = environment_.now().steady;
   if (!round_) StartRound(now);
   Round::Seat& seat = round_->Add(std::move(contribution), caller.waits(), now);
-  for (const SentRows& rows : seat.contribution.rows)
-    changes_.FollowRows(rows.place, rows.width, *current, environment_.memory.general());
+  for (const SentRows& rows : seat.contribution.rows) {
+    if (!rows.was_topk)
+      changes_.FollowRows(rows.place, rows.width, *current, environment_.memory.general());
+  }
   return &seat;
 }
 

@@ -152,8 +152,8 @@ void Contribution::SeparateRows() {
     const Layout::Entry& entry = (*sent.layout)[i];
     if (!entry.is_sparse() || places[i] == kNowhere) continue;
     rows.push_back({std::exchange(places[i], kNowhere), entry.format(), entry.spec.shape[0],
-                    entry.spec.shape[1], std::move(sent.tensors[i - 1]),
-                    std::move(sent.tensors[i])});
+                    entry.spec.shape[1], std::move(sent.tensors[i - 1]), std::move(sent.tensors[i]),
+                    std::ranges::binary_search(unpacked, i)});
   }
 }
 

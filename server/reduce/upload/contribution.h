@@ -50,6 +50,8 @@ struct SentRows {
   uint64_t width = 0;
   Buffer index_bytes;
   Buffer values;
+  // True if they arrived as a top-k tensor.
+  bool was_topk = false;
 };
 
 // One worker's tensors for one round. They are staged, which means kept in their wire encoding,
