@@ -165,6 +165,8 @@ Json StateOf(const Checkpoint& checkpoint) {
           {"worker_optimizer", checkpoint.training.value_or(Training()).worker_optimizer},
           {"fragments", checkpoint.training.value_or(Training()).fragments},
           {"next_training", checkpoint.next_training},
+          {"sparse_steps", checkpoint.training && checkpoint.training->sparse_steps},
+          {"next_sparse_steps", checkpoint.next_training && checkpoint.next_training->sparse_steps},
           {"history", std::move(history)},
           {"counted", std::move(counted)},
           {"counted_horizon", checkpoint.counted.horizon},
@@ -180,6 +182,9 @@ Checkpoint CheckpointOf(const Json& state) {
   if (checkpoint.training)
     checkpoint.training->worker_optimizer = state.value("worker_optimizer", "");
   if (checkpoint.training) checkpoint.training->fragments = state.value("fragments", 0U);
+  if (checkpoint.training) checkpoint.training->sparse_steps = state.value("sparse_steps", false);
+  if (checkpoint.next_training)
+    checkpoint.next_training->sparse_steps = state.value("next_sparse_steps", false);
   if (state.contains("schedule"))
     checkpoint.model.info.schedule = state.at("schedule").get<Schedule>();
   for (const Json& record : state.at("history")) checkpoint.history.push_back(RecordOf(record));

@@ -112,6 +112,10 @@ std::string Plan::ConflictWith(const Plan& other) const {
       theirs = std::max(other.training.fragments, 1U);
       ours != theirs)
     return absl::StrCat("it has fragments=", ours, ", not ", theirs);
+  if (training.sparse_steps != other.training.sparse_steps) {
+    return training.sparse_steps ? "its steps are sparse, as topk makes them"
+                                 : "its steps are not sparse, as topk would make them";
+  }
   if (training.groups.size() != other.training.groups.size() || parameters != other.parameters) {
     return "its tensors are in other parameter groups";
   }
