@@ -1,4 +1,5 @@
 // Implements `gradwire history`, which shows a model's rounds as a table, CSV, JSON or a plot.
+#include <algorithm>
 #include <cmath>
 #include <iostream>
 #include <set>
@@ -32,7 +33,10 @@ Json ToJson(const RoundRecord& round) {
           {"total_weight", round.total_weight},
           {"gradient_norm", round.gradient_norm ? Json(*round.gradient_norm) : Json()},
           {"summed_on_arrival", round.summed_on_arrival},
-          {"metrics", round.metrics}};
+          {"metrics", round.metrics},
+          {"weights", round.weights},
+          {"norms", round.norms},
+          {"outliers", round.outliers}};
 }
 
 // Prints rounds in batches as they arrive, with a column for each metric.
@@ -85,6 +89,8 @@ class Printer {
     for (const std::string& name : metrics_) {
       header.push_back(options_.csv ? "metrics." + name : Printable(name));
     }
+    const Row last = options_.csv ? Row{"weights", "norms", "outliers"} : Row{"OUTLIERS"};
+    header.insert(header.end(), last.begin(), last.end());
     return header;
   }
 
@@ -104,7 +110,29 @@ class Printer {
       const auto found = round.metrics.find(name);
       row.push_back(found == round.metrics.end() ? Number(std::nullopt) : Number(found->second));
     }
+    if (options_.csv) {
+      row.insert(row.end(), {Numbers(round.weights), Numbers(round.norms),
+                             absl::StrJoin(round.outliers, " ")});
+    } else {
+      row.push_back(Outliers(round));
+    }
     return row;
+  }
+
+  // Returns text such as "b (norm 1e+06, weight 32)".
+  std::string Outliers(const RoundRecord& round) const {
+    std::vector<std::string> found;
+    for (size_t i = 0; i < std::min(round.workers.size(), round.weights.size()); ++i) {
+      if (!std::ranges::binary_search(round.outliers, round.workers[i])) continue;
+      const auto norm = i < round.norms.size() ? std::optional(round.norms[i]) : std::nullopt;
+      found.push_back(absl::StrCat(Printable(round.workers[i]), " (norm ", Number(norm),
+                                   ", weight ", Number(round.weights[i]), ")"));
+    }
+    return found.empty() ? "-" : absl::StrJoin(found, ", ");
+  }
+
+  std::string Numbers(std::span<const double> values) const {
+    return absl::StrJoin(values, " ", [&](std::string* text, double each) { *text += Number(each); });
   }
 
   std::string Number(std::optional<double> value) const {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "absl/strings/str_join.h"
 #include "common/base/names.h"
@@ -47,6 +48,9 @@ RoundRecord MergeRounds(std::span<const AllReduceResult> parts) {
     whole.workers.push_back(worker);
     if (shards < parts.size()) whole.partial_workers.push_back(worker);
   }
+  std::vector<const RoundRecord*> rounds;
+  for (const AllReduceResult& part : parts) rounds.push_back(&part.round);
+  MergeNorms(rounds, whole);
   return whole;
 }
 
@@ -56,6 +60,29 @@ void Append(std::vector<T>& list, const std::vector<T>& more) {
 }
 
 }  // namespace
+
+void MergeNorms(std::span<const RoundRecord* const> parts, RoundRecord& whole) {
+  std::vector<double> weights(whole.workers.size());
+  std::vector<double> norms(whole.workers.size());
+  std::set<std::string> outliers;
+  bool known = false;
+  for (const RoundRecord* part : parts) {
+    known |= !part->norms.empty();
+    outliers.insert(part->outliers.begin(), part->outliers.end());
+    const size_t count = std::min({part->workers.size(), part->weights.size(), part->norms.size()});
+    for (size_t i = 0; i < count; ++i) {
+      const auto found = std::ranges::lower_bound(whole.workers, part->workers[i]);
+      if (found == whole.workers.end() || *found != part->workers[i]) continue;
+      const auto at = found - whole.workers.begin();
+      weights[at] = std::max(weights[at], part->weights[i]);
+      norms[at] = std::hypot(norms[at], part->norms[i]);
+    }
+  }
+  if (!known) return;
+  whole.weights = std::move(weights);
+  whole.norms = std::move(norms);
+  whole.outliers.assign(outliers.begin(), outliers.end());
+}
 
 bool OfOnePush(std::span<const ModelInfo> parts) {
   return std::ranges::count(parts, PushOf(parts[0]), PushOf) == std::ssize(parts);

@@ -27,6 +27,9 @@ ModelInfo MergeShards(std::span<const ModelInfo> parts);
 // Merges the outcomes and round records of an all-reduce or, with `of_step`, of an optimizer step.
 // The most serious outcome wins. A step's ModelInfo is merged separately.
 AllReduceResult MergeShards(std::span<const AllReduceResult> parts, bool of_step);
+// Sets the weights, norms and outliers of `whole` from the shards' records of one round. Norms add
+// in squares, and a worker is an outlier if any shard says so. `whole` may be one of the parts.
+void MergeNorms(std::span<const RoundRecord* const> parts, RoundRecord& whole);
 // Adds up the shards' resource use. Models and groups stay separate, under their per-shard names.
 ServerStatus MergeShards(std::span<const ServerStatus> parts);
 

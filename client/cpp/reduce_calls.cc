@@ -17,6 +17,37 @@ namespace {
 using internal::Call;
 using internal::Retries;
 
+// Completes the first shard's `rounds` with what the other shards know of each worker. A round that
+// some shard does not have, or cannot report now, gets no norms.
+void AddOtherShards(const internal::Shards& shards, std::string_view model,
+                    std::vector<RoundRecord>& rounds) {
+  if (rounds.empty()) return;
+  std::vector<std::vector<RoundRecord>> others(shards.size() - 1);
+  for (uint32_t shard = 1; shard < shards.size(); ++shard) {
+    v1::HistoryRequest request;
+    request.set_model(shards.NameOnShard(shard, model));
+    request.set_after_round(rounds.front().number - 1);
+    std::vector<RoundRecord>& theirs = others[shard - 1];
+    const auto collect = [&](const v1::HistoryResponse& response) {
+      for (const v1::RoundRecord& round : response.rounds()) theirs.push_back(wire::FromProto(round));
+      return theirs.size() < rounds.size();
+    };
+    Call(shards[shard], "Reduce/History").ReadAll<v1::HistoryResponse>(request, collect).IgnoreError();
+  }
+  for (RoundRecord& round : rounds) {
+    std::vector<const RoundRecord*> parts = {&round};
+    for (const std::vector<RoundRecord>& theirs : others) {
+      const auto same = std::ranges::lower_bound(theirs, round.number, {}, &RoundRecord::number);
+      if (same != theirs.end() && same->number == round.number && same->workers == round.workers)
+        parts.push_back(&*same);
+    }
+    internal::MergeNorms(parts, round);
+    if (parts.size() < shards.size()) round.norms.clear();
+    // The first shard's norm covers only its own part of the gradient.
+    round.gradient_norm.reset();
+  }
+}
+
 absl::Status ReadHistory(const internal::Shards& shards, std::string_view model,
                          uint64_t after_round, bool follow,
                          const std::function<bool(const RoundRecord&)>& on_round) {
@@ -28,13 +59,12 @@ absl::Status ReadHistory(const internal::Shards& shards, std::string_view model,
   Retries retries(connection);
   const auto on_message = [&](const v1::HistoryResponse& response) {
     retries.NoteProgress();
-    return std::ranges::all_of(response.rounds(), [&](const v1::RoundRecord& round) {
-      request.set_after_round(round.number());
-      RoundRecord record = wire::FromProto(round);
-      // The history comes from the first shard, whose norm covers only its own part of the
-      // gradient.
-      if (shards.several()) record.gradient_norm.reset();
-      return on_round(record);
+    std::vector<RoundRecord> rounds;
+    for (const v1::RoundRecord& round : response.rounds()) rounds.push_back(wire::FromProto(round));
+    if (shards.several()) AddOtherShards(shards, model, rounds);
+    return std::ranges::all_of(rounds, [&](const RoundRecord& round) {
+      request.set_after_round(round.number);
+      return on_round(round);
     });
   };
   return retries.Run([&] {

@@ -112,6 +112,36 @@ std::optional<double> WholeNorm(const RoundRecord& round, std::span<const News> 
   return norm;
 }
 
+// Adds a row for each outlier of the round, with its norm and weight, and the other workers' median
+// of each. The norms are those of the shards that have closed the round.
+void DescribeOutliers(const RoundRecord& round, std::span<const News> others, Json::array_t& rows) {
+  std::set<std::string> outliers(round.outliers.begin(), round.outliers.end());
+  std::vector<double> norms = round.norms;
+  for (const News& shard : others) {
+    const RoundRecord* same = FindOnShard(round, shard);
+    if (same == nullptr || same->norms.size() != norms.size()) continue;
+    outliers.insert(same->outliers.begin(), same->outliers.end());
+    for (size_t i = 0; i < norms.size(); ++i) norms[i] = std::hypot(norms[i], same->norms[i]);
+  }
+  const size_t count = round.workers.size();
+  if (outliers.empty() || norms.size() != count || round.weights.size() != count) return;
+  const auto usual = [&](const std::vector<double>& values) {
+    std::vector<double> sound;
+    for (size_t i = 0; i < count; ++i) {
+      if (round.weights[i] > 0 && !outliers.contains(round.workers[i])) sound.push_back(values[i]);
+    }
+    std::ranges::sort(sound);
+    return sound.empty() ? Json() : ToJson(sound[sound.size() / 2]);
+  };
+  const Json usual_norm = usual(norms);
+  const Json usual_weight = usual(round.weights);
+  for (size_t i = 0; i < count; ++i) {
+    if (!outliers.contains(round.workers[i])) continue;
+    rows.push_back(Json::array({round.workers[i], round.number, ToJson(norms[i]),
+                                round.weights[i], usual_norm, usual_weight}));
+  }
+}
+
 // Returns the first part's new rounds as columns, and moves `cursor` past them.
 Json DescribeRounds(const Subject& subject, std::span<const News> news, Cursor& cursor) {
   // Later rounds wait for the next poll, so that the cursor is never ahead of a status. So does the
@@ -126,6 +156,7 @@ Json DescribeRounds(const Subject& subject, std::span<const News> news, Cursor& 
   Json::array_t times;
   Json::array_t norms;
   Json::array_t skipped;
+  Json::array_t outliers;
   std::map<std::string, std::pair<Json::array_t, Json::array_t>> metrics;
   for (const RoundRecord& round : news.front().rounds) {
     if (round.number > last) break;
@@ -134,6 +165,7 @@ Json DescribeRounds(const Subject& subject, std::span<const News> news, Cursor& 
     times.push_back(ToJson(round.closed_at));
     norms.push_back(has_every_part ? ToJson(WholeNorm(round, news.subspan(1))) : Json());
     if (subject.is_model() && !round.gradient_norm) skipped.emplace_back(round.number);
+    DescribeOutliers(round, news.subspan(1), outliers);
     for (const auto& [name, value] : round.metrics) {
       auto& [rounds, values] = metrics[name];
       rounds.emplace_back(round.number);
@@ -150,6 +182,7 @@ Json DescribeRounds(const Subject& subject, std::span<const News> news, Cursor& 
           {"times", std::move(times)},
           {"norms", std::move(norms)},
           {"skipped", std::move(skipped)},
+          {"outliers", std::move(outliers)},
           {"metrics", std::move(columns)}};
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/mul.h>
+#include <ATen/ops/sum.h>
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
@@ -19,7 +20,7 @@ namespace {
 // sums of a mean from overflowing.
 struct Scaling {
   explicit Scaling(const Reduction& reduction) {
-    divisor = std::frexp(reduction.divisor.value_or(1), &exponent);
+    divisor = std::frexp(reduction.vote ? 1 : reduction.divisor.value_or(1), &exponent);
     if (divisor != 0.5) return;
     divisor = 1;
     --exponent;
@@ -30,6 +31,33 @@ struct Scaling {
   int exponent = 0;
   double divisor = 1;
 };
+
+// A sort needs several times the memory of its input, so it takes about this many values at once.
+constexpr int64_t kSortedAtOnce = 1 << 19;
+
+// Sets `mean` to the trimmed mean of the piece's terms. ATen sorts a NaN above everything else.
+void TrimBySorting(DeviceStream& stream, const Reduction& reduction, const Piece& piece,
+                   const at::Tensor& mean, SeatSquares* squares, Vote vote) {
+  constexpr auto kBlock = static_cast<int64_t>(kBlockElements);
+  const auto votes = static_cast<int64_t>(reduction.terms.size() + vote.absent);
+  const int64_t kept = votes - 2 * int64_t{vote.trim};
+  const int64_t step = std::max<int64_t>(kSortedAtOnce / votes / kBlock, 1) * kBlock;
+  for (int64_t done = 0; done < piece.count; done += step) {
+    const int64_t count = std::min(step, piece.count - done);
+    const at::Tensor rows = mean.new_zeros({votes, count});
+    int64_t next = 0;
+    for (const Term& term : reduction.terms) {
+      const at::Tensor row = rows[next++];
+      row.copy_(stream.Load(term.wire + term.format.Bytes(piece.first + done), term.format, count,
+                            mean.scalar_type()));
+      if (squares != nullptr) squares->Add(term, row);
+      if (term.weight != 1) row.mul_(term.weight);
+    }
+    at::Tensor part = mean.narrow(0, done, count);
+    at::sum_out(part, std::get<0>(rows.sort(0)).narrow(0, vote.trim, kept), 0);
+  }
+  if (kept > 1) stream.Divide(mean, static_cast<double>(kept));
+}
 
 }  // namespace
 
@@ -86,11 +114,13 @@ Reduction Narrowed(Reduction reduction, const Presence& presence) {
 }
 
 void Sum(DeviceStream& stream, const Reduction& reduction, const Piece& piece, at::Tensor sum,
-         bool finite_only) {
+         SeatSquares* squares, bool finite_only) {
+  if (reduction.vote) return TrimBySorting(stream, reduction, piece, sum, squares, *reduction.vote);
   const Scaling scaling(reduction);
   for (const Term& term : reduction.terms) {
     at::Tensor values = stream.Load(term.wire + term.format.Bytes(piece.first), term.format,
                                     piece.count, sum.scalar_type());
+    if (squares != nullptr) squares->Add(term, values);
     // Copy first, because nan_to_num may read a value more than once.
     if (finite_only && term.seat) values = values.clone().nan_to_num_(0, 0, 0);
     const double weight = scaling.WeightOf(term);
@@ -105,26 +135,50 @@ void Sum(DeviceStream& stream, const Reduction& reduction, const Piece& piece, a
 }
 
 std::optional<double> SumWithKernel(const Device& device, const Reduction& reduction,
-                                    const Piece& piece, const at::Tensor& sums) {
-  const auto kernel = device.options().sum;
-  if (kernel == nullptr || device.has_own_memory() || sums.scalar_type() != at::kFloat)
+                                    const Piece& piece, const at::Tensor& sums,
+                                    SeatSquares& squares) {
+  const AggregatorOptions& kernels = device.options();
+  const std::optional<Vote>& vote = reduction.vote;
+  const bool has_kernel = vote ? kernels.trimmed_mean != nullptr : kernels.sum != nullptr;
+  if (!has_kernel || device.has_own_memory() || sums.scalar_type() != at::kFloat)
     return std::nullopt;
   const Scaling scaling(reduction);
   c10::SmallVector<Addend, 16> addends;
   for (const Term& term : reduction.terms) {
     if (term.format == Format{DataType::kFloat64}) return std::nullopt;
     addends.push_back({term.wire + term.format.Bytes(piece.first), term.format,
-                       static_cast<float>(scaling.WeightOf(term))});
+                       static_cast<float>(scaling.WeightOf(term)), squares.TotalOf(term)});
   }
-  return kernel(addends, static_cast<float>(scaling.divisor), piece.count,
-                static_cast<float*>(sums.data_ptr()) + piece.offset);
+  float* result = static_cast<float*>(sums.data_ptr()) + piece.offset;
+  if (vote) return kernels.trimmed_mean(addends, vote->absent, vote->trim, piece.count, result);
+  return kernels.sum(addends, static_cast<float>(scaling.divisor), piece.count, result);
+}
+
+void MendSeatSquares(DeviceStream& stream, const std::vector<Reduction>& reductions, Slice& slice) {
+  const auto is_infinite = [](double squares) { return std::isinf(squares); };
+  if (std::ranges::none_of(slice.seat_squares, is_infinite)) return;
+  std::vector<double> exact(slice.seat_squares.size());
+  for (const Piece& piece : slice.pieces) {
+    const Reduction& reduction = piece.narrowed ? *piece.narrowed : reductions[piece.reduction];
+    if (piece.idle || !IsGradient(reduction)) continue;
+    for (const Term& term : reduction.terms) {
+      if (!term.seat || !is_infinite(slice.seat_squares[*term.seat])) continue;
+      const at::Tensor values = stream.Load(term.wire + term.format.Bytes(piece.first), term.format,
+                                            piece.count, at::kDouble);
+      exact[*term.seat] += std::pow(at::linalg_vector_norm(values).item<double>(), 2);
+    }
+  }
+  for (size_t seat = 0; seat < exact.size(); ++seat) {
+    // A worker that has since shrunk the values in its shared memory stays at infinity.
+    if (exact[seat] > std::numeric_limits<float>::max() / 2) slice.seat_squares[seat] = exact[seat];
+  }
 }
 
 void MakeFinite(DeviceStream& stream, const Reduction& reduction, const Piece& piece,
                 const at::Tensor& sum) {
   const double largest = LargestOf(reduction.dtype);
   if (at::linalg_vector_norm(sum, INFINITY).item<double>() <= largest) return;
-  Sum(stream, reduction, piece, sum, /*finite_only=*/true);
+  Sum(stream, reduction, piece, sum, nullptr, /*finite_only=*/true);
   if (!reduction.may_overflow) sum.nan_to_num_(0).clamp_(-largest, largest);
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "server/aggregator/device_stream.h"
+#include "server/aggregator/seat_squares.h"
 #include "server/aggregator/update.h"
 #include "server/reduce/aggregator.h"
 
@@ -28,6 +29,8 @@ struct Piece {
   bool idle = false;
   // For a gradient, bounds on this range of the parameter's weights and state after the step.
   Peaks after;
+  // True if the piece is idle because its slice's sum was not finite.
+  bool overflowed = false;
 };
 
 // The unit of work of a pass: consecutive pieces, whose gradients are all summed in one type.
@@ -37,6 +40,8 @@ struct Slice {
   int64_t gradient_elements = 0;
   at::ScalarType gradient_type = at::kFloat;
   double norm = 0;
+  // The sum of the squares of each seat's gradients in this slice.
+  std::vector<double> seat_squares;
   // With clipping, the summed gradients, which Measure keeps for Apply.
   at::Tensor kept_sums;
   // True if a trial step of `kept_sums` did not overflow. The trial has set each piece's `after`.
@@ -60,14 +65,18 @@ std::vector<Slice> CutIntoSlices(const std::vector<Reduction>& reductions, uint6
 // Returns `reduction` without the terms of absent workers, and with its divisor adjusted.
 Reduction Narrowed(Reduction reduction, const Presence& presence);
 
-// Sets `sum` to the weighted sum of the piece's terms, divided by the reduction's divisor. With
-// `finite_only`, the workers' non-finite values count as zero.
+// Sets `sum` to the weighted sum of the piece's terms, divided by the reduction's divisor, or to
+// their trimmed mean if the reduction has a vote. With `finite_only`, the workers' non-finite values
+// count as zero in a sum. `squares` may be null.
 void Sum(DeviceStream& stream, const Reduction& reduction, const Piece& piece, at::Tensor sum,
-         bool finite_only = false);
-// Does what Sum does with AggregatorOptions::sum, at the piece's offset in `sums`, and returns the
-// sum of the results' squares. Returns nullopt, and does nothing, if that kernel does not apply.
+         SeatSquares* squares = nullptr, bool finite_only = false);
+// Does what Sum does with a kernel of AggregatorOptions, at the piece's offset in `sums`, and
+// returns the sum of the results' squares. Returns nullopt, and does nothing, if no kernel applies.
 std::optional<double> SumWithKernel(const Device& device, const Reduction& reduction,
-                                    const Piece& piece, const at::Tensor& sums);
+                                    const Piece& piece, const at::Tensor& sums,
+                                    SeatSquares& squares);
+// Computes again, in float64, those of the slice's `seat_squares` that have overflowed float32.
+void MendSeatSquares(DeviceStream& stream, const std::vector<Reduction>& reductions, Slice& slice);
 // Takes a gradient's `sum`, and mends it as Reduction::may_overflow says, if it does not fit the
 // reduction's type.
 void MakeFinite(DeviceStream& stream, const Reduction& reduction, const Piece& piece,

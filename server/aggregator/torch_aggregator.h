@@ -22,6 +22,8 @@ struct AggregatorOptions {
   // A faster way to decode and sum into float32 on the CPU. If null, ATen does that, as it does on
   // a GPU and for float64.
   decltype(&WeightedSum) sum = nullptr;
+  // The same for a median or a trimmed mean.
+  decltype(&TrimmedMean) trimmed_mean = nullptr;
 
   // Treats the CPU like a GPU, with separate memory and copies in both directions, so that machines
   // without a GPU can test that code path.

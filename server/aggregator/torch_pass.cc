@@ -17,6 +17,7 @@
 #include "server/aggregator/integers.h"
 #include "server/aggregator/packing.h"
 #include "server/aggregator/slices.h"
+#include "server/aggregator/votes.h"
 
 namespace gradwire::server {
 namespace {
@@ -107,6 +108,16 @@ class TorchPass final : public Pass {
     double norm = 0;
     for (const Slice& slice : slices_) norm = std::hypot(norm, slice.norm);
     return norm;
+  }
+
+  std::vector<double> SquaresBySeat() const override {
+    std::vector<double> squares;
+    for (const Slice& slice : slices_) {
+      squares.resize(std::max(squares.size(), slice.seat_squares.size()));
+      for (size_t seat = 0; seat < slice.seat_squares.size(); ++seat)
+        squares[seat] += slice.seat_squares[seat];
+    }
+    return squares;
   }
 
   void Commit() override {
@@ -281,24 +292,33 @@ class TorchPass final : public Pass {
                           ? slice.kept_sums
                           : stream.Sums(slice.gradient_elements, slice.gradient_type);
     std::optional<double> squares = 0;
+    SeatSquares of_seats;
     for (const Piece& piece : slice.pieces) {
       const Reduction& reduction = ReductionOf(piece);
       if (!IsGradient(reduction)) continue;
+      of_seats.Cover(reduction.terms);
       if (piece.idle) {
         sums.narrow(0, piece.offset, piece.count).zero_();
       } else if (const std::optional<double> more =
-                     SumWithKernel(device_, reduction, piece, sums)) {
+                     SumWithKernel(device_, reduction, piece, sums, of_seats)) {
         if (squares) *squares += *more;
       } else {
-        Sum(stream, reduction, piece, sums.narrow(0, piece.offset, piece.count));
+        Sum(stream, reduction, piece, sums.narrow(0, piece.offset, piece.count), &of_seats);
         squares.reset();
       }
     }
     slice.norm = Norm(sums, squares);
+    // A slice that has overflowed is summed again without its terms, and keeps what they showed.
+    if (std::ranges::none_of(slice.pieces, &Piece::overflowed)) {
+      slice.seat_squares = std::move(of_seats).Finish();
+      MendSeatSquares(stream, reductions_, slice);
+    }
     // Skip the slice's gradients if their sum overflowed. With overlap, no Measure sweep has
     // checked for that beforehand.
-    for (Piece& piece : slice.pieces)
-      piece.idle |= !std::isfinite(slice.norm) && ReductionOf(piece).parameter;
+    for (Piece& piece : slice.pieces) {
+      piece.overflowed |= !std::isfinite(slice.norm) && ReductionOf(piece).parameter;
+      piece.idle |= piece.overflowed;
+    }
     return sums;
   }
 
@@ -435,6 +455,7 @@ class TorchPass final : public Pass {
   // Writes the result of an integer tensor or a buffer.
   void Combine(DeviceStream& stream, const Piece& piece) const {
     const Reduction& reduction = ReductionOf(piece);
+    if (reduction.vote) return VoteOnHost(reduction, *reduction.vote, piece.first, piece.count);
     if (!IsFloat(reduction.dtype)) {
       CombineIntegers(reduction, piece.first, piece.count);
       return;

@@ -7,6 +7,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "server/aggregator/votes.h"
+
 namespace gradwire::server {
 namespace {
 
@@ -60,6 +62,7 @@ void MergeFloats(const Reduction& writes, size_t bytes) {
 void MergeWritesOnHost(const Reduction& writes) {
   const size_t bytes = writes.elements * SizeOf(writes.dtype);
   if (bytes == 0) return;
+  if (writes.vote) return VoteOnWrites(writes, *writes.vote);
   switch (RealType(writes.dtype)) {
     case DataType::kFloat32:
       return MergeFloats<float>(writes, bytes);

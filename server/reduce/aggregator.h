@@ -75,6 +75,18 @@ struct Presence {
   double weight = 0;
 };
 
+// Combines a tensor so that no single worker decides it. Each term has one vote.
+//
+// A gradient's element gets the trimmed mean of the terms' values times their weights. Any other element gets the median, and of two middle
+// values the one nearer to its current value. A NaN there is a vote for the current value. Without
+// Reduction::current, the current value is zero and a NaN has no vote.
+struct Vote {
+  // The voters that have no term. They vote for a gradient of zero, or else for the current value.
+  uint32_t absent = 0;
+  // For a gradient, how many of the lowest values are dropped, and how many of the highest.
+  uint32_t trim = 0;
+};
+
 // Describes how a round combines the workers' values for one tensor, and where the result goes.
 struct Reduction {
   // The terms are added in this order. There is at least one.
@@ -100,6 +112,8 @@ struct Reduction {
   // receives the weights in `current` after the optimizer's step.
   std::optional<size_t> parameter;
   const std::byte* current = nullptr;
+  // If set, a vote takes the place of the mean, the maximum or the merge of writes.
+  std::optional<Vote> vote;
 };
 
 // The arithmetic of one round, cut into slices that fit the cache. Different slices may run
@@ -133,6 +147,9 @@ class Pass {
   // Returns the gradient's norm before scaling. It is valid once Measure or Apply has covered every
   // slice.
   virtual double GradientNorm() const = 0;
+  // Returns, by Term::seat, the sum of the squares of the gradients' values that the pass has read,
+  // without their weights. The list ends with the last seat that has any.
+  virtual std::vector<double> SquaresBySeat() const = 0;
   // Returns true if the optimizer has started to step any slice.
   virtual bool has_changed_state() const = 0;
   // Increments the optimizer's step counts. Call it after every slice has been applied.

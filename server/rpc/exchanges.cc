@@ -96,7 +96,7 @@ Task<absl::StatusOr<UploadStager>> BeginUpload(Call& call, Upload& upload, Admis
                                                  "the contribution of " + contribution.who.worker));
   call.metrics().memory_wait.Observe(Seconds(Clock::now() - began).count());
   const Buffer in_place =
-      upload.is_shared() && UploadStager::CanStageInPlace(contribution)
+      upload.is_shared() && !admission.needs_own_copy && UploadStager::CanStageInPlace(contribution)
           ? upload.AllocateInPlace(contribution.reservation, contribution.sent.layout->wire_bytes())
           : nullptr;
   co_return UploadStager(std::move(contribution), std::move(admission.seat), admission.overlap,

@@ -98,6 +98,15 @@ std::optional<Reservation> Account::TryReserve(uint64_t bytes) {
   return budget_.TryReserve(*this, bytes);
 }
 
+std::shared_ptr<void> Account::Tie(uint64_t bytes) {
+  budget_.ChangeTied(*this, 0, bytes);
+  std::shared_ptr<void> tie(this, [self = shared_from_this(), bytes](Account* /*account*/) {
+    self->budget_.ChangeTied(*self, bytes, 0);
+  });
+  budget_.Admit();
+  return tie;
+}
+
 MemoryBudget::MemoryBudget(uint64_t limit) : limit_(limit), pool_(limit), general_(NewAccount()) {}
 
 MemoryBudget::~MemoryBudget() {
@@ -153,7 +162,7 @@ bool MemoryBudget::BuffersFit(uint64_t total) const {
   // Waiting transfers keep their buffers, so the largest claim must still fit alongside them.
   uint64_t largest = 0;
   for (const Claim& claim : claims_) largest = std::max(largest, claim.bytes);
-  return std::max(charged_ - buffers_->reserved_, floors_ + pinned_ + largest) + charge <= limit_;
+  return std::max(charged_ - buffers_->reserved_, floors_ + pinned_ + tied_ + largest) + charge <= limit_;
 }
 
 void MemoryBudget::SetBuffers(uint64_t total) {
@@ -190,7 +199,7 @@ void MemoryBudget::Admit() {
     bool others_wait = false;
     for (auto claim = claims_.begin(); claim != claims_.end();) {
       Account& account = *claim->account;
-      const uint64_t taken = floors_ - account.headroom_;
+      const uint64_t taken = TakenFrom(account);
       if (claim->promise.abandoned() || taken + claim->bytes > limit_) {
         absl::Status refusal = Refusal(claim->bytes, taken, claim->what);
         answers.emplace_back(std::move(*claim), std::move(refusal));
@@ -198,8 +207,8 @@ void MemoryBudget::Admit() {
         Reservation reservation = Grant(account, claim->bytes);
         answers.emplace_back(std::move(*claim), std::move(reservation));
       } else {
-        // A claim that needs pinned memory does not block the claims behind it.
-        others_wait |= taken + pinned_ + claim->bytes <= limit_;
+        // A claim that needs pinned or tied memory does not block the claims behind it.
+        others_wait |= floors_ - account.headroom_ + pinned_ + tied_ + claim->bytes <= limit_;
         ++claim;
         continue;
       }
@@ -230,6 +239,19 @@ void MemoryBudget::Queue(Claim claim) {
   }
   Admit();
   if (waiting() != Claimant::kNobody) shortage_.Raise();
+}
+
+void MemoryBudget::ChangeTied(Account& account, uint64_t before, uint64_t after) {
+  absl::MutexLock lock(mutex_);
+  tied_ -= Beyond(account.floor_, account.tied_);
+  account.tied_ += after - before;
+  tied_ += Beyond(account.floor_, account.tied_);
+}
+
+uint64_t MemoryBudget::TakenFrom(const Account& account) const {
+  const uint64_t taken = floors_ - account.headroom_;
+  if (account.tied_ == 0) return taken;
+  return taken + std::min(account.tied_, account.headroom_) + tied_ + pinned_;
 }
 
 std::optional<Reservation> MemoryBudget::TryReserve(Account& account, uint64_t bytes) {
@@ -265,6 +287,7 @@ void MemoryBudget::Move(Reservation::Ledger& ledger, std::shared_ptr<Account> ac
 void MemoryBudget::Adjust(Account& account, uint64_t reserved, uint64_t floor) {
   charged_ += std::max(reserved, floor) - std::max(account.reserved_, account.floor_);
   floors_ += floor - account.floor_;
+  tied_ += Beyond(floor, account.tied_) - Beyond(account.floor_, account.tied_);
   account.reserved_ = reserved;
   account.floor_ = floor;
 }

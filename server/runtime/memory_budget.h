@@ -72,6 +72,10 @@ class Account : public std::enable_shared_from_this<Account> {
   // Reserves memory that the caller can do without, or returns nullopt. It never waits, and never
   // takes memory ahead of waiting requests.
   std::optional<Reservation> TryReserve(uint64_t bytes);
+  // Says, while the result lives, that `bytes` of this account's reservations cannot be freed until
+  // it is granted more. A request of the account that does not fit beside all such memory would wait
+  // forever, and so fails instead.
+  std::shared_ptr<void> Tie(uint64_t bytes);
 
  private:
   friend class MemoryBudget;
@@ -81,6 +85,7 @@ class Account : public std::enable_shared_from_this<Account> {
   uint64_t reserved_ = 0;
   uint64_t floor_ = 0;
   uint64_t headroom_ = 0;
+  uint64_t tied_ = 0;
 };
 
 // Charges the budget for the records of one round history or request log. Such a log grows while
@@ -166,6 +171,9 @@ class MemoryBudget {
   bool BuffersFit(uint64_t total) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void SetBuffers(uint64_t total) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Queue(Claim claim);
+  void ChangeTied(Account& account, uint64_t before, uint64_t after);
+  // Returns how much of the limit the account's next request cannot have, however long it waits.
+  uint64_t TakenFrom(const Account& account) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   std::optional<Reservation> TryReserve(Account& account, uint64_t bytes);
   void Release(Reservation::Ledger& ledger, uint64_t bytes);
   Reservation Split(Reservation::Ledger& ledger, uint64_t bytes);
@@ -190,6 +198,8 @@ class MemoryBudget {
   uint64_t charged_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t floors_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t pinned_ ABSL_GUARDED_BY(mutex_) = 0;
+  // The bytes that accounts have tied beyond their floors.
+  uint64_t tied_ ABSL_GUARDED_BY(mutex_) = 0;
   // The total sizes of gRPC's buffers and of all records. Each has an allowance outside the limit,
   // and the excess is charged to `buffers_` or `records_`.
   uint64_t buffer_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -34,7 +34,32 @@ struct StrictSerializer<Algorithm> {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ParameterGroup, names, all_remaining, algorithm, learning_rate,
                                    weight_decay, maximize)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RoundPolicy, size, min_size, timeout, sum, overlap)
+
+// Format 1 lacks the last three keys.
+template <>
+struct StrictSerializer<RoundPolicy> {
+  static void to_json(StrictJson& json, const RoundPolicy& policy) {
+    json = {{"size", policy.size},
+            {"min_size", policy.min_size},
+            {"timeout", policy.timeout},
+            {"sum", policy.sum},
+            {"overlap", policy.overlap},
+            {"combine", static_cast<uint8_t>(policy.combine)},
+            {"max_norm", policy.max_norm},
+            {"max_weight", policy.max_weight}};
+  }
+  static void from_json(const StrictJson& json, RoundPolicy& policy) {
+    policy = {json.at("size"),
+              json.at("min_size"),
+              json.at("timeout").get<Seconds>(),
+              json.at("sum"),
+              json.at("overlap"),
+              static_cast<Combine>(json.value("combine", uint8_t{0})),
+              json.value("max_norm", 0.0),
+              json.value("max_weight", 0.0)};
+  }
+};
+
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Training, groups, round, max_staleness, clip_norm, max_steps)
 
 }  // namespace gradwire
@@ -64,6 +89,8 @@ Metrics MetricsOf(const Json& json) {
 }
 
 Json ToJson(const RoundRecord& record) {
+  Json norms = Json::array();
+  for (const double norm : record.norms) norms.push_back(AnyNumber(norm));
   return {{"number", record.number},
           {"closed_at_ns", std::chrono::nanoseconds(record.closed_at.time_since_epoch()).count()},
           {"duration", record.duration.count()},
@@ -72,7 +99,10 @@ Json ToJson(const RoundRecord& record) {
           {"metrics", ToJson(record.metrics)},
           {"gradient_norm", record.gradient_norm ? AnyNumber(*record.gradient_norm) : Json()},
           {"summed_on_arrival", record.summed_on_arrival},
-          {"partial_workers", record.partial_workers}};
+          {"partial_workers", record.partial_workers},
+{"weights", record.weights},
+{"norms", std::move(norms)},
+{"outliers", record.outliers}};
 }
 
 RecordPtr RecordOf(const Json& json) {
@@ -88,6 +118,11 @@ RecordPtr RecordOf(const Json& json) {
   record->metrics = MetricsOf(json.at("metrics"));
   if (const Json& norm = json.at("gradient_norm"); !norm.is_null())
     record->gradient_norm = NumberOf(norm);
+  if (!json.contains("norms")) return record;
+  json.at("weights").get_to(record->weights);
+  json.at("outliers").get_to(record->outliers);
+  record->norms.reserve(record->weights.size());
+  for (const Json& norm : json.at("norms")) record->norms.push_back(NumberOf(norm));
   return record;
 }
 
@@ -107,7 +142,9 @@ Json ToJson(const std::optional<SavedRound>& round) {
                              {"groups", seat.groups},
                              {"seniority", seat.seniority},
                              {"schedule", seat.schedule},
-                             {"peak", AnyNumber(seat.peak)}});
+                             {"peak", AnyNumber(seat.peak)},
+{"claimed_weight", seat.claimed_weight},
+{"squares", AnyNumber(seat.squares)}});
   }
   for (const auto& [place, is_write, weight] : round->folded)
     json["folded"].push_back(Json::array({place, is_write, weight}));
@@ -126,7 +163,9 @@ std::optional<SavedRound> RoundOf(const Json& json) {
                            .groups = seat.at("groups"),
                            .seniority = seat.at("seniority"),
                            .schedule = seat.at("schedule").get<Schedule>(),
-                           .peak = NumberOf(seat.at("peak"))});
+                           .peak = NumberOf(seat.at("peak")),
+.claimed_weight = NumberOf(seat.value("claimed_weight", seat.at("weight"))),
+.squares = NumberOf(seat.value("squares", Json(0)))});
   }
   for (const Json& folded : json.at("folded"))
     round.folded.push_back({folded.at(0), folded.at(1), folded.at(2)});
@@ -213,6 +252,12 @@ absl::Status ValidateCheckpoint(const Checkpoint& checkpoint, const Path& path) 
   GW_RETURN_IF_ERROR(
       require(std::ranges::adjacent_find(checkpoint.history, is_gap) == checkpoint.history.end(),
               "rounds out of order"));
+  for (const RecordPtr& record : checkpoint.history) {
+    const size_t norms = record->norms.size();
+    GW_RETURN_IF_ERROR(
+        require(record->weights.size() == norms && (norms == 0 || norms == record->workers.size()),
+                "a round whose norms do not match its workers"));
+  }
   for (const CountedRequests::Entry& counted : checkpoint.counted.entries) {
     GW_RETURN_IF_ERROR(
         require(!NameOf(counted.value.disposition.outcome).empty(), "an unknown outcome"));

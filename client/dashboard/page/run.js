@@ -1,10 +1,12 @@
 // Everything that the page knows of the chosen model or group.
 import { Attendance } from "./attendance.js";
 import { Curves } from "./curves.js";
+import { Outliers } from "./outliers.js";
 
 export class Run {
   curves = new Curves();
   attendance = new Attendance();
+  outliers = new Outliers();
   // The last poll's `detail`, as client/dashboard/detail.cc makes it. Null before the first.
   detail = null;
   // The last rollback that the page saw, with the versions before and after it.
@@ -30,14 +32,17 @@ export class Run {
       // The page may have older rounds than the server does, and those are still true.
       this.curves.keep(0, (detail.rounds.numbers[0] ?? detail.closedRounds + 1) - 1);
       this.attendance.forgetRounds();
+      this.outliers = new Outliers();
       this.rollback = { from: before.model.version, time: detail.time };
     } else if (startsOver || before?.next.id !== detail.next.id) {
       this.curves = new Curves();
       this.attendance = new Attendance();
+      this.outliers = new Outliers();
       this.rollback = null;
     }
     this.curves.add(detail.rounds);
     this.attendance.add(detail);
+    this.outliers.add(detail.rounds);
     this.detail = detail;
   }
 

@@ -1,4 +1,4 @@
-// Decides which workers are slow or gone, and whom the open round waits for.
+// Decides which workers are outliers, slow or gone, and whom the open round waits for.
 import { TROUBLES } from "./attendance.js";
 import { ago, count, duration, names, whole } from "./format.js";
 import { median } from "./statistics.js";
@@ -13,6 +13,7 @@ const MISS_FOR = 120;
 // Returns the findings, gravest first. One that is about `workers` lists them.
 export function workerFindings(run, workers) {
   const found = [
+    run.outliers.finding(run.detail),
     stall(run, workers),
     ...troubles(workers),
     departures(run, workers),

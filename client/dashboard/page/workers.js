@@ -109,6 +109,8 @@ function showRow(row, worker, level, run) {
   const remarks = [...worker.troubles].map(
     ([what, times]) => `${times} ${TROUBLES.get(what).words}`,
   );
+  const stoodOut = run.outliers.roundsOf(worker.name);
+  if (stoodOut > 0) remarks.unshift(`outlier in ${count(stoodOut, "round")}`);
   if (worker.leftAt !== null) remarks.unshift(`left ${ago(run.detail.time - worker.leftAt)}`);
   else if (isSilent) remarks.push(`last seen ${ago(run.detail.time - worker.seenAt)}`);
   fill(row.remark, clipped(level ? `div flagged ${level}` : "div muted", remarks.join(", ")));

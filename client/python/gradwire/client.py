@@ -33,7 +33,7 @@ from gradwire._tensors.convert import (
 from gradwire._tensors.placement import Destination, Into, NewTensors
 from gradwire._transport import messages
 from gradwire._transport.interface import Divisible
-from gradwire._transport.messages import Compression, build
+from gradwire._transport.messages import Combine, Compression, build
 from gradwire._transport.progress import Progress
 from gradwire.results import (
     Activity,
@@ -120,6 +120,11 @@ class Client:
         sum: Sum the weighted gradients instead of averaging them.
         overlap: Download the new weights while gradients are still being uploaded. A worker that is
             lost during its upload then counts in the slices of the model that it had delivered.
+        combine: With "median" or "trimmed_mean", each element of the gradient is chosen so that one
+            worker of three or more cannot decide it. Each worker has one vote, whatever its weight.
+        max_norm: Scale each worker's gradient down to this norm, on the server. With this or with
+            `combine`, a vote decides buffers, writes, settings and metrics.
+        max_weight: A worker that claims a larger weight counts with this one.
         max_staleness: How many versions behind the server's weights a gradient may be.
         clip_norm: Clip the combined gradient to this norm, as `clip_grad_norm_` does.
         max_steps: End training after this many steps. Every later step has the outcome "finished".
@@ -166,6 +171,9 @@ class Client:
         into: Tensors | None = None,
         sum: bool = False,
         overlap: bool = False,
+        combine: Combine = "mean",
+        max_norm: float | None = None,
+        max_weight: float | None = None,
         min_workers: int | None = None,
         timeout: float | None = None,
         tag: str = "",
@@ -203,7 +211,7 @@ class Client:
             reduce_pb2.AllReduceHeader,
             group=group,
             contributor=messages.contributor(connection.identify(request_id), weight, metrics),
-            round=messages.round_policy(workers, min_workers, timeout, sum, overlap),
+            round=messages.round_policy(workers, min_workers, timeout, sum, overlap, combine, max_norm, max_weight),
             reply_encoding=messages.ask_for(messages.encoding(reply_encoding, compression)),
             tag=tag,
         )

@@ -82,9 +82,14 @@ absl::StatusOr<uint64_t> BytesToReserve(const RoundPolicy& policy, const Contrib
   const uint64_t room = ResultBytes(sent);
   const uint64_t bytes = Contribution::BytesToStage(sent) + room;
   // The open round holds one result while the next caller is admitted with room for another.
-  const uint64_t least = bytes + (policy.size == 1 ? 0 : room);
+  uint64_t least = bytes + (policy.size == 1 ? 0 : room);
+  if (IsGuarded(policy)) {
+    const uint64_t seats = std::max<uint64_t>(policy.size, FewestSeats(policy));
+    least += (seats - 1) * Contribution::BytesToStage(sent);
+  }
   if (least > memory_limit) {
     return Error(Reason::kTooLarge, "this all-reduce needs ", FormatBytes(least),
+                 IsGuarded(policy) ? " to hold all its contributions at once" : "",
                  ", more than the server's whole --memory-limit of ", FormatBytes(memory_limit),
                  ": raise it, or send the tensors in several calls");
   }
@@ -115,6 +120,8 @@ absl::StatusOr<Admission> Group::Admit(Order order, Contribution contribution, C
   GW_RETURN_IF_ERROR(CheckPolicy(order.policy));
   kept_.NoteAtStep(contribution.who.worker, order.claim.step);
   Admission admission{std::move(contribution), &environment_.memory.general()};
+  if (IsGuarded(order.policy)) admission.account = guarded_.get();
+  admission.needs_own_copy = order.policy.max_norm > 0;
   if (order.policy.overlap)
     admission.overlap = {environment_.aggregator.slice_elements(), environment_.now().steady};
   admission.accept_specs = [policy = order.policy,
@@ -232,7 +239,7 @@ absl::StatusOr<std::optional<Group::Key>> Group::Place(const Order& order,
       return Error(Reason::kLimitExceeded, "group ", Quoted(name_), " has ", kMaxOpenTags,
                    " open rounds: check that its workers use the same tags");
     }
-    open.round = std::make_unique<Round>(order.policy, open.result_layout, roster_->members(), now);
+    open.round = std::make_unique<Round>(order.policy, open.result_layout, roster_->members(), now, name_);
   }
   Round& round = *open.round;
   // A model's new policy applies from its next round.
@@ -246,6 +253,11 @@ absl::StatusOr<std::optional<Group::Key>> Group::Place(const Order& order,
   } else if (Round::Seat* taken = round.FindWaiting(who.worker)) {
     Round::Rejoin(*taken, std::move(caller), Outcome::kLate);
   } else {
+    GW_RETURN_IF_ERROR(CheckGuardedStep(round.policy(), *contribution.sent.layout));
+    if (contribution.progress && IsGuarded(round.policy())) {
+      return Error(Reason::kSettingsConflict, "the open round of model ", Quoted(name_),
+                   " has no overlap: step again once it has closed");
+    }
     if (contribution.counts()) GW_RETURN_IF_ERROR(ExtendResultLayout(open, contribution, room));
     if (key.tag.empty()) steps_.NoteSeat(key.step, order.claim, who.worker);
     open.only_followers &= choice.follows;
@@ -406,6 +418,7 @@ Task<absl::Status> Group::Advance(Key key) {
           [&] {
             return round.Fold(environment_, [&](uint32_t tensor) { return open.sums[tensor]; });
           },
+      .staging = guarded_.get(),
       .tag = key.tag};
   const RoundDriver::Result result = co_await driver_.Advance(round, verdict, actions);
   if (result.ended) open_.erase(key);
@@ -428,8 +441,10 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   co_await ResumeOn(environment_.executor);
   const Moment now = environment_.now();
   const std::shared_ptr<RoundRecord> record = round.Close(closed_rounds_ + 1, now);
+  GW_CO_RETURN_IF_ERROR(co_await round.Screen(environment_));
   GW_CO_RETURN_IF_ERROR(round.FoldRows([&](uint32_t tensor) { return open.sums[tensor]; }));
   Round::Work work = round.Gather();
+  GW_CO_RETURN_IF_ERROR(co_await round.DropMinorities(environment_, work, agree_ != nullptr));
   Bundle tensors{open.result_layout, std::move(open.results)};
   GW_CO_RETURN_IF_ERROR(AddRowResults(round, record->total_weight,
                                       environment_.memory.PoolForGroup(name_), open.room_for_rows,
@@ -455,7 +470,7 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
       .round = record,
       .tensors = BundleView{result, SelectSent(result->layout(), work.places)},
       .step = key.step,
-      .agreement = agree_ ? std::make_shared<Agreement>(agree_(round.seats(), key.step)) : nullptr};
+      .agreement = agree_ ? std::make_shared<Agreement>(agree_(round, key.step)) : nullptr};
   const auto answer_all = [&] {
     round.ForEachCaller([&](Caller& caller) {
       Answer own = answer;
@@ -477,10 +492,11 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   if (may_overflow) skipped = DescribeOverflow(result->contents());
   if (!skipped.empty()) answer.tensors->selection = std::make_shared<Selection>();
   if (agree_ && skipped.empty()) record->gradient_norm = pass->GradientNorm();
+  round.NoteSquares(*pass);
   round.DropTensors();
   round.RecordOutcomes(++closed_rounds_, skipped, counted_);
   roster_->events().Add(round.Events(record->number, now.steady));
-  history_->Add(record);
+  driver_.Record(round, record, *history_);
   ++rounds_here_;
   closed_tags_.Add(RequestId{.id = key.tag}, closed_rounds_);
   const size_t expected =

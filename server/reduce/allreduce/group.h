@@ -38,7 +38,7 @@ class Group final : public std::enable_shared_from_this<Group> {
   struct Owner {
     std::shared_ptr<Roster> roster;
     std::shared_ptr<History> history;
-    std::function<Agreement(const std::vector<Round::Seat>&, uint64_t step)> agree;
+    std::function<Agreement(const Round&, uint64_t step)> agree;
   };
 
   Group(Environment& environment, std::string name, size_t max_tensors);
@@ -127,6 +127,8 @@ class Group final : public std::enable_shared_from_this<Group> {
   const std::shared_ptr<Roster> roster_;
   const std::shared_ptr<History> history_;
   const decltype(Owner::agree) agree_;
+  // The contributions to guarded rounds have their own account, in which those rounds tie memory.
+  const std::shared_ptr<Account> guarded_ = environment_.memory.NewAccount();
   AsyncMutex state_mutex_;
   StatusCache<GroupStatus> status_cache_;
   KeptResults kept_{environment_.memory};

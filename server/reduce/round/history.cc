@@ -10,7 +10,10 @@ namespace {
 // Estimates the record's size in memory, which is larger than its size on the wire.
 size_t SizeOf(const RoundRecord& record) {
   size_t bytes = sizeof record;
-  for (const std::string& worker : record.workers) bytes += sizeof(std::string) + worker.size();
+  for (const auto* names : {&record.workers, &record.partial_workers, &record.outliers}) {
+    for (const std::string& worker : *names) bytes += sizeof(std::string) + worker.size();
+  }
+  bytes += (record.weights.capacity() + record.norms.capacity()) * sizeof(double);
   for (const auto& [name, value] : record.metrics) bytes += 80 + name.size();
   return bytes;
 }

@@ -4,11 +4,14 @@
 
 #include "common/base/limits.h"
 #include "gradwire/error.h"
+#include "server/reduce/round/guards.h"
 
 namespace gradwire::server {
 
 size_t FewestSeats(const RoundPolicy& policy) {
-  return policy.min_size > 0 ? policy.min_size : std::max<size_t>(policy.size, 1);
+  if (policy.min_size > 0) return policy.min_size;
+  if (policy.size > 0) return policy.size;
+  return IsRobust(policy) ? kFewestToOutvote : 1;
 }
 
 Verdict Decide(const RoundPolicy& policy, const Attendance& attendance) {
@@ -38,17 +41,18 @@ absl::Status CheckPolicy(const RoundPolicy& policy) {
     return Error(Reason::kInvalidRequest,
                  "the round's timeout must be above 0: leave it unset for 10 minutes");
   }
-  return absl::OkStatus();
+  return CheckGuards(policy);
 }
 
 bool SamePolicy(const RoundPolicy& a, const RoundPolicy& b) {
   return a.size == b.size && FewestSeats(a) == FewestSeats(b) && a.timeout == b.timeout &&
-         a.sum == b.sum && a.overlap == b.overlap;
+         a.sum == b.sum && a.overlap == b.overlap && a.combine == b.combine &&
+ a.max_norm == b.max_norm && a.max_weight == b.max_weight;
 }
 
 std::string FormatPolicy(const RoundPolicy& policy) {
   return absl::StrCat("size ", policy.size, ", min_size ", FewestSeats(policy), ", timeout ",
-                      policy.timeout.count(), " s, ", policy.sum ? "sum" : "mean",
+                      policy.timeout.count(), " s, ", FormatCombine(policy),
                       policy.overlap ? ", overlap" : "");
 }
 

@@ -51,8 +51,9 @@ uint64_t FoldedBytes(const Layout::Entry& entry) {
 }
 
 Round::Round(RoundPolicy policy, std::shared_ptr<const Layout> result_layout,
-             std::shared_ptr<const Members> members, Time now)
+             std::shared_ptr<const Members> members, Time now, std::string_view owner)
     : policy_(policy),
+      norm_bound_(NormBoundOn(owner, policy.max_norm)),
       result_layout_(std::move(result_layout)),
       first_members_(std::move(members)),
       opened_at_(now) {}
@@ -106,6 +107,11 @@ Round::Seat& Round::Add(Contribution contribution, bool waits, Time now) {
   Disposition disposition;
   if (!contribution.fault.empty()) disposition = {Outcome::kNotFinite, contribution.fault};
   if (!contribution.counts()) contribution.DropTensors();
+  uint64_t tensors_hash = 0;
+  for (const uint32_t place : contribution.places) {
+    if (place != Contribution::kNowhere)
+      tensors_hash += absl::HashOf(place, (*result_layout_)[place].elements);
+  }
   contribution.SeparateRows();
   if (contribution.progress) {
     overlapped_ = true;
@@ -113,6 +119,10 @@ Round::Seat& Round::Add(Contribution contribution, bool waits, Time now) {
   }
   Seat& seat = seats_.emplace_back(std::move(contribution), std::move(disposition), waits);
   seat.lateness = Age(now);
+  double& weight = seat.contribution.who.weight;
+  seat.claimed_weight = weight;
+  seat.tensors_hash = tensors_hash;
+  if (policy_.max_weight > 0) weight = std::min(weight, policy_.max_weight);
   return seat;
 }
 
@@ -213,6 +223,7 @@ std::function<OpenRound(Time)> Round::Describer() const {
 }
 
 bool Round::CanFold() const {
+  if (IsGuarded(policy_)) return false;
   return std::ranges::any_of(seats_, [](const Seat& seat) {
     const UploadProgress::State state = StateOf(seat);
     return seat.contribution.sent.layout && state != UploadProgress::State::kUploading &&
@@ -236,6 +247,7 @@ Task<absl::Status> Round::Fold(Environment& environment,
     if (state == UploadProgress::State::kWhole || state == UploadProgress::State::kNotFinite)
       contribution.progress.reset();
   }
+  GW_CO_RETURN_IF_ERROR(co_await Screen(environment));
   GW_CO_RETURN_IF_ERROR(FoldRows(memory_for));
   std::unique_ptr<Pass> pass;
   GW_CO_RETURN_IF_ERROR(CatchAsStatus([&] {
@@ -255,6 +267,7 @@ Task<absl::Status> Round::Fold(Environment& environment,
   }));
   GW_CO_RETURN_IF_ERROR(co_await Sweep(environment.executor, pass->slice_count(),
                                        [&](size_t slice) { pass->Apply(slice, 1, nullptr); }));
+  NoteSquares(*pass);
   for (Seat& seat : seats_) {
     if (seat.contribution.progress) continue;
     std::vector<SentRows> kept = std::move(seat.contribution.rows);
@@ -304,7 +317,7 @@ SavedRound Round::Save() const {
   for (const Seat& seat : seats_) {
     const Contribution& sent = seat.contribution;
     saved.seats.push_back({sent.who, seat.disposition, seat.waits, sent.groups, sent.seniority,
-                           sent.schedule, sent.peak});
+                           sent.schedule, sent.peak, seat.claimed_weight, seat.squares});
   }
   const auto layout = std::make_shared<Layout>();
   Bundle tensors{layout};
@@ -335,13 +348,16 @@ absl::Status Round::Restore(
     }));
   }
   for (const SavedRound::Seat& seat : saved.seats) {
-    Add({.who = seat.who,
+    Seat& added = Add({.who = seat.who,
          .groups = seat.groups,
          .seniority = seat.seniority,
          .schedule = seat.schedule,
          .fault = seat.disposition.outcome == Outcome::kNotFinite ? seat.disposition.reason : "",
          .peak = seat.peak},
         seat.waits, now);
+    added.claimed_weight = seat.claimed_weight;
+    added.squares = seat.squares;
+    added.scale = 1;
   }
   return absl::OkStatus();
 }
@@ -351,11 +367,12 @@ std::shared_ptr<RoundRecord> Round::Close(uint64_t number, Moment now) {
     return seat.contribution.who.worker;
   });
   seats_by_worker_.clear();
+  for (Seat& seat : seats_) seat.tie.reset();
   auto record = std::make_shared<RoundRecord>(RoundRecord{.number = number,
                                                           .closed_at = now.wall,
                                                           .duration = now.steady - opened_at_,
                                                           .workers = Arrived(),
-                                                          .metrics = MeanMetrics(seats_),
+                                                          .metrics = IsGuarded(policy_) ? MedianMetrics() : MeanMetrics(seats_),
                                                           .summed_on_arrival = !folded_.empty()});
   for (const Seat& seat : seats_) {
     if (seat.contribution.counts()) record->total_weight += seat.contribution.who.weight;
@@ -386,6 +403,7 @@ Round::Work Round::Gather(bool whole_only) const {
   double total_weight = 0;
   for (const Seat& seat : seats_)
     total_weight += seat.contribution.counts() ? seat.contribution.who.weight : 0;
+  const uint32_t voters = IsGuarded(policy_) ? CountVoters() : 0;
   Work work;
   work.reductions.reserve(terms.size());
   for (uint32_t place = 0; place < terms.size(); ++place) {
@@ -396,6 +414,7 @@ Round::Work Round::Gather(bool whole_only) const {
                         .dtype = entry.spec.dtype,
                         .is_buffer = entry.spec.is_buffer,
                         .from_everyone = !members_ || seats_.size() >= members_->size()};
+    if (voters > 0 && !Guard(reduction, /*is_write=*/false, voters)) continue;
     if (!policy_.sum || entry.spec.is_buffer) {
       double weight = 0;
       for (const Term& term : reduction.terms) weight += term.weight;
@@ -411,7 +430,7 @@ std::map<uint32_t, std::vector<RowTerm>> Round::GatherRows() const {
   std::map<uint32_t, std::vector<RowTerm>> terms;
   for (const Seat& seat : seats_) {
     for (const SentRows& rows : seat.contribution.rows)
-      terms[rows.place].push_back({&rows, seat.contribution.who.weight});
+      terms[rows.place].push_back({&rows, seat.gradient_weight()});
   }
   return terms;
 }
@@ -420,16 +439,19 @@ Round::Work Round::GatherWrites() const {
   std::map<uint32_t, std::vector<Term>> terms;
   for (const auto& [place, folded] : folded_writes_)
     terms[place].push_back({.wire = folded.values.get(), .weight = folded.weight});
-  for (const Seat& seat : seats_) {
-    for (const auto& [place, values] : seat.contribution.writes)
-      terms[place].push_back({.wire = values.get(), .weight = seat.contribution.who.weight});
+  for (uint32_t seat = 0; seat < seats_.size(); ++seat) {
+    const Contribution& contribution = seats_[seat].contribution;
+    for (const auto& [place, values] : contribution.writes)
+      terms[place].push_back({values.get(), {}, contribution.who.weight, seat});
   }
+  const uint32_t voters = IsGuarded(policy_) ? CountVoters() : 0;
   Work work;
   for (auto& [place, written] : terms) {
     const Layout::Entry& entry = (*result_layout_)[place];
     work.places.push_back(place);
     work.reductions.push_back(
         {.terms = std::move(written), .elements = entry.elements, .dtype = entry.spec.dtype});
+    if (voters > 0) Guard(work.reductions.back(), /*is_write=*/true, voters);
   }
   return work;
 }
@@ -439,8 +461,8 @@ double Round::Bound() const {
   for (const Seat& seat : seats_) {
     const Contribution& contribution = seat.contribution;
     if (!contribution.counts()) continue;
-    bound = policy_.sum ? bound + contribution.who.weight * contribution.peak
-                        : std::max(bound, contribution.peak);
+    const double peak = contribution.peak * seat.scale.value_or(1);
+    bound = policy_.sum ? bound + contribution.who.weight * peak : std::max(bound, peak);
   }
   // Double the bound to allow for rounding in the intermediate sums.
   return 2 * bound;

@@ -3,7 +3,8 @@
 //
 // A seat is one contribution's place in a round. To fold a round is to add its staged contributions
 // into one running result, so that their memory can be freed. A write is a change that a worker
-// made to its weights outside the optimizer.
+// made to its weights outside the optimizer. The methods that measure contributions, bound them and
+// put them to a vote are defined in round_guards.cc.
 #pragma once
 
 #include <functional>
@@ -17,6 +18,7 @@
 #include "gradwire/server_status.h"
 #include "server/reduce/environment.h"
 #include "server/reduce/round/answer.h"
+#include "server/reduce/round/guards.h"
 #include "server/reduce/round/quorum.h"
 #include "server/reduce/round/roster.h"
 #include "server/reduce/round/row_sums.h"
@@ -41,6 +43,19 @@ class Round {
     std::vector<Caller> callers;
     // How long the round had to wait for this contribution.
     Seconds lateness{};
+    // The weight that the worker sent, which `max_weight` may have lowered in `contribution`.
+    double claimed_weight = 0;
+    // Equal for contributions that have the same tensors.
+    uint64_t tensors_hash = 0;
+    // The sum of the squares of the gradients' values that have been read so far.
+    double squares = 0;
+    // The factor that brings the gradients within `max_norm`. It is set once the seat is screened.
+    std::optional<double> scale;
+    // In a guarded round, the memory that the seat cannot give up while the round is open.
+    std::shared_ptr<void> tie;
+
+    // Returns the weight of the seat's terms in a gradient's sum.
+    double gradient_weight() const { return contribution.who.weight * scale.value_or(1); }
   };
 
   // One reduction for each tensor that some worker sent, in the order of `result_layout`, with
@@ -52,12 +67,14 @@ class Round {
     std::vector<Reduction> reductions;
   };
 
-  // `result_layout` is the layout that contributions are summed into. It may grow.
+  // `result_layout` is the layout that contributions are summed into. It may grow. `owner` is this
+  // server's name for the model or the group.
   Round(RoundPolicy policy, std::shared_ptr<const Layout> result_layout,
-        std::shared_ptr<const Members> members, Time now);
+        std::shared_ptr<const Members> members, Time now, std::string_view owner = "");
 
   const RoundPolicy& policy() const { return policy_; }
   std::vector<Seat>& seats() { return seats_; }
+  const std::vector<Seat>& seats() const { return seats_; }
 
   // Returns the seat that an earlier attempt of this request took, or null.
   Seat* FindRequest(const Contributor& who);
@@ -115,6 +132,8 @@ class Round {
   void FoldWrites(Environment& environment, const Bundle& current);
   // Returns true if Fold would free some contribution's memory.
   bool CanFold() const;
+  // Ties the memory of a guarded round's seats in `account`, from which they were reserved.
+  void TieSeats(Account& account);
   // Returns the round's state for a checkpoint. Every contribution must have been folded.
   SavedRound Save() const;
   // Loads a saved round into this one, which must have no seats. `memory_for` returns a buffer of
@@ -125,6 +144,14 @@ class Round {
   // Sorts the seats by worker name, which fixes the order of summation, and returns the round's
   // record. No seat may be added afterwards.
   std::shared_ptr<RoundRecord> Close(uint64_t number, Moment now);
+  // Measures what the pass of a sum does not: rows and, with `max_norm`, all else beforehand. Await
+  // it on the executor, before anything is folded or gathered.
+  Task<absl::Status> Screen(Environment& environment);
+  // Removes from `work` the tensors that too few of a guarded round's workers sent. Gradients stay,
+  // unless they are for a step. Await it on the executor.
+  Task<absl::Status> DropMinorities(Environment& environment, Work& work, bool for_step);
+  // Adds what a pass over gathered reductions has read to the seats' squares.
+  void NoteSquares(const Pass& pass);
   // Returns the reductions that combine the contributions. With `whole_only`, as for a fold, it
   // skips contributions that still have an UploadProgress, and divides only by the weights of each
   // tensor's own terms.
@@ -157,11 +184,18 @@ class Round {
     double weight = 0;
   };
 
+  // Returns the number of workers whose contributions count.
+  uint32_t CountVoters() const;
+  // Sets up a guarded round's vote on one tensor, if it gets one. Returns false if no term is left.
+  bool Guard(Reduction& reduction, bool is_write, uint32_t voters) const;
+  Metrics MedianMetrics() const;
+
   void IndexSeats();
   std::vector<std::string> Arrived() const;
   std::vector<std::string> Awaited() const;
 
   const RoundPolicy policy_;
+  const double norm_bound_;
   const std::shared_ptr<const Layout> result_layout_;
   const std::shared_ptr<const Members> first_members_;
   Time opened_at_;

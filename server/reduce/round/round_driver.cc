@@ -4,6 +4,12 @@
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {
+namespace {
+
+// A bad worker is an outlier in every round, and rounds may close thousands of times a second.
+constexpr std::chrono::seconds kBetweenWarnings{10};
+
+}  // namespace
 
 RoundDriver::RoundDriver(Environment& environment, std::string_view kind, std::string name,
                          AsyncMutex& state_mutex, Action review)
@@ -46,6 +52,8 @@ Task<RoundDriver::Result> RoundDriver::Advance(Round& round, Verdict verdict,
     status = co_await actions.close();
   } else if (environment_.memory.waiting() != Claimant::kNobody && round.CanFold()) {
     status = co_await actions.fold();
+  } else if (IsGuarded(round.policy())) {
+    round.TieSeats(*actions.staging);
   }
   if (status.ok()) co_return Result{status, Closes(verdict)};
   spdlog::warn("{} {}: {}", kind_, name_, status.message());
@@ -53,6 +61,24 @@ Task<RoundDriver::Result> RoundDriver::Advance(Round& round, Verdict verdict,
   if (verdict == Verdict::kExpired && round.FailWaiting(status)) co_return Result{status};
   round.Fail(status);
   co_return Result{status, /*ended=*/true};
+}
+
+void RoundDriver::Record(const Round& round, const std::shared_ptr<RoundRecord>& record,
+                         History& history) {
+  outliers_.Complete(round.seats(), *record);
+  history.Add(record);
+  const Time now = environment_.now().steady;
+  if (record->outliers.empty() || now < next_warning_) return;
+  next_warning_ = now + kBetweenWarnings;
+  const std::span<const std::string> outliers = record->outliers;
+  size_t worst = std::ranges::find(record->workers, outliers.front()) - record->workers.begin();
+  for (size_t i = worst; i < record->workers.size() && record->workers[i] == outliers.front(); ++i)
+    worst = record->norms[i] > record->norms[worst] ? i : worst;
+  spdlog::warn(
+      "{} {}: worker {} is an outlier in round {}: it sent a norm of {:.3g} with a weight of {:.3g}{}",
+      kind_, name_, outliers.front(), record->number, record->norms[worst],
+      round.seats()[worst].claimed_weight,
+      outliers.size() > 1 ? ". Other outliers: " + FormatNames(outliers.subspan(1)) : "");
 }
 
 }  // namespace gradwire::server

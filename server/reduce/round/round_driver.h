@@ -6,6 +6,8 @@
 #include <memory>
 #include <string>
 
+#include "server/reduce/round/history.h"
+#include "server/reduce/round/outliers.h"
 #include "server/reduce/round/round.h"
 #include "server/runtime/async_mutex.h"
 
@@ -22,6 +24,8 @@ class RoundDriver {
     Action close;
     // Sums the contributions that are staged so far, to free their memory.
     Action fold;
+    // The account that holds the memory of a guarded round's contributions.
+    Account* staging = nullptr;
     // An all-reduce round's tag, for error messages.
     std::string_view tag;
   };
@@ -48,6 +52,10 @@ class RoundDriver {
   // others are waiting for memory. The caller must hold the mutex.
   Task<Result> Advance(Round& round, Verdict verdict, const Actions& actions);
 
+  // Completes the record of a round whose arithmetic is done, logs its outliers, and adds it to
+  // `history`. The caller must hold the mutex.
+  void Record(const Round& round, const std::shared_ptr<RoundRecord>& record, History& history);
+
  private:
   Detached Review(std::shared_ptr<void> self);
 
@@ -58,6 +66,9 @@ class RoundDriver {
   const Action review_;
   std::atomic<bool> review_is_queued_ = false;
   Signal::Subscription roster_changes_;
+  OutlierFinder outliers_;
+  // The earliest time for the log's next line about outliers.
+  Time next_warning_;
 };
 
 }  // namespace gradwire::server

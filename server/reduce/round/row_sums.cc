@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <numeric>
 
 #include "common/codec/sum.h"
 #include "common/tensor/row_grid.h"
@@ -101,6 +102,25 @@ std::vector<int64_t> UnionOfIndices(std::span<const RowTerm> terms) {
   std::ranges::sort(indices);
   indices.erase(std::ranges::unique(indices).begin(), indices.end());
   return indices;
+}
+
+double SquaresOf(const Layout::Entry& dense, const SentRows& rows) {
+  if (rows.count == 0 || rows.width == 0) return 0;
+  const uint64_t reals = IsComplex(dense.spec.dtype) ? 2 : 1;
+  ValueReader reader(rows.values.get(), {RealType(rows.format.dtype), rows.format.encoding},
+                     rows.count * rows.width * reals);
+  // Only the first and the last row can reach beyond a shard's part.
+  const RowGrid grid(dense, rows.width);
+  const RowGrid::Overlap last = grid.Clip(rows.indices().back());
+  const uint64_t stop = ((rows.count - 1) * rows.width + last.in_row + last.count) * reals;
+  double squares = 0;
+  for (uint64_t at = grid.Clip(rows.indices().front()).in_row * reals; at < stop;) {
+    std::span<const double> values = reader.From(at);
+    values = values.first(std::min<uint64_t>(values.size(), stop - at));
+    squares += std::transform_reduce(values.begin(), values.end(), values.begin(), 0.0);
+    at += values.size();
+  }
+  return squares;
 }
 
 double AddRows(const Layout::Entry& dense, std::span<const RowTerm> terms, bool as_mean,

@@ -19,6 +19,9 @@ struct RowTerm {
 // Returns the indices that any of the terms has, in ascending order.
 std::vector<int64_t> UnionOfIndices(std::span<const RowTerm> terms);
 
+// Returns the sum of the squares of those of the rows' values that lie in the tensor `dense`.
+double SquaresOf(const Layout::Entry& dense, const SentRows& rows);
+
 // A running result in the SumType of a tensor. `values` times `weight` is the weighted sum so far.
 struct RowSum {
   std::byte* values = nullptr;

@@ -20,6 +20,8 @@ struct SavedRound {
     uint64_t seniority = 0;
     Schedule schedule;
     double peak = 0;
+    double claimed_weight = 0;
+    double squares = 0;
   };
   // The running result for one of the model's tensors.
   struct Folded {

@@ -8,6 +8,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
+#include "server/reduce/round/guards.h"
 #include "server/reduce/round/quorum.h"
 
 namespace gradwire::server {
@@ -90,6 +91,12 @@ absl::Status CheckWorkerTraining(const Training& training) {
 }  // namespace
 
 absl::Status CheckTraining(const Training& training) {
+  GW_RETURN_IF_ERROR(CheckGuards(training.round));
+  if (training.sparse_steps && IsRobust(training.round)) {
+    return Error(Reason::kInvalidRequest, "a ", NameOf(training.round.combine),
+                 " of topk contributions would be zero wherever most workers sent nothing: use "
+                 "another compression, or max_norm");
+  }
   if (training.steps_on_workers()) return CheckWorkerTraining(training);
   if (training.groups.empty()) {
     return Error(Reason::kInvalidRequest,

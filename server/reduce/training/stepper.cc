@@ -71,10 +71,16 @@ Stepper::Needs Stepper::NeedsOf(const Plan& plan, const Snapshot& snapshot) cons
     sums += FoldedBytes(layout[tensor]);
     version += layout[tensor].plain_bytes();
   }
-  // A round of one seat closes at once, and so folds nothing but rows.
-  const uint64_t folded = plan.training.round.size == 1 && !sums_rows_ ? 0 : sums;
+  // A round of one seat closes at once, and so folds nothing but rows. A robust round never folds.
+  const RoundPolicy& policy = plan.training.round;
+  const uint64_t folded = (policy.size == 1 && !sums_rows_) || IsRobust(policy) ? 0 : sums;
+  // A guarded round holds all its contributions. Those of sparse steps are small, and those of
+  // workers that step are a Group's.
+  const bool holds_all =
+      IsGuarded(policy) && !plan.training.sparse_steps && !plan.training.steps_on_workers();
+  const uint64_t seats = holds_all ? std::max<uint64_t>(policy.size, FewestSeats(policy)) : 1;
   return {optimizer_->HostBytes(ParametersOf(plan, snapshot), plan.training) + folded,
-          sums + layout.footprint(), version};
+          seats * (sums + layout.footprint()), version};
 }
 
 absl::Status Stepper::Reserve(const Needs& needs, Model::Observer::Reserve reserve_version) {
@@ -182,6 +188,7 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   GW_CO_RETURN_IF_ERROR(Prepare(plan));
   Executor& executor = environment_.executor;
   Round::Work work = round.Gather();
+  GW_CO_RETURN_IF_ERROR(co_await round.DropMinorities(environment_, work, /*for_step=*/true));
   Round::Work writes = round.GatherWrites();
   const auto is_reduced = [&](uint32_t place) {
     return std::ranges::binary_search(work.places, place);
@@ -230,6 +237,7 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
     GW_CO_RETURN_IF_ERROR(
         co_await Sweep(executor, pass->slice_count(), [&](size_t slice) { pass->Measure(slice); }));
     if (!std::isfinite(pass->GradientNorm())) {
+      round.NoteSquares(*pass);
       co_return Result{.skipped = "the sum of the round's gradients is too large for its type"};
     }
     scale = ClipScale(plan.training.clip_norm, pass->GradientNorm());
@@ -253,6 +261,11 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
     status = co_await Sweep(executor, pass->slice_count(), [&](size_t slice) {
       if (!overflows && !pass->Try(slice, scale, bound)) overflows = true;
     });
+  }
+  if (status.ok() && overflows) {
+    // The trial stopped early, and the record must still say who sent what.
+    status = co_await Sweep(executor, pass->slice_count(), [&](size_t slice) { pass->Measure(slice); });
+    round.NoteSquares(*pass);
   }
   if (status.ok() && !overflows) {
     for (const uint32_t place : writes.places)
@@ -280,6 +293,7 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
     co_return status;
   }
   pass->Commit();
+  round.NoteSquares(*pass);
   record.gradient_norm = pass->GradientNorm();
   // Comparing memory cannot fail.
   (co_await changes.NoteStep(executor, *current, *next)).IgnoreError();

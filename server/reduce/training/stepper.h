@@ -22,7 +22,7 @@ class Stepper {
   struct Needs {
     // Optimizer state, and the running sums of a round that is folded.
     uint64_t state = 0;
-    // One contribution.
+    // One contribution, or all those of a guarded round.
     uint64_t staging = 0;
     // The tensors that change, in the next version.
     uint64_t version = 0;

@@ -8,6 +8,7 @@
 #include "common/base/text.h"
 #include "gradwire/error.h"
 #include "server/reduce/training/settings.h"
+#include "server/reduce/training/settings_vote.h"
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {
@@ -38,6 +39,7 @@ absl::StatusOr<Admission> Trainer::Admit(Contribution contribution, Caller calle
   GW_RETURN_IF_ERROR(CheckContributor(contribution.who));
   GW_RETURN_IF_ERROR(CheckSchedule(contribution.schedule));
   Admission admission{std::move(contribution), staging_.get()};
+  admission.needs_own_copy = bounds_norms_;
   if (overlaps_)
     admission.overlap = {environment_.aggregator.slice_elements(), environment_.now().steady};
   if (const std::shared_ptr<const Match> match = last_match())
@@ -232,6 +234,7 @@ absl::Status Trainer::AdoptStepSettings(const std::vector<ParameterGroup>& group
 
 void Trainer::FollowPlan(const Snapshot& snapshot) {
   overlaps_ = plan_->training.round.overlap;
+  bounds_norms_ = plan_->training.round.max_norm > 0;
   changes_.Follow(*plan_, snapshot);
   FollowWorkerPlan(snapshot);
 }
@@ -317,6 +320,11 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
   if (!caller.waits() && (overlaps_ || NamesShard(model_->name()))) {
     return answer(Error(Reason::kInvalidRequest, overlaps_ ? "with overlap" : "on shards",
                         " every step waits for its round: leave `reply` unset"));
+  }
+  if (absl::Status status =
+          CheckGuardedStep(plan_->training.round, *contribution.sent.layout, caller.reply);
+      !status.ok()) {
+    return answer(std::move(status));
   }
   // A worker that trains gets its weights from its steps, so its last pull says nothing.
   model_->readers().Forget(who.worker);
@@ -408,7 +416,8 @@ Task<absl::Status> Trainer::Advance(Verdict verdict) {
         round_->Events(history_->last_number() + 1, environment_.now().steady, /*expired=*/true));
   }
   const RoundDriver::Actions actions{.close = [this] { return CloseRound(); },
-                                     .fold = [this] { return FoldRound(); }};
+                                     .fold = [this] { return FoldRound(); },
+                                     .staging = staging_.get()};
   const RoundDriver::Result result = co_await driver_.Advance(*round_, verdict, actions);
   if (result.ended) EndRound();
   co_return result.status;
@@ -435,10 +444,15 @@ Task<absl::Status> Trainer::CloseRound() {
   co_await ResumeOn(environment_.executor);
   const Moment now = environment_.now();
   const std::shared_ptr<RoundRecord> record = round_->Close(history_->last_number() + 1, now);
+  GW_CO_RETURN_IF_ERROR(co_await round_->Screen(environment_));
   GW_CO_RETURN_IF_ERROR(round_->FoldRows(std::bind_front(&Trainer::MemoryForSum, this)));
   const Contribution* senior = seniority_.Count(round_->seats(), *roster_->members());
+  const bool votes = VotesOnSettings(*round_);
+  if (votes) senior = VoteOnGroups(*round_);
   if (senior != nullptr) GW_CO_RETURN_IF_ERROR(AdoptStepSettings(senior->groups));
   const Schedule* schedule = senior != nullptr ? &senior->schedule : nullptr;
+  const Schedule voted = votes ? VoteOnSchedule(*round_) : Schedule();
+  if (votes && schedule != nullptr) schedule = &voted;
   const auto answer_readers = [&](const SnapshotPtr& next) {
     round_->ForEachCaller([&](Caller& caller) {
       // Which rows have changed is known only after the step.
@@ -457,7 +471,7 @@ Task<absl::Status> Trainer::CloseRound() {
   round_->RecordOutcomes(record->number, result.skipped, counted_);
   for (const std::string& worker : record->workers) roster_->SetTraining(worker, true);
   roster_->events().Add(round_->Events(record->number, now.steady));
-  history_->Add(record);
+  driver_.Record(*round_, record, *history_);
   model_->NoteChange();
   status_cache_.SetProvider(nullptr);
   if (result.next) {
@@ -474,7 +488,7 @@ Task<absl::Status> Trainer::CloseRound() {
 void Trainer::StartRound(Time now) {
   round_opened_at_ = now;
   round_is_open_ = true;
-  round_ = std::make_unique<Round>(plan_->training.round, plan_->layout, roster_->members(), now);
+  round_ = std::make_unique<Round>(plan_->training.round, plan_->layout, roster_->members(), now, model_->name());
   round_->ExpectBack(std::exchange(expected_back_, {}), now + kRejoinWithin);
 }
 

@@ -214,10 +214,11 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   const std::shared_ptr<Account> staging_;
   // This holds about 10,000 rounds with four workers and one metric each.
   const std::shared_ptr<History> history_ =
-      std::make_shared<History>(environment_.memory, 4 * kMiB);
+      std::make_shared<History>(environment_.memory, 6 * kMiB);
   Signal seated_;
   std::atomic<bool> configured_ = false;
   std::atomic<bool> overlaps_ = false;
+  std::atomic<bool> bounds_norms_ = false;
   // Contributions that were admitted and have not reached their round yet.
   UsageCounter uploads_;
   StatusCache<ModelStatus> status_cache_;

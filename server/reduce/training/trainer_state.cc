@@ -121,6 +121,8 @@ absl::Status Trainer::Restore(const Checkpoint& checkpoint) {
 }
 
 absl::Status Trainer::RestoreRound(const SavedRound& saved) {
+  // Every caller of a robust round waits, and sends its contribution again after a restart.
+  if (IsRobust(plan_->training.round)) return absl::DataLossError("its open round is a robust one");
   for (const SavedRound::Seat& seat : saved.seats) {
     GW_RETURN_IF_ERROR(CheckContributor(seat.who));
     GW_RETURN_IF_ERROR(CheckStepSettings(seat.groups, plan_->training.groups));

@@ -43,7 +43,7 @@ absl::StatusOr<Admission> Trainer::AdmitWorkerStep(uint64_t number, Contribution
   }
   GW_RETURN_IF_ERROR(CheckNumber("step", number));
   GW_RETURN_IF_ERROR(CheckSchedule(contribution.schedule));
-  if (!workers->run->Admit(contribution.who.worker, number)) {
+  if (!workers->run->Admit(contribution.who.worker, number, IsGuarded(workers->policy))) {
     LogRefusal(contribution, Outcome::kStale);
     return Error(Reason::kResultGone, "the gradient was computed on version ", number, " of model ",
                  Quoted(model_->name()), ", which is at ", workers->run->head(),

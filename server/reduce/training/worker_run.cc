@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/reduce/training/settings_vote.h"
+
 namespace gradwire::server {
 namespace {
 
@@ -21,6 +23,17 @@ const Contribution& Leader(const std::vector<const Contribution*>& voters) {
   });
 }
 
+// Returns a contribution with the checksum that most of `voters` sent. In a tie, a worker in
+// `trusted` wins, and then the first name. Seniority is a worker's own word, and so plays no part.
+const Contribution& LeaderByVote(const std::vector<const Contribution*>& voters,
+                                 const absl::flat_hash_set<std::string>& trusted) {
+  absl::flat_hash_map<uint64_t, size_t> votes;
+  for (const Contribution* voter : voters) ++votes[voter->checksum];
+  return **std::ranges::max_element(voters, {}, [&](const Contribution* voter) {
+    return std::pair(votes.at(voter->checksum), trusted.contains(voter->who.worker));
+  });
+}
+
 }  // namespace
 
 uint64_t WorkerRun::head() const {
@@ -28,9 +41,11 @@ uint64_t WorkerRun::head() const {
   return HeadLocked();
 }
 
-bool WorkerRun::Admit(const std::string& worker, uint64_t number) {
+bool WorkerRun::Admit(const std::string& worker, uint64_t number, bool guarded) {
   absl::MutexLock lock(mutex_);
-  if (number < first_ || number + 1 < HeadLocked()) {
+  // Once a round has closed here, no honest worker is ahead of the server.
+  const bool leaps = guarded && !agreeing_.empty() && number > HeadLocked();
+  if (number < first_ || number + 1 < HeadLocked() || leaps) {
     std::erase(sources_, worker);
     return false;
   }
@@ -44,18 +59,22 @@ bool WorkerRun::Admit(const std::string& worker, uint64_t number) {
   return true;
 }
 
-Agreement WorkerRun::CloseRound(const std::vector<Round::Seat>& seats, uint64_t number) {
+Agreement WorkerRun::CloseRound(const Round& round, uint64_t number) {
   const std::shared_ptr<const Members> members = roster_->members();
   absl::MutexLock lock(mutex_);
   std::vector<const Contribution*> all;
   std::vector<const Contribution*> trusted;
-  for (const Round::Seat& seat : seats) {
+  for (const Round::Seat& seat : round.seats()) {
     all.push_back(&seat.contribution);
     if (agreeing_.contains(seat.contribution.who.worker)) trusted.push_back(all.back());
   }
-  // Newcomers and workers that have drifted cannot outvote those that have been in step.
-  const Contribution& leader = Leader(trusted.empty() ? all : trusted);
-  if (number < first_) return {leader.checksum, leader.schedule};
+  // Newcomers and workers that have drifted cannot outvote those that have been in step, unless the
+  // round is guarded: the one worker that is left of those might be the bad one.
+  const bool votes = VotesOnSettings(round);
+  const Contribution& leader =
+      votes ? LeaderByVote(all, agreeing_) : Leader(trusted.empty() ? all : trusted);
+  Agreement agreement{leader.checksum, votes ? VoteOnSchedule(round) : leader.schedule};
+  if (number < first_) return agreement;
 
   closed_ = std::max(closed_, number + 1);
   const auto others = std::ranges::stable_partition(
@@ -75,7 +94,7 @@ Agreement WorkerRun::CloseRound(const std::vector<Round::Seat>& seats, uint64_t 
   if (!members->contains(leader.who.worker))
     join_expected_until_ = environment_.now().steady + kJoinFollowsWithin;
   sources_ = std::move(sources);
-  return {leader.checksum, leader.schedule};
+  return agreement;
 }
 
 uint64_t WorkerRun::Restart() {

@@ -24,10 +24,10 @@ class WorkerRun {
   uint64_t head() const;
   // Returns false if a worker that holds version `number` must load the model before it
   // contributes. A worker that is one round behind is admitted, because it can still get that
-  // round's result.
-  bool Admit(const std::string& worker, uint64_t number);
+  // round's result. If rounds are `guarded`, one worker's word cannot move the run ahead.
+  bool Admit(const std::string& worker, uint64_t number, bool guarded);
   // Notes that the round from version `number` has closed, and returns what its workers agree on.
-  Agreement CloseRound(const std::vector<Round::Seat>& seats, uint64_t number);
+  Agreement CloseRound(const Round& round, uint64_t number);
 
   // Ends the workers' run in favour of other weights, and returns an unused number for those.
   uint64_t Restart();

@@ -20,6 +20,8 @@ struct Admission {
   Account* account = nullptr;
   // Set if the contribution may take its seat before its upload is complete.
   std::optional<UploadStager::Overlap> overlap;
+  // True if the values must not change between two readings, as they could in shared memory.
+  bool needs_own_copy = false;
   // The layout that the upload is likely to have, or null. If its specs are the same, the RPC layer
   // reuses this object instead of building another.
   std::shared_ptr<const Layout> expected_layout;

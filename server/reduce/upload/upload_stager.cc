@@ -143,6 +143,7 @@ void UploadStager::SeatEarly(Time began) {
          .groups = std::move(contribution_.groups),
          .seniority = contribution_.seniority,
          .schedule = std::move(contribution_.schedule),
+         .checksum = contribution_.checksum,
          .sent = contribution_.sent,
          .reservation = std::move(contribution_.reservation),
          .result_layout = contribution_.result_layout,

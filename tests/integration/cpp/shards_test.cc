@@ -88,6 +88,21 @@ TEST_F(ShardsTest, AnAllReduceOfRowsReturnsEveryRowThatWasSent) {
   }
 }
 
+TEST_F(ShardsTest, AMedianOutvotesTheWorkerThatTheRecordNames) {
+  const auto send = [&](const std::string& worker, float value) {
+    const OneTensor sent(value, kElements);
+    const RoundPolicy policy{.size = 3, .combine = Combine::kMedian, .max_weight = 0.5};
+    return Sharded(worker).AllReduce("g", sent.sources(), {.round = policy}).value();
+  };
+  auto bad = std::async(std::launch::async, send, "b", 1e6);
+  auto other = std::async(std::launch::async, send, "c", 2);
+  const Reduced median = send("a", 1);
+  EXPECT_EQ(std::ranges::count(median.tensors.at(0).values<float>(), 2), kElements);
+  EXPECT_EQ(median.round.outliers, std::vector<std::string>{"b"});
+  EXPECT_EQ(median.round.weights, std::vector<double>(3, 0.5));
+  EXPECT_NEAR(median.round.norms.at(2), 2 * std::sqrt(kElements), 0.01);
+}
+
 TEST_F(ShardsTest, TrainingAndItsStateHaveTheBitsOfOneServer) {
   for (const Encoding compression : {Encoding::kNone, Encoding::kFp16, Encoding::kInt8}) {
     const Client a = Sharded("a");

@@ -88,6 +88,18 @@ def test_a_run_from_before_its_model_exists_until_it_is_deleted(start, dashboard
     assert any("&round=30" in url for url in loaded)
 
 
+def test_it_names_an_outlier(api, dashboard, page):
+    api.train(W, round={"size": 3})
+    api.round(W, W, W)
+    page.open(dashboard(api).url)
+    page.shows(LEARNING, "The workers report no metrics")
+    assert "outlier" not in " ".join(page.texts(WORKERS))
+    for _ in range(2):
+        api.round(W, {"w": [1e6]}, W)
+    page.shows(WORKERS, "b is an outlier", "In round 3", "b had norm 1e6", "the others norm 1 and")
+    page.shows("#worker-rows > :nth-child(2)", "outlier in 2 rounds")
+
+
 def test_it_names_who_is_awaited_who_missed_rounds_and_who_left(api, dashboard, page):
     api.train(W, round={"size": 3})
     members = {name: api.join(name) for name in ("a", "b", "c")}

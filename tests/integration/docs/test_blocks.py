@@ -513,6 +513,16 @@ def test_history(api, blocks):
             assert any("0.25" in line for line in process.stdout), command
 
 
+@runs("docs/bad-workers.md", "trimmed_mean", "gradwire history")
+def test_the_bad_workers_page(workers, blocks):
+    workers[2].targets *= 1e6
+    run_on_all(workers, "client = gradwire.connect()\n" + blocks[0])
+    run_on_all(workers, "criterion(model(batch), targets).backward(); optimizer.step()")
+    assert_stepped_together(workers)
+    assert max(each.abs().max() for each in workers[0].model.parameters()) < 1
+    assert f"{workers[2].client.worker} (norm" in shell(blocks[1])
+
+
 @runs("docs/dashboard.md", "gradwire dashboard", "model_activity")
 def test_the_dashboard_page(api, blocks, capsys):
     with started(

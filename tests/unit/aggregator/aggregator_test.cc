@@ -26,6 +26,7 @@ class AggregatorTest : public testing::TestWithParam<std::string> {
     aggregator_ = NewTorchAggregator({.device = GetParam() == "cuda" ? "cuda" : "cpu",
                                       .streams = 2,
                                       .sum = GetParam() == "simd" ? kSimdSum : nullptr,
+                                      .trimmed_mean = GetParam() == "simd" ? kSimdTrimmedMean : nullptr,
                                       .emulate_device_memory = GetParam() == "emulated",
                                       .slice_elements = 2 * kBlockElements});
   }
@@ -148,6 +149,39 @@ TEST_P(AggregatorTest, DecodesEveryEncodingAtEveryLength) {
           .elements = static_cast<uint64_t>(length),
           .output = BytesOf(sum)}}));
     EXPECT_TRUE(sum.equal(values.mul(31))) << length;
+  }
+}
+
+TEST_P(AggregatorTest, TrimsEveryEncodingAndMeasuresEachSeat) {
+  constexpr int64_t kLength = 5001;
+  const at::Tensor values = at::randint(-100, 100, {5, kLength}, at::kFloat);
+  values[3].mul_(1e30);
+  values[4].zero_();
+  std::vector<at::Tensor> sent;
+  std::vector<Term> terms;
+  for (const Encoding encoding :
+       {Encoding::kFp16, Encoding::kBf16, Encoding::kInt8, Encoding::kNone}) {
+    const auto seat = static_cast<uint32_t>(terms.size());
+    sent.push_back(EncodeForWire(values[seat], encoding));
+    terms.push_back({BytesOf(sent.back()), {DataType::kFloat32, encoding}, seat == 0 ? 0.5 : 1, seat});
+  }
+  const at::Tensor squares = values.to(at::kDouble).square().sum(1);
+  values[0].mul_(0.5);
+  const at::Tensor sorted = std::get<0>(values.sort(0));
+  const at::Tensor result = at::empty({kLength}, at::kFloat);
+  for (const int64_t trim : {0, 1, 2}) {
+    const std::unique_ptr<Pass> pass = aggregator_->Combine(
+        {{.terms = terms,
+          .elements = kLength,
+          .output = BytesOf(result),
+          .divisor = 5,
+          .vote = trim > 0 ? std::optional(Vote{1, static_cast<uint32_t>(trim)}) : std::nullopt}});
+    RunPass(*pass);
+    EXPECT_TRUE(result.allclose(sorted.narrow(0, trim, 5 - 2 * trim).mean(0))) << trim;
+    const std::vector<double> found = pass->SquaresBySeat();
+    ASSERT_EQ(found.size(), terms.size());
+    for (int64_t seat = 0; seat < std::ssize(found); ++seat)
+      EXPECT_NEAR(found[seat] / squares[seat].item<double>(), 1, 1e-4) << trim << " " << seat;
   }
 }
 

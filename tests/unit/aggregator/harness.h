@@ -16,8 +16,10 @@ namespace gradwire::server {
 // The server's SIMD kernel, which the stand-alone build lacks.
 #ifdef HAS_CODEC
 inline constexpr decltype(&WeightedSum) kSimdSum = WeightedSum;
+inline constexpr decltype(&TrimmedMean) kSimdTrimmedMean = TrimmedMean;
 #else
 inline constexpr decltype(&WeightedSum) kSimdSum = nullptr;
+inline constexpr decltype(&TrimmedMean) kSimdTrimmedMean = nullptr;
 #endif
 
 inline std::byte* BytesOf(const at::Tensor& tensor) {

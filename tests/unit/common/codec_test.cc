@@ -201,6 +201,54 @@ TEST_P(CodecTest, SumsExactlyAsScalarCodeDoes) {
   }
 }
 
+TEST_P(CodecTest, TrimsExactlyAsASortDoesAndMeasuresEachAddend) {
+  constexpr std::array kEncodings = {Encoding::kFp16, Encoding::kNone, Encoding::kInt8,
+                                     Encoding::kBf16};
+  std::mt19937 random(6);
+  std::normal_distribution<float> normal;
+  for (size_t votes = 1; votes <= 35; ++votes) {
+    const size_t count = std::array{1, 7, 257, 1100}[random() % 4];
+    const size_t zeros = random() % 3 == 0 ? random() % votes : 0;
+    const size_t trim = random() % ((votes + 1) / 2);
+    std::vector<std::vector<std::byte>> wires;
+    std::vector<Addend> addends;
+    std::vector<double> squares(votes);
+    std::vector<double> expected_squares(votes);
+    std::vector<std::vector<float>> columns(count, std::vector<float>(zeros));
+    for (size_t term = 0; term + zeros < votes; ++term) {
+      // A sum takes the NaN of INT8 for a number, so the addend with a NaN is plain.
+      const Encoding encoding = kEncodings.at(term == 1 ? 1 : random() % 4);
+      std::vector<float> values(count);
+      for (float& value : values) value = normal(random);
+      if (term == 1) values.back() = NAN;
+      wires.push_back(Encoded(encoding, values));
+      const float weight = term % 2 == 0 ? 1 : 0.3F;
+      addends.push_back(
+          {wires.back().data() + 1, {DataType::kFloat32, encoding}, weight, &squares[term]});
+      values = RoundTrip(encoding, values);
+      for (size_t i = 0; i < count; ++i) {
+        columns[i].push_back(std::isnan(values[i]) ? INFINITY : values[i] * weight);
+        expected_squares[term] += values[i] * values[i];
+      }
+    }
+    std::vector<float> expected(count);
+    for (size_t i = 0; i < count; ++i) {
+      std::ranges::sort(columns[i]);
+      for (size_t rank = trim; rank + trim < votes; ++rank) expected[i] += columns[i][rank];
+      expected[i] /= static_cast<float>(votes - 2 * trim);
+    }
+    std::vector<float> mean(count);
+    TrimmedMean(addends, zeros, trim, count, mean.data());
+    EXPECT_EQ(mean, expected) << votes;
+    WeightedSum(addends, 1, count, mean.data());
+    for (size_t term = 0; term < addends.size(); ++term) {
+      const double twice = 2 * expected_squares[term];
+      EXPECT_TRUE(term == 1 ? std::isnan(squares[term]) : std::abs(squares[term] - twice) <= 1e-5 * twice)
+          << votes << " " << term;
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Simd, CodecTest, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
                          [](const auto& target) { return hwy::TargetName(target.param); });
 

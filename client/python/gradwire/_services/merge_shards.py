@@ -111,7 +111,24 @@ def _round(parts: Sequence[RoundRecord | None]) -> RoundRecord | None:
         partial_workers=[worker for worker in workers if counted[worker] < len(parts)],
         gradient_norm=math.hypot(*norms) if norms else None,
         summed_on_arrival=any(each.summed_on_arrival for each in rounds),
+        **of_workers(rounds, workers),
     )
+
+
+def of_workers(rounds: Sequence[RoundRecord], workers: list[str]) -> dict[str, Any]:
+    """Merges the shards' weights, norms and outliers of one round. Norms add in squares."""
+    if not any(each.norms for each in rounds):
+        return {}
+    weights, norms = dict.fromkeys(workers, 0.0), dict.fromkeys(workers, 0.0)
+    for each in rounds:
+        for worker, weight, norm in zip(each.workers, each.weights, each.norms, strict=False):
+            weights[worker] = max(weights[worker], weight)
+            norms[worker] = math.hypot(norms[worker], norm)
+    return {
+        "weights": [weights[worker] for worker in workers],
+        "norms": [norms[worker] for worker in workers],
+        "outliers": sorted({worker for each in rounds for worker in each.outliers}),
+    }
 
 
 def status(parts: Sequence[ServerStatus]) -> ServerStatus:

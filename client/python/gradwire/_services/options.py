@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 from gradwire._tensors.convert import Framework
-from gradwire._transport.messages import Compression, Reply
+from gradwire._transport.messages import Combine, Compression, Reply
 from gradwire._transport.progress import Progress
 from gradwire.results import Version
 
@@ -23,6 +23,9 @@ class TrainingOptions(TypedDict, total=False):
     timeout: float | None
     sum: bool
     overlap: bool
+    combine: Combine
+    max_norm: float | None
+    max_weight: float | None
     max_staleness: int | None
     clip_norm: float | None
     max_steps: int | None

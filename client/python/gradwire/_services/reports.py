@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +11,8 @@ from gradwire._services import merge_shards
 from gradwire._services.shards import Shards
 from gradwire._transport import messages
 from gradwire._transport.connection import Connection
+from gradwire._transport.interface import Upload
+from gradwire.errors import Error
 from gradwire.results import Activity, ModelInfo, RoundRecord, SavedModel, ServerStatus
 from gradwire.v1 import admin_pb2, reduce_pb2
 
@@ -18,12 +22,43 @@ def history(shards: Shards, name: str, after_round: int, follow: bool) -> Iterat
     model, kind = shards.name_on(0, name), reduce_pb2.HistoryRequest
     request = messages.build(kind, model=model, after_round=after_round, follow=follow)
     for page in shards[0].follow("Reduce/History", request, reduce_pb2.HistoryResponse):
-        for record in page.rounds:
+        rounds = [messages.result_of(record) for record in page.rounds]
+        for record in _with_other_shards(shards, name, rounds) if shards.several else rounds:
             request.after_round = record.number
-            if shards.several:
-                # The recorded norm covers only the first shard's part of the gradient.
-                record.ClearField("gradient_norm")
-            yield messages.result_of(record)
+            yield record
+
+
+def _with_other_shards(shards: Shards, name: str, rounds: list[RoundRecord]) -> list[RoundRecord]:
+    """Completes the first shard's records with what the other shards know of each worker.
+
+    A round that some shard does not have, or cannot report now, gets no norms.
+    """
+    parts = {record.number: [record] for record in rounds}
+    for shard in range(1, len(shards)) if rounds else ():
+        for record in _read_once(shards[shard], shards.name_on(shard, name), rounds):
+            if record.number in parts and record.workers == parts[record.number][0].workers:
+                parts[record.number].append(record)
+    merged = []
+    for record in rounds:
+        fields = merge_shards.of_workers(parts[record.number], record.workers)
+        if len(parts[record.number]) < len(shards):
+            fields["norms"] = []
+        # The first shard's norm covers only its own part of the gradient.
+        merged.append(dataclasses.replace(record, gradient_norm=None, **fields))
+    return merged
+
+
+def _read_once(connection: Connection, model: str, rounds: list[RoundRecord]) -> list[RoundRecord]:
+    """Returns one shard's records from the first of `rounds` on, without waiting for an outage."""
+    request = reduce_pb2.HistoryRequest(model=model, after_round=rounds[0].number - 1)
+    found: list[RoundRecord] = []
+    with (
+        contextlib.suppress(Error),
+        contextlib.closing(connection.open("Reduce/History", Upload(request))) as stream,
+    ):
+        while len(found) < len(rounds) and (page := stream.receive(reduce_pb2.HistoryResponse, None)):
+            found += map(messages.result_of, page.rounds)
+    return found
 
 
 def status(connection: Connection) -> ServerStatus:

@@ -26,6 +26,7 @@ M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 Compression = Literal["none", "fp16", "bf16", "int8"] | None
 Reply = Literal["wait", "latest", "none"]
+Combine = Literal["mean", "median", "trimmed_mean"]
 
 _CENTURY = 100 * 365 * 86400
 _ENCODINGS = {
@@ -38,6 +39,11 @@ _REPLIES = {
     "wait": reduce_pb2.REPLY_UNSPECIFIED,
     "latest": reduce_pb2.REPLY_LATEST,
     "none": reduce_pb2.REPLY_NONE,
+}
+_COMBINES = {
+    "mean": reduce_pb2.COMBINE_UNSPECIFIED,
+    "median": reduce_pb2.COMBINE_MEDIAN,
+    "trimmed_mean": reduce_pb2.COMBINE_TRIMMED_MEAN,
 }
 
 
@@ -136,6 +142,13 @@ def count(keyword: str, value: Any) -> int | None:
     return None if value is None else int(value)
 
 
+def bound(keyword: str, value: Any) -> float | None:
+    """Validates an upper bound, or None. It refuses 0, which the protocol reads as unset."""
+    if value is not None and not 0 < (value := number(keyword, value)) < math.inf:
+        raise invalid(f"{keyword} cannot be {value}: give a finite number above 0, or None")
+    return None if value is None else float(value)
+
+
 def version(value: results.Version | int | None) -> tensor_pb2.Version | None:
     if isinstance(value, results.Version):
         return build(tensor_pb2.Version, number=value.number, epoch=value.epoch)
@@ -145,7 +158,7 @@ def version(value: results.Version | int | None) -> tensor_pb2.Version | None:
 
 
 def round_policy(
-    workers: int | None, min_workers: int | None, timeout: float | None, sum: bool, overlap: bool
+    workers: int | None, min_workers: int | None, timeout: float | None, sum: bool, overlap: bool, combine: Combine, max_norm: float | None, max_weight: float | None,
 ) -> reduce_pb2.RoundPolicy:
     workers, min_workers = count("workers", workers), count("min_workers", min_workers)
     timeout_message = duration("timeout", timeout)
@@ -156,6 +169,9 @@ def round_policy(
         timeout=timeout_message,
         sum=sum,
         overlap=overlap,
+        combine=choose("combine", combine, _COMBINES),
+        max_norm=bound("max_norm", max_norm),
+        max_weight=bound("max_weight", max_weight),
     )
 
 

@@ -227,6 +227,8 @@ class WorkerTrainee(Trainee):
         assert reduced.round
         policy = copy.deepcopy(self._policy)
         policy.size, policy.min_size = len(reduced.round.workers), 1
+        if policy.size == 1:
+            policy.ClearField("combine")
 
         def evaluate() -> Any:
             if not (number := next(calls)):
