@@ -132,7 +132,8 @@ class Printer {
   }
 
   std::string Numbers(std::span<const double> values) const {
-    return absl::StrJoin(values, " ", [&](std::string* text, double each) { *text += Number(each); });
+    return absl::StrJoin(values, " ",
+                         [&](std::string* text, double each) { *text += Number(each); });
   }
 
   std::string Number(std::optional<double> value) const {

@@ -1,7 +1,9 @@
 // Implements the Client methods that configure training, get and set the optimizer state, and read
 // the history of a model's rounds.
 #include <algorithm>
+#include <cmath>
 
+#include "absl/time/clock.h"
 #include "client/cpp/merge_shards.h"
 #include "client/cpp/shards.h"
 #include "client/cpp/state_calls.h"
@@ -17,29 +19,55 @@ namespace {
 using internal::Call;
 using internal::Retries;
 
+// A follower waits this long for the other shards to close a round that the first one has.
+constexpr int kReadsOfNewRound = 20;
+constexpr absl::Duration kBetweenReads = absl::Milliseconds(25);
+
+// Returns one shard's records of `rounds`, or as many as it has. It does not wait for an outage.
+std::vector<RoundRecord> ReadSameRounds(internal::Connection& connection, const std::string& model,
+                                        std::span<const RoundRecord> rounds, bool follow) {
+  v1::HistoryRequest request;
+  request.set_model(model);
+  request.set_after_round(rounds.front().number - 1);
+  std::vector<RoundRecord> found;
+  const auto lacks_some = [&] { return request.after_round() < rounds.back().number; };
+  const auto collect = [&](const v1::HistoryResponse& response) {
+    for (const v1::RoundRecord& round : response.rounds()) {
+      request.set_after_round(round.number());
+      found.push_back(wire::FromProto(round));
+    }
+    return lacks_some();
+  };
+  for (int read = 0; read < (follow ? kReadsOfNewRound : 1) && lacks_some(); ++read) {
+    if (read > 0) absl::SleepFor(kBetweenReads);
+    if (!Call(connection, "Reduce/History").ReadAll<v1::HistoryResponse>(request, collect).ok())
+      break;
+  }
+  return found;
+}
+
+// A shard that has crashed gives its rounds other numbers, so the number alone proves nothing.
+bool IsSameRound(const RoundRecord& a, const RoundRecord& b) {
+  const auto is_same = [](const auto& x, const auto& y) {
+    return x == y || (std::isnan(x.second) && std::isnan(y.second));
+  };
+  return a.number == b.number && a.workers == b.workers &&
+         std::ranges::equal(a.metrics, b.metrics, is_same);
+}
+
 // Completes the first shard's `rounds` with what the other shards know of each worker. A round that
 // some shard does not have, or cannot report now, gets no norms.
-void AddOtherShards(const internal::Shards& shards, std::string_view model,
+void AddOtherShards(const internal::Shards& shards, std::string_view model, bool follow,
                     std::vector<RoundRecord>& rounds) {
-  if (rounds.empty()) return;
-  std::vector<std::vector<RoundRecord>> others(shards.size() - 1);
-  for (uint32_t shard = 1; shard < shards.size(); ++shard) {
-    v1::HistoryRequest request;
-    request.set_model(shards.NameOnShard(shard, model));
-    request.set_after_round(rounds.front().number - 1);
-    std::vector<RoundRecord>& theirs = others[shard - 1];
-    const auto collect = [&](const v1::HistoryResponse& response) {
-      for (const v1::RoundRecord& round : response.rounds()) theirs.push_back(wire::FromProto(round));
-      return theirs.size() < rounds.size();
-    };
-    Call(shards[shard], "Reduce/History").ReadAll<v1::HistoryResponse>(request, collect).IgnoreError();
-  }
+  std::vector<std::vector<RoundRecord>> others;
+  for (uint32_t shard = 1; shard < shards.size() && !rounds.empty(); ++shard)
+    others.push_back(
+        ReadSameRounds(shards[shard], shards.NameOnShard(shard, model), rounds, follow));
   for (RoundRecord& round : rounds) {
     std::vector<const RoundRecord*> parts = {&round};
     for (const std::vector<RoundRecord>& theirs : others) {
       const auto same = std::ranges::lower_bound(theirs, round.number, {}, &RoundRecord::number);
-      if (same != theirs.end() && same->number == round.number && same->workers == round.workers)
-        parts.push_back(&*same);
+      if (same != theirs.end() && IsSameRound(*same, round)) parts.push_back(&*same);
     }
     internal::MergeNorms(parts, round);
     if (parts.size() < shards.size()) round.norms.clear();
@@ -61,7 +89,7 @@ absl::Status ReadHistory(const internal::Shards& shards, std::string_view model,
     retries.NoteProgress();
     std::vector<RoundRecord> rounds;
     for (const v1::RoundRecord& round : response.rounds()) rounds.push_back(wire::FromProto(round));
-    if (shards.several()) AddOtherShards(shards, model, rounds);
+    if (shards.several()) AddOtherShards(shards, model, follow, rounds);
     return std::ranges::all_of(rounds, [&](const RoundRecord& round) {
       request.set_after_round(round.number);
       return on_round(round);

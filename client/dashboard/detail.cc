@@ -137,8 +137,8 @@ void DescribeOutliers(const RoundRecord& round, std::span<const News> others, Js
   const Json usual_weight = usual(round.weights);
   for (size_t i = 0; i < count; ++i) {
     if (!outliers.contains(round.workers[i])) continue;
-    rows.push_back(Json::array({round.workers[i], round.number, ToJson(norms[i]),
-                                round.weights[i], usual_norm, usual_weight}));
+    rows.push_back(Json::array({round.workers[i], round.number, ToJson(norms[i]), round.weights[i],
+                                usual_norm, usual_weight}));
   }
 }
 
@@ -178,12 +178,9 @@ Json DescribeRounds(const Subject& subject, std::span<const News> news, Cursor& 
                        {"rounds", std::move(column.first)},
                        {"values", std::move(column.second)}});
   }
-  return {{"numbers", std::move(numbers)},
-          {"times", std::move(times)},
-          {"norms", std::move(norms)},
-          {"skipped", std::move(skipped)},
-          {"outliers", std::move(outliers)},
-          {"metrics", std::move(columns)}};
+  return {{"numbers", std::move(numbers)},   {"times", std::move(times)},
+          {"norms", std::move(norms)},       {"skipped", std::move(skipped)},
+          {"outliers", std::move(outliers)}, {"metrics", std::move(columns)}};
 }
 
 // Returns the new events as rows, and moves `cursor` past them. Joins and leaves come from the

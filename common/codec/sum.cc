@@ -124,8 +124,8 @@ HWY_FLATTEN void AddToTile(std::span<const Addend> addends, bool sets, size_t st
 }
 
 // Calls `fill(start, length, tile)` for each tile of `result`, and divides the tile by
-// `divisor`. `fill` adds to `squares`, which has one vector for each addend. Returns the sum of the results'
-// squares.
+// `divisor`. `fill` adds to `squares`, which has one vector for each addend. Returns the sum of the
+// results' squares.
 template <class Fill>
 HWY_INLINE double FillTiles(std::span<const Addend> addends, float divisor, size_t count,
                             float* result, float* squares, const Fill& fill) {

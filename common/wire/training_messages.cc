@@ -130,13 +130,11 @@ v1::RoundPolicy ToProto(const RoundPolicy& policy) {
 }
 
 RoundPolicy FromProto(const v1::RoundPolicy& message) {
-  // An unknown value must stay unknown, and not wrap around to a known one.
-  const int combine = v1::Combine_IsValid(message.combine()) ? int{message.combine()} : UINT8_MAX;
   RoundPolicy policy{.size = message.size(),
                      .min_size = message.min_size(),
                      .sum = message.sum(),
                      .overlap = message.overlap(),
-                     .combine = static_cast<Combine>(combine),
+                     .combine = static_cast<Combine>(message.combine()),
                      .max_norm = message.max_norm(),
                      .max_weight = message.max_weight()};
   if (message.has_timeout()) policy.timeout = FromProto(message.timeout());

@@ -66,8 +66,8 @@ std::vector<Slice> CutIntoSlices(const std::vector<Reduction>& reductions, uint6
 Reduction Narrowed(Reduction reduction, const Presence& presence);
 
 // Sets `sum` to the weighted sum of the piece's terms, divided by the reduction's divisor, or to
-// their trimmed mean if the reduction has a vote. With `finite_only`, the workers' non-finite values
-// count as zero in a sum. `squares` may be null.
+// their trimmed mean if the reduction has a vote. With `finite_only`, the workers' non-finite
+// values count as zero in a sum. `squares` may be null.
 void Sum(DeviceStream& stream, const Reduction& reduction, const Piece& piece, at::Tensor sum,
          SeatSquares* squares = nullptr, bool finite_only = false);
 // Does what Sum does with a kernel of AggregatorOptions, at the piece's offset in `sums`, and

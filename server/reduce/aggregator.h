@@ -77,9 +77,10 @@ struct Presence {
 
 // Combines a tensor so that no single worker decides it. Each term has one vote.
 //
-// A gradient's element gets the trimmed mean of the terms' values times their weights. Any other element gets the median, and of two middle
-// values the one nearer to its current value. A NaN there is a vote for the current value. Without
-// Reduction::current, the current value is zero and a NaN has no vote.
+// A gradient's element gets the trimmed mean of the terms' values times their weights. Any other
+// element gets the median, and of two middle values the one nearer to its current value. A NaN
+// there is a vote for the current value. Without Reduction::current, the current value is zero and
+// a NaN has no vote.
 struct Vote {
   // The voters that have no term. They vote for a gradient of zero, or else for the current value.
   uint32_t absent = 0;

@@ -162,7 +162,8 @@ bool MemoryBudget::BuffersFit(uint64_t total) const {
   // Waiting transfers keep their buffers, so the largest claim must still fit alongside them.
   uint64_t largest = 0;
   for (const Claim& claim : claims_) largest = std::max(largest, claim.bytes);
-  return std::max(charged_ - buffers_->reserved_, floors_ + pinned_ + tied_ + largest) + charge <= limit_;
+  return std::max(charged_ - buffers_->reserved_, floors_ + pinned_ + tied_ + largest) + charge <=
+         limit_;
 }
 
 void MemoryBudget::SetBuffers(uint64_t total) {

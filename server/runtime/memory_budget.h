@@ -73,8 +73,8 @@ class Account : public std::enable_shared_from_this<Account> {
   // takes memory ahead of waiting requests.
   std::optional<Reservation> TryReserve(uint64_t bytes);
   // Says, while the result lives, that `bytes` of this account's reservations cannot be freed until
-  // it is granted more. A request of the account that does not fit beside all such memory would wait
-  // forever, and so fails instead.
+  // it is granted more. A request of the account that does not fit beside all such memory would
+  // wait forever, and so fails instead.
   std::shared_ptr<void> Tie(uint64_t bytes);
 
  private:

@@ -39,14 +39,10 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ParameterGroup, names, all_remaining, algorit
 template <>
 struct StrictSerializer<RoundPolicy> {
   static void to_json(StrictJson& json, const RoundPolicy& policy) {
-    json = {{"size", policy.size},
-            {"min_size", policy.min_size},
-            {"timeout", policy.timeout},
-            {"sum", policy.sum},
-            {"overlap", policy.overlap},
-            {"combine", static_cast<uint8_t>(policy.combine)},
-            {"max_norm", policy.max_norm},
-            {"max_weight", policy.max_weight}};
+    json = {{"size", policy.size},         {"min_size", policy.min_size},
+            {"timeout", policy.timeout},   {"sum", policy.sum},
+            {"overlap", policy.overlap},   {"combine", static_cast<uint8_t>(policy.combine)},
+            {"max_norm", policy.max_norm}, {"max_weight", policy.max_weight}};
   }
   static void from_json(const StrictJson& json, RoundPolicy& policy) {
     policy = {json.at("size"),
@@ -100,9 +96,9 @@ Json ToJson(const RoundRecord& record) {
           {"gradient_norm", record.gradient_norm ? AnyNumber(*record.gradient_norm) : Json()},
           {"summed_on_arrival", record.summed_on_arrival},
           {"partial_workers", record.partial_workers},
-{"weights", record.weights},
-{"norms", std::move(norms)},
-{"outliers", record.outliers}};
+          {"weights", record.weights},
+          {"norms", std::move(norms)},
+          {"outliers", record.outliers}};
 }
 
 RecordPtr RecordOf(const Json& json) {
@@ -143,8 +139,8 @@ Json ToJson(const std::optional<SavedRound>& round) {
                              {"seniority", seat.seniority},
                              {"schedule", seat.schedule},
                              {"peak", AnyNumber(seat.peak)},
-{"claimed_weight", seat.claimed_weight},
-{"squares", AnyNumber(seat.squares)}});
+                             {"claimed_weight", seat.claimed_weight},
+                             {"squares", AnyNumber(seat.squares)}});
   }
   for (const auto& [place, is_write, weight] : round->folded)
     json["folded"].push_back(Json::array({place, is_write, weight}));
@@ -157,15 +153,16 @@ std::optional<SavedRound> RoundOf(const Json& json) {
   for (const Json& seat : json.at("seats")) {
     const RequestId request{seat.at("worker"), seat.at("request_id"), seat.at("client"),
                             seat.at("sequence")};
-    round.seats.push_back({.who = {request, seat.at("weight"), MetricsOf(seat.at("metrics"))},
-                           .disposition = {seat.at("outcome"), seat.at("reason")},
-                           .waits = seat.at("waits"),
-                           .groups = seat.at("groups"),
-                           .seniority = seat.at("seniority"),
-                           .schedule = seat.at("schedule").get<Schedule>(),
-                           .peak = NumberOf(seat.at("peak")),
-.claimed_weight = NumberOf(seat.value("claimed_weight", seat.at("weight"))),
-.squares = NumberOf(seat.value("squares", Json(0)))});
+    round.seats.push_back(
+        {.who = {request, seat.at("weight"), MetricsOf(seat.at("metrics"))},
+         .disposition = {seat.at("outcome"), seat.at("reason")},
+         .waits = seat.at("waits"),
+         .groups = seat.at("groups"),
+         .seniority = seat.at("seniority"),
+         .schedule = seat.at("schedule").get<Schedule>(),
+         .peak = NumberOf(seat.at("peak")),
+         .claimed_weight = NumberOf(seat.value("claimed_weight", seat.at("weight"))),
+         .squares = NumberOf(seat.value("squares", Json(0)))});
   }
   for (const Json& folded : json.at("folded"))
     round.folded.push_back({folded.at(0), folded.at(1), folded.at(2)});

@@ -20,7 +20,9 @@ def combined(sent, combine="mean", max_norm=None):
     scales = [min(1, (max_norm or math.inf) / norm_of(each)) for each in sent]
     result = {}
     for name, first in sent[0].items():
-        values = [s * _real(each.get(name, 0 * first)) for s, each in zip(scales, sent, strict=True)]
+        values = [
+            s * _real(each.get(name, 0 * first)) for s, each in zip(scales, sent, strict=True)
+        ]
         mean = torch.stack(values).sort(0).values[trim[combine] : count - trim[combine]].mean(0)
         result[name] = (torch.view_as_complex(mean) if first.is_complex() else mean).to(first.dtype)
     return result

@@ -28,7 +28,9 @@ export class Outliers {
   // Returns the finding about recent outliers, or null.
   finding({ closedRounds, time: now }) {
     const recent = [...this.#workers.values()]
-      .filter(({ round, time }) => closedRounds - round < RECENT_ROUNDS || now - time < RECENT_SECONDS)
+      .filter(
+        ({ round, time }) => closedRounds - round < RECENT_ROUNDS || now - time < RECENT_SECONDS,
+      )
       .sort((a, b) => b.rounds - a.rounds || b.round - a.round);
     if (recent.length === 0) return null;
     const list = recent.map(({ name }) => name);

@@ -211,7 +211,9 @@ class Client:
             reduce_pb2.AllReduceHeader,
             group=group,
             contributor=messages.contributor(connection.identify(request_id), weight, metrics),
-            round=messages.round_policy(workers, min_workers, timeout, sum, overlap, combine, max_norm, max_weight),
+            round=messages.round_policy(
+                workers, min_workers, timeout, sum, overlap, combine, max_norm, max_weight
+            ),
             reply_encoding=messages.ask_for(messages.encoding(reply_encoding, compression)),
             tag=tag,
         )

@@ -239,7 +239,8 @@ absl::StatusOr<std::optional<Group::Key>> Group::Place(const Order& order,
       return Error(Reason::kLimitExceeded, "group ", Quoted(name_), " has ", kMaxOpenTags,
                    " open rounds: check that its workers use the same tags");
     }
-    open.round = std::make_unique<Round>(order.policy, open.result_layout, roster_->members(), now, name_);
+    open.round =
+        std::make_unique<Round>(order.policy, open.result_layout, roster_->members(), now, name_);
   }
   Round& round = *open.round;
   // A model's new policy applies from its next round.

@@ -47,7 +47,7 @@ absl::Status CheckPolicy(const RoundPolicy& policy) {
 bool SamePolicy(const RoundPolicy& a, const RoundPolicy& b) {
   return a.size == b.size && FewestSeats(a) == FewestSeats(b) && a.timeout == b.timeout &&
          a.sum == b.sum && a.overlap == b.overlap && a.combine == b.combine &&
- a.max_norm == b.max_norm && a.max_weight == b.max_weight;
+         a.max_norm == b.max_norm && a.max_weight == b.max_weight;
 }
 
 std::string FormatPolicy(const RoundPolicy& policy) {

@@ -348,7 +348,8 @@ absl::Status Round::Restore(
     }));
   }
   for (const SavedRound::Seat& seat : saved.seats) {
-    Seat& added = Add({.who = seat.who,
+    Seat& added = Add(
+        {.who = seat.who,
          .groups = seat.groups,
          .seniority = seat.seniority,
          .schedule = seat.schedule,
@@ -368,12 +369,13 @@ std::shared_ptr<RoundRecord> Round::Close(uint64_t number, Moment now) {
   });
   seats_by_worker_.clear();
   for (Seat& seat : seats_) seat.tie.reset();
-  auto record = std::make_shared<RoundRecord>(RoundRecord{.number = number,
-                                                          .closed_at = now.wall,
-                                                          .duration = now.steady - opened_at_,
-                                                          .workers = Arrived(),
-                                                          .metrics = IsGuarded(policy_) ? MedianMetrics() : MeanMetrics(seats_),
-                                                          .summed_on_arrival = !folded_.empty()});
+  auto record = std::make_shared<RoundRecord>(
+      RoundRecord{.number = number,
+                  .closed_at = now.wall,
+                  .duration = now.steady - opened_at_,
+                  .workers = Arrived(),
+                  .metrics = IsGuarded(policy_) ? MedianMetrics() : MeanMetrics(seats_),
+                  .summed_on_arrival = !folded_.empty()});
   for (const Seat& seat : seats_) {
     if (seat.contribution.counts()) record->total_weight += seat.contribution.who.weight;
   }

@@ -75,7 +75,8 @@ void RoundDriver::Record(const Round& round, const std::shared_ptr<RoundRecord>&
   for (size_t i = worst; i < record->workers.size() && record->workers[i] == outliers.front(); ++i)
     worst = record->norms[i] > record->norms[worst] ? i : worst;
   spdlog::warn(
-      "{} {}: worker {} is an outlier in round {}: it sent a norm of {:.3g} with a weight of {:.3g}{}",
+      "{} {}: worker {} is an outlier in round {}: it sent a norm of {:.3g} with a weight of "
+      "{:.3g}{}",
       kind_, name_, outliers.front(), record->number, record->norms[worst],
       round.seats()[worst].claimed_weight,
       outliers.size() > 1 ? ". Other outliers: " + FormatNames(outliers.subspan(1)) : "");

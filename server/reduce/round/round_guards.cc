@@ -34,7 +34,8 @@ bool HoldsGradients(const Reduction& reduction) {
 
 // A NaN sorts last, so that it is the result only if half of the values are NaN.
 double MedianMetric(std::vector<double>& values) {
-  std::ranges::sort(values, [](double a, double b) { return std::isnan(b) ? !std::isnan(a) : a < b; });
+  std::ranges::sort(values,
+                    [](double a, double b) { return std::isnan(b) ? !std::isnan(a) : a < b; });
   const double low = values[(values.size() - 1) / 2];
   const double high = values[values.size() / 2];
   return low == high ? low : low / 2 + high / 2;
@@ -136,8 +137,9 @@ Task<absl::Status> Round::DropMinorities(Environment& environment, Work& work, b
     Reduction& reduction = work.reductions[i];
     const size_t senders = reduction.terms.size();
     // Only its senders vote on a buffer, so they must be enough to outvote one of them.
-    const bool too_few = 2 * senders < voters ||
-                         (reduction.is_buffer && voters >= kFewestToOutvote && senders < kFewestToOutvote);
+    const bool too_few =
+        2 * senders < voters ||
+        (reduction.is_buffer && voters >= kFewestToOutvote && senders < kFewestToOutvote);
     if (too_few && reduction.vote && (for_step || reduction.is_buffer)) {
       dropped.push_back(std::move(reduction));
     } else {

@@ -25,7 +25,8 @@ Numbers NumbersOf(const Adagrad& adagrad) {
 struct Ballot {
   explicit Ballot(const Contribution& sent) : contribution(&sent) {
     for (const ParameterGroup& group : sent.groups) {
-      const Numbers own = std::visit([](const auto& held) { return NumbersOf(held); }, group.algorithm);
+      const Numbers own =
+          std::visit([](const auto& held) { return NumbersOf(held); }, group.algorithm);
       numbers.insert(numbers.end(), own.begin(), own.end());
       numbers.insert(numbers.end(), {group.learning_rate.value_or(0), group.WeightDecayOrDefault(),
                                      group.maximize ? 1.0 : 0});

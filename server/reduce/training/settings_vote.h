@@ -1,5 +1,5 @@
-// Chooses the optimizer settings and the schedule that a guarded round adopts. Seniority does that for
-// other rounds, but any worker can claim to be the most senior.
+// Chooses the optimizer settings and the schedule that a guarded round adopts. Seniority does that
+// for other rounds, but any worker can claim to be the most senior.
 #pragma once
 
 #include "server/reduce/round/round.h"

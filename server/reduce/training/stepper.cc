@@ -264,7 +264,8 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   }
   if (status.ok() && overflows) {
     // The trial stopped early, and the record must still say who sent what.
-    status = co_await Sweep(executor, pass->slice_count(), [&](size_t slice) { pass->Measure(slice); });
+    status =
+        co_await Sweep(executor, pass->slice_count(), [&](size_t slice) { pass->Measure(slice); });
     round.NoteSquares(*pass);
   }
   if (status.ok() && !overflows) {

@@ -488,7 +488,8 @@ Task<absl::Status> Trainer::CloseRound() {
 void Trainer::StartRound(Time now) {
   round_opened_at_ = now;
   round_is_open_ = true;
-  round_ = std::make_unique<Round>(plan_->training.round, plan_->layout, roster_->members(), now, model_->name());
+  round_ = std::make_unique<Round>(plan_->training.round, plan_->layout, roster_->members(), now,
+                                   model_->name());
   round_->ExpectBack(std::exchange(expected_back_, {}), now + kRejoinWithin);
 }
 

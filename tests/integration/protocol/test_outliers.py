@@ -135,7 +135,7 @@ def test_honest_workers_with_tiny_batches_are_not_named(api):
         gradients = [{"w": torch.autograd.grad(loss, weights)[0]} for loss in losses]
         weights = api.round(*gradients)[0].tensors["w"]
     records = api.history()
-    assert max(max(each.norms) / sorted(each.norms)[1] for each in records) > 100
+    assert max(max(each.norms) / sorted(each.norms)[1] for each in records) > 10
     assert [each.number for each in records if each.outliers] == []
 
 

@@ -132,7 +132,8 @@ def test_shared_memory_is_no_way_around(api, guard, harm):
         sent = filled(math.nan if harm == "a false peak" else 0.01)
         memory = session.upload(call, reduce.StepRequest, header, sent, peak=0.01)
         eventually(lambda: api.model_status().open_round.arrived)
-        memory[:] = raw(filled(1e6)["w"]) if harm == "a later write" else memory[:]
+        if harm == "a later write":
+            memory.write(raw(filled(1e6)["w"]))
         reply = api.round(filled(0.01), filled(0.01))[0]
         call.cancel()
     copied = "max_norm" in guard and harm == "a later write"
@@ -189,6 +190,16 @@ def test_a_write_needs_a_majority(api, guard, workers):
 
 
 @guarded
+def test_a_worker_that_joins_is_not_handed_one_workers_write(api, guard):
+    base = api.train({"w": [1.0]}, round={"size": 3, **guard})
+    member = api.reduce.Join(reduce.JoinRequest(model="m", worker="a", training=True), TIMEOUT)
+    next(member)
+    api.start_step({"value/w": Buffer([1e6])}, "a")
+    pages = api.reduce.GetWrites(reduce.GetWritesRequest(model="m", worker="b", base=base), TIMEOUT)
+    assert unpack([page.chunk for page in pages])["w"].tolist() == [1]
+
+
+@guarded
 def test_one_worker_does_not_decide_the_settings_or_the_schedule(api, guard):
     def sending(rate, decay=0, **more):
         group = reduce.ParameterGroup(learning_rate=rate, weight_decay=decay, sgd={})
@@ -207,6 +218,9 @@ def test_one_worker_does_not_decide_the_settings_or_the_schedule(api, guard):
     assert moves_by(sending(1e6, **senior), silent, silent) == (5, {"at": 5})
     forged = sending(6, **senior) | {"schedule": {"at": 6, "more": 1}}
     assert moves_by(forged, sending(6), sending(6)) == (6, {"at": 6})
+    # Schedulers that watch each worker's own loss differ in every number.
+    own = [sending(7) | {"schedule": {"x": x, "y": y}} for x, y in [(1, 2), (2, 3), (3, 1)]]
+    assert moves_by(*own) == (7, {"x": 2, "y": 2})
 
 
 @guarded
@@ -216,7 +230,12 @@ def test_one_worker_does_not_decide_what_workers_that_step_agree_on(api, guard):
     api.reduce.Configure(reduce.ConfigureRequest(model="m", training=training))
 
     def send(worker, number, checksum, rate=1, seniority=1):
-        step = {"model": "m", "checksum": checksum, "seniority": seniority, "schedule": {"lr": rate}}
+        step = {
+            "model": "m",
+            "checksum": checksum,
+            "seniority": seniority,
+            "schedule": {"lr": rate},
+        }
         header = {"contributor": {"worker": worker}, "step": number, "worker_step": step}
         messages = requests(reduce.AllReduceRequest, header, chunks({"w": [1.0]}))
         return reply_of(list(api.reduce.AllReduce(iter(messages), timeout=TIMEOUT)))
@@ -242,9 +261,6 @@ def test_one_worker_does_not_decide_what_workers_that_step_agree_on(api, guard):
         ({"combine": TRIMMED, "sum": True}, "a trimmed_mean is not a sum"),
         ({"combine": MEDIAN, "size": 1}, "a median of one contribution"),
         ({"max_norm": 1, "overlap": True}, "max_norm needs the whole contribution"),
-        ({"combine": 3}, "does not know the round's combine"),
-        ({"combine": 256}, "does not know the round's combine"),
-        ({"combine": -255}, "does not know the round's combine"),
         ({"max_norm": math.nan}, "max_norm is nan"),
         ({"max_norm": math.inf}, "max_norm is inf"),
         ({"max_weight": -1}, "max_weight is -1"),
@@ -255,6 +271,12 @@ def test_what_cannot_work_is_refused(api, policy, words):
         api.train(ZERO, round={"size": 3, **policy})
     with refused("INVALID_ARGUMENT", "INVALID_REQUEST", words):
         api.all_reduce(ZERO, "a", 3, round=policy)
+
+
+@pytest.mark.parametrize("combine", [3, 256, -255])
+def test_an_unknown_combine_is_not_taken_for_a_known_one(api, combine):
+    with pytest.raises(grpc.RpcError, match=f"does not know the value {combine} of"):
+        api.train(ZERO, round={"size": 3, "combine": combine})
 
 
 def test_a_median_refuses_sparse_tensors_and_callers_that_do_not_wait(api):

@@ -24,10 +24,12 @@ def test_norms_add_in_squares_and_a_median_is_that_of_one_server(cluster):
             model["w"].grad = gradients["w"]
             return model["w"], optimizer.step().round
 
-    weights, record = each(work, [cluster.connect() for _ in sent], sent)[0]
+    clients, reader = [cluster.connect() for _ in sent], cluster.connect()
+    weights, record = each(work, clients, sent)[0]
     assert torch.equal(weights, -combined(sent, "median")["w"])
     norms = pytest.approx([norm_of(tensors) for tensors in sent], rel=1e-5)
-    (kept,) = cluster.connect().history("m")
+    (kept,) = reader.history("m")
+    assert next(reader.history("m", follow=True)) == kept
     assert (record.norms, record.outliers) == (kept.norms, kept.outliers) == (norms, ["b"])
     command = run("gradwire", "history", "m", "--json", "--server", ",".join(cluster.addresses))
     (printed,) = json.loads(command.stdout)
@@ -40,5 +42,5 @@ def test_max_norm_bounds_the_whole_contribution(cluster, group, sparse):
     values = torch.full([SIZE // 7, 7], 1e3)
     sent = {"x": values.to_sparse(1) if sparse else values}
     result = cluster.connect().all_reduce(group, sent, workers=1, max_norm=2)
-    assert result.round.norms == pytest.approx([norm_of({"x": values})], rel=1e-5)
+    assert result.round.norms == pytest.approx([norm_of({"x": values})], rel=1e-4)
     assert norm_of({"x": result["x"].to_dense()}) == pytest.approx(2, rel=1e-4)

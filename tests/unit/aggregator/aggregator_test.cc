@@ -23,12 +23,13 @@ class AggregatorTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     if (GetParam() == "cuda" && !WhyNoGpu().empty()) GTEST_SKIP() << WhyNoGpu();
-    aggregator_ = NewTorchAggregator({.device = GetParam() == "cuda" ? "cuda" : "cpu",
-                                      .streams = 2,
-                                      .sum = GetParam() == "simd" ? kSimdSum : nullptr,
-                                      .trimmed_mean = GetParam() == "simd" ? kSimdTrimmedMean : nullptr,
-                                      .emulate_device_memory = GetParam() == "emulated",
-                                      .slice_elements = 2 * kBlockElements});
+    aggregator_ =
+        NewTorchAggregator({.device = GetParam() == "cuda" ? "cuda" : "cpu",
+                            .streams = 2,
+                            .sum = GetParam() == "simd" ? kSimdSum : nullptr,
+                            .trimmed_mean = GetParam() == "simd" ? kSimdTrimmedMean : nullptr,
+                            .emulate_device_memory = GetParam() == "emulated",
+                            .slice_elements = 2 * kBlockElements});
   }
 
   std::unique_ptr<Aggregator> aggregator_;
@@ -163,7 +164,8 @@ TEST_P(AggregatorTest, TrimsEveryEncodingAndMeasuresEachSeat) {
        {Encoding::kFp16, Encoding::kBf16, Encoding::kInt8, Encoding::kNone}) {
     const auto seat = static_cast<uint32_t>(terms.size());
     sent.push_back(EncodeForWire(values[seat], encoding));
-    terms.push_back({BytesOf(sent.back()), {DataType::kFloat32, encoding}, seat == 0 ? 0.5 : 1, seat});
+    terms.push_back(
+        {BytesOf(sent.back()), {DataType::kFloat32, encoding}, seat == 0 ? 0.5 : 1, seat});
   }
   const at::Tensor squares = values.to(at::kDouble).square().sum(1);
   values[0].mul_(0.5);

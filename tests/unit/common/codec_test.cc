@@ -243,7 +243,8 @@ TEST_P(CodecTest, TrimsExactlyAsASortDoesAndMeasuresEachAddend) {
     WeightedSum(addends, 1, count, mean.data());
     for (size_t term = 0; term < addends.size(); ++term) {
       const double twice = 2 * expected_squares[term];
-      EXPECT_TRUE(term == 1 ? std::isnan(squares[term]) : std::abs(squares[term] - twice) <= 1e-5 * twice)
+      EXPECT_TRUE(term == 1 ? std::isnan(squares[term])
+                            : std::abs(squares[term] - twice) <= 1e-5 * twice)
           << votes << " " << term;
     }
   }

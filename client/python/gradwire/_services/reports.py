@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,9 @@ from gradwire.errors import Error
 from gradwire.results import Activity, ModelInfo, RoundRecord, SavedModel, ServerStatus
 from gradwire.v1 import admin_pb2, reduce_pb2
 
+# A follower waits this long for the other shards to close a round that the first one has.
+_READS_OF_NEW_ROUND, _BETWEEN_READS = 20, 0.025
+
 
 def history(shards: Shards, name: str, after_round: int, follow: bool) -> Iterator[RoundRecord]:
     """Yields the first shard's records of a model's rounds, and resumes after an outage."""
@@ -23,42 +27,54 @@ def history(shards: Shards, name: str, after_round: int, follow: bool) -> Iterat
     request = messages.build(kind, model=model, after_round=after_round, follow=follow)
     for page in shards[0].follow("Reduce/History", request, reduce_pb2.HistoryResponse):
         rounds = [messages.result_of(record) for record in page.rounds]
-        for record in _with_other_shards(shards, name, rounds) if shards.several else rounds:
+        for record in (
+            _with_other_shards(shards, name, rounds, follow) if shards.several else rounds
+        ):
             request.after_round = record.number
             yield record
 
 
-def _with_other_shards(shards: Shards, name: str, rounds: list[RoundRecord]) -> list[RoundRecord]:
+def _with_other_shards(
+    shards: Shards, name: str, rounds: list[RoundRecord], follow: bool
+) -> Iterator[RoundRecord]:
     """Completes the first shard's records with what the other shards know of each worker.
 
     A round that some shard does not have, or cannot report now, gets no norms.
     """
-    parts = {record.number: [record] for record in rounds}
+    parts = {_identity(record): [record] for record in rounds}
     for shard in range(1, len(shards)) if rounds else ():
-        for record in _read_once(shards[shard], shards.name_on(shard, name), rounds):
-            if record.number in parts and record.workers == parts[record.number][0].workers:
-                parts[record.number].append(record)
-    merged = []
-    for record in rounds:
-        fields = merge_shards.of_workers(parts[record.number], record.workers)
-        if len(parts[record.number]) < len(shards):
+        for record in _same_rounds(shards[shard], shards.name_on(shard, name), rounds, follow):
+            parts.get(_identity(record), []).append(record)
+    for records in parts.values():
+        fields = merge_shards.of_workers(records, records[0].workers)
+        if len(records) < len(shards):
             fields["norms"] = []
         # The first shard's norm covers only its own part of the gradient.
-        merged.append(dataclasses.replace(record, gradient_norm=None, **fields))
-    return merged
+        yield dataclasses.replace(records[0], gradient_norm=None, **fields)
 
 
-def _read_once(connection: Connection, model: str, rounds: list[RoundRecord]) -> list[RoundRecord]:
-    """Returns one shard's records from the first of `rounds` on, without waiting for an outage."""
+def _identity(record: RoundRecord) -> str:
+    """A shard that has crashed gives its rounds other numbers, so a number alone proves nothing."""
+    return repr((record.number, record.workers, sorted(record.metrics.items())))
+
+
+def _same_rounds(
+    connection: Connection, model: str, rounds: list[RoundRecord], follow: bool
+) -> Iterator[RoundRecord]:
+    """Yields one shard's records of `rounds`, or those that it has, and waits for no outage."""
     request = reduce_pb2.HistoryRequest(model=model, after_round=rounds[0].number - 1)
-    found: list[RoundRecord] = []
-    with (
-        contextlib.suppress(Error),
-        contextlib.closing(connection.open("Reduce/History", Upload(request))) as stream,
-    ):
-        while len(found) < len(rounds) and (page := stream.receive(reduce_pb2.HistoryResponse, None)):
-            found += map(messages.result_of, page.rounds)
-    return found
+    for read in range(_READS_OF_NEW_ROUND if follow else 1):
+        time.sleep(_BETWEEN_READS if read else 0)
+        try:
+            with contextlib.closing(connection.open("Reduce/History", Upload(request))) as stream:
+                while page := stream.receive(reduce_pb2.HistoryResponse, None):
+                    for record in page.rounds:
+                        request.after_round = record.number
+                        yield messages.result_of(record)
+                    if request.after_round >= rounds[-1].number:
+                        return
+        except Error:
+            return
 
 
 def status(connection: Connection) -> ServerStatus:

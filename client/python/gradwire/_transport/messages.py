@@ -158,7 +158,14 @@ def version(value: results.Version | int | None) -> tensor_pb2.Version | None:
 
 
 def round_policy(
-    workers: int | None, min_workers: int | None, timeout: float | None, sum: bool, overlap: bool, combine: Combine, max_norm: float | None, max_weight: float | None,
+    workers: int | None,
+    min_workers: int | None,
+    timeout: float | None,
+    sum: bool,
+    overlap: bool,
+    combine: Combine,
+    max_norm: float | None,
+    max_weight: float | None,
 ) -> reduce_pb2.RoundPolicy:
     workers, min_workers = count("workers", workers), count("min_workers", min_workers)
     timeout_message = duration("timeout", timeout)
