@@ -27,10 +27,10 @@ struct Addend {
 // bit-identical on every processor.
 double WeightedSum(std::span<const Addend> addends, float divisor, size_t count, float* sum);
 
-// Like WeightedSum, but takes each element's trimmed mean. It sorts the
-// addends' weighted values together with `zeros` zeros, drops the `trim` lowest and the `trim`
-// highest, and averages the rest, of which there must be at least one. The weights must be finite.
-// A NaN counts as positive infinity.
+// Like WeightedSum, but takes each element's trimmed mean. It sorts the addends' weighted values
+// together with `zeros` zeros, drops the `trim` lowest and the `trim` highest, and averages the
+// rest, of which there must be at least one. The weights must be finite. A NaN counts as positive
+// infinity.
 double TrimmedMean(std::span<const Addend> addends, size_t zeros, size_t trim, size_t count,
                    float* mean);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "absl/hash/hash.h"
 #include "common/base/limits.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
