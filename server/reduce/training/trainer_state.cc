@@ -121,6 +121,8 @@ absl::Status Trainer::Restore(const Checkpoint& checkpoint) {
 }
 
 absl::Status Trainer::RestoreRound(const SavedRound& saved) {
+  // Every caller of a robust round waits, and sends its contribution again after a restart.
+  if (IsRobust(plan_->training.round)) return absl::DataLossError("its open round is a robust one");
   for (const SavedRound::Seat& seat : saved.seats) {
     GW_RETURN_IF_ERROR(CheckContributor(seat.who));
     GW_RETURN_IF_ERROR(CheckStepSettings(seat.groups, plan_->training.groups));
@@ -209,6 +211,8 @@ Future<absl::StatusOr<std::optional<Bundle>>> Trainer::GetWrites(const std::stri
           writes.reductions[i].current =
               current->bundle->contents().tensors[writes.places[i]].get();
           writes.reductions[i].output = written.tensors[i].get();
+          // The caller has not written it, so that the first worker to arrive has no majority.
+          if (std::optional<Vote>& vote = writes.reductions[i].vote) ++vote->absent;
           environment_.aggregator.MergeWrites(writes.reductions[i]);
         }));
     co_return written;
