@@ -137,6 +137,17 @@ def on_links(options, flags, theirs, ours=(*BENCH, "--netns-prefix=host"), hosts
     )
 
 
+def whole_step(options):
+    """Both sides compute for as long as Gradwire's exchange takes alone."""
+    network = [options.links, options.rate, "8"]
+    exchange = report([*network, *PYTHON_WORKERS], "--shards 4 --overlap --steps 5")
+    script, flags = [*network, sys.executable, HERE / "whole_step.py"], "--steps 5 --compute"
+    seconds = exchange["ms"] / 1e3
+    ours, theirs = (report(script, f"{side} {flags} {seconds}") for side in ("gradwire", "ddp"))
+    ratio, details = against(ours, theirs)
+    return ratio, f"{details}, with {exchange['ms']:.4g} ms of compute"
+
+
 def peer(options, flags):
     return report([sys.executable, options.peers], flags)
 
@@ -150,6 +161,7 @@ def common_rows(options):
         "step-on-workers-vs-gloo": lambda: against(python("--step-on workers"), gloo()),
         "faults": lambda: with_faults("gradwire"),
         "faults-step-on-workers": lambda: with_faults("gradwire --step-on workers"),
+        "faults-overlap": lambda: with_faults("gradwire --overlap"),
         "server-us-a-tensor": server_microseconds_a_tensor,
         "server-memory-in-models": lambda: added(bench("--steps 200")),
         "python-memory-in-models": lambda: extra(python("--memory")),
@@ -232,6 +244,7 @@ def link_rows(options):
         "shards-fp16": lambda: on_links(options, f"{shards} --compression fp16", "gloo-fp16"),
         "shards-int8": lambda: on_links(options, f"{shards} --compression int8", "gloo"),
         "shards-python": lambda: on_links(options, shards, "gloo", PYTHON_WORKERS),
+        "whole-step": lambda: whole_step(options),
         "long": lambda: on_links(options, "", "wire", **far),
         "long-python": lambda: on_links(options, "", "wire", PYTHON_WORKERS, **far),
     }

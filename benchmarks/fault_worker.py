@@ -75,7 +75,8 @@ def with_gradwire(job, model, sgd):
     import gradwire
 
     client = gradwire.connect(job.address)
-    optimizer = client.optimizer("bench", model, sgd, workers=None, step_on=job.step_on)
+    options = {"workers": None, "step_on": job.step_on, "overlap": job.overlap}
+    optimizer = client.optimizer("bench", model, sgd, **options)
     while True:
         result = take_step(model, optimizer)
         yield optimizer.steps, len(result.workers)

@@ -159,6 +159,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("side", choices=SIDES)
     parser.add_argument("--step-on", choices=["server", "workers"], default="server")
+    parser.add_argument("--overlap", action="store_true", help="with gradwire")
     parser.add_argument("--model", default="resnet50")
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--compute", type=float, default=0.5, help="seconds for a worker's batch")

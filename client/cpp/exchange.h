@@ -39,6 +39,11 @@ class ExchangeStream {
     if (call_) call_->EndSending();
   }
 
+  // Waits for the end of a stream that has been half-closed.
+  void Finish() {
+    if (call_) call_->Finish().IgnoreError();
+  }
+
   // Runs one exchange, with no retries: sends `header` and this shard's part of `outgoing`, and
   // passes the reply's chunks to `incoming`. Returns the last response, which holds the result.
   // With overlap, a second thread sends while this one receives.

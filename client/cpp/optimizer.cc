@@ -7,7 +7,9 @@
 #include <iostream>
 #include <set>
 
+#include "absl/cleanup/cleanup.h"
 #include "client/cpp/checksum.h"
+#include "client/cpp/early_step.h"
 #include "client/cpp/exchange.h"
 #include "client/cpp/pull.h"
 #include "client/cpp/start.h"
@@ -42,7 +44,10 @@ bool InStep(const OptimizerOptions& options) {
 }  // namespace
 
 struct Optimizer::State {
-  ~State() { SendLastWrites(); }
+  ~State() {
+    early.reset();
+    SendLastWrites();
+  }
 
   // Pulls the model into `weights`. Returns false if they already hold `pull.have` and it is still
   // the newest. Torn weights are always reloaded.
@@ -82,6 +87,9 @@ struct Optimizer::State {
   absl::StatusOr<StepResult> Exchange(std::span<const TensorView> gradients,
                                       const std::vector<Writes::Written>& written,
                                       const StepOptions& step);
+  // Returns a step's first message to one shard.
+  v1::StepRequest RequestFor(uint32_t shard, const v1::Contributor& contributor,
+                             const StepOptions& step) const;
   // Warns that a step was not counted, at most once in each kQuiet period.
   void NoteUncounted(const StepResult& result);
   // Adds the gradients and the model's buffers to `outgoing`, in the order given by `ranks`.
@@ -118,6 +126,8 @@ struct Optimizer::State {
   std::vector<size_t> ranks = std::vector<size_t>(weights.layout.size());
   internal::Residuals residuals;
   internal::Exchanges<v1::StepRequest, v1::StepResponse> call{*shards, "Reduce/Step"};
+  // The exchange that BeginStep has started, if any.
+  std::unique_ptr<internal::EarlyStep> early;
 };
 
 absl::Status Optimizer::State::AddContribution(std::span<const TensorView> gradients,
@@ -272,6 +282,25 @@ Optimizer::Optimizer(Optimizer&&) noexcept = default;
 Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
 Optimizer::~Optimizer() = default;
 
+v1::StepRequest Optimizer::State::RequestFor(uint32_t shard, const v1::Contributor& contributor,
+                                             const StepOptions& step) const {
+  v1::StepRequest request;
+  v1::StepHeader& header = *request.mutable_header();
+  header.set_model(shards->NameOnShard(shard, held.name));
+  header.set_model_id(shards->IdOn(shard, held.id));
+  *header.mutable_contributor() = contributor;
+  *header.mutable_base() = wire::ToProto(shards->VersionOn(shard, held.version));
+  header.set_reply(static_cast<v1::Reply>(step.reply.value_or(options.reply)));
+  header.set_reply_encoding(wire::AskFor(options.reply_encoding.value_or(options.compression)));
+  *header.mutable_groups() = wire::ToProto(step.groups);
+  header.set_seniority(rounds + 1);
+  for (const uint32_t tensor : sparse) {
+    if (!changed_here.contains(tensor)) header.add_takes_rows(weights.layout[tensor].spec.name);
+  }
+  header.mutable_schedule()->insert(step.schedule.begin(), step.schedule.end());
+  return request;
+}
+
 absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView> gradients,
                                                       const std::vector<Writes::Written>& written,
                                                       const StepOptions& step) {
@@ -293,27 +322,26 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
       sparse.insert(weights.layout[*index].owner);
   }
   const Encoding reply_encoding = options.reply_encoding.value_or(options.compression);
-  const v1::Contributor contributor = NewContributor(shards->first(), step.weight, step.metrics);
+  v1::Contributor contributor = NewContributor(shards->first(), step.weight, step.metrics);
   const auto header_for = [&](uint32_t shard) {
-    v1::StepRequest request;
-    v1::StepHeader& header = *request.mutable_header();
-    header.set_model(shards->NameOnShard(shard, held.name));
-    header.set_model_id(shards->IdOn(shard, held.id));
-    *header.mutable_contributor() = contributor;
-    *header.mutable_base() = wire::ToProto(shards->VersionOn(shard, held.version));
-    header.set_reply(static_cast<v1::Reply>(step.reply.value_or(options.reply)));
-    header.set_reply_encoding(wire::AskFor(reply_encoding));
-    *header.mutable_groups() = wire::ToProto(step.groups);
-    header.set_seniority(rounds + 1);
-    for (const uint32_t tensor : sparse) {
-      if (!changed_here.contains(tensor)) header.add_takes_rows(weights.layout[tensor].spec.name);
-    }
-    header.mutable_schedule()->insert(step.schedule.begin(), step.schedule.end());
-    return std::optional(std::move(request));
+    return std::optional(RequestFor(shard, contributor, step));
   };
   internal::Overwrite overwrite(held.version.number);
   internal::Destination destination(weights, /*fill_all=*/false, overwrite);
-  const auto answers = call.Run(header_for, outgoing, destination);
+  absl::StatusOr<std::vector<internal::StepExchanges::Answer>> answers;
+  if (early && written.empty() && early->HasSent(gradients, RequestFor(0, contributor, step))) {
+    answers = early->Confirm(step.metrics, residuals);
+    // A shard may have counted the contribution, so another attempt must be its retry.
+    contributor.set_request_id(early->contributor().request_id());
+    *contributor.mutable_attempt() = early->contributor().attempt();
+    contributor.mutable_attempt()->set_is_retry(true);
+  }
+  const bool was_early = answers.ok();
+  // The answers refer to the early exchange.
+  const std::unique_ptr<internal::EarlyStep> answered = was_early ? std::move(early) : nullptr;
+  early.reset();
+  if (!was_early && ReasonOf(answers.status()) != Reason::kRoundTimedOut)
+    answers = call.Run(header_for, outgoing, destination);
   if (!answers.ok()) {
     residuals.Note(std::nullopt);
     torn = overwrite.begun();
@@ -347,7 +375,7 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
     const std::string& name = reply.whole()[i].spec.name;
     const std::optional<uint32_t> index = weights.layout.Find(name);
     if (!index) continue;
-    if (outgoing.overlaps()) ranks[*index] = i;
+    if (outgoing.overlaps() && !was_early) ranks[*index] = i;
     std::optional<uint64_t> checksum = reloaded ? std::nullopt : std::optional<uint64_t>(0);
     for (const auto& answer : *answers) {
       const std::optional<uint64_t> part = answer.tensors->checksum(name);
@@ -361,6 +389,7 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
 absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients,
                                            const StepOptions& options) {
   State& state = *state_;
+  const absl::Cleanup withdraw = [&] { state.early.reset(); };
   GW_RETURN_IF_ERROR(state.membership.status());
   const std::vector<Writes::Written> written = state.writes.Find();
   StepResult result{.outcome = Outcome::kStale};
@@ -389,8 +418,45 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
   return result;
 }
 
+absl::Status Optimizer::BeginStep(std::span<const std::string> gradients,
+                                  const StepOptions& options) {
+  State& state = *state_;
+  state.early.reset();
+  const Layout& layout = state.weights.layout;
+  std::vector<uint32_t> order;
+  std::vector<bool> named(layout.size());
+  for (const std::string& name : gradients) {
+    const std::optional<uint32_t> index = layout.Find(name);
+    if (!index || layout[*index].spec.is_buffer || named[layout[*index].owner]) {
+      return Error(Reason::kTensorMismatch, "BeginStep names ", Quoted(name),
+                   ", which is no parameter of this model, or is named twice: name each one once");
+    }
+    named[order.emplace_back(layout[*index].owner)] = true;
+  }
+  // A provisional round holds up the model, which other asynchronous workers need.
+  const bool may_wait = InStep(state.options) || state.membership.members().size() == 1;
+  if (!state.options.training.round.overlap || !may_wait || state.starting || state.torn ||
+      options.weight == 0 || order.empty()) {
+    return absl::OkStatus();
+  }
+  const v1::Contributor who = internal::NewContributor(state.shards->first(), options.weight, {});
+  std::vector<v1::StepRequest> requests;
+  for (uint32_t shard = 0; shard < state.shards->size(); ++shard)
+    requests.push_back(state.RequestFor(shard, who, options));
+  GW_ASSIGN_OR_RETURN(
+      state.early,
+      internal::EarlyStep::Begin(*state.shards, state.weights, std::move(order),
+                                 std::move(requests), state.options.compression, state.residuals));
+  return absl::OkStatus();
+}
+
+void Optimizer::Offer(const TensorView& gradient) {
+  if (state_->early) state_->early->Offer(gradient);
+}
+
 absl::StatusOr<std::vector<Tensor>> Optimizer::FetchState() {
   State& state = *state_;
+  state.early.reset();
   GW_ASSIGN_OR_RETURN(Snapshot found,
                       internal::GetState(*state.shards, state.held.name, state.held.version));
   if (found.model.id != state.held.id) return wire::ModelReplaced(state.held.name);
@@ -406,6 +472,7 @@ absl::StatusOr<std::vector<Tensor>> Optimizer::FetchState() {
 absl::StatusOr<bool> Optimizer::Restore(std::span<const TensorView> optimizer_state,
                                         uint64_t steps) {
   State& state = *state_;
+  state.early.reset();
   std::vector<TensorView> values;
   values.reserve(state.weights.bytes.size());
   for (size_t i = 0; i < state.weights.bytes.size(); ++i)
@@ -437,6 +504,7 @@ absl::StatusOr<bool> Optimizer::Restore(std::span<const TensorView> optimizer_st
 }
 
 absl::StatusOr<bool> Optimizer::Pull(Seconds wait) {
+  state_->early.reset();
   GW_ASSIGN_OR_RETURN(const bool loaded,
                       state_->Load({.have = state_->held.version, .wait = wait}));
   return state_->rounded ? state_->Load({}) : loaded;

@@ -160,13 +160,14 @@ absl::Status Outgoing::WriteTo(Call& call, Message& request, const BufferPool& p
     if (chunk < upload.made.size()) {
       data = upload.made[chunk];
     } else if (!writer.done()) {
+      if (options_.await_tensor) GW_RETURN_IF_ERROR(options_.await_tensor(writer.NextEnd().tensor));
       GW_ASSIGN_OR_RETURN(data, writer.Next());
       if (!borrowed_.empty()) upload.made.push_back(data);
     }
     progress_.Report(shard, sender.bytes_sent() + data.size(), upload.layout.wire_bytes());
-    if (!sender.Write(std::move(data))) break;
+    if (!sender.Write(std::move(data))) return absl::OkStatus();
   }
-  return absl::OkStatus();
+  return options_.afterword ? options_.afterword(call) : absl::OkStatus();
 }
 
 }  // namespace gradwire::internal

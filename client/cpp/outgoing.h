@@ -2,6 +2,7 @@
 // them, and writes them to a gRPC stream as a bundle: their specs, then their bytes, in chunks.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -47,6 +48,11 @@ class Outgoing {
     // The error feedback state for INT8 tensors. Null turns error feedback off.
     Residuals* residuals = nullptr;
     Progress progress;
+    // If set, it is called with a tensor's index before that tensor or an earlier one is read, and
+    // may block until they have their values. An error ends the upload.
+    std::function<absl::Status(size_t)> await_tensor;
+    // If set, it is called after a shard's last chunk, and may write further messages.
+    std::function<absl::Status(Call&)> afterword;
   };
 
   explicit Outgoing(const Options& options)

@@ -39,14 +39,28 @@ class Residuals {
     if (outcome != Outcome::kApplied && outcome != Outcome::kAccepted) by_name_.clear();
   }
 
+  // Replaces these residuals with a copy of `other`'s, which nobody may be encoding with.
+  void CopyFrom(Residuals& other) {
+    Entries copy;
+    {
+      absl::MutexLock lock(other.mutex_);
+      for (const auto& [name, entry] : other.by_name_)
+        (copy[name] = std::make_shared<Entry>())->values = entry->values;
+    }
+    absl::MutexLock lock(mutex_);
+    by_name_ = std::move(copy);
+  }
+
  private:
   struct Entry {
     std::vector<float> values;
     std::atomic<bool> borrowed = false;
   };
 
+  using Entries = absl::flat_hash_map<std::string, std::shared_ptr<Entry>>;
+
   absl::Mutex mutex_;
-  absl::flat_hash_map<std::string, std::shared_ptr<Entry>> by_name_ ABSL_GUARDED_BY(mutex_);
+  Entries by_name_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace gradwire::internal

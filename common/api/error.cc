@@ -57,6 +57,7 @@ constexpr auto kEntries = std::to_array<Entry>({
     {Reason::kNoSession, "NO_SESSION", Code::kUnavailable},
     {Reason::kSharesGone, "SHARES_GONE", Code::kFailedPrecondition},
     {Reason::kDeltaMismatch, "DELTA_MISMATCH", Code::kFailedPrecondition},
+    {Reason::kWithdrawn, "WITHDRAWN", Code::kAborted},
     {Reason::kEvicted, "EVICTED", Code::kPermissionDenied},
     {Reason::kOutOfScope, "OUT_OF_SCOPE", Code::kPermissionDenied},
     {Reason::kInternal, "INTERNAL", Code::kInternal},

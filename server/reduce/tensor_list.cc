@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "common/base/status_macros.h"
+#include "server/reduce/sweep.h"
 
 namespace gradwire::server {
 
@@ -26,6 +27,26 @@ absl::StatusOr<std::shared_ptr<const Layout>> LayoutOf(const TensorList& tensors
   auto layout = std::make_shared<Layout>();
   for (size_t i = 0; i < tensors.size; ++i) GW_RETURN_IF_ERROR(layout->Add(tensors.spec(i)));
   return layout;
+}
+
+Task<bool> ReadFromCopy(Environment& environment, TensorList& tensors) {
+  const auto offsets = std::make_shared<std::vector<uint64_t>>(tensors.size + 1);
+  const auto size_of = [&](size_t i) { return PlainBytes(tensors.spec(i)); };
+  constexpr uint64_t kAlignment = 16;
+  for (size_t i = 0; i < tensors.size; ++i)
+    (*offsets)[i + 1] = (*offsets)[i] + (size_of(i) + kAlignment - 1) / kAlignment * kAlignment;
+  std::optional<Reservation> room = environment.memory.general().TryReserve(offsets->back());
+  Buffer block;
+  if (!room || !CatchAsStatus([&] { block = room->Allocate(offsets->back()); }).ok())
+    co_return false;
+  const absl::Status copied = co_await Sweep(environment.executor, tensors.size, [&](size_t i) {
+    tensors.read(i, 0, size_of(i), block.get() + (*offsets)[i]);
+  });
+  if (!copied.ok()) co_return false;
+  tensors.read = [block, offsets](size_t i, uint64_t offset, size_t size, std::byte* to) {
+    std::memcpy(to, block.get() + (*offsets)[i] + offset, size);
+  };
+  co_return true;
 }
 
 }  // namespace gradwire::server

@@ -6,7 +6,9 @@
 
 #include "absl/status/statusor.h"
 #include "server/reduce/aggregator.h"
+#include "server/reduce/environment.h"
 #include "server/runtime/shared_bundle.h"
+#include "server/runtime/task.h"
 
 namespace gradwire::server {
 
@@ -15,5 +17,8 @@ TensorList ListOf(Bundle bundle);
 absl::StatusOr<std::shared_ptr<const Layout>> LayoutOf(const TensorList& tensors);
 // Returns the size of one tensor in bytes, without any encoding.
 uint64_t PlainBytes(const TensorSpec& spec);
+// Copies the tensors into one block of memory, and redirects `tensors.read` to that copy. Returns
+// false and leaves the list unchanged if the copy cannot be made.
+Task<bool> ReadFromCopy(Environment& environment, TensorList& tensors);
 
 }  // namespace gradwire::server

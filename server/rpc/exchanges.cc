@@ -43,10 +43,11 @@ Task<absl::StatusOr<Answer>> AwaitAnswer(Call& call, AnswerFuture future) {
 absl::StatusOr<Admission> Admit(Backend& backend, const v1::StepHeader& header, Caller caller) {
   GW_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer, TrainerFor(backend, header));
   caller.reply = static_cast<Reply>(header.reply());
-  caller.takes_rows = wire::ToVector(header.takes_rows());
+  if (!header.provisional()) caller.takes_rows = wire::ToVector(header.takes_rows());
   caller.base = wire::VersionIf(header.has_base(), header.base());
   Contribution contribution{.seniority = header.seniority(),
-                            .schedule = {header.schedule().begin(), header.schedule().end()}};
+                            .schedule = {header.schedule().begin(), header.schedule().end()},
+                            .provisional = header.provisional()};
   GW_ASSIGN_OR_RETURN(contribution.who, ContributorOf(header.contributor()));
   GW_ASSIGN_OR_RETURN(contribution.groups, wire::FromProto(header.groups()));
   return trainer->Admit(std::move(contribution), std::move(caller));
@@ -90,6 +91,11 @@ Task<absl::StatusOr<UploadStager>> BeginUpload(Call& call, Upload& upload, Admis
   GW_CO_ASSIGN_OR_RETURN(const uint64_t bytes, admission.accept_specs(admission));
   // Rows are summed before the round's first slice, and a team's shares have arrived already.
   if (contribution.sent.layout->has_sparse() || upload.is_of_shares()) admission.overlap.reset();
+  if (contribution.provisional && !(admission.overlap && contribution.counts())) {
+    co_return Error(Reason::kInvalidRequest,
+                    "a provisional contribution needs a model with overlap and a weight above 0, "
+                    "and cannot have writes, sparse tensors or a team: send an ordinary one");
+  }
   const Time began = Clock::now();
   GW_CO_ASSIGN_OR_RETURN(contribution.reservation,
                          co_await upload.Reserve(*admission.account, bytes, Claimant::kUpload,
@@ -110,8 +116,22 @@ Task<absl::Status> KeepPace(Call& call, UploadStager& stager) {
   co_return absl::OkStatus();
 }
 
+// Reads the message that follows the last chunk of a provisional contribution.
+Task<absl::Status> ReceiveConfirmation(StepCall& call, UploadStager& stager) {
+  stager.Report();
+  GW_CO_ASSIGN_OR_RETURN(const bool more, co_await call.Read());
+  if (!more || !call.request().has_confirmation()) {
+    co_return Error(Reason::kIncompleteUpload,
+                    "no confirmation followed the provisional contribution, so it was not counted: "
+                    "send one after the last chunk");
+  }
+  const auto& metrics = call.request().confirmation().metrics();
+  co_return stager.Confirm({metrics.begin(), metrics.end()});
+}
+
 // Reads the contribution's bytes into `stager`.
-Task<absl::Status> Receive(Call& call, Upload upload, UploadStager stager) {
+template <typename CallType>
+Task<absl::Status> Receive(CallType& call, Upload upload, UploadStager stager) {
   const auto stage = [&](const Run& run) {
     stager.Stage(run, upload.stated_peak());
     return absl::OkStatus();
@@ -120,6 +140,9 @@ Task<absl::Status> Receive(Call& call, Upload upload, UploadStager stager) {
   if (stager.overlaps()) between_chunks = [&] { return KeepPace(call, stager); };
   GW_CO_RETURN_IF_ERROR(
       co_await upload.ReadBytes(stager.layout(), stage, std::move(between_chunks)));
+  if constexpr (std::is_same_v<CallType, StepCall>) {
+    if (stager.is_provisional()) co_return co_await ReceiveConfirmation(call, stager);
+  }
   co_return stager.Finish();
 }
 

@@ -34,6 +34,11 @@ class AsyncMutex {
   explicit AsyncMutex(Executor& executor) : executor_(executor) {}
 
   Awaiter Lock() { return {{}, this}; }
+  // Returns how many coroutines are waiting for the mutex.
+  size_t waiters() {
+    absl::MutexLock lock(mutex_);
+    return waiting_.size();
+  }
 
  private:
   // Takes the mutex and returns false if it is free. Otherwise queues `handle` and returns true.

@@ -73,6 +73,16 @@ class Optimizer {
   // If the server has lost the model, Step fails and leaves the weights unchanged.
   absl::StatusOr<StepResult> Step(std::span<const TensorView> gradients,
                                   const StepOptions& options = {});
+  // With overlap, these two let the exchange run while the gradients are still being computed.
+  // BeginStep names the gradients that the next Step will get, in the order in which they become
+  // final, and that Step's options, apart from its metrics. Offer copies one of them and sends it.
+  // Several threads may call Offer at once. The copies take as much memory as the weights.
+  //
+  // The weights stay as they are until Step. If Step gets other values or options, it withdraws
+  // what was sent and sends its own, so these calls never change a result. They save time only in
+  // rounds where every worker makes them. BeginStep fails if a name is unknown or repeated.
+  absl::Status BeginStep(std::span<const std::string> gradients, const StepOptions& options = {});
+  void Offer(const TensorView& gradient);
   // Loads the newest version, uncompressed, into the weights. If they already hold it, waits up to
   // `wait` for a newer one. Returns false if nothing was loaded.
   absl::StatusOr<bool> Pull(Seconds wait = {});

@@ -53,6 +53,7 @@ enum class Reason : uint8_t {
   kNoSession,
   kSharesGone,
   kDeltaMismatch,
+  kWithdrawn,
   kEvicted,
   kOutOfScope,
   kInternal,  // Must stay last. Only the names of the reasons are stable, not their numbers.

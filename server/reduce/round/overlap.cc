@@ -103,7 +103,7 @@ Task<bool> AwaitProgressOrTick(Environment& environment, SliceCursor& cursor, si
 
 Task<absl::Status> ApplyAsUploaded(Environment& environment, Round& round, RoundRecord& record,
                                    Pass& pass, const std::vector<uint32_t>& places,
-                                   SharedBundle& output) {
+                                   SharedBundle& output, const ProvisionalTerms* provisional) {
   ++environment.overlapping;
   const absl::Cleanup end_overlap = [&] { --environment.overlapping; };
   std::vector<Round::Seat>& seats = round.seats();
@@ -117,6 +117,7 @@ Task<absl::Status> ApplyAsUploaded(Environment& environment, Round& round, Round
   };
   const absl::Cleanup resume_all = [&] { pause_after(pass.slice_count()); };
   const size_t lead = kLeadElements / environment.aggregator.slice_elements();
+  const std::vector<uint32_t>& outputs = provisional != nullptr ? provisional->outputs : places;
   for (size_t done = 0; done < pass.slice_count();) {
     const Time now = environment.now().steady;
     const bool overdue = round.Overdue(now);
@@ -127,6 +128,7 @@ Task<absl::Status> ApplyAsUploaded(Environment& environment, Round& round, Round
       }
       cursor.Refresh();
     }
+    if (provisional != nullptr) GW_CO_RETURN_IF_ERROR(provisional->check(done));
     const auto slowest = std::ranges::min_element(cursors, {}, &SliceCursor::settled);
     const size_t ready = slowest == cursors.end() ? pass.slice_count() : slowest->settled();
     const bool paced = round.Age(now) < round.policy().timeout * kPacedShareOfTimeout;
@@ -137,7 +139,7 @@ Task<absl::Status> ApplyAsUploaded(Environment& environment, Round& round, Round
       continue;
     }
     GW_CO_RETURN_IF_ERROR(co_await FillSlices(
-        environment.executor, pass, done, ready, places, output, [&](size_t slice) {
+        environment.executor, pass, done, ready, outputs, output, [&](size_t slice) {
           const std::optional<Presence> presence = PresenceIn(slice, cursors, seats);
           pass.Apply(slice, 1, presence ? &*presence : nullptr);
         }));

@@ -132,6 +132,15 @@ bool Round::DropLost(const Contributor* retrying) {
   return dropped == 0 || !seats_.empty();
 }
 
+size_t Round::CountWhole() const {
+  return std::ranges::count(seats_, UploadProgress::State::kWhole, StateOf);
+}
+
+Metrics Round::TakeConfirmedMetrics() {
+  for (Seat& seat : seats_) seat.contribution.who.metrics = seat.contribution.progress->metrics();
+  return MeanMetrics(seats_);
+}
+
 void Round::IndexSeats() {
   seats_by_worker_.clear();
   for (size_t i = 0; i < seats_.size(); ++i)
@@ -169,6 +178,7 @@ Verdict Round::Review(const std::shared_ptr<const Members>& members, Time now) {
       if (expected && !seats_by_worker_.contains(worker)) awaited_.insert(worker);
     }
   }
+  if (provisional() && CountWhole() == 0) unconfirmed_at_ = now;
   const auto is_away = [&](const std::string& worker) {
     return !members_->contains(worker) && !HasSeatOf(worker);
   };
@@ -177,7 +187,7 @@ Verdict Round::Review(const std::shared_ptr<const Members>& members, Time now) {
                           .awaited = awaited_.size() + (some_away ? 1 : 0),
                           .has_members = !members_->empty(),
                           .watched = Watched(),
-                          .age = now - opened_at_});
+                          .age = TimeUsed(now)});
 }
 
 absl::Status Round::Expiry(std::string_view owner) const {
@@ -213,6 +223,7 @@ std::function<OpenRound(Time)> Round::Describer() const {
 }
 
 bool Round::CanFold() const {
+  if (provisional()) return false;
   return std::ranges::any_of(seats_, [](const Seat& seat) {
     const UploadProgress::State state = StateOf(seat);
     return seat.contribution.sent.layout && state != UploadProgress::State::kUploading &&

@@ -6,6 +6,7 @@
 // made to its weights outside the optimizer.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <memory>
@@ -79,6 +80,12 @@ class Round {
   // Returns true if some contribution took its seat during its upload, so that not all values are
   // known before the arithmetic starts.
   bool overlapped() const { return overlapped_; }
+  // Returns true if the round's contributions count only once they are confirmed.
+  bool provisional() const { return !seats_.empty() && seats_.front().contribution.provisional; }
+  // Returns how many contributions have arrived in full and, if provisional, been confirmed.
+  size_t CountWhole() const;
+  // Returns the weighted mean of each metric that the confirmations have brought.
+  Metrics TakeConfirmedMetrics();
 
   // Makes the round wait until `deadline` for these workers to join again after a server restart.
   void ExpectBack(const std::vector<std::string>& workers, Time deadline);
@@ -96,7 +103,7 @@ class Round {
   // Decides whether the round should close, given the current members.
   Verdict Review(const std::shared_ptr<const Members>& members, Time now);
   Seconds Age(Time now) const { return now - opened_at_; }
-  bool Overdue(Time now) const { return Age(now) >= policy_.timeout; }
+  bool Overdue(Time now) const { return TimeUsed(now) >= policy_.timeout; }
   // Returns the error for an expired round, which lists who contributed and who did not.
   absl::Status Expiry(std::string_view owner) const;
   OpenRound Describe(Time now) const;
@@ -157,6 +164,8 @@ class Round {
     double weight = 0;
   };
 
+  // Returns how much of the timeout has passed.
+  Seconds TimeUsed(Time now) const { return now - std::max(opened_at_, unconfirmed_at_); }
   void IndexSeats();
   std::vector<std::string> Arrived() const;
   std::vector<std::string> Awaited() const;
@@ -165,6 +174,9 @@ class Round {
   const std::shared_ptr<const Layout> result_layout_;
   const std::shared_ptr<const Members> first_members_;
   Time opened_at_;
+  // The last time at which the round was provisional and nobody had confirmed. The workers were
+  // still computing then, which the timeout is not meant to cover.
+  Time unconfirmed_at_;
   std::shared_ptr<const Members> members_;
   absl::flat_hash_set<std::string> awaited_;
   absl::flat_hash_set<std::string> expected_back_;

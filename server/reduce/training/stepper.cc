@@ -176,13 +176,17 @@ absl::Status Stepper::SetState(const Plan& plan, const TensorList& tensors) {
 
 Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
     const Plan& plan, Round& round, RoundRecord& record, const Schedule* schedule, Changes& changes,
-    std::function<void(const SnapshotPtr&)> on_start) {
+    std::function<void(const SnapshotPtr&)> on_start, ProvisionalStep* provisional) {
   if (record.total_weight == 0) co_return Result{.skipped = "the round's total weight is 0"};
   GW_CO_RETURN_IF_ERROR(partial_step_error_);
   GW_CO_RETURN_IF_ERROR(Prepare(plan));
   Executor& executor = environment_.executor;
   Round::Work work = round.Gather();
   Round::Work writes = round.GatherWrites();
+  if (provisional != nullptr) {
+    GW_CO_ASSIGN_OR_RETURN(TensorList state, State(plan));
+    GW_CO_RETURN_IF_ERROR(co_await provisional->Begin(work, std::move(state)));
+  }
   const auto is_reduced = [&](uint32_t place) {
     return std::ranges::binary_search(work.places, place);
   };
@@ -254,7 +258,13 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
       if (!overflows && !pass->Try(slice, scale, bound)) overflows = true;
     });
   }
-  if (status.ok() && !overflows) {
+  if (status.ok() && provisional != nullptr) {
+    status = provisional->MakeReply(changes.Since(current->info.version, *next), work.places);
+    if (status.ok()) {
+      on_start(next);
+      status = co_await provisional->Apply(record, *pass, work.places);
+    }
+  } else if (status.ok() && !overflows) {
     for (const uint32_t place : writes.places)
       changes.NoteWrite(place, next->info.version.number, is_reduced(place));
     on_start(next);
@@ -269,7 +279,8 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
     if (!undone.ok() || pass->has_changed_state()) NotePush(*plan.layout, *current);
     if (status.ok())
       co_return Result{.skipped = "the step would have made a weight or a moment non-finite"};
-    if (pass->has_changed_state()) {
+    if (pass->has_changed_state() &&
+        (provisional == nullptr || !SetState(plan, provisional->saved_state()).ok())) {
       status = partial_step_error_ =
           Error(Reason::kInternal, "a step of model ", Quoted(model_.name()),
                 " failed partway, so its optimizer's state is unusable: load a "

@@ -10,6 +10,7 @@
 #include "server/reduce/round/round.h"
 #include "server/reduce/training/changes.h"
 #include "server/reduce/training/plan.h"
+#include "server/reduce/training/provisional_step.h"
 #include "server/weights/model.h"
 
 namespace gradwire::server {
@@ -64,10 +65,11 @@ class Stepper {
 
   // Computes the version that follows a closed round. `on_start` receives that version just before
   // its first slice is computed, so that sending can overlap the arithmetic. Await it on the
-  // executor.
+  // executor. A `provisional` step that fails leaves the optimizer as it was.
   Task<absl::StatusOr<Result>> Step(const Plan& plan, Round& round, RoundRecord& record,
                                     const Schedule* schedule, Changes& changes,
-                                    std::function<void(const SnapshotPtr&)> on_start);
+                                    std::function<void(const SnapshotPtr&)> on_start,
+                                    ProvisionalStep* provisional = nullptr);
 
  private:
   std::vector<Parameter> ParametersOf(const Plan& plan, const Snapshot& snapshot) const;

@@ -105,6 +105,8 @@ Detached Trainer::LockAndContribute(Self /*self*/, Contribution contribution, Ca
   const AsyncMutex::Guard guard = co_await model_->state_mutex().Lock();
   if (contribution.lost()) co_return;
   if (round_ && !round_->DropLost(&contribution.who)) EndRound();
+  if (absl::Status status = MakeWayFor(contribution, caller); !status.ok())
+    co_return caller.promise.Set(std::move(status));
   Round::Seat* seat = Place(std::move(contribution), caller);
   if (seat == nullptr) co_return;
   seated_.Raise();
@@ -267,6 +269,10 @@ void Trainer::OnPush(const SnapshotPtr& next, const Layout& pushed) {
   FollowPlan(*next);
   if (!round_) return;
 
+  if (round_->provisional()) {
+    round_->Fail(Withdrawn("a new version was pushed"));
+    return EndRound();
+  }
   round_->DropTensors();
   for (const Round::Seat& seat : round_->seats()) LogRefusal(seat.contribution, Outcome::kStale);
   round_->ForEachCaller([&](Caller& caller) {
@@ -403,12 +409,14 @@ std::optional<Disposition> Trainer::ReasonNotToCount(const Contribution& contrib
 }
 
 Task<absl::Status> Trainer::Advance(Verdict verdict) {
+  if (round_->provisional() && WithdrawIfStuck(verdict)) co_return absl::OkStatus();
   if (verdict == Verdict::kExpired) {
     roster_->events().Add(
         round_->Events(history_->last_number() + 1, environment_.now().steady, /*expired=*/true));
   }
-  const RoundDriver::Actions actions{.close = [this] { return CloseRound(); },
-                                     .fold = [this] { return FoldRound(); }};
+  const RoundDriver::Actions actions{
+      .close = [this] { return round_->provisional() ? CloseProvisionalRound() : CloseRound(); },
+      .fold = [this] { return FoldRound(); }};
   const RoundDriver::Result result = co_await driver_.Advance(*round_, verdict, actions);
   if (result.ended) EndRound();
   co_return result.status;
@@ -424,7 +432,7 @@ Task<absl::Status> Trainer::FoldRound() {
   co_return co_await round_->Fold(environment_, std::bind_front(&Trainer::MemoryForSum, this));
 }
 
-Task<absl::Status> Trainer::CloseRound() {
+Task<absl::Status> Trainer::CloseRound(ProvisionalStep* provisional) {
   if (round_->overlapped()) {
     status_cache_.SetProvider([this, status = Status(), describe = round_->Describer()]() mutable {
       status.open_round = describe(environment_.now().steady);
@@ -444,12 +452,13 @@ Task<absl::Status> Trainer::CloseRound() {
       // Which rows have changed is known only after the step.
       if (!caller.takes_rows.empty()) return;
       Answer answer = AnswerFor(caller, next, record);
+      if (provisional != nullptr) answer.tensors = provisional->reply();
       if (answer.tensors) caller.promise.Set(std::move(answer));
     });
   };
-  GW_CO_ASSIGN_OR_RETURN(
-      const Stepper::Result result,
-      co_await stepper_->Step(*plan_, *round_, *record, schedule, changes_, answer_readers));
+  GW_CO_ASSIGN_OR_RETURN(const Stepper::Result result,
+                         co_await stepper_->Step(*plan_, *round_, *record, schedule, changes_,
+                                                 answer_readers, provisional));
   if (result.next) (co_await model_->LogChanges(*result.next)).IgnoreError();
   // Finish the bookkeeping before any reply completes, so that a worker's next upload finds the
   // memory free and the new version published.
@@ -463,6 +472,8 @@ Task<absl::Status> Trainer::CloseRound() {
   if (result.next) {
     model_->PublishStep(result.next);
     result.next->bundle->Advance(result.next->bundle->end());
+    if (provisional != nullptr)
+      provisional->reply().bundle->Advance(provisional->reply().bundle->end());
   }
   round_->ForEachCaller([&](Caller& caller) {
     if (!caller.promise.abandoned())

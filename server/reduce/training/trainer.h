@@ -1,6 +1,7 @@
 // The server's side of training one model. The RPC layer gets a model's Trainer from Reducers, and
 // passes it the Reduce service's calls. The methods that save and restore state are defined in
-// trainer_state.cc, and those for a model whose workers step in trainer_workers.cc.
+// trainer_state.cc, those for a model whose workers step in trainer_workers.cc, and those for
+// provisional rounds in trainer_provisional.cc.
 #pragma once
 
 #include <atomic>
@@ -202,7 +203,13 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   // Allocates a tensor's running result, which the floor of the stepper's account covers.
   Buffer MemoryForSum(uint32_t tensor) const;
   Task<absl::Status> FoldRound();
-  Task<absl::Status> CloseRound();
+  Task<absl::Status> CloseRound(ProvisionalStep* provisional = nullptr);
+  // Keeps provisional and ordinary contributions in separate rounds: withdraws an open provisional
+  // round for an ordinary contribution, and fails if a provisional one could not count.
+  absl::Status MakeWayFor(const Contribution& contribution, const Caller& caller);
+  // Withdraws the open provisional round, and returns true, if it cannot act on `verdict` or wait.
+  bool WithdrawIfStuck(Verdict verdict);
+  Task<absl::Status> CloseProvisionalRound();
   void StartRound(Time now);
   void EndRound();
   Answer AnswerFor(const Caller& caller, const SnapshotPtr& snapshot, RecordPtr record);

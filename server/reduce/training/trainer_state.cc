@@ -44,28 +44,6 @@ Task<absl::StatusOr<Bundle>> CopyOf(Environment& environment, const TensorList& 
   co_return copy;
 }
 
-// Copies the tensors into one block of memory, and redirects `tensors.read` to that copy. Returns
-// false and leaves the list unchanged if the copy cannot be made.
-Task<bool> ReadFromCopy(Environment& environment, TensorList& tensors) {
-  const auto offsets = std::make_shared<std::vector<uint64_t>>(tensors.size + 1);
-  const auto size_of = [&](size_t i) { return PlainBytes(tensors.spec(i)); };
-  constexpr uint64_t kAlignment = 16;
-  for (size_t i = 0; i < tensors.size; ++i)
-    (*offsets)[i + 1] = (*offsets)[i] + (size_of(i) + kAlignment - 1) / kAlignment * kAlignment;
-  std::optional<Reservation> room = environment.memory.general().TryReserve(offsets->back());
-  Buffer block;
-  if (!room || !CatchAsStatus([&] { block = room->Allocate(offsets->back()); }).ok())
-    co_return false;
-  const absl::Status copied = co_await Sweep(environment.executor, tensors.size, [&](size_t i) {
-    tensors.read(i, 0, size_of(i), block.get() + (*offsets)[i]);
-  });
-  if (!copied.ok()) co_return false;
-  tensors.read = [block, offsets](size_t i, uint64_t offset, size_t size, std::byte* to) {
-    std::memcpy(to, block.get() + (*offsets)[i] + offset, size);
-  };
-  co_return true;
-}
-
 // Returns the part of `state` that stays valid when `pushed` is published and plan `after` replaces
 // plan `before`.
 TensorList StateThatStays(const TensorList& state, const Plan& before, const Plan& after,

@@ -103,6 +103,9 @@ struct Contribution {
   std::shared_ptr<UploadProgress> progress;
   // How many versions a step's gradient was behind the model when it arrived, if that is known.
   std::optional<uint64_t> staleness;
+  // True if the contribution counts only once its sender has confirmed it. It is then always seated
+  // during its upload, which stays unfinished until the confirmation.
+  bool provisional = false;
 };
 
 }  // namespace gradwire::server

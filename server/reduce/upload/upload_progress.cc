@@ -22,6 +22,16 @@ void UploadProgress::Update(Status status, std::string why) {
 
 void UploadProgress::Lose(std::string why) { Update({.state = State::kLost}, std::move(why)); }
 
+void UploadProgress::set_metrics(Metrics metrics) {
+  absl::MutexLock lock(mutex_);
+  metrics_ = std::move(metrics);
+}
+
+Metrics UploadProgress::metrics() const {
+  absl::MutexLock lock(mutex_);
+  return metrics_;
+}
+
 void UploadProgress::PauseAt(std::optional<Position> position) {
   absl::MutexLock lock(mutex_);
   pause_at_ = position;

@@ -47,6 +47,10 @@ class UploadProgress {
   // Ends the upload as kLost, unless it has already ended.
   void Lose(std::string why);
 
+  // The metrics that came with a provisional contribution's confirmation.
+  void set_metrics(Metrics metrics);
+  Metrics metrics() const;
+
   // Asks the server to stop reading the upload once it reaches `position`, so that slower uploads
   // get the bandwidth. Nullopt removes the limit.
   void PauseAt(std::optional<Position> position);
@@ -66,6 +70,7 @@ class UploadProgress {
   mutable absl::Mutex mutex_;
   Status status_ ABSL_GUARDED_BY(mutex_);
   std::string why_ ABSL_GUARDED_BY(mutex_);
+  Metrics metrics_ ABSL_GUARDED_BY(mutex_);
   std::optional<Position> pause_at_ ABSL_GUARDED_BY(mutex_);
   Waker resume_ ABSL_GUARDED_BY(mutex_);
   bool partial_ ABSL_GUARDED_BY(mutex_) = false;

@@ -125,8 +125,15 @@ absl::Status UploadStager::Finish() {
   return absl::OkStatus();
 }
 
+absl::Status UploadStager::Confirm(Metrics metrics) {
+  contribution_.who.metrics = metrics;
+  GW_RETURN_IF_ERROR(CheckContributor(contribution_.who));
+  progress_->set_metrics(std::move(metrics));
+  return Finish();
+}
+
 void UploadStager::Report(bool whole) {
-  if (!overlap_ || elements_ < overlap_->slice_elements) return;
+  if (!overlap_ || (elements_ < overlap_->slice_elements && !is_provisional())) return;
   if (!progress_) SeatEarly(overlap_->began);
   using State = UploadProgress::State;
   if (!contribution_.fault.empty()) {
@@ -147,7 +154,8 @@ void UploadStager::SeatEarly(Time began) {
          .reservation = std::move(contribution_.reservation),
          .result_layout = contribution_.result_layout,
          .places = contribution_.places,
-         .progress = progress_});
+         .progress = progress_,
+         .provisional = contribution_.provisional});
 }
 
 std::string UploadStager::FaultIn(size_t tensor, const std::byte* wire, uint64_t elements) {

@@ -39,6 +39,7 @@ class UploadStager {
 
   const Layout& layout() const { return *layout_; }
   bool overlaps() const { return overlap_.has_value(); }
+  bool is_provisional() const { return contribution_.provisional; }
 
   // Copies a run of elements, and scans it for non-finite values while it is in the cache. `peak`
   // is the client's word for the largest magnitude in the run, which saves the scan. A scan would
@@ -52,6 +53,9 @@ class UploadStager {
   // Call after the last chunk. It seats the contribution, if that has not happened yet. It
   // fails if the rows of a sparse tensor have wrong indices.
   absl::Status Finish();
+  // Takes the place of Finish for a provisional contribution, once its sender has confirmed it.
+  // Call Report after the last chunk too.
+  absl::Status Confirm(Metrics metrics);
 
  private:
   void Report(bool whole);

@@ -35,6 +35,12 @@ class Residuals:
             self._by_place.clear()
             self._on_device.clear()
 
+    def copy(self) -> Residuals:
+        """Returns a copy of those on the host, for an upload that may be withdrawn."""
+        other = Residuals()
+        other._by_place = {place: each.copy() for place, each in self._by_place.items()}
+        return other
+
     @contextlib.contextmanager
     def fed_into(self, sources: Sequence[Source], encoding: int) -> Iterator[Sequence[Source]]:
         """Yields `sources` with error feedback applied, for one upload and its retries.

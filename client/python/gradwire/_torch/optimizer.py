@@ -195,7 +195,9 @@ class Optimizer(torch.optim.Optimizer):
         overflowed = bool(vars(self).get("found_inf", False))
         scale = None if overflowed else vars(self).get("grad_scale")
         if scale is not None:
-            self._scale_gradients(1 / float(scale))
+            self._scale_gradients(factor := 1 / float(scale))
+            if early := self._trainee.early:
+                early.factor = factor
         try:
             # After an overflow PyTorch takes no step, and so runs no hooks.
             run = _run_with_hooks if _is_observed(self) and not overflowed else Optimizer._run

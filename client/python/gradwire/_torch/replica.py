@@ -211,6 +211,11 @@ class Replica:
         theirs = {id(local_of(p)) for other in self._siblings() for p in other.stepped.values()}
         return theirs and theirs - {id(local_of(each)) for each in self.stepped.values()}
 
+    def shares_tensors(self) -> bool:
+        """Returns whether another wrapped optimizer's module has any of these tensors."""
+        theirs = {id(slot.value) for other in self._siblings() for slot in other.slots.values()}
+        return bool(theirs) and any(id(slot.value) in theirs for slot in self.slots.values())
+
     def is_stored(self, slot: Slot) -> bool:
         """Returns whether the server has a tensor with this slot's name, type and shape."""
         known = self._layout.get(slot.spec.name)

@@ -110,6 +110,16 @@ class Schedule:
         self._last = self._record(steps=1)
         return self._last
 
+    def foresee(self) -> Record | None:
+        """Returns what `for_step` would, and changes nothing. None if it would have to catch up."""
+        if self._cause or not self._found:
+            return None
+        paces, self._paces = self._paces, copy.deepcopy(self._paces)
+        try:
+            return self._record(steps=1)
+        finally:
+            self._paces = paces
+
     def for_close(self) -> Record | None:
         """Returns a record to store when the worker leaves, or None if none is needed.
 

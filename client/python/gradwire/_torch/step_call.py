@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradwire._services import merge_shards, notices
@@ -57,11 +57,7 @@ class StepCalls:
             sent = sorted(sent, key=lambda source: ranks.get(source.spec.name, 0))
 
         def step_on(shard: int) -> reduce_pb2.StepResponse:
-            request = reduce_pb2.StepRequest(header=header)
-            request.header.model = shards.name_on(shard, held.name)
-            request.header.model_id = shards.id_on(shard, held.id)
-            request.header.base.number = held.version.number
-            request.header.base.epoch = shards.id_on(shard, held.version.epoch)
+            request = request_on(shards, shard, header, held)
             place = write.placement(weights.placement(shard), destination, _number_in)
             call, count = self._calls[shard], len(shards)
             parts = [*cut(sent, shard, count), *cut(values, shard, count, _written_tensor)]
@@ -93,6 +89,30 @@ class StepCalls:
                 error.reason,
             ) from None
 
+    def run_provisionally(
+        self,
+        header: reduce_pb2.StepHeader,
+        held: ModelInfo,
+        sent: Sequence[Divisible],
+        weights: Assembly,
+        confirmation: Callable[[], reduce_pb2.StepRequest],
+    ) -> tuple[list[reduce_pb2.StepResponse], Residuals]:
+        """Like `run`, but sends `sent` in its own order, and makes one attempt.
+
+        It leaves `residuals` as they are, and returns those that follow this contribution.
+        """
+        shards, encoding, residuals = self._shards, self._encoding, self.residuals.copy()
+        self._checksums = [{} for _ in shards]
+
+        def step_on(shard: int) -> reduce_pb2.StepResponse:
+            request = request_on(shards, shard, header, held)
+            with residuals.fed_into(cut(sent, shard, len(shards)), encoding) as fed:
+                upload = Upload(request, fed, encoding, overlap=True, afterword=confirmation)
+                place = weights.placement(shard)
+                return self._calls[shard].attempt(upload, place, None, self._checksums[shard])
+
+        return shards.each(step_on), residuals
+
     def checksums(self) -> dict[int, int]:
         """Returns the checksums that were found while the last reply arrived, by address."""
         whole, *others = self._checksums
@@ -103,6 +123,17 @@ class StepCalls:
     def close(self) -> None:
         for call in self._calls:
             call.close()
+
+
+def request_on(
+    shards: Shards, shard: int, header: reduce_pb2.StepHeader, held: ModelInfo
+) -> reduce_pb2.StepRequest:
+    request = reduce_pb2.StepRequest(header=header)
+    request.header.model = shards.name_on(shard, held.name)
+    request.header.model_id = shards.id_on(shard, held.id)
+    request.header.base.number = held.version.number
+    request.header.base.epoch = shards.id_on(shard, held.version.epoch)
+    return request
 
 
 def _number_in(response: reduce_pb2.StepResponse) -> int:

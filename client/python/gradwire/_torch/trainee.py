@@ -26,6 +26,7 @@ from gradwire._tensors.rows import Rows
 from gradwire._tensors.torch_slots import host_copy
 from gradwire._torch import param_groups, resume
 from gradwire._torch.changed_rows import ChangedRows
+from gradwire._torch.early.steps import EarlySteps
 from gradwire._torch.gradients import Gradients
 from gradwire._torch.remote_state import RemoteState
 from gradwire._torch.replica import Replica
@@ -65,6 +66,8 @@ class Trainee:
     _idle = False
     # True if the next gradient must not count: see `_first_step`.
     _missed = False
+    # Set if gradients may leave during `backward`.
+    early: EarlySteps | None = None
 
     def __init__(
         self,
@@ -99,6 +102,9 @@ class Trainee:
         encoding = messages.encoding(options.get("compression"))
         kind = calls.TeamStepCalls if shards.is_team else StepCalls
         self._calls = kind(shards, encoding, options.get("overlap", False))
+        sends_gradients = self.step_on == "server" and not gradients.trains_alone
+        if options.get("overlap") and sends_gradients and not shards.is_team:
+            self.early = EarlySteps(shards, self.replica, self._schedule, self._calls, encoding)
         # Join before pulling the weights, so that an elastic round (one that waits for the current
         # members) cannot close without this worker and make its first step stale.
         self.membership = self._join()
@@ -147,6 +153,8 @@ class Trainee:
 
     def pull(self, wait: float, progress: Progress) -> bool:
         """Loads the newest version, uncompressed. Returns False if there was nothing to load."""
+        if self.early:
+            self.early.withdraw()
         self.resume.commit_state()
         replica = self.replica
         before = replica.held
@@ -176,6 +184,8 @@ class Trainee:
         self._idle = False
         send_changes &= self.membership.active and not process.is_forked()
         try:
+            if self.early:
+                self.early.close()
             if self._shards.is_team and self._leave.alive and not process.is_forked():
                 is_planned = by_script and sys.exc_info()[1] is None
                 send_changes = calls.agree_to_close(self._shards, send_changes, is_planned)
@@ -250,7 +260,11 @@ class Trainee:
         header = self._header(0 if overflowed else weight, metrics, reply, request_id)
         self._idle = False
         try:
+            if self.early and request_id is not None:
+                self.early.forget()
             if reason := self._prepare():
+                if self.early:
+                    self.early.forget()
                 held = self.replica.held
                 result = StepResult(outcome=Outcome.STALE, reason=reason, model=held, round=None)
             elif self._missed:
@@ -384,7 +398,15 @@ class Trainee:
         weights = replica.reply_destination()
         with (write := UninterruptedWrite(before.version.number)):
             try:
-                responses = self._calls.run(header, before, sent, values, weights, write, progress)
+                # A provisional round holds up the model, which other asynchronous workers need.
+                in_step = self._synchronous or len(self.membership.members) == 1
+                is_plain = in_step and not (values or progress)
+                if self.early and (reply := self.early.finish(header, sent, is_plain, write)):
+                    responses, weights, checksums = reply
+                else:
+                    run = self._calls.run
+                    responses = run(header, before, sent, values, weights, write, progress)
+                    checksums = self._calls.checksums()
                 results = [messages.fields_of(response.result) for response in responses]
                 parts = [result.pop("model") for result in results]
                 model, filled = merge_shards.model(parts), responses[0].HasField("chunk")
@@ -400,10 +422,8 @@ class Trainee:
                 replica.writes.note_current(replica.slots[name] for name in written)
             if filled:
                 weights.destination.finish()
-                checksums = None if has_rows else self._calls.checksums()
-                replica.note_filled(
-                    weights.destination, model, bool(self._reply_encoding), checksums
-                )
+                found = None if has_rows else checksums
+                replica.note_filled(weights.destination, model, bool(self._reply_encoding), found)
             if model.version == before.version and result.outcome is not Outcome.ACCEPTED:
                 # The server took no step, as after an overflow. In single-process training the
                 # script's writes would survive that, so they are put back.

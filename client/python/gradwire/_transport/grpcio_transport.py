@@ -182,7 +182,7 @@ def _wire_size(spec: Spec, encoding: int) -> int:
 
 def _messages(upload: Upload) -> Iterator[bytes]:
     """Yields the messages of an upload. Each tensor is read and encoded only when it is needed."""
-    request, tensors, asked, meter, preface, overlap = upload
+    request, tensors, asked, meter, preface, overlap, afterword = upload
     yield from (message.SerializeToString() for message in preface)
     header = request.SerializeToString()
     if tensors is None:
@@ -202,6 +202,8 @@ def _messages(upload: Upload) -> Iterator[bytes]:
         if meter:
             meter(done, total)
         yield message.SerializeToString()
+    if afterword:
+        yield afterword().SerializeToString()
 
 
 def _pieces(tensors: Sequence[Source], asked: int) -> Iterator[memoryview]:

@@ -140,6 +140,8 @@ class Upload(NamedTuple):
     # The server replies while the upload is in progress. The transport then sends smaller chunks,
     # so that the reply starts sooner.
     overlap: bool = False
+    # Returns a message to send after the bundle. It may block, and an exception ends the call.
+    afterword: Callable[[], Message] | None = None
 
 
 # A callback that chooses where incoming tensors go. It gets the response's fields received so far

@@ -229,6 +229,8 @@ def _send(call: _native.Call, upload: Upload, last: bool) -> None:
     if upload.tensors is None:
         return _native.write(call, upload.request.SerializeToString(), last)
     Sender(call, upload).send()
+    if upload.afterword:
+        _native.write(call, upload.afterword().SerializeToString(), False)
     if last:
         _native.end_sending(call)
 

@@ -209,7 +209,7 @@ class Contributor(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., request_id: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., attempt: _Optional[_Union[_tensor_pb2.Attempt, _Mapping]] = ...) -> None: ...
 
 class StepHeader(_message.Message):
-    __slots__ = ("model", "contributor", "base", "reply", "reply_encoding", "groups", "model_id", "seniority", "schedule", "takes_rows", "only_changed", "takes_deltas")
+    __slots__ = ("model", "contributor", "base", "reply", "reply_encoding", "groups", "model_id", "seniority", "schedule", "takes_rows", "only_changed", "takes_deltas", "provisional")
     class ScheduleEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -229,6 +229,7 @@ class StepHeader(_message.Message):
     TAKES_ROWS_FIELD_NUMBER: _ClassVar[int]
     ONLY_CHANGED_FIELD_NUMBER: _ClassVar[int]
     TAKES_DELTAS_FIELD_NUMBER: _ClassVar[int]
+    PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
     model: str
     contributor: Contributor
     base: _tensor_pb2.Version
@@ -241,15 +242,31 @@ class StepHeader(_message.Message):
     takes_rows: _containers.RepeatedScalarFieldContainer[str]
     only_changed: bool
     takes_deltas: bool
-    def __init__(self, model: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., base: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., reply: _Optional[_Union[Reply, str]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., model_id: _Optional[str] = ..., seniority: _Optional[int] = ..., schedule: _Optional[_Mapping[str, float]] = ..., takes_rows: _Optional[_Iterable[str]] = ..., only_changed: _Optional[bool] = ..., takes_deltas: _Optional[bool] = ...) -> None: ...
+    provisional: bool
+    def __init__(self, model: _Optional[str] = ..., contributor: _Optional[_Union[Contributor, _Mapping]] = ..., base: _Optional[_Union[_tensor_pb2.Version, _Mapping]] = ..., reply: _Optional[_Union[Reply, str]] = ..., reply_encoding: _Optional[_Union[_tensor_pb2.Encoding, str]] = ..., groups: _Optional[_Iterable[_Union[ParameterGroup, _Mapping]]] = ..., model_id: _Optional[str] = ..., seniority: _Optional[int] = ..., schedule: _Optional[_Mapping[str, float]] = ..., takes_rows: _Optional[_Iterable[str]] = ..., only_changed: _Optional[bool] = ..., takes_deltas: _Optional[bool] = ..., provisional: _Optional[bool] = ...) -> None: ...
+
+class Confirmation(_message.Message):
+    __slots__ = ("metrics",)
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    metrics: _containers.ScalarMap[str, float]
+    def __init__(self, metrics: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("header", "chunk")
+    __slots__ = ("header", "chunk", "confirmation")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    CONFIRMATION_FIELD_NUMBER: _ClassVar[int]
     header: StepHeader
     chunk: _tensor_pb2.TensorChunk
-    def __init__(self, header: _Optional[_Union[StepHeader, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
+    confirmation: Confirmation
+    def __init__(self, header: _Optional[_Union[StepHeader, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ..., confirmation: _Optional[_Union[Confirmation, _Mapping]] = ...) -> None: ...
 
 class RoundRecord(_message.Message):
     __slots__ = ("number", "closed_at", "duration", "workers", "total_weight", "metrics", "gradient_norm", "summed_on_arrival", "partial_workers", "weights", "norms", "outliers")
