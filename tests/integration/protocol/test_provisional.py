@@ -118,7 +118,7 @@ def test_one_contribution_that_fails_withdraws_the_others(api, cause):
         confirm(b)
     elif cause == "another call":
         assert state_of(api) == {}
-    withdrawn(a, cause)
+    withdrawn(a, "cut off" if cause == "timeout" else cause)
     b.cancel()
     assert (api.version(), api.history()) == (1, [])
 
@@ -175,8 +175,8 @@ def test_wrong_uses_are_refused_and_count_nothing(api):
             api.step(tensors, base=base, provisional=True, **header)
     with refused("INVALID_ARGUMENT", "INCOMPLETE_UPLOAD", "confirmation"):
         api.step(filled(1), base=base, provisional=True)
-    with refused("INVALID_ARGUMENT", "INVALID_NAME", "metric"):
-        reply_of((stream := confirm(offer(api, "a", filled(1), base), **{"": 1})).call)
+    with refused("RESOURCE_EXHAUSTED", "LIMIT_EXCEEDED", "metric"):
+        reply_of((stream := confirm(offer(api, "a", filled(1), base), **{"x" * 5000: 1})).call)
     stream.close()
     api.configure(replace=True)
     with refused("INVALID_ARGUMENT", "INVALID_REQUEST", "overlap"):

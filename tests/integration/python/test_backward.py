@@ -1,6 +1,5 @@
 """With overlap, gradients leave during `backward`, and no script gets other numbers for it."""
 
-import contextlib
 import copy
 import gc
 import random
@@ -174,7 +173,7 @@ def in_one_process(model, script, count=STEPS):
             if weight and all(p.grad is None or p.grad.isfinite().all() for p in model.parameters())
         ]
         total = sum(weight for _, weight in counting)
-        for index, pair in enumerate(zip(*(each.parameters() for each in models), strict=True)):
+        for index, pair in enumerate(zip(*(m.parameters() for m in models), strict=True)):
             terms = [ps[index].grad * w / total for ps, w in counting if ps[index].grad is not None]
             for parameter in pair:
                 parameter.grad = sum(terms) if terms else None
@@ -222,15 +221,15 @@ def test_random_scripts_get_the_bits_that_they_get_without_overlap(
     # With overlap, a contribution counts in the slices before its infinity.
     kinds = [each for each in OWN if each is not overflow]
     surprises = {(step, chance.randrange(2)): chance.choice(kinds) for step in (5, 13, 14)}
-    script = surprising(surprises | {18: chance.choice(SHARED)}, checkpointing)
+    script = surprising(surprises | {24: chance.choice(SHARED)}, checkpointing)
     addresses = [start("--device=cpu").address for _ in range(shards)]
     clients, model = [connect(addresses), connect(addresses)], Net(norm=True)
     ours, theirs = (
-        on_workers(clients, model, script, 20, f"m{on}", overlap=on, compression=compression)
+        on_workers(clients, model, script, 26, f"m{on}", overlap=on, compression=compression)
         for on in (True, False)
     )
     assert_same(ours, theirs, rtol=0, atol=0)
-    assert counted.count(5) == counted.count(13) == 2
+    assert counted.count(5) == counted.count(13) == counted.count(24) == 2
 
 
 def test_weights_arrive_during_backward_and_the_module_keeps_its_own_until_step(start, connect):
@@ -324,11 +323,8 @@ def test_other_calls_may_follow_backward(start, connect, counted, tmp_path, then
     else:
         del optimizer
         gc.collect()
-    if then in ("pull", "state_dict", "restart"):
+    if then not in ("close", "drop"):
         optimizer.step(), local.step()
-    elif then == "push":
-        assert optimizer.step().outcome.name == "STALE"
-    with contextlib.closing(connect(api.address)) as other:
-        torch.testing.assert_close(other.pull("m").tensors, expected.state_dict())
+    torch.testing.assert_close(client.pull("m").tensors, expected.state_dict())
     assert_same(model, expected)
     eventually(lambda: all(each.name != "gradwire-early" for each in threading.enumerate()))

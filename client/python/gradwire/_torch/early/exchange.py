@@ -1,8 +1,8 @@
 """One provisional exchange, which runs on a thread of its own and never touches the module.
 
 Each tensor has one *spare* on the host. A gradient is copied there and sent from there, so its
-checksum is that of the bytes that left. The new weights then arrive in the same spare, which is safe
-because the server steps no element before it has received that element's gradient.
+checksum is that of the bytes that left. The new weights then arrive in the same spare, which is
+safe because the server steps no element before it has received that element's gradient.
 """
 
 from __future__ import annotations

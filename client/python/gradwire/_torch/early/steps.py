@@ -1,7 +1,7 @@
 """Predicts a step from the two before it, and sends its gradients as `backward` finishes them.
 
-A wrong prediction costs time, and never changes a result: `EarlySteps.finish` compares what has left
-with what the step would send.
+A wrong prediction costs time, and never changes a result: `EarlySteps.finish` compares what has
+left with what the step would send.
 """
 
 from __future__ import annotations
@@ -122,10 +122,12 @@ class EarlySteps:
                 return
             exchange.close()
             self._period, self._successes = min(2 * self._period, _LONGEST_PERIOD), 0
-            self._next_try = (exchange.held.version.number // self._period + 1) * self._period
+            # A worker whose pattern has changed needs two more steps to learn it again.
+            learned = exchange.held.version.number + 2
+            self._next_try = (learned // self._period + 1) * self._period
 
     def forget(self) -> None:
-        """Withdraws, and starts counting anew, because the gradients so far have been dealt with."""
+        """Withdraws, and starts counting anew for the next step."""
         with self._lock:
             self.withdraw()
             self._counts, self._versions, self._offered, self.factor = {}, {}, 0, None
@@ -212,11 +214,12 @@ class EarlySteps:
             gradient = replica.stepped[name].grad if name in counts else None
             if gradient is None:
                 others.append(source.spec)
+                continue
             # This saves a try for scripts that clip. A scaler's own check counts as a change too.
-            elif self.factor is None and gradient._version != self._versions[name]:
+            if self.factor is None and gradient._version != self._versions[name]:
                 return None
             # The residuals of a GPU's tensors are on the GPU, and the spares are on the host.
-            elif self._feeds_back and gradient.device.type == streams.device_type():
+            if self._feeds_back and gradient.device.type == streams.device_type():
                 return None
         elements = sum(math.prod(source.spec.shape) for source in sent)
         if not counts or len(counts) + len(others) != len(sent) or elements < _FEWEST_ELEMENTS:
@@ -300,7 +303,8 @@ class EarlySteps:
                 if handle:
                     handle.remove()
                 hook = functools.partial(_on_gradient, weakref.ref(self), name)
-                self._hooks[name] = parameter, parameter.register_post_accumulate_grad_hook(hook)
+                handle = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+                self._hooks[name] = parameter, handle
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -311,7 +315,7 @@ def _on_gradient(steps: weakref.ref[EarlySteps], name: str, parameter: torch.Ten
 
 
 def _terms_of(header: reduce_pb2.StepHeader) -> reduce_pb2.StepHeader:
-    """Returns a copy without the fields in which a provisional header may differ from the step's."""
+    """Returns a copy without the fields in which a provisional header may differ."""
     terms = reduce_pb2.StepHeader()
     terms.CopyFrom(header)
     terms.ClearField("contributor")
