@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -49,6 +50,11 @@ class Outgoing {
     Residuals* residuals = nullptr;
     Progress progress;
     bool sends_drifts = false;
+    // If set, it is called with a tensor's index before that tensor or an earlier one is read, and
+    // may block until they have their values. An error ends the upload.
+    std::function<absl::Status(size_t)> await_tensor;
+    // If set, it is called after a shard's last chunk, and may write further messages.
+    std::function<absl::Status(Call&)> afterword;
   };
 
   explicit Outgoing(const Options& options)

@@ -10,7 +10,8 @@ gradwire_library(reduce_round
 gradwire_library(reduce_training
   SOURCES training/changed_rows.cc training/changes.cc training/plan.cc training/restore.cc training/seniority.cc
     training/settings.cc training/stepper.cc training/trainer.cc training/trainer_state.cc
-    training/settings_vote.cc training/sparse_steps.cc training/trainer_workers.cc training/worker_run.cc
+    training/provisional_step.cc training/settings_vote.cc training/sparse_steps.cc
+    training/trainer_provisional.cc training/trainer_workers.cc training/worker_run.cc
   PUBLIC gradwire_reduce_allreduce PRIVATE spdlog::spdlog)
 gradwire_library(reduce_allreduce
   SOURCES allreduce/group.cc allreduce/group_steps.cc allreduce/kept_results.cc

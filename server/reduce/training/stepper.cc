@@ -185,7 +185,7 @@ absl::Status Stepper::SetState(const Plan& plan, const TensorList& tensors) {
 
 Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
     const Plan& plan, Round& round, RoundRecord& record, const Schedule* schedule, Changes& changes,
-    std::function<void(const SnapshotPtr&)> on_start) {
+    std::function<void(const SnapshotPtr&)> on_start, ProvisionalStep* provisional) {
   if (record.total_weight == 0) co_return Result{.skipped = "the round's total weight is 0"};
   GW_CO_RETURN_IF_ERROR(partial_step_error_);
   GW_CO_RETURN_IF_ERROR(Prepare(plan));
@@ -193,6 +193,10 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   Round::Work work = round.Gather();
   GW_CO_RETURN_IF_ERROR(co_await round.DropMinorities(environment_, work, /*for_step=*/true));
   Round::Work writes = round.GatherWrites();
+  if (provisional != nullptr) {
+    GW_CO_ASSIGN_OR_RETURN(TensorList state, State(plan));
+    GW_CO_RETURN_IF_ERROR(co_await provisional->Begin(work, std::move(state)));
+  }
   const auto is_reduced = [&](uint32_t place) {
     return std::ranges::binary_search(work.places, place);
   };
@@ -275,10 +279,16 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
         co_await Sweep(executor, pass->slice_count(), [&](size_t slice) { pass->Measure(slice); });
     round.NoteSquares(*pass);
   }
-  if (status.ok() && !overflows) {
+  changes.NoteReduced(work.places, next->info.version.number);
+  if (status.ok() && provisional != nullptr) {
+    status = provisional->MakeReply(changes.Since(current->info.version, *next), work.places);
+    if (status.ok()) {
+      on_start(next);
+      status = co_await provisional->Apply(record, *pass, work.places);
+    }
+  } else if (status.ok() && !overflows) {
     for (const uint32_t place : writes.places)
       changes.NoteWrite(place, next->info.version.number, is_reduced(place));
-    changes.NoteReduced(work.places, next->info.version.number);
     if (!plan.training.sparse_steps) on_start(next);
     status = co_await (
         round.overlapped()
@@ -295,7 +305,8 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
     if (!undone.ok() || pass->has_changed_state()) NotePush(*plan.layout, *current);
     if (status.ok())
       co_return Result{.skipped = "the step would have made a weight or a moment non-finite"};
-    if (pass->has_changed_state()) {
+    if (pass->has_changed_state() &&
+        (provisional == nullptr || !SetState(plan, provisional->saved_state()).ok())) {
       status = partial_step_error_ =
           Error(Reason::kInternal, "a step of model ", Quoted(model_.name()),
                 " failed partway, so its optimizer's state is unusable: load a "

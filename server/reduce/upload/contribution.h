@@ -107,6 +107,9 @@ struct Contribution {
   std::optional<uint64_t> staleness;
   // The indices in `sent`, ascending, of the rows that arrived as top-k tensors.
   std::vector<uint32_t> unpacked;
+  // True if the contribution counts only once its sender has confirmed it. It is then always seated
+  // during its upload, which stays unfinished until the confirmation.
+  bool provisional = false;
 };
 
 }  // namespace gradwire::server
