@@ -47,4 +47,13 @@ absl::Status Checkpoint(const Client& client, const std::string& model);
 // `gradwire delete`: deletes the model called `name`, or the table if `table` is true.
 absl::Status Delete(const Client& client, const std::string& name, bool table);
 
+// `gradwire evict`: removes a worker from a model, or with `undo` lets it in again.
+absl::Status Evict(const Client& client, const std::string& model, const std::string& worker,
+                   bool undo);
+// `gradwire rollback`: takes a model back to a checkpoint, and says how to undo that.
+absl::Status Rollback(const Client& client, const std::string& model,
+                      const RollbackOptions& options);
+// `gradwire rollback --list`: prints a model's checkpoints.
+absl::Status PrintCheckpoints(const Client& client, const std::string& model);
+
 }  // namespace gradwire::cli

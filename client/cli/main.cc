@@ -25,6 +25,7 @@ class CommandLine {
     AddDashboard();
     AddFiles();
     AddAdminCommands();
+    AddRecovery();
     AddBench();
     app_.footer("`gradwire COMMAND --help` explains each. Start a server with `gradwire-server`.");
     InstallValueParsers(app_);
@@ -164,6 +165,31 @@ class CommandLine {
     command->add_flag("--table", is_table_, "Delete a queue or a replay instead of a model");
   }
 
+  void AddRecovery() {
+    CLI::App* evict =
+        Add("evict", "Remove a worker from a model, and refuse its name from then on",
+            [this](const Client& client) { return Evict(client, name_, worker_, undo_); });
+    evict->add_option("MODEL", name_, "The model's name")->required();
+    evict->add_option("WORKER", worker_, "The worker's name")->required();
+    evict->add_flag("--undo", undo_, "Let an evicted worker in again");
+    CLI::App* rollback =
+        Add("rollback", "Take a model back to a checkpoint; by default the last before any outlier",
+            [this](const Client& client) {
+              return list_ ? PrintCheckpoints(client, name_) : Rollback(client, name_, rollback_);
+            });
+    rollback->add_option("MODEL", name_, "The model's name")->required();
+    rollback->add_option_function<uint64_t>(
+        "--steps", [this](uint64_t steps) { rollback_.steps = steps; },
+        "Go to the newest checkpoint that has at most this many steps");
+    rollback
+        ->add_option_function<uint64_t>(
+            "--version", [this](uint64_t version) { rollback_.version = version; },
+            "Go to the checkpoint of this version, even if a rollback has undone it")
+        ->excludes("--steps");
+    rollback->add_flag("--list", list_, "List the checkpoints, and change nothing")
+        ->excludes("--steps", "--version");
+  }
+
   void AddBench() {
     CLI::App* command = app_.add_subcommand(
         "bench", "Time training, pulls, queues or replays on random data, and check the results");
@@ -251,6 +277,10 @@ class CommandLine {
   bool json_ = false;
   std::string name_;
   bool is_table_ = false;
+  std::string worker_;
+  bool undo_ = false;
+  bool list_ = false;
+  RollbackOptions rollback_;
   uint16_t port_ = dashboard::kDefaultPort;
   FileOptions files_;
   HistoryOptions history_;

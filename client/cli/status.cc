@@ -90,6 +90,7 @@ Json ToJson(const ServerStatus& status) {
          {"metrics", entry.metrics},
          {"gradient_norm", entry.gradient_norm ? Json(*entry.gradient_norm) : Json()},
          {"members", entry.members},
+         {"evicted", entry.evicted},
          {"open_round", ToJson(entry.open_round)}});
   }
   for (const GroupStatus& group : status.groups) {
@@ -168,6 +169,11 @@ std::string Describe(const ServerStatus& status) {
   absl::StrAppend(&text, "\n",
                   status.models.empty() ? "No models yet. Start a worker, or run `gradwire push`.\n"
                                         : Table().Format(models));
+  for (const ModelStatus& entry : status.models) {
+    if (entry.evicted.empty()) continue;
+    absl::StrAppend(&text, "evicted from ", entry.model.name, ": ", FormatNames(entry.evicted),
+                    "\n");
+  }
   absl::StrAppend(&text, DescribeSubscribers(status));
   std::vector<Row> groups = {{"GROUP", "CLOSED", "OPEN", "MEMBERS", "OLDEST OPEN ROUND"}};
   for (const GroupStatus& group : status.groups) {

@@ -5,7 +5,7 @@ gradwire_library(client
     replay.cc replay_writer.cc sent_copy.cc shards.cc start.cc state_calls.cc subscription.cc
     table_calls.cc team.cc threads.cc weights_calls.cc worker_name.cc writes.cc
     transport/bundle_sender.cc transport/call.cc transport/shared_memory.cc transport/stream.cc
-    transport/stripes.cc
+    transport/stripes.cc recovery_calls.cc
   PUBLIC gradwire_api PRIVATE gradwire_wire absl::crc32c absl::random_random)
 target_include_directories(gradwire_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 add_library(Gradwire::client ALIAS gradwire_client)

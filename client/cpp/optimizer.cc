@@ -59,6 +59,8 @@ struct Optimizer::State {
 
   // Records that `weights` have just been set to the version that `model` describes.
   void NoteLoaded(ModelInfo model, Encoding encoding) {
+    // The rounding errors of gradients from before a rollback must not count after it.
+    if (model.version.epoch != held.version.epoch) residuals.Note(std::nullopt);
     held = std::move(model);
     rounded = encoding != Encoding::kNone;
     torn = false;
@@ -113,6 +115,8 @@ struct Optimizer::State {
   std::chrono::steady_clock::time_point quiet_until;
   // The number of uncounted steps whose warning was suppressed since the last warning.
   uint64_t unreported = 0;
+  // True once the user has been told why a counted step was not taken as it was sent.
+  bool has_explained = false;
   // The position of each of `weights` in the server's last reply. Gradients are sent in that order,
   // because with overlap each slice of the reply must wait for everything uploaded before it.
   std::vector<size_t> ranks = std::vector<size_t>(weights.layout.size());
@@ -386,6 +390,8 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
   const bool as_asked = result.applied() || result.outcome == Outcome::kAccepted ||
                         (options.weight == 0 && result.outcome == Outcome::kSkipped);
   if (!as_asked) state.NoteUncounted(result);
+  if (result.applied() && !result.reason.empty() && !std::exchange(state.has_explained, true))
+    Warn(absl::StrCat("in model ", Quoted(state.held.name), ", ", result.reason));
   return result;
 }
 

@@ -173,7 +173,9 @@ absl::Status Puller::AskAgain() {
     if (!everyone && held.number == lead.version.number) return absl::OkStatus();
     GW_RETURN_IF_ERROR(Ask(shard, held, wire::ToProto(kPatienceWithLag)));
     if (!aim_.trains || !one_push || parts_[shard].version != held) return absl::OkStatus();
-    return CatchUp(shards_[shard], parts_[shard].name, lead).status();
+    // A worker that may only contribute waits for another client to do this.
+    const absl::Status status = CatchUp(shards_[shard], parts_[shard].name, lead).status();
+    return ReasonOf(status) == Reason::kOutOfScope ? absl::OkStatus() : status;
   });
 }
 

@@ -9,6 +9,23 @@
 #include "common/base/text.h"
 
 namespace gradwire::internal {
+namespace {
+
+// Returns the name for a client that was given none, which is its default unless its token is
+// limited to other names.
+std::string NameForToken(Connection& connection) {
+  const std::string& own = connection.options().worker;
+  if (connection.token().empty()) return own;
+  const std::string allowed = CallUnary(connection, connection.admin(),
+                                        &v1::Admin::Stub::GetIdentity, v1::GetIdentityRequest())
+                                  .value_or(v1::GetIdentityResponse())
+                                  .worker();
+  if (!allowed.empty() && !allowed.ends_with('*')) return allowed;
+  const std::string start = allowed.substr(0, allowed.find('*'));
+  return own.starts_with(start) ? own : (start + own).substr(0, kMaxNameBytes);
+}
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<Shards>> Shards::Open(std::span<const std::string> addresses,
                                                      ClientOptions options) {
@@ -28,10 +45,14 @@ absl::StatusOr<std::shared_ptr<Shards>> Shards::Open(std::span<const std::string
     options.worker = shards->default_name_.name;
   }
   shards->connections_.resize(addresses.size());
-  GW_RETURN_IF_ERROR(shards->ForEach([&](uint32_t shard) {
+  const auto connect = [&](uint32_t shard) {
     GW_ASSIGN_OR_RETURN(shards->connections_[shard], Connection::Open(addresses[shard], options));
     return absl::OkStatus();
-  }));
+  };
+  GW_RETURN_IF_ERROR(shards->ForEach(connect));
+  if (shards->default_name_.name.empty()) return shards;
+  options.worker = NameForToken(shards->first());
+  if (options.worker != shards->default_name_.name) GW_RETURN_IF_ERROR(shards->ForEach(connect));
   return shards;
 }
 

@@ -146,6 +146,7 @@ v1::ModelStatus ToProto(const ModelStatus& status) {
   if (status.saved_age) *message.mutable_saved_age() = ToProto(*status.saved_age);
   message.mutable_held_versions()->Add(status.held_versions.begin(), status.held_versions.end());
   message.mutable_subscribers()->insert(status.subscribers.begin(), status.subscribers.end());
+  message.mutable_evicted()->Add(status.evicted.begin(), status.evicted.end());
   return message;
 }
 
@@ -160,7 +161,31 @@ ModelStatus FromProto(const v1::ModelStatus& message) {
   if (message.has_saved_age()) status.saved_age = FromProto(message.saved_age());
   status.held_versions = ToVector(message.held_versions());
   status.subscribers = {message.subscribers().begin(), message.subscribers().end()};
+  status.evicted = ToVector(message.evicted());
   return status;
+}
+
+v1::KeptCheckpoint ToProto(const KeptCheckpoint& kept) {
+  v1::KeptCheckpoint message;
+  *message.mutable_model() = ToProto(kept.model);
+  message.set_round(kept.round);
+  if (kept.saved_at) *message.mutable_saved_at() = ToProto(*kept.saved_at);
+  message.mutable_metrics()->insert(kept.metrics.begin(), kept.metrics.end());
+  message.set_undone(kept.undone);
+  message.mutable_outliers()->Add(kept.outliers.begin(), kept.outliers.end());
+  message.set_candidate(kept.candidate);
+  return message;
+}
+
+KeptCheckpoint FromProto(const v1::KeptCheckpoint& message) {
+  KeptCheckpoint kept{.model = FromProto(message.model()),
+                      .round = message.round(),
+                      .metrics = {message.metrics().begin(), message.metrics().end()},
+                      .undone = message.undone(),
+                      .outliers = ToVector(message.outliers()),
+                      .candidate = message.candidate()};
+  if (message.has_saved_at()) kept.saved_at = FromProto(message.saved_at());
+  return kept;
 }
 
 v1::GroupStatus ToProto(const GroupStatus& status) {

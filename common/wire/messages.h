@@ -37,6 +37,9 @@ ServerStatus FromProto(const v1::ServerStatus& message);
 v1::ModelStatus ToProto(const ModelStatus& status);
 ModelStatus FromProto(const v1::ModelStatus& message);
 
+v1::KeptCheckpoint ToProto(const KeptCheckpoint& kept);
+KeptCheckpoint FromProto(const v1::KeptCheckpoint& message);
+
 v1::GroupStatus ToProto(const GroupStatus& status);
 GroupStatus FromProto(const v1::GroupStatus& message);
 

@@ -102,7 +102,8 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
       "Also save a model after this many rounds; 0 disables this")
       ->check(CLI::Range(0, 1000000000).description(""))
       ->needs(state);
-  add("keep-checkpoints", options.keep_checkpoints, "How many checkpoints of each model to keep")
+  add("keep-checkpoints", options.keep_checkpoints,
+      "How many checkpoints of each model to keep; the older ones are spaced ever wider")
       ->check(count)
       ->needs(state);
   add("lazy-pushes", options.lazy_pushes,

@@ -30,7 +30,7 @@ struct Options {
   std::string state_dir;
   Seconds checkpoint_interval{60};
   uint64_t checkpoint_rounds = 0;
-  size_t keep_checkpoints = 3;
+  size_t keep_checkpoints = 8;
   bool lazy_pushes = false;
   std::string tls_cert;
   std::string tls_key;

@@ -10,6 +10,7 @@ gradwire_library(reduce_training
   SOURCES training/changed_rows.cc training/changes.cc training/plan.cc training/restore.cc training/seniority.cc
     training/settings.cc training/stepper.cc training/trainer.cc training/trainer_state.cc
     training/trainer_workers.cc training/worker_run.cc
+    training/limited_workers.cc training/lineage.cc training/trainer_evictions.cc
   PUBLIC gradwire_reduce_allreduce PRIVATE spdlog::spdlog)
 gradwire_library(reduce_allreduce
   SOURCES allreduce/group.cc allreduce/group_steps.cc allreduce/kept_results.cc

@@ -25,6 +25,14 @@ absl::StatusOr<std::shared_ptr<Roster>> Reducers::RosterOfModel(const std::strin
   return RosterOf(name);
 }
 
+absl::Status Reducers::CheckNotEvicted(const std::string& model, const std::string& worker) const {
+  absl::ReleasableMutexLock lock(mutex_);
+  const auto found = rosters_.find(model);
+  const std::shared_ptr<Roster> roster = found == rosters_.end() ? nullptr : found->second.lock();
+  lock.Release();
+  return roster && roster->IsEvicted(worker) ? WorkerEvicted(model, worker) : absl::OkStatus();
+}
+
 absl::StatusOr<std::shared_ptr<Group>> Reducers::FindGroup(const std::string& name) {
   GW_RETURN_IF_ERROR(CheckShardableName("group", name));
   absl::MutexLock lock(mutex_);

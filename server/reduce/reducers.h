@@ -28,6 +28,8 @@ class Reducers {
   // Returns the model's roster (its list of members). The model need not exist yet, because workers
   // join before the first of them has pushed it.
   absl::StatusOr<std::shared_ptr<Roster>> RosterOfModel(const std::string& name);
+  // Fails with EVICTED if the worker has been evicted from the model.
+  absl::Status CheckNotEvicted(const std::string& model, const std::string& worker) const;
   // Returns the named group, creating it if necessary. The group counts as in use while the
   // returned pointer lives. At the limit on groups, the least recently used idle group is evicted.
   absl::StatusOr<std::shared_ptr<Group>> FindGroup(const std::string& name);

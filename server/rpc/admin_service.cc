@@ -1,5 +1,5 @@
 // The Admin gRPC service, which reports the server's status and its workers' activity, and takes
-// checkpoints on request.
+// checkpoints on request. Its handlers for evictions and rollbacks are in recovery_calls.cc.
 
 #include "common/base/names.h"
 #include "common/wire/activity_messages.h"
@@ -7,6 +7,7 @@
 #include "common/wire/table_messages.h"
 #include "gradwire/v1/admin.grpc.pb.h"
 #include "server/rpc/reactors.h"
+#include "server/rpc/recovery_calls.h"
 #include "server/rpc/services.h"
 #include "server/rpc/state_calls.h"
 
@@ -27,6 +28,7 @@ Task<absl::Status> ServeStatus(Backend& backend, WriteCall<v1::GetStatusResponse
   GW_CO_RETURN_IF_ERROR(co_await call.Write());
   const std::vector<std::shared_ptr<Trainer>> trainers = AllTrainers(backend);
   for (const std::shared_ptr<Trainer>& trainer : trainers) {
+    if (!call.MayRead(Claim::Kind::kModel, trainer->model().name())) continue;
     absl::StatusOr<ModelStatus> model = co_await call.Wait(trainer->Describe());
     if (absl::IsNotFound(model.status())) continue;
     GW_CO_RETURN_IF_ERROR(model.status());
@@ -37,11 +39,13 @@ Task<absl::Status> ServeStatus(Backend& backend, WriteCall<v1::GetStatusResponse
   const std::vector<std::shared_ptr<Group>> groups = backend.reducers.groups();
   for (const std::shared_ptr<Group>& group : groups) {
     GW_CO_ASSIGN_OR_RETURN(const GroupStatus status, co_await call.Wait(group->Describe()));
+    if (!call.MayRead(Claim::Kind::kGroup, status.name)) continue;
     *call.response().mutable_group() = wire::ToProto(status);
     GW_CO_RETURN_IF_ERROR(co_await call.Write());
   }
   const std::vector<std::shared_ptr<Table>> tables = backend.tables.List();
   for (const std::shared_ptr<Table>& table : tables) {
+    if (!call.MayRead(Claim::Kind::kTable, table->name())) continue;
     *call.response().mutable_table() = wire::ToProto(table->info());
     GW_CO_RETURN_IF_ERROR(co_await call.Write());
   }
@@ -76,12 +80,24 @@ Task<absl::Status> ServeActivity(Backend& backend, UnaryCall& /*call*/,
   co_return absl::OkStatus();
 }
 
+Task<absl::Status> ServeIdentity(Backend& backend, UnaryCall& call,
+                                 const v1::GetIdentityRequest& /*request*/,
+                                 v1::GetIdentityResponse& response) {
+  if (backend.tokens != nullptr)
+    response.set_worker(backend.tokens->WorkerOf(call.header("authorization")));
+  co_return absl::OkStatus();
+}
+
 struct AdminService final : ServiceOf<v1::Admin> {
   using ServiceOf::ServiceOf;
 
   GW_DOWNLOAD_METHOD(GetStatus, kRead, ServeStatus)
   GW_UNARY_METHOD(GetActivity, kRead, ServeActivity)
-  GW_UNARY_METHOD(Checkpoint, kWrite, ServeCheckpoint)
+  GW_UNARY_METHOD(Checkpoint, kContribute, ServeCheckpoint)
+  GW_UNARY_METHOD(ListCheckpoints, kRead, ServeListCheckpoints)
+  GW_UNARY_METHOD(Rollback, kContribute, ServeRollback)
+  GW_UNARY_METHOD(Evict, kContribute, ServeEvict)
+  GW_UNARY_METHOD(GetIdentity, kRead, ServeIdentity)
 };
 
 }  // namespace

@@ -42,8 +42,9 @@ void Calls::Tick(Time now) {
 void Calls::CheckAccess() {
   absl::MutexLock lock(mutex_);
   for (Call* call : open_) {
-    if (call->revoked_ || !call->access_check_) continue;
-    call->revocation_ = call->access_check_();
+    if (call->revoked_) continue;
+    absl::MutexLock reading(call->claim_mutex_);
+    call->revocation_ = call->authority_(call->claim_);
     if (call->revocation_.ok()) continue;
     call->revoked_ = true;
     call->waker()();
@@ -70,8 +71,20 @@ void Calls::Remove(Call& call) {
   open_.erase(&call);
 }
 
-void Call::Start(Task<absl::Status> handler, Check access_check) {
-  access_check_ = std::move(access_check);
+absl::Status Call::Require(Claim claim) {
+  absl::MutexLock lock(claim_mutex_);
+  claim_ = std::move(claim);
+  return authority_(claim_);
+}
+
+absl::Status Call::RequireWrite(std::string_view deed) {
+  absl::MutexLock lock(claim_mutex_);
+  claim_.access = Access::kWrite;
+  claim_.deed = deed;
+  return authority_(claim_);
+}
+
+void Call::Start(Task<absl::Status> handler) {
   self_ = shared_from_this();
   Run(self_, std::move(handler));
 }

@@ -14,6 +14,7 @@
 #include "grpc/event_engine/event_engine.h"
 #include "grpcpp/server_context.h"
 #include "server/rpc/metrics.h"
+#include "server/rpc/scope.h"
 #include "server/runtime/future.h"
 #include "server/runtime/memory_session.h"
 #include "server/runtime/moment.h"
@@ -41,7 +42,7 @@ class Calls {
   CallMetrics& metrics() { return metrics_; }
   // Wakes the calls whose deadlines have passed. Calls have no timers, so call this frequently.
   void Tick(Time now);
-  // Repeats each call's access check, and ends the calls that fail it.
+  // Checks each call's claim again, and ends the calls that may no longer make theirs.
   void CheckAccess();
   // Ends every open call, and every future one, with SHUTTING_DOWN.
   void ShutDown();
@@ -76,12 +77,22 @@ class Call : public std::enable_shared_from_this<Call> {
   // A condition that is evaluated during a wait. Returning an error ends the wait with that error.
   using Check = std::function<absl::Status()>;
 
-  Call(Calls& calls, grpc::CallbackServerContext& context) : calls_(calls), context_(context) {}
+  Call(Calls& calls, grpc::CallbackServerContext& context, Authority authority)
+      : calls_(calls), context_(context), authority_(std::move(authority)) {}
   virtual ~Call() = default;
 
-  // Runs `handler`, and sends its result as the RPC's status. `access_check` may be null.
-  // It is called periodically, on any thread, and an error from it ends the call.
-  void Start(Task<absl::Status> handler, Check access_check);
+  // Runs `handler`, and sends its result as the RPC's status.
+  void Start(Task<absl::Status> handler);
+  // Makes `claim` the call's, and fails unless the caller may make it. The call ends if that
+  // changes later, as when its token is revoked or its worker is evicted.
+  absl::Status Require(Claim claim);
+  // Raises the call's claim to kWrite, because of `deed`, which must be a literal.
+  absl::Status RequireWrite(std::string_view deed);
+  // These ask without changing the call's claim.
+  bool MayWrite() const { return authority_({Access::kWrite}).ok(); }
+  bool MayRead(Claim::Kind kind, const std::string& name) const {
+    return authority_({.kind = kind, .name = name}).ok();
+  }
   // Sets a callback that runs if the call finishes without having been cancelled, that is, with its
   // status sent and no sign that the client was lost.
   void WhenEndedWell(std::function<void()> callback) { on_ended_well_ = std::move(callback); }
@@ -186,10 +197,12 @@ class Call : public std::enable_shared_from_this<Call> {
 
   Calls& calls_;
   grpc::CallbackServerContext& context_;
+  const Authority authority_;
   // Keeps the call alive until gRPC is done with it.
   std::shared_ptr<Call> self_;
-  Check access_check_;
-  // The error from `access_check_`. Written before `revoked_` is set, and read only afterwards.
+  absl::Mutex claim_mutex_;
+  Claim claim_ ABSL_GUARDED_BY(claim_mutex_);
+  // Why the claim no longer holds. Written before `revoked_` is set, and read only afterwards.
   absl::Status revocation_;
   std::atomic<bool> revoked_ = false;
   std::function<void()> on_ended_well_;

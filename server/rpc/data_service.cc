@@ -21,6 +21,8 @@ Task<absl::Status> ServeCreateTable(Backend& backend, UnaryCall& call,
   if (request.settings().kind_case() == v1::TableSettings::KIND_NOT_SET) {
     co_return Error(Reason::kInvalidRequest, "the table's settings need a kind: queue or replay");
   }
+  if (!backend.tables.Find(request.table()).ok())
+    GW_CO_RETURN_IF_ERROR(call.RequireWrite("create the table, which does not exist yet"));
   TableSettings settings = wire::FromProto(request.settings());
   if (request.settings().has_replay() && !wire::HasAlpha(request.settings().replay())) {
     const auto found = backend.tables.FindReplay(request.table());
@@ -48,13 +50,14 @@ Task<absl::Status> ServeGetTable(Backend& backend, UnaryCall& call,
   co_return ReasonOf(room) == Reason::kTableFull ? absl::OkStatus() : room;
 }
 
-Task<absl::Status> ServeListTables(Backend& backend, UnaryCall& /*call*/,
+Task<absl::Status> ServeListTables(Backend& backend, UnaryCall& call,
                                    const v1::ListTablesRequest& request,
                                    v1::ListTablesResponse& response) {
   // A table's message is at most a few hundred bytes.
   const size_t most = kListBytesPerMessage / 256;
   const size_t page_size = request.page_size() > 0 ? request.page_size() : most;
   for (const std::shared_ptr<Table>& table : backend.tables.List(request.page_token())) {
+    if (!call.MayRead(Claim::Kind::kTable, table->name())) continue;
     if (std::cmp_equal(response.tables_size(), std::min(page_size, most))) {
       response.set_next_page_token(response.tables().rbegin()->name());
       break;
@@ -107,14 +110,14 @@ Task<absl::Status> ServeUpdatePriorities(Backend& backend, UnaryCall& call,
 struct DataService final : ServiceOf<v1::Data> {
   using ServiceOf::ServiceOf;
 
-  GW_UNARY_METHOD(CreateTable, kWrite, ServeCreateTable)
+  GW_UNARY_METHOD(CreateTable, kContribute, ServeCreateTable)
   GW_UNARY_METHOD(GetTable, kRead, ServeGetTable)
   GW_UNARY_METHOD(ListTables, kRead, ServeListTables)
-  GW_UNARY_METHOD(DeleteTable, kWrite, ServeDeleteTable)
-  GW_UPLOAD_METHOD(Put, kWrite, ServePut)
-  GW_BIDI_METHOD(Drain, kWrite, ServeDrain)
+  GW_UNARY_METHOD(DeleteTable, kContribute, ServeDeleteTable)
+  GW_UPLOAD_METHOD(Put, kContribute, ServePut)
+  GW_BIDI_METHOD(Drain, kContribute, ServeDrain)
   GW_DOWNLOAD_METHOD(Sample, kRead, ServeSample)
-  GW_UNARY_METHOD(UpdatePriorities, kWrite, ServeUpdatePriorities)
+  GW_UNARY_METHOD(UpdatePriorities, kContribute, ServeUpdatePriorities)
 };
 
 }  // namespace

@@ -165,6 +165,13 @@ Task<absl::Status> ServeExchange(Backend& backend, CallType& call,
   Upload upload(backend, call, (kIsStep ? 2 : 1) * backend.max_tensors);
   upload.Allow(SparseForm::kRows);
   GW_CO_ASSIGN_OR_RETURN(Admission admission, Admit(backend, header, Caller{future.promise()}));
+  if (kIsStep && backend.tokens != nullptr) {
+    // Ask when the contribution takes its seat, because the token may change during the upload.
+    admission.seat = [&call, seat = std::move(admission.seat)](Contribution staged) mutable {
+      staged.contributes_only = !call.MayWrite();
+      seat(std::move(staged));
+    };
+  }
   GW_CO_ASSIGN_OR_RETURN(UploadStager stager,
                          co_await BeginUpload(call, upload, std::move(admission)));
   const bool overlaps = stager.overlaps();

@@ -20,6 +20,7 @@ class RosterEntry {
  public:
   RosterEntry(Roster& roster, const v1::JoinRequest& request)
       : roster_(roster),
+        model_(request.model()),
         worker_(request.worker()),
         team_(request.team()),
         rank_call_(request.has_team() ? roster.AddRank(team_.key(), team_.rank()) : 0),
@@ -33,11 +34,14 @@ class RosterEntry {
   bool is_member() const { return join_ != 0; }
 
   // Joins or leaves, so that the worker is a member exactly while all its ranks are present. Fails
-  // if a newer call has replaced this one.
+  // if a newer call has replaced this one, or the worker has been evicted.
   absl::Status Update() {
     const size_t ranks =
         rank_call_ != 0 ? roster_.CountRanks(team_.key(), team_.rank(), rank_call_) : 1;
-    if (ranks == 0 || (is_member() && JoinOf(*roster_.members(), worker_) != join_)) {
+    const bool has_ended =
+        ranks == 0 || (is_member() && JoinOf(*roster_.members(), worker_) != join_);
+    if (roster_.IsEvicted(worker_)) return WorkerEvicted(model_, worker_);
+    if (has_ended) {
       return Error(Reason::kTakenOver, "another worker has joined as ", Quoted(worker_),
                    ": give each worker its own name");
     }
@@ -53,6 +57,7 @@ class RosterEntry {
 
  private:
   Roster& roster_;
+  const std::string& model_;
   const std::string& worker_;
   const v1::TeamRank& team_;
   // 0 unless the worker is a team.

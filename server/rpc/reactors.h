@@ -11,7 +11,7 @@
 #include "grpcpp/support/server_callback.h"
 #include "server/rpc/backend.h"
 #include "server/rpc/call.h"
-#include "server/rpc/tokens.h"
+#include "server/rpc/claims.h"
 
 namespace gradwire::server {
 
@@ -100,14 +100,16 @@ template <typename Request, typename Response>
 using BidiCall =
     Writing<Reading<CallOn<grpc::ServerBidiReactor<Request, Response>>, Request>, Response>;
 
-// Rejects unknown fields in a request that gRPC passed as an argument. Read checks streamed
-// requests. The second overload matches responses, which are not const and need no check.
+// Checks a request that gRPC passed as an argument: its claim, and that it has no unknown fields.
+// ReadHeader and Read check streamed requests. The second overload matches responses, which are not
+// const and need no check.
 template <typename Message>
-absl::Status CheckArgument(const Message* request) {
+absl::Status CheckArgument(Call& call, const Message* request) {
+  GW_RETURN_IF_ERROR(call.Require(ClaimOf(*request)));
   return wire::RefuseUnknownFields(*request);
 }
 template <typename Message>
-absl::Status CheckArgument(Message* /*response*/) {
+absl::Status CheckArgument(Call& /*call*/, Message* /*response*/) {
   return absl::OkStatus();
 }
 
@@ -118,17 +120,16 @@ inline Task<absl::Status> RunUnlessRefused(absl::Status refusal, Task<absl::Stat
 }
 
 // Starts `handler(backend, call, *messages...)`, and returns the reactor to give to gRPC. The call
-// fails without running the handler if the client's token lacks the `needed` access, or if the
-// request has unknown fields.
+// fails without running the handler if the client's token lacks the `least` access, or if
+// CheckArgument fails.
 template <typename CallType, typename... Parameters, typename... Messages>
-CallType* Serve(Access needed, Task<absl::Status> (*handler)(Backend&, CallType&, Parameters&...),
+CallType* Serve(Access least, Task<absl::Status> (*handler)(Backend&, CallType&, Parameters&...),
                 Backend& backend, grpc::CallbackServerContext* context, Messages*... messages) {
-  Call::Check access_check = backend.tokens ? backend.tokens->CheckFor(*context, needed) : nullptr;
-  absl::Status refusal = access_check ? access_check() : absl::OkStatus();
-  (refusal.Update(CheckArgument(messages)), ...);
-  const auto call = std::make_shared<CallType>(backend.calls, *context);
-  call->Start(RunUnlessRefused(refusal, handler(backend, *call, *messages...)),
-              std::move(access_check));
+  const auto call =
+      std::make_shared<CallType>(backend.calls, *context, AuthorityFor(backend, *context));
+  absl::Status refusal = call->Require({least});
+  (refusal.Update(CheckArgument(*call, messages)), ...);
+  call->Start(RunUnlessRefused(refusal, handler(backend, *call, *messages...)));
   return call.get();
 }
 
@@ -144,7 +145,7 @@ class ServiceOf : public Generated::CallbackService {
 };
 
 // Each macro defines the method `Name`, which checks that the caller has `access` and runs
-// `handler`.
+// `handler`. That is kRead or kContribute: the request's claim asks for anything more.
 // NOLINTBEGIN(bugprone-macro-parentheses): they are declarations, not expressions.
 #define GW_UNARY_METHOD(Name, access, handler)                                       \
   grpc::ServerUnaryReactor* Name(Context* context, const v1::Name##Request* request, \

@@ -28,6 +28,8 @@ Task<absl::Status> ServeConfigure(Backend& backend, UnaryCall& call,
                          backend.models.FindModel(request.model()));
   GW_CO_ASSIGN_OR_RETURN(Training training, wire::FromProto(request.training()));
   const std::shared_ptr<Trainer> trainer = backend.reducers.TrainerOf(model);
+  if (!trainer->configured())
+    GW_CO_RETURN_IF_ERROR(call.RequireWrite("give the model its optimizer, which it lacks so far"));
   GW_CO_ASSIGN_OR_RETURN(const bool done, backend.admin_requests.WasDone(request.attempt()));
   const bool replace = request.replace() && !done;
   // Record the request before waiting, because the change is made even if this call is lost.
@@ -85,16 +87,16 @@ Task<absl::Status> ServeHistory(Backend& backend, WriteCall<v1::HistoryResponse>
 struct ReduceService final : ServiceOf<v1::Reduce> {
   using ServiceOf::ServiceOf;
 
-  GW_UNARY_METHOD(Configure, kWrite, ServeConfigure)
-  GW_BIDI_METHOD(Step, kWrite, ServeStep)
-  GW_BIDI_METHOD(AllReduce, kWrite, ServeAllReduce)
-  GW_DOWNLOAD_METHOD(Join, kWrite, ServeJoin)
+  GW_UNARY_METHOD(Configure, kContribute, ServeConfigure)
+  GW_BIDI_METHOD(Step, kContribute, ServeStep)
+  GW_BIDI_METHOD(AllReduce, kContribute, ServeAllReduce)
+  GW_DOWNLOAD_METHOD(Join, kContribute, ServeJoin)
   GW_DOWNLOAD_METHOD(History, kRead, ServeHistory)
   GW_DOWNLOAD_METHOD(GetOptimizerState, kRead, ServeGetState)
-  GW_UPLOAD_METHOD(SetOptimizerState, kWrite, ServeSetState)
+  GW_UPLOAD_METHOD(SetOptimizerState, kContribute, ServeSetState)
   GW_DOWNLOAD_METHOD(GetWrites, kRead, ServeGetWrites)
-  GW_UNARY_METHOD(CatchUp, kWrite, ServeCatchUp)
-  GW_UNARY_METHOD(Refresh, kWrite, ServeRefresh)
+  GW_UNARY_METHOD(CatchUp, kContribute, ServeCatchUp)
+  GW_UNARY_METHOD(Refresh, kContribute, ServeRefresh)
 };
 
 }  // namespace

@@ -9,8 +9,6 @@
 namespace gradwire::server {
 namespace {
 
-constexpr Seconds kPatienceForCopy{600};
-
 static_assert(static_cast<int>(Phase::kLeaving) == v1::PHASE_LEAVING);
 
 absl::StatusOr<RestoreOrder> RestoreOrderOf(const v1::SetOptimizerStateHeader& header) {
@@ -92,14 +90,15 @@ Task<absl::Status> ServeRefresh(Backend& backend, UnaryCall& call,
   co_return absl::OkStatus();
 }
 
-Task<absl::Status> AwaitCurrentCopy(Backend& backend, Call& call, std::string name) {
+Task<absl::Status> AwaitCurrentCopy(Backend& backend, Call& call, std::string name,
+                                    Seconds patience) {
   const std::shared_ptr<Model> model = backend.models.FindModel(name).value_or(nullptr);
   if (!model || !backend.reducers.TrainerOf(model)->steps_on_workers()) co_return absl::OkStatus();
   GW_CO_ASSIGN_OR_RETURN(const Trainer::Refreshed copy,
-                         co_await AwaitCopy(backend, call, name, {}, kPatienceForCopy));
+                         co_await AwaitCopy(backend, call, name, {}, patience));
   if (copy.model.version.number >= copy.wanted) co_return absl::OkStatus();
   co_return Error(Reason::kRoundTimedOut, "no worker sent its copy of model ", Quoted(name),
-                  " within ", kPatienceForCopy.count(), " s: see the workers' logs");
+                  " within ", patience.count(), " s: see the workers' logs");
 }
 
 Task<absl::Status> AwaitSaved(Backend& backend, Call& call, std::string model) {
@@ -177,6 +176,7 @@ Task<absl::Status> ServeSetState(Backend& backend, ReadCall<v1::SetOptimizerStat
   GW_CO_ASSIGN_OR_RETURN(Upload::Whole sent,
                          co_await upload.ReadWhole(backend.memory.general(), Claimant::kUpload,
                                                    "the optimizer's state", backend.memory.pool()));
+  if (!sent.bundle.tensors.empty()) GW_CO_RETURN_IF_ERROR(call.RequireWrite("set weights"));
   // A worker does not step during its refresh, so that is saved only after it has been answered.
   const bool saves_later = order.refreshes > 0;
   CheckpointStore::Writer write;

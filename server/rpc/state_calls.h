@@ -21,12 +21,13 @@ Task<absl::StatusOr<CheckpointStore::Writer>> OpenWriter(Backend& backend, Call&
 Task<absl::Status> ServeCheckpoint(Backend& backend, UnaryCall& call,
                                    const v1::CheckpointRequest& request,
                                    v1::CheckpointResponse& response);
-// Sends the state of the model's optimizer.
 // If the model's workers step for themselves, waits until the server's copy has their steps so far.
-Task<absl::Status> AwaitCurrentCopy(Backend& backend, Call& call, std::string name);
+Task<absl::Status> AwaitCurrentCopy(Backend& backend, Call& call, std::string name,
+                                    Seconds patience = Seconds(600));
 
 Task<absl::Status> ServeRefresh(Backend& backend, UnaryCall& call,
                                 const v1::RefreshRequest& request, v1::RefreshResponse& response);
+// Sends the state of the model's optimizer.
 Task<absl::Status> ServeGetState(Backend& backend, WriteCall<v1::GetOptimizerStateResponse>& call,
                                  const v1::GetOptimizerStateRequest& request);
 // Sends a joining worker the open round's writes: changes that other workers' scripts made to the

@@ -65,7 +65,7 @@ class ReflectionGuard final : public hooks::ServerInterceptorFactoryInterface {
   hooks::Interceptor* CreateServerInterceptor(hooks::ServerRpcInfo* call) override {
     if (call->method() == nullptr || !absl::StartsWith(call->method(), "/grpc.reflection."))
       return nullptr;
-    const absl::Status status = tokens_.CheckFor(*call->server_context(), Access::kRead)();
+    const absl::Status status = tokens_.AuthorityOf(*call->server_context())({});
     return status.ok() ? nullptr : new ReflectionRefusal(status);
   }
 
@@ -92,41 +92,49 @@ bool Tokens::Reload() {
   return true;
 }
 
-std::function<absl::Status()> Tokens::CheckFor(const grpc::ServerContextBase& context,
-                                               Access needed) const {
-  constexpr std::string_view kScheme = "bearer ";
+Authority Tokens::AuthorityOf(const grpc::ServerContextBase& context) const {
   const auto header = context.client_metadata().find("authorization");
-  const std::string_view sent =
+  const std::optional<Digest> digest =
       header == context.client_metadata().end()
-          ? ""
-          : std::string_view(header->second.data(), header->second.size());
-  if (!absl::StartsWithIgnoreCase(sent, kScheme)) {
-    return [] {
-      return Error(Reason::kBadToken,
-                   "this server needs a token: set GRADWIRE_TOKEN, pass it to connect, or send "
-                   "\"authorization: Bearer TOKEN\"");
-    };
-  }
-  const Digest digest = DigestOf(absl::StripAsciiWhitespace(sent.substr(kScheme.size())));
-  return [this, digest, needed] { return Check(digest, needed); };
+          ? std::nullopt
+          : DigestInHeader({header->second.data(), header->second.size()});
+  return [this, digest](const Claim& claim) {
+    if (digest) return Check(*digest, claim);
+    return Error(Reason::kBadToken,
+                 "this server needs a token: set GRADWIRE_TOKEN, pass it to connect, or send "
+                 "\"authorization: Bearer TOKEN\"");
+  };
 }
 
-absl::Status Tokens::Check(const Digest& digest, Access needed) const {
-  // All digests have the same length and all are compared, so timing reveals nothing about a token.
-  bool known = false;
-  bool may_write = true;
+std::string Tokens::WorkerOf(std::string_view header) const {
+  const std::optional<Digest> digest = DigestInHeader(header);
   absl::ReaderMutexLock lock(mutex_);
   for (const Token& token : tokens_) {
-    const bool same = CRYPTO_memcmp(token.digest.data(), digest.data(), digest.size()) == 0;
-    known |= same;
-    may_write &= !same || token.access == Access::kWrite;
+    if (token.digest == digest && !token.scope.first_worker().empty())
+      return token.scope.first_worker();
   }
-  if (!known)
-    return Error(Reason::kBadToken,
-                 "the token is not in the server's --token-file: ask for one that is");
-  if (may_write || needed == Access::kRead) return absl::OkStatus();
-  return Error(Reason::kReadOnly,
-               "the token is read-only, and this call changes the server: use a read-write one");
+  return "";
+}
+
+std::optional<Tokens::Digest> Tokens::DigestInHeader(std::string_view header) {
+  constexpr std::string_view kScheme = "bearer ";
+  if (!absl::StartsWithIgnoreCase(header, kScheme)) return std::nullopt;
+  return DigestOf(absl::StripAsciiWhitespace(header.substr(kScheme.size())));
+}
+
+absl::Status Tokens::Check(const Digest& digest, const Claim& claim) const {
+  // All digests have the same length and all are compared, so timing reveals nothing about a token.
+  bool known = false;
+  absl::Status refusal;
+  absl::ReaderMutexLock lock(mutex_);
+  for (const Token& token : tokens_) {
+    if (CRYPTO_memcmp(token.digest.data(), digest.data(), digest.size()) != 0) continue;
+    known = true;
+    refusal.Update(token.scope.Check(claim));
+  }
+  if (known) return refusal;
+  return Error(Reason::kBadToken,
+               "the token is not in the server's --token-file: ask for one that is");
 }
 
 std::unique_ptr<hooks::ServerInterceptorFactoryInterface> Tokens::NewReflectionGuard() const {
@@ -156,17 +164,24 @@ absl::Status Tokens::Adopt(const absl::StatusOr<std::string>& text) {
     words.erase(std::ranges::find_if(words, [](const std::string& word) { return word[0] == '#'; }),
                 words.end());
     if (words.empty()) continue;
-    const std::string access = words.size() > 1 ? absl::AsciiStrToLower(words[1]) : "read-write";
-    const bool is_label = words[0] == "read-only" || words[0] == "read-write";
-    if (words.size() > 2 || (access != "read-only" && access != "read-write") || is_label ||
+    std::optional<Scope> scope = Scope::Parse(std::span(words).subspan(1));
+    if (!scope || Scope::IsKeyword(words[0]) ||
         !std::ranges::all_of(words[0], absl::ascii_isgraph)) {
       fault.Update(absl::InvalidArgumentError(absl::StrCat(
           "line ", number, " of --token-file ", Quoted(file_.string()),
-          " must be a token of printable ASCII, and then read-only, read-write or nothing")));
+          " must be a token of printable ASCII; then read-only, read-write, contribute or nothing; "
+          "then any of worker=, models=, groups= and tables=, each with names that commas "
+          "separate. contribute needs worker=")));
       for (const std::string& word : words) on_faulty_lines.push_back(DigestOf(word));
       continue;
     }
-    tokens.push_back({DigestOf(words[0]), SaysReadOnly(line) ? Access::kRead : Access::kWrite});
+    // The names in the limits may say anything, but a comment that says read-only is believed.
+    const size_t comment = line.find('#');
+    if (SaysReadOnly(words.size() == 1 ? line : words[0]) ||
+        (comment != std::string_view::npos && SaysReadOnly(line.substr(comment)))) {
+      scope->MakeReadOnly();
+    }
+    tokens.push_back({DigestOf(words[0]), *std::move(scope)});
   }
   // If every line is invalid, as with typos or the wrong encoding, keep the previous tokens so that
   // a running job survives. An empty or missing file does revoke every token.

@@ -13,11 +13,9 @@
 #include "absl/synchronization/mutex.h"
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/server_interceptor.h"
+#include "server/rpc/scope.h"
 
 namespace gradwire::server {
-
-// The permission that a token grants or that a call requires. kWrite includes kRead.
-enum class Access : uint8_t { kRead, kWrite };
 
 // The tokens of one file. Only their SHA-256 digests are kept, and no error or log message contains
 // a token. Thread-safe.
@@ -30,10 +28,11 @@ class Tokens {
   // Returns whether the tokens may have changed.
   bool Reload();
 
-  // Returns a function that checks whether the call's token grants `needed`. Each invocation uses
-  // the tokens that are valid at that time.
-  std::function<absl::Status()> CheckFor(const grpc::ServerContextBase& context,
-                                         Access needed) const;
+  // Returns a function that checks a claim against the call's token. Each invocation uses the
+  // tokens that are valid at that time.
+  Authority AuthorityOf(const grpc::ServerContextBase& context) const;
+  // Returns GetIdentityResponse.worker for a call with this "authorization" header.
+  std::string WorkerOf(std::string_view header) const;
 
   // Returns an interceptor factory that checks the tokens of reflection calls. gRPC serves those
   // calls itself, so they do not pass through Gradwire's handlers.
@@ -43,13 +42,16 @@ class Tokens {
   using Digest = std::array<unsigned char, 32>;
   struct Token {
     Digest digest;
-    Access access;
+    Scope scope;
   };
 
   explicit Tokens(std::filesystem::path file) : file_(std::move(file)) {}
   static Digest DigestOf(std::string_view text);
   static Digest DigestOfFile(const absl::StatusOr<std::string>& text);
-  absl::Status Check(const Digest& digest, Access needed) const;
+  // Returns nullopt if the header has no bearer token.
+  static std::optional<Digest> DigestInHeader(std::string_view header);
+  // A token that is on several lines has the limits of all of them.
+  absl::Status Check(const Digest& digest, const Claim& claim) const;
   // Replaces the tokens with the valid ones in `text`, the result of reading the file. Returns the
   // first error.
   absl::Status Adopt(const absl::StatusOr<std::string>& text);

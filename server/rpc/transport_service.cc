@@ -148,7 +148,7 @@ struct TransportService final : ServiceOf<v1::Transport> {
   // Neither gives access to anything. The calls that they serve check their own tokens.
   GW_BIDI_METHOD(ShareMemory, kRead, ServeShareMemory)
   GW_BIDI_METHOD(Stripe, kRead, ServeStripe)
-  GW_UPLOAD_METHOD(PutShare, kWrite, ServePutShare)
+  GW_UPLOAD_METHOD(PutShare, kContribute, ServePutShare)
   GW_DOWNLOAD_METHOD(GetShare, kRead, ServeGetShare)
 };
 

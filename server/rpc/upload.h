@@ -11,6 +11,7 @@
 #include "gradwire/v1/tensor.pb.h"
 #include "server/rpc/backend.h"
 #include "server/rpc/call.h"
+#include "server/rpc/claims.h"
 #include "server/rpc/shared_upload.h"
 #include "server/runtime/memory_budget.h"
 #include "server/runtime/shared_bundle.h"
@@ -19,12 +20,17 @@ namespace gradwire::server {
 
 // Reads the header message that opens an exchange (one request and its reply on a stream). Returns
 // false if the client has ended the stream instead, which is an error if this is the `first` one.
+// Fails unless the caller may do what the header claims.
 template <typename CallType>
 Task<absl::StatusOr<bool>> ReadHeader(CallType& call, bool first) {
   // No timeout applies between exchanges: the worker is computing, and holds no server memory.
   GW_CO_ASSIGN_OR_RETURN(
       const bool more, co_await call.Read(first ? IoTimeout::kIdleTimeout : IoTimeout::kUnlimited));
-  if (more ? call.request().has_header() : !first) co_return more;
+  if (!more && !first) co_return false;
+  if (more && call.request().has_header()) {
+    GW_CO_RETURN_IF_ERROR(call.Require(ClaimOf(call.request())));
+    co_return true;
+  }
   co_return Error(Reason::kInvalidRequest,
                   "an exchange must start with a message that has a header");
 }

@@ -60,6 +60,7 @@ Task<absl::Status> ServePush(Backend& backend, ReadCall<v1::PushRequest>& call,
   GW_CO_ASSIGN_OR_RETURN(PushOrder order, OrderOf(call.request().header()));
   GW_CO_ASSIGN_OR_RETURN(std::optional<PushResult> result, backend.models.PrecheckPush(order));
   if (!result) {
+    GW_CO_RETURN_IF_ERROR(call.RequireWrite("create the model, which does not exist yet"));
     GW_CO_ASSIGN_OR_RETURN(result, co_await Publish(backend, call, std::move(order)));
   }
   response.set_accepted(result->accepted);
@@ -168,12 +169,13 @@ Task<absl::Status> ServeWatch(Backend& backend, WriteCall<v1::WatchResponse>& ca
   }
 }
 
-Task<absl::Status> ServeList(Backend& backend, UnaryCall& /*call*/,
+Task<absl::Status> ServeList(Backend& backend, UnaryCall& call,
                              const v1::ListModelsRequest& request,
                              v1::ListModelsResponse& response) {
   const size_t page_size = request.page_size() > 0 ? request.page_size() : SIZE_MAX;
   size_t bytes = 0;
   for (const ModelStore::Found& found : backend.models.List(request.page_token())) {
+    if (!call.MayRead(Claim::Kind::kModel, found.model->name())) continue;
     if (std::cmp_equal(response.models_size(), page_size) || bytes > kListBytesPerMessage) {
       response.set_next_page_token(response.models().rbegin()->name());
       break;
@@ -207,11 +209,11 @@ Task<absl::Status> ServeDelete(Backend& backend, UnaryCall& call,
 struct WeightsService final : ServiceOf<v1::Weights> {
   using ServiceOf::ServiceOf;
 
-  GW_UPLOAD_METHOD(Push, kWrite, ServePush)
+  GW_UPLOAD_METHOD(Push, kContribute, ServePush)
   GW_DOWNLOAD_METHOD(Pull, kRead, ServePull)
   GW_DOWNLOAD_METHOD(Watch, kRead, ServeWatch)
   GW_UNARY_METHOD(ListModels, kRead, ServeList)
-  GW_UNARY_METHOD(DeleteModel, kWrite, ServeDelete)
+  GW_UNARY_METHOD(DeleteModel, kContribute, ServeDelete)
 };
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "common/base/status_macros.h"
 #include "server/storage/checkpoint_format.h"
 #include "server/storage/json.h"
+#include "server/storage/retention.h"
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {
@@ -63,11 +64,43 @@ absl::StatusOr<std::optional<CheckpointFolder::Found>> CheckpointFolder::Open(
       " is damaged: restore it from a backup, or move it away to start without this model"));
 }
 
+absl::StatusOr<std::vector<KeptCheckpoint>> CheckpointFolder::Describe(const std::string& model) {
+  GW_ASSIGN_OR_RETURN(const std::vector<Path> paths, List(model));
+  std::vector<KeptCheckpoint> kept;
+  for (const Path& path : paths) {
+    absl::StatusOr<KeptCheckpoint> summary = ReadSummary(files_, path);
+    if (!summary.ok()) {
+      spdlog::warn("model {}: a checkpoint is not listed: {}", model, summary.status().message());
+      continue;
+    }
+    summary->model.name = model;
+    if (!kept.empty() && kept.back().model.version.number == summary->model.version.number)
+      kept.pop_back();
+    kept.push_back(*std::move(summary));
+  }
+  return kept;
+}
+
+absl::StatusOr<std::optional<Checkpoint>> CheckpointFolder::Read(const std::string& model,
+                                                                 uint64_t version) {
+  GW_ASSIGN_OR_RETURN(const std::vector<Path> paths, List(model));
+  for (const Path& path : paths | std::views::reverse) {
+    const absl::StatusOr<KeptCheckpoint> summary = ReadSummary(files_, path);
+    if (!summary.ok() || summary->model.version.number != version) continue;
+    GW_ASSIGN_OR_RETURN(Checkpoint checkpoint, ReadCheckpoint(files_, path));
+    if (checkpoint.model.info.version.number == version) return checkpoint;
+    return absl::DataLossError(path.string() + " has the manifest of another version");
+  }
+  return std::nullopt;
+}
+
 absl::StatusOr<Path> CheckpointFolder::Add(Checkpoint checkpoint, StoredWeights* weights) {
   const std::string model = checkpoint.model.info.name;
   GW_RETURN_IF_ERROR(CheckShardableName("model", model));
   const Path folder = models_ / model;
-  GW_ASSIGN_OR_RETURN(const std::vector<Path> earlier, List(model));
+  const uint64_t version = checkpoint.model.info.version.number;
+  const Lineage lineage = checkpoint.lineage;
+  GW_ASSIGN_OR_RETURN(std::vector<Path> earlier, List(model));
   const uint64_t number = earlier.empty() ? 1 : std::stoull(earlier.back().filename()) + 1;
   Path path = folder / absl::StrFormat("%0*d", kNumberDigits, number);
   const Path unfinished = NewUnfinished(folder);
@@ -91,11 +124,26 @@ absl::StatusOr<Path> CheckpointFolder::Add(Checkpoint checkpoint, StoredWeights*
   }
   stored.folder = path;
   if (weights != nullptr) *weights = std::move(stored);
-  for (size_t i = 0; i + keep_ <= earlier.size(); ++i) {
-    if (const absl::Status status = Discard(earlier[i]); !status.ok())
+  earlier.push_back(path);
+  Thin(earlier, version, lineage);
+  return path;
+}
+
+void CheckpointFolder::Thin(const std::vector<Path>& paths, uint64_t newest_version,
+                            const Lineage& lineage) {
+  if (paths.size() <= keep_) return;
+  std::vector<Retained> retained;
+  for (const Path& path : paths) {
+    const uint64_t version =
+        &path == &paths.back()
+            ? newest_version
+            : ReadSummary(files_, path).value_or(KeptCheckpoint()).model.version.number;
+    retained.push_back({std::stoull(path.filename()), version, lineage.IsUndone(version)});
+  }
+  for (const size_t surplus : ChooseSurplus(retained, keep_)) {
+    if (const absl::Status status = Discard(paths[surplus]); !status.ok())
       spdlog::warn("{}", status.message());
   }
-  return path;
 }
 
 absl::Status CheckpointFolder::MarkCleanStop(const Path& checkpoint, const std::string& epoch) {

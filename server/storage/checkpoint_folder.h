@@ -25,7 +25,7 @@ class CheckpointFolder {
     std::optional<std::string> epoch;
   };
 
-  // `root` is the state folder. Each model retains its newest `keep` checkpoints.
+  // `root` is the state folder. Each model retains at most `keep` checkpoints.
   CheckpointFolder(FileSystem& files, const Path& root, size_t keep);
 
   // Returns the names of the models on disk. Also deletes the leftovers of interrupted removals.
@@ -35,7 +35,13 @@ class CheckpointFolder {
   // leaves them in place.
   absl::StatusOr<std::optional<Found>> Open(const std::string& model);
 
-  // Durably writes a new checkpoint, removes the oldest beyond `keep`, and returns the new path.
+  // Describes the model's checkpoints, oldest first. It leaves out any that cannot be described,
+  // and all but the newest of each version.
+  absl::StatusOr<std::vector<KeptCheckpoint>> Describe(const std::string& model);
+  // Reads and verifies the newest checkpoint of a version. Returns nullopt if there is none.
+  absl::StatusOr<std::optional<Checkpoint>> Read(const std::string& model, uint64_t version);
+
+  // Durably writes a new checkpoint, removes those beyond `keep`, and returns the new path.
   // `weights`, unless it is null, describes the model's newest checkpoint, and is kept up to date.
   // Unchanged weights are then not written again.
   absl::StatusOr<Path> Add(Checkpoint checkpoint, StoredWeights* weights = nullptr);
@@ -47,6 +53,8 @@ class CheckpointFolder {
  private:
   // Returns the paths of the model's checkpoints, oldest first.
   absl::StatusOr<std::vector<Path>> List(const std::string& model);
+  // Removes the checkpoints that ChooseSurplus picks. `paths` are all the model's, oldest first.
+  void Thin(const std::vector<Path>& paths, uint64_t newest_version, const Lineage& lineage);
   // Removes a folder atomically.
   absl::Status Discard(const Path& path);
   // Deletes the unfinished folders that a crash left in `folder`.

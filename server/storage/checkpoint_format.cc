@@ -172,6 +172,9 @@ absl::StatusOr<StoredWeights> WriteCheckpoint(FileSystem& files, const Path& fol
   checksums[kStateFile] = static_cast<uint32_t>(absl::ComputeCrc32c(state));
   GW_RETURN_IF_ERROR(files.WriteAll(folder / kStateFile, state));
   Json manifest = {{"format", kStateFormat}, {"crc32c", checksums}};
+  KeptCheckpoint summary = Summarize(checkpoint);
+  summary.saved_at = Moment::Now().wall;
+  manifest["summary"] = SummaryToJson(summary);
   if (count > 1) manifest["weights_files"] = count;
   GW_RETURN_IF_ERROR(files.WriteAll(folder / kManifestFile, manifest.dump(2)));
   return stored;
@@ -201,6 +204,17 @@ absl::StatusOr<Checkpoint> ReadCheckpoint(FileSystem& files, const Path& folder)
 } catch (const std::bad_alloc&) {
   return absl::ResourceExhaustedError("not enough memory to read " + folder.string() +
                                       ": free some memory");
+} catch (const std::exception& error) {
+  return absl::DataLossError(absl::StrCat(folder.string(), " has unreadable JSON: ", error.what()));
+}
+
+absl::StatusOr<KeptCheckpoint> ReadSummary(FileSystem& files, const Path& folder) try {
+  GW_ASSIGN_OR_RETURN(const std::string text, files.ReadAll(folder / kManifestFile));
+  if (const Json manifest = Json::parse(text); manifest.contains("summary"))
+    return SummaryOf(manifest.at("summary"));
+  // Format 1 has no summary.
+  GW_ASSIGN_OR_RETURN(const std::string state, files.ReadAll(folder / kStateFile));
+  return Summarize(CheckpointOf(Json::parse(state)));
 } catch (const std::exception& error) {
   return absl::DataLossError(absl::StrCat(folder.string(), " has unreadable JSON: ", error.what()));
 }

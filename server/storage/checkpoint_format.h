@@ -18,5 +18,7 @@ absl::StatusOr<StoredWeights> WriteCheckpoint(FileSystem& files, const Path& fol
 // when the caller reads it from the result. Returns DATA_LOSS if a file is corrupt, and
 // UNIMPLEMENTED if a newer release wrote the checkpoint.
 absl::StatusOr<Checkpoint> ReadCheckpoint(FileSystem& files, const Path& folder);
+// Describes a checkpoint, without reading or verifying its tensors.
+absl::StatusOr<KeptCheckpoint> ReadSummary(FileSystem& files, const Path& folder);
 
 }  // namespace gradwire::server

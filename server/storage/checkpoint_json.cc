@@ -155,7 +155,14 @@ Json StateOf(const Checkpoint& checkpoint) {
   Json pushes = Json::array();
   for (const auto& [key, sender, sequence, answer] : model.pushes.entries)
     pushes.push_back(Json::array({key, answer, sender, sequence}));
+  Json undone = Json::array();
+  for (const auto& [target, rollback] : checkpoint.lineage.undone)
+    undone.push_back(Json::array({target, rollback}));
   return {{"model", model.info},
+          {"evicted", checkpoint.evictions.workers},
+          {"vacant_seats", checkpoint.evictions.vacant_seats},
+          {"undone", std::move(undone)},
+          {"rollback_round", checkpoint.lineage.rollback_round},
           {"schedule", model.info.schedule},
           {"pushed_at", model.pushed_at},
           {"keep_versions", model.keep},
@@ -189,11 +196,45 @@ Checkpoint CheckpointOf(const Json& state) {
     checkpoint.counted.entries.push_back(
         EntryOf<CountedRequests::Entry>(row, 4, {{row.at(2), row.at(3)}, row.at(1)}));
   }
+  checkpoint.evictions = {state.value("evicted", std::set<std::string>()),
+                          state.value("vacant_seats", size_t{0})};
+  for (const Json& gap : state.value("undone", Json::array()))
+    checkpoint.lineage.undone.push_back({gap.at(0), gap.at(1)});
+  checkpoint.lineage.rollback_round = state.value("rollback_round", uint64_t{0});
   checkpoint.model.pushes.horizon = state.value("pushes_horizon", uint64_t{0});
   checkpoint.counted.horizon = state.value("counted_horizon", uint64_t{0});
   checkpoint.workers_write = state.value("workers_write", false);
   checkpoint.round = RoundOf(state.value("open_round", Json()));
   return checkpoint;
+}
+
+KeptCheckpoint Summarize(const Checkpoint& checkpoint) {
+  KeptCheckpoint summary{checkpoint.model.info};
+  if (checkpoint.history.empty()) return summary;
+  summary.round = checkpoint.history.back()->number;
+  // The checkpoint that a rollback writes does not hold the result of the last round.
+  if (summary.round > checkpoint.lineage.rollback_round)
+    summary.metrics = checkpoint.history.back()->metrics;
+  return summary;
+}
+
+Json SummaryToJson(const KeptCheckpoint& summary) {
+  const auto saved_at = summary.saved_at.value_or(std::chrono::system_clock::time_point());
+  return {{"model", summary.model},
+          {"schedule", summary.model.schedule},
+          {"round", summary.round},
+          {"saved_at_ns", std::chrono::nanoseconds(saved_at.time_since_epoch()).count()},
+          {"metrics", ToJson(summary.metrics)}};
+}
+
+KeptCheckpoint SummaryOf(const Json& json) {
+  KeptCheckpoint summary{.model = json.at("model"),
+                         .round = json.at("round"),
+                         .saved_at = std::chrono::system_clock::time_point(
+                             std::chrono::nanoseconds(json.at("saved_at_ns").get<int64_t>())),
+                         .metrics = MetricsOf(json.at("metrics"))};
+  summary.model.schedule = json.at("schedule").get<Schedule>();
+  return summary;
 }
 
 absl::Status ValidateCheckpoint(const Checkpoint& checkpoint, const Path& path) {

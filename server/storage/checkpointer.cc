@@ -7,6 +7,7 @@
 #include "common/base/text.h"
 #include "gradwire/error.h"
 #include "server/reduce/sweep.h"
+#include "server/storage/retention.h"
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {
@@ -37,6 +38,9 @@ absl::Status Checkpointer::RestoreAll() {
 
 void Checkpointer::Tick() {
   absl::flat_hash_set<std::string> names = models_.TakeChanged();
+  for (const std::string& name : names) {
+    if (NamesShard(name)) WatchShard(name);
+  }
   {
     absl::MutexLock lock(mutex_);
     names.merge(std::exchange(unsaved_, {}));
@@ -62,7 +66,37 @@ bool Checkpointer::SaveIfDue(const std::string& name, Time now) {
   return model && model->revision() != entry->disk.revision;
 }
 
+void Checkpointer::WatchShard(const std::string& name) {
+  const std::shared_ptr<Model> model = models_.FindModel(name).value_or(nullptr);
+  if (!model) {
+    watched_shards_.erase(name);
+  } else if (watched_shards_[name].first.lock() != model) {
+    watched_shards_[name] = {
+        model, model->changed().Subscribe([this, &part = *model] { SaveIfCommon(part); })};
+  }
+}
+
+// The publisher of the version still holds the model's state mutex. The save queues for that mutex
+// before this returns, and so comes before the next round.
+void Checkpointer::SaveIfCommon(const Model& model) {
+  const SnapshotPtr current = model.current();
+  absl::ReleasableMutexLock lock(mutex_);
+  const auto found = entries_.find(model.name());
+  if (!current || found == entries_.end() || found->second->saves.in_use()) return;
+  const DiskState& disk = found->second->disk;
+  const uint64_t version = current->info.version.number;
+  const uint64_t saved = disk.saved.model.version.number;
+  if (!disk.failure.ok() || version <= saved ||
+      !IsCommonCheckpoint(environment_.checkpoint_schedule, version, version - saved,
+                          environment_.now().steady - disk.time)) {
+    return;
+  }
+  lock.Release();
+  LockAndSave(model.name(), BeginSave(model.name()), {});
+}
+
 absl::Status Checkpointer::Finish() {
+  watched_shards_.clear();
   for (const ModelStore::Found& found : models_.List()) {
     if (reducers_.TrainerOf(found.model)->is_active()) found.model->NoteChange();
   }
@@ -142,13 +176,7 @@ absl::Status Checkpointer::Restore(CheckpointFolder::Found& found) {
   GW_ASSIGN_OR_RETURN(const std::shared_ptr<const Layout> layout, LayoutOf(checkpoint.weights));
   GW_ASSIGN_OR_RETURN(Reservation room, WaitFor(environment_.memory.general().Reserve(
                                             layout->plain_bytes(), Claimant::kWriter, "it")));
-  Bundle weights{layout};
-  GW_RETURN_IF_ERROR(CatchAsStatus([&] {
-    for (size_t i = 0; i < layout->size(); ++i) {
-      const uint64_t size = (*layout)[i].plain_bytes();
-      checkpoint.weights.read(i, 0, size, weights.tensors.emplace_back(room.Allocate(size)).get());
-    }
-  }));
+  GW_ASSIGN_OR_RETURN(Bundle weights, ReadWeights(checkpoint, layout, room));
   GW_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
                       models_.Restore(checkpoint.model, std::move(weights), std::move(room)));
   const std::shared_ptr<Trainer> trainer = reducers_.TrainerOf(model);
@@ -171,9 +199,21 @@ absl::Status Checkpointer::Restore(CheckpointFolder::Found& found) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<Bundle> Checkpointer::ReadWeights(const Checkpoint& checkpoint,
+                                                 std::shared_ptr<const Layout> layout,
+                                                 Reservation& room) {
+  Bundle weights{std::move(layout)};
+  GW_RETURN_IF_ERROR(CatchAsStatus([&] {
+    for (size_t i = 0; i < weights.layout->size(); ++i) {
+      const uint64_t size = (*weights.layout)[i].plain_bytes();
+      checkpoint.weights.read(i, 0, size, weights.tensors.emplace_back(room.Allocate(size)).get());
+    }
+  }));
+  return weights;
+}
+
 Detached Checkpointer::LockAndSave(std::string name, EntryPtr entry,
                                    Promise<absl::StatusOr<SavedModel>> promise) {
-  co_await ResumeOn(threads_);
   const AsyncMutex::Guard guard = co_await entry->mutex.Lock();
   DiskState disk = entry->disk;
   absl::Status status = co_await BringUpToDate(name, disk);
@@ -194,11 +234,15 @@ Detached Checkpointer::LockAndOpen(std::string name, Promise<absl::StatusOr<Writ
     unsaved_.insert(name);
   }
   hold->guard = co_await hold->entry->mutex.Lock();
-  promise.Set(Writer([this, hold](Checkpoint checkpoint) {
+  promise.Set(WriterFor(hold));
+}
+
+CheckpointStore::Writer Checkpointer::WriterFor(std::shared_ptr<Hold> hold) {
+  return [this, hold = std::move(hold)](Checkpoint checkpoint) {
     Future<absl::Status> future;
     WriteAhead(hold, std::move(checkpoint), future.promise());
     return future;
-  }));
+  };
 }
 
 Detached Checkpointer::WriteAhead(std::shared_ptr<Hold> hold, Checkpoint checkpoint,
@@ -235,6 +279,7 @@ Task<absl::Status> Checkpointer::BringUpToDate(const std::string& name, DiskStat
     if (model->revision() == disk.revision) co_return absl::OkStatus();
     checkpoint = co_await Await(reducers_.TrainerOf(model)->Capture(), threads_);
   }
+  co_await ResumeOn(threads_);
   if (checkpoint.ok()) co_return Write(name, *std::move(checkpoint), disk);
   if (!absl::IsNotFound(checkpoint.status())) co_return checkpoint.status();
   GW_CO_RETURN_IF_ERROR(folder_.Remove(name));

@@ -1,5 +1,6 @@
 // Defines Checkpointer, which keeps the models on disk up to date. The server calls RestoreAll at
 // startup, Tick periodically, and Finish at shutdown. The RPC handlers use it as a CheckpointStore.
+// The methods that list checkpoints and roll back are defined in checkpointer_rollback.cc.
 #pragma once
 
 #include <map>
@@ -29,6 +30,8 @@ class Checkpointer final : public CheckpointStore {
 
   Future<absl::StatusOr<SavedModel>> Save(const std::string& model) override;
   Future<absl::StatusOr<Writer>> OpenWriter(const std::string& model) override;
+  Future<absl::StatusOr<std::vector<KeptCheckpoint>>> List(const std::string& model) override;
+  Future<absl::StatusOr<ModelInfo>> Rollback(RollbackOrder order) override;
   void Describe(ModelStatus& status) const override;
 
  private:
@@ -72,9 +75,22 @@ class Checkpointer final : public CheckpointStore {
   // Starts a save of the model if one is due. Returns whether the next Tick must check it again.
   bool SaveIfDue(const std::string& name, Time now);
   bool IsDue(const DiskState& disk, const std::shared_ptr<Model>& model, Time now);
+  // Has a shard's part saved at the same versions as the other shards save theirs.
+  void WatchShard(const std::string& name);
+  void SaveIfCommon(const Model& model);
   // Returns the names of all models, including deleted ones that may still be on disk.
   std::vector<std::string> Names() const;
   absl::Status Restore(CheckpointFolder::Found& found);
+  // Reads a checkpoint's weights into memory from `room`.
+  static absl::StatusOr<Bundle> ReadWeights(const Checkpoint& checkpoint,
+                                            std::shared_ptr<const Layout> layout,
+                                            Reservation& room);
+  // Runs `work` on the checkpointer's threads, with exclusive access to the model's checkpoints.
+  template <typename Result, typename Function>
+  Future<absl::StatusOr<Result>> WithHold(const std::string& name, Function work);
+  Task<absl::StatusOr<ModelInfo>> RollBackHeld(std::shared_ptr<Hold> hold, RollbackOrder order);
+  // Returns a Writer that keeps `hold` for as long as it lives.
+  Writer WriterFor(std::shared_ptr<Hold> hold);
   // These two coroutines implement Save and OpenWriter.
   Detached LockAndSave(std::string name, EntryPtr entry,
                        Promise<absl::StatusOr<SavedModel>> promise);
@@ -108,6 +124,8 @@ class Checkpointer final : public CheckpointStore {
   // There are several threads, so that a large model's checkpoint does not delay a small one's
   // push.
   ThreadPool threads_{4};
+  // A subscription to the versions of each shard's part. Only Tick uses the map.
+  std::map<std::string, std::pair<std::weak_ptr<Model>, Signal::Subscription>> watched_shards_;
 };
 
 }  // namespace gradwire::server

@@ -58,7 +58,8 @@ struct ClientOptions {
   // The name that identifies this client to the server. A round's contributions are summed in the
   // order of their workers' names, so fixed names give bit-for-bit repeatable results. If empty,
   // the name is derived from the rank and the job under torchrun, SLURM or an indexed Kubernetes
-  // job, and otherwise from the host name, the process id and a random suffix.
+  // job, and otherwise from the host name, the process id and a random suffix. A token that is
+  // limited to a worker's name gives the client that name.
   std::string worker;
   // How long Connect waits for the server.
   Seconds connect_timeout{30};
@@ -138,6 +139,15 @@ struct AllReduceOptions {
   // tensor of the same name in this group. Turn it on when the calls form a series, as gradients
   // do.
   bool error_feedback = false;
+};
+
+// Options for Client::Rollback. With neither set, it goes to the newest checkpoint that is a
+// KeptCheckpoint::candidate.
+struct RollbackOptions {
+  // Go to the newest checkpoint that has at most this many steps, and has not been undone.
+  std::optional<uint64_t> steps;
+  // Go to the checkpoint of this version number, even if it has been undone.
+  std::optional<uint64_t> version;
 };
 
 // The description of one version of a model, with tensors that belong to that version.
@@ -280,6 +290,17 @@ class Client {
                                          uint64_t after_round = 0) const;
   // Makes the server save a checkpoint of `model` immediately, on the server's own disk.
   absl::StatusOr<SavedModel> Checkpoint(std::string_view model) const;
+  // Lists the checkpoints that the server keeps, oldest first. With shards, it lists those that all
+  // of them keep.
+  absl::StatusOr<std::vector<KeptCheckpoint>> ListCheckpoints(std::string_view model) const;
+  // Takes a model back to one of those, with its optimizer state, step count and schedule. Running
+  // workers go on from there. docs/recovery.md has the details.
+  absl::StatusOr<RolledBack> Rollback(std::string_view model,
+                                      const RollbackOptions& options = {}) const;
+  // Removes a worker from a model and refuses its name from then on, or with `undo` lets it in
+  // again. Returns whether the worker was a member.
+  absl::StatusOr<bool> Evict(std::string_view model, std::string_view worker,
+                             bool undo = false) const;
 
   // Cancels all calls on this connection. Blocked calls and all later calls fail with CANCELLED.
   void Close() const;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 import time
@@ -16,7 +17,10 @@ from gradwire._transport.process import variable
 from gradwire._transport.settings import Settings
 from gradwire._transport.tls import FilePath, Tls
 from gradwire.client import Client
+from gradwire.errors import UnsupportedError
+from gradwire.v1 import admin_pb2
 
+_MAX_NAME_BYTES = 128
 _MAX_SHARDS = 256
 _ADDRESS = re.compile(r"([\w.-]+|\[[\w.:%-]+\]):(\d{1,5})", re.ASCII)
 
@@ -43,7 +47,7 @@ def connect(
     worker: This worker's name. The server sums contributions in name order, so fixed names make
         results reproducible bit for bit. Under torchrun, SLURM or an indexed Kubernetes job, the
         default is made from the rank and the job. Otherwise it is made from the host name, the
-        process id and a random suffix.
+        process id and a random suffix. A token that is limited to a name gives that name.
     token: A bearer token. The default is $GRADWIRE_TOKEN.
     token_file: A file that holds the token. It is read again when the server refuses the token. The
         default is $GRADWIRE_CLIENT_TOKEN_FILE.
@@ -87,10 +91,26 @@ def connect(
         for connection in shards:
             connection.await_server(timeout)
             timeout = max(round(deadline - time.monotonic()), 1)
+        if worker is None and settings.token:
+            name = _name_for_token(shards[0])
+            for connection in shards:
+                connection.rename(name)
     except BaseException:
         shards.close()
         raise
     return Client(shards)
+
+
+def _name_for_token(connection: Connection) -> str:
+    """Returns the connection's default name, unless its token is limited to other names."""
+    request, kind = admin_pb2.GetIdentityRequest(), admin_pb2.GetIdentityResponse
+    own, allowed = connection.worker, ""
+    with contextlib.suppress(UnsupportedError):
+        allowed = connection.ask("Admin/GetIdentity", request, kind).worker
+    if allowed and not allowed.endswith("*"):
+        return allowed
+    start = allowed.removesuffix("*")
+    return own if own.startswith(start) else (start + own)[:_MAX_NAME_BYTES]
 
 
 def _addresses(given: object) -> list[str]:

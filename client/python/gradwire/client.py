@@ -11,7 +11,14 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from gradwire._services import merge_shards, pull_call, reports, team_weights, weights_calls
+from gradwire._services import (
+    merge_shards,
+    pull_call,
+    recovery,
+    reports,
+    team_weights,
+    weights_calls,
+)
 from gradwire._services.all_reduce import AllReduce, Buffers, GroupState
 from gradwire._services.membership import Membership
 from gradwire._services.options import PullOptions, TrainingOptions
@@ -37,9 +44,11 @@ from gradwire._transport.messages import Compression, build
 from gradwire._transport.progress import Progress
 from gradwire.results import (
     Activity,
+    KeptCheckpoint,
     ModelInfo,
     PushResult,
     Reduced,
+    RolledBack,
     RoundRecord,
     SavedModel,
     ServerStatus,
@@ -562,6 +571,30 @@ class Client:
     def checkpoint(self, model: str) -> SavedModel:
         """Makes the server save a model and its optimizer's state now."""
         return reports.checkpoint(self._shards, model)
+
+    def list_checkpoints(self, model: str) -> list[KeptCheckpoint]:
+        """Lists the checkpoints that `rollback` can take a model to, oldest first."""
+        return recovery.list_checkpoints(self._shards, model)
+
+    def rollback(
+        self, model: str, *, steps: int | None = None, version: Version | int | None = None
+    ) -> RolledBack:
+        """Takes a model back to a checkpoint, with its optimizer state, step count and schedule.
+
+        Running workers go on from there. By default, the target is the newest checkpoint from
+        before the current state, and before any round that had an outlier.
+
+        steps: Go to the newest checkpoint that has at most this many steps, and is not undone.
+        version: Go to the checkpoint of this version. That can undo an earlier rollback.
+        """
+        return recovery.rollback(self._shards, model, steps, version)
+
+    def evict(self, model: str, worker: str, *, undo: bool = False) -> bool:
+        """Removes a worker from a model, and refuses its name from then on.
+
+        Rounds go on without it. Returns whether it was a member. `undo` lets it in again.
+        """
+        return recovery.evict(self._shards, model, worker, undo)
 
     def close(self) -> None:
         """Leaves every model and group, and ends every call in progress with ClosedError."""

@@ -48,7 +48,7 @@ class UnavailableError(Error, ConnectionError):
 
 
 class AccessError(Error, PermissionError):
-    """The token is missing, unknown, or read-only."""
+    """The token is missing, unknown or does not allow the call, or the worker has been evicted."""
 
 
 class ClosedError(Error):

@@ -310,6 +310,7 @@ class ModelStatus:
     saved_age: The time since `saved_version` was written, or loaded at startup.
     held_versions: Versions that are no longer kept, but stay in memory because readers use them.
     subscribers: The number of the version that each subscriber holds, by its worker name.
+    evicted: The names of the workers that have been evicted.
     """
 
     model: ModelInfo
@@ -324,6 +325,7 @@ class ModelStatus:
     saved_age: float | None = None
     held_versions: list[int] = field(default_factory=list)
     subscribers: dict[str, int] = field(default_factory=dict)
+    evicted: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -336,6 +338,34 @@ class SavedModel(_AboutModel):
 
     model: ModelInfo
     path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptCheckpoint(_AboutModel):
+    """One entry of `Client.list_checkpoints`. `model` describes the model as it was saved.
+
+    round, metrics: The number and the metrics of the last round that had closed.
+    saved_at: None if an earlier release wrote the checkpoint.
+    undone: A rollback has undone the steps that led to it.
+    outliers: The workers that were outliers between the last rollback and this checkpoint.
+    candidate: A rollback with no target may choose it. Such a rollback takes the newest candidate.
+    """
+
+    model: ModelInfo
+    round: int
+    saved_at: datetime | None
+    metrics: dict[str, float]
+    undone: bool
+    outliers: list[str]
+    candidate: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolledBack(_AboutModel):
+    """The result of `Client.rollback`. `model` is the new version, with `checkpoint`'s weights."""
+
+    model: ModelInfo
+    checkpoint: KeptCheckpoint
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -91,7 +91,23 @@ struct KeptCheckpoint {
   ModelInfo model;
   // The number of the last round that had closed.
   uint64_t round = 0;
-  std::chrono::system_clock::time_point saved_at;
+  // Unset if an earlier release wrote the checkpoint.
+  std::optional<std::chrono::system_clock::time_point> saved_at;
+  // The metrics of that round.
+  Metrics metrics;
+  // True if a rollback has undone the steps that led to it.
+  bool undone = false;
+  // The workers that were outliers between the last rollback and this checkpoint.
+  std::vector<std::string> outliers;
+  // True if a rollback with no target may choose it. Such a rollback takes the newest candidate.
+  bool candidate = false;
+};
+
+// The result of a rollback.
+struct RolledBack {
+  // The new version, which has the checkpoint's weights.
+  ModelInfo model;
+  KeptCheckpoint checkpoint;
 };
 
 // The state of one group, which is a name under which workers all-reduce tensors with no model.

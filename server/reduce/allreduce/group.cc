@@ -177,6 +177,21 @@ Detached Group::LockAndFail(Self /*self*/, absl::Status status) {
   has_open_round_ = false;
 }
 
+Future<absl::Status> Group::DropSeatsOf(const std::string& worker) {
+  Future<absl::Status> future;
+  LockAndDropSeats(shared_from_this(), worker, future.promise());
+  return future;
+}
+
+Detached Group::LockAndDropSeats(Self /*self*/, std::string worker, Promise<absl::Status> done) {
+  const AsyncMutex::Guard guard = co_await state_mutex_.Lock();
+  std::erase_if(open_, [&](const auto& entry) {
+    return !entry.second.round->DropSeatsOf(worker, WorkerEvicted(name_, worker));
+  });
+  has_open_round_ = !open_.empty();
+  done.Set(absl::OkStatus());
+}
+
 Task<absl::Status> Group::ReviewLocked() {
   kept_.Trim(environment_.now().steady);
   DropLost(nullptr);
@@ -197,6 +212,7 @@ absl::StatusOr<std::optional<Group::Key>> Group::Place(const Order& order,
                                                        Contribution contribution, Reservation room,
                                                        Caller& caller) {
   const Contributor& who = contribution.who;
+  if (roster_->IsEvicted(who.worker)) return WorkerEvicted(name_, who.worker);
   const GroupSteps::Choice choice = steps_.Choose(order.claim, who.worker, order.policy);
   Key key{order.tag, order.tag.empty() ? choice.step : 0};
   for (const auto& [held, open] : open_) {
@@ -391,7 +407,7 @@ Task<absl::Status> Group::Advance(Key key) {
   Open& open = open_.at(key);
   Round& round = *open.round;
   const Time now = environment_.now().steady;
-  Verdict verdict = round.Review(roster_->members(), now);
+  Verdict verdict = round.Review(*roster_, now);
   if (round.Overdue(now) && verdict != Verdict::kFull && verdict != Verdict::kEveryMemberIn) {
     // Queued contributions may have arrived in time, while another tag's uploads held the mutex.
     if (queued_ > 0) co_return absl::OkStatus();
@@ -481,6 +497,7 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   round.RecordOutcomes(++closed_rounds_, skipped, counted_);
   roster_->events().Add(round.Events(record->number, now.steady));
   history_->Add(record);
+  roster_->FillSeats(record->workers, PlannedSeats(round.policy()));
   ++rounds_here_;
   closed_tags_.Add(RequestId{.id = key.tag}, closed_rounds_);
   const size_t expected =

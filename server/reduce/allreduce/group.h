@@ -66,6 +66,8 @@ class Group final : public std::enable_shared_from_this<Group> {
   void Review();
   // Answers the callers of every open round with `status`.
   void Fail(absl::Status status) { LockAndFail(shared_from_this(), std::move(status)); }
+  // Takes an evicted worker's contributions out of the open rounds.
+  Future<absl::Status> DropSeatsOf(const std::string& worker);
 
  private:
   // Identifies a round by either a tag or a step. Untagged rounds sort first, in step order.
@@ -98,6 +100,7 @@ class Group final : public std::enable_shared_from_this<Group> {
   Detached LockAndContribute(Self self, Order order, Contribution contribution, Caller caller);
   Detached LockAndDescribe(Self self);
   Detached LockAndFail(Self self, absl::Status status);
+  Detached LockAndDropSeats(Self self, std::string worker, Promise<absl::Status> done);
   Task<absl::Status> ReviewLocked();
 
   void DropLost(const Contributor* retrying);

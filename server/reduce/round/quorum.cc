@@ -11,12 +11,18 @@ size_t FewestSeats(const RoundPolicy& policy) {
   return policy.min_size > 0 ? policy.min_size : std::max<size_t>(policy.size, 1);
 }
 
+size_t PlannedSeats(const RoundPolicy& policy) {
+  return std::max<size_t>(policy.size, FewestSeats(policy));
+}
+
 Verdict Decide(const RoundPolicy& policy, const Attendance& attendance) {
   const bool elastic = policy.size == 0;
   if (attendance.filled >= (elastic ? kMaxWorkers : policy.size)) return Verdict::kFull;
-  const bool enough = attendance.filled >= FewestSeats(policy);
+  const bool all_who_remain =
+      attendance.filled > 0 && attendance.filled + attendance.vacant >= PlannedSeats(policy);
+  const bool enough = attendance.filled >= FewestSeats(policy) || all_who_remain;
   // A fixed round with no members cannot tell who is missing, so it waits for its size.
-  if (enough && attendance.awaited == 0 && (elastic || attendance.has_members)) {
+  if (enough && attendance.awaited == 0 && (elastic || attendance.has_members || all_who_remain)) {
     return Verdict::kEveryMemberIn;
   }
   if (attendance.age < policy.timeout) return Verdict::kStayOpen;

@@ -22,6 +22,8 @@ struct Attendance {
   bool watched = false;
   // The time since the first complete contribution or, with overlap, since its header.
   Seconds age{};
+  // The number of seats that evicted workers have left, and that nobody has taken since.
+  size_t vacant = 0;
 };
 
 // What should happen to a round. kExpired means that it timed out with too few contributions.
@@ -33,6 +35,10 @@ constexpr bool Closes(Verdict verdict) {
 
 // Returns the fewest contributions with which a round may close: `min_size`, or its default.
 size_t FewestSeats(const RoundPolicy& policy);
+
+// Returns the number of workers that the policy counts on: `size`, or for elastic rounds the
+// fewest.
+size_t PlannedSeats(const RoundPolicy& policy);
 
 Verdict Decide(const RoundPolicy& policy, const Attendance& attendance);
 

@@ -1,10 +1,12 @@
 #include "server/reduce/round/roster.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/base/limits.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
+#include "common/base/text.h"
 #include "gradwire/error.h"
 
 namespace gradwire::server {
@@ -14,6 +16,12 @@ std::vector<std::string> NamesOf(const Members& members) {
   names.reserve(members.size());
   for (const auto& [name, join] : members) names.push_back(name);
   return names;
+}
+
+absl::Status WorkerEvicted(std::string_view model, std::string_view worker) {
+  return Error(Reason::kEvicted, "worker ", Quoted(worker), " has been evicted from model ",
+               Quoted(WholeName(model)),
+               ": its owner can let it in again with `gradwire evict --undo`");
 }
 
 absl::StatusOr<uint64_t> Roster::Join(const std::string& worker, bool training) {
@@ -109,6 +117,55 @@ void Roster::AskForRefresh(RefreshRequest request) {
 uint64_t Roster::TakeRefreshRequest(const std::string& worker) {
   absl::MutexLock lock(mutex_);
   return refresh_.worker == worker ? std::exchange(refresh_, {}).number : 0;
+}
+
+bool Roster::Evict(const std::string& worker) {
+  uint64_t join = 0;
+  {
+    absl::MutexLock lock(mutex_);
+    if (evictions_.workers.insert(worker).second) ++evictions_.vacant_seats;
+    join = JoinOf(*members_, worker);
+  }
+  if (join != 0) Leave(worker, join);
+  return join != 0;
+}
+
+void Roster::UndoEviction(const std::string& worker) {
+  absl::MutexLock lock(mutex_);
+  evictions_.workers.erase(worker);
+  // Running members go on until the worker is back. Without members, rounds could not tell when.
+  if (members_->empty())
+    evictions_.vacant_seats = std::min(evictions_.vacant_seats, evictions_.workers.size());
+}
+
+bool Roster::IsEvicted(const std::string& worker) const {
+  absl::MutexLock lock(mutex_);
+  return evictions_.workers.contains(worker);
+}
+
+size_t Roster::vacant_seats() const {
+  absl::MutexLock lock(mutex_);
+  return evictions_.vacant_seats;
+}
+
+void Roster::FillSeats(const std::vector<std::string>& workers, size_t planned) {
+  absl::MutexLock lock(mutex_);
+  if (evictions_.vacant_seats == 0) return;
+  size_t empty = planned;
+  for (const std::string& worker : workers) {
+    if (empty > 0 && !evictions_.workers.contains(worker)) --empty;
+  }
+  evictions_.vacant_seats = std::min(evictions_.vacant_seats, empty);
+}
+
+Evictions Roster::evictions() const {
+  absl::MutexLock lock(mutex_);
+  return evictions_;
+}
+
+void Roster::SetEvictions(Evictions evictions) {
+  absl::MutexLock lock(mutex_);
+  evictions_ = std::move(evictions);
 }
 
 std::shared_ptr<const Members> Roster::members() const {

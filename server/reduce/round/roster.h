@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,16 @@ namespace gradwire::server {
 using Members = absl::btree_map<std::string, uint64_t>;
 
 std::vector<std::string> NamesOf(const Members& members);
+
+// The workers that have been evicted from a model.
+struct Evictions {
+  std::set<std::string> workers;
+  // How many of the seats that they left are still empty. Rounds do not wait for those.
+  size_t vacant_seats = 0;
+};
+
+// Returns the EVICTED error.
+absl::Status WorkerEvicted(std::string_view model, std::string_view worker);
 
 // The members of one model or group. Thread-safe.
 class Roster {
@@ -55,6 +66,17 @@ class Roster {
   // Returns the number that `worker` has been asked for since the last such call, or 0.
   uint64_t TakeRefreshRequest(const std::string& worker);
 
+  // Ends the worker's membership, and bars its name. Returns whether it was a member.
+  bool Evict(const std::string& worker);
+  void UndoEviction(const std::string& worker);
+  bool IsEvicted(const std::string& worker) const;
+  size_t vacant_seats() const;
+  // Notes that these workers have made up a round that had `planned` seats, and so have filled any
+  // vacant ones among those.
+  void FillSeats(const std::vector<std::string>& workers, size_t planned);
+  Evictions evictions() const;
+  void SetEvictions(Evictions evictions);
+
   // Returns an immutable snapshot. The pointer stays the same until someone joins or leaves.
   std::shared_ptr<const Members> members() const;
   Signal& changed() { return changed_; }
@@ -70,6 +92,7 @@ class Roster {
   absl::flat_hash_map<std::string, absl::flat_hash_map<uint32_t, uint64_t>> teams_
       ABSL_GUARDED_BY(mutex_);
   RefreshRequest refresh_ ABSL_GUARDED_BY(mutex_);
+  Evictions evictions_ ABSL_GUARDED_BY(mutex_);
   uint64_t joins_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

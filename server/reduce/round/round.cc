@@ -132,6 +132,18 @@ bool Round::DropLost(const Contributor* retrying) {
   return dropped == 0 || !seats_.empty();
 }
 
+bool Round::DropSeatsOf(const std::string& worker, const absl::Status& status) {
+  std::erase_if(seats_, [&](Seat& seat) {
+    const Contribution& contribution = seat.contribution;
+    if (contribution.who.worker != worker) return false;
+    for (Caller& caller : seat.callers) caller.promise.Set(status);
+    if (contribution.progress) contribution.progress->Lose("");
+    return contribution.sent.layout || !contribution.counts();
+  });
+  IndexSeats();
+  return !seats_.empty();
+}
+
 void Round::IndexSeats() {
   seats_by_worker_.clear();
   for (size_t i = 0; i < seats_.size(); ++i)
@@ -158,8 +170,8 @@ bool Round::FailWaiting(const absl::Status& status) {
   return true;
 }
 
-Verdict Round::Review(const std::shared_ptr<const Members>& members, Time now) {
-  if (members != members_) {
+Verdict Round::Review(const Roster& roster, Time now) {
+  if (const std::shared_ptr<const Members> members = roster.members(); members != members_) {
     members_ = members;
     awaited_.clear();
     for (const auto& [worker, join] : *members_) {
@@ -170,14 +182,15 @@ Verdict Round::Review(const std::shared_ptr<const Members>& members, Time now) {
     }
   }
   const auto is_away = [&](const std::string& worker) {
-    return !members_->contains(worker) && !HasSeatOf(worker);
+    return !members_->contains(worker) && !HasSeatOf(worker) && !roster.IsEvicted(worker);
   };
   const bool some_away = now < expected_until_ && std::ranges::any_of(expected_back_, is_away);
   return Decide(policy_, {.filled = seats_.size(),
                           .awaited = awaited_.size() + (some_away ? 1 : 0),
                           .has_members = !members_->empty(),
                           .watched = Watched(),
-                          .age = now - opened_at_});
+                          .age = now - opened_at_,
+                          .vacant = roster.vacant_seats()});
 }
 
 absl::Status Round::Expiry(std::string_view owner) const {

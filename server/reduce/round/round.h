@@ -76,6 +76,9 @@ class Round {
   // repeats counts as lost too. Returns false if this removed the last seat. Call it only before
   // the round closes.
   bool DropLost(const Contributor* retrying = nullptr);
+  // Removes the worker's seats, except any that has been folded, and answers its callers with
+  // `status`. Returns false if no seat is left. Call it only before the round closes.
+  bool DropSeatsOf(const std::string& worker, const absl::Status& status);
   // Returns true if some contribution took its seat during its upload, so that not all values are
   // known before the arithmetic starts.
   bool overlapped() const { return overlapped_; }
@@ -93,8 +96,8 @@ class Round {
   // there are no other contributions or a waiting one has already been folded.
   bool FailWaiting(const absl::Status& status);
 
-  // Decides whether the round should close, given the current members.
-  Verdict Review(const std::shared_ptr<const Members>& members, Time now);
+  // Decides whether the round should close, given the current members and vacant seats.
+  Verdict Review(const Roster& roster, Time now);
   Seconds Age(Time now) const { return now - opened_at_; }
   bool Overdue(Time now) const { return Age(now) >= policy_.timeout; }
   // Returns the error for an expired round, which lists who contributed and who did not.

@@ -9,8 +9,10 @@
 
 #include "gradwire/server_status.h"
 #include "server/reduce/round/answer.h"
+#include "server/reduce/round/roster.h"
 #include "server/reduce/round/saved_round.h"
 #include "server/reduce/tensor_list.h"
+#include "server/reduce/training/lineage.h"
 #include "server/weights/model.h"
 
 namespace gradwire::server {
@@ -29,6 +31,17 @@ struct Checkpoint {
   bool workers_write = false;
   // The open round. It is set only in the final checkpoint of a clean shutdown.
   std::optional<SavedRound> round;
+  Evictions evictions;
+  Lineage lineage;
+};
+
+// The parameters of a rollback. RollbackRequest in admin.proto explains them.
+struct RollbackOrder {
+  std::string model;
+  uint64_t version = 0;
+  RequestId request;
+  Metadata metadata;
+  bool verify_only = false;
 };
 
 // Writes models' checkpoints to the disk.
@@ -46,6 +59,10 @@ class CheckpointStore {
   // Brings the disk up to date with the named model. If the server has no such model, the saved one
   // is removed.
   virtual Future<absl::StatusOr<SavedModel>> Save(const std::string& model) = 0;
+  // Describes the model's checkpoints, oldest first and one for each version.
+  virtual Future<absl::StatusOr<std::vector<KeptCheckpoint>>> List(const std::string& model) = 0;
+  // Takes a model back to one of them, and returns its new version.
+  virtual Future<absl::StatusOr<ModelInfo>> Rollback(RollbackOrder order) = 0;
   // Fills in the model's saved version and its age, and the error of its last save if that failed.
   virtual void Describe(ModelStatus& status) const = 0;
 };

@@ -156,10 +156,10 @@ absl::StatusOr<TensorList> Stepper::State(const Plan& plan) {
   return state;
 }
 
-absl::Status Stepper::CheckState(const Plan& plan, const TensorList& tensors) const {
-  const SnapshotPtr current = model_.current();
+absl::Status Stepper::CheckState(const Plan& plan, const Snapshot& weights,
+                                 const TensorList& tensors) const {
   return CatchAsStatus(
-      [&] { optimizer_->CheckState(ParametersOf(plan, *current), plan.training, tensors); });
+      [&] { optimizer_->CheckState(ParametersOf(plan, weights), plan.training, tensors); });
 }
 
 absl::Status Stepper::SetState(const Plan& plan, const TensorList& tensors) {

@@ -59,7 +59,8 @@ class Stepper {
   // three on the executor.
   absl::Status Prepare(const Plan& plan);
   absl::StatusOr<TensorList> State(const Plan& plan);
-  absl::Status CheckState(const Plan& plan, const TensorList& tensors) const;
+  absl::Status CheckState(const Plan& plan, const Snapshot& weights,
+                          const TensorList& tensors) const;
   absl::Status SetState(const Plan& plan, const TensorList& tensors);
 
   // Computes the version that follows a closed round. `on_start` receives that version just before

@@ -7,6 +7,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
+#include "server/reduce/training/limited_workers.h"
 #include "server/reduce/training/settings.h"
 #include "spdlog/spdlog.h"
 
@@ -110,7 +111,7 @@ Detached Trainer::LockAndContribute(Self /*self*/, Contribution contribution, Ca
   seated_.Raise();
   const bool waits = caller.waits();
   Round::AttachCaller(*seat, std::move(caller));
-  const Verdict verdict = round_->Review(roster_->members(), environment_.now().steady);
+  const Verdict verdict = round_->Review(*roster_, environment_.now().steady);
   if (!waits && verdict == Verdict::kStayOpen) {
     Caller& leaving = seat->callers.back();
     if (leaving.disposition.outcome == Outcome::kApplied)
@@ -133,6 +134,7 @@ Detached Trainer::LockAndDescribe(Self /*self*/) {
 
 ModelStatus Trainer::StatusAt(const Snapshot& current) const {
   History::Latest latest = history_->latest();
+  const std::set<std::string> evicted = roster_->evictions().workers;
   return {.model = current.info,
           .configured = configured_,
           .members = NamesOf(*roster_->members()),
@@ -140,7 +142,8 @@ ModelStatus Trainer::StatusAt(const Snapshot& current) const {
           .metrics = std::move(latest.metrics),
           .gradient_norm = latest.gradient_norm,
           .held_versions = model_->RetiredNumbers(),
-          .subscribers = model_->readers().Subscribers(environment_.now().wall)};
+          .subscribers = model_->readers().Subscribers(environment_.now().wall),
+          .evicted = {evicted.begin(), evicted.end()}};
 }
 
 ModelStatus Trainer::Status() const {
@@ -152,7 +155,7 @@ ModelStatus Trainer::Status() const {
 Task<absl::Status> Trainer::ReviewLocked() {
   if (round_ && !round_->DropLost()) EndRound();
   if (!round_) co_return absl::OkStatus();
-  co_return co_await Advance(round_->Review(roster_->members(), environment_.now().steady));
+  co_return co_await Advance(round_->Review(*roster_, environment_.now().steady));
 }
 
 absl::StatusOr<ConfigureResult> Trainer::Adopt(Training training, bool replace) {
@@ -282,6 +285,7 @@ void Trainer::OnDelete() {
   next_plan_.reset();
   EndRound();
   roster_->events().ForgetRounds();
+  roster_->SetEvictions({});
   if (const std::shared_ptr<const Workers> workers = this->workers())
     workers->group->Fail(ModelNotFound(model_->name()));
   worker_state_ = {};
@@ -303,6 +307,7 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
                         ": use the same optimizer, or configure the model again with replace"));
   }
   const Contributor& who = contribution.who;
+  if (roster_->IsEvicted(who.worker)) return answer(WorkerEvicted(model_->name(), who.worker));
   if (Round::Seat* seat = round_ ? round_->FindRequest(who) : nullptr) return seat;
   const absl::StatusOr<const Counted*> counted = counted_.Find(who);
   if (!counted.ok()) return answer(counted.status());
@@ -313,6 +318,10 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
   if (absl::Status status = CheckStepSettings(contribution.groups, plan_->training.groups);
       !status.ok()) {
     return answer(std::move(status));
+  }
+  if (contribution.contributes_only) {
+    if (absl::Status status = LimitContribution(contribution); !status.ok())
+      return answer(std::move(status));
   }
   if (!caller.waits() && (overlaps_ || NamesShard(model_->name()))) {
     return answer(Error(Reason::kInvalidRequest, overlaps_ ? "with overlap" : "on shards",
@@ -385,6 +394,13 @@ std::optional<Disposition> Trainer::ReasonNotToCount(const Contribution& contrib
   if (contribution.progress && !training.round.overlap) {
     return Disposition{Outcome::kStale, "overlap was turned off during the upload"};
   }
+  if (const std::string& worker = contribution.who.worker;
+      contribution.contributes_only && round_ && round_->HasSeatOf(worker) &&
+      !(caller.waits() && round_->FindWaiting(worker) != nullptr)) {
+    return Disposition{Outcome::kStale,
+                       "the round holds a contribution from this worker already, and its token "
+                       "allows one seat"};
+  }
   if (!caller.base) return std::nullopt;
   if (!current.InEpoch(*caller.base)) {
     return Disposition{
@@ -438,6 +454,7 @@ Task<absl::Status> Trainer::CloseRound() {
   GW_CO_RETURN_IF_ERROR(round_->FoldRows(std::bind_front(&Trainer::MemoryForSum, this)));
   const Contribution* senior = seniority_.Count(round_->seats(), *roster_->members());
   if (senior != nullptr) GW_CO_RETURN_IF_ERROR(AdoptStepSettings(senior->groups));
+  ExplainUnheededRates(*round_, plan_->training.groups);
   const Schedule* schedule = senior != nullptr ? &senior->schedule : nullptr;
   const auto answer_readers = [&](const SnapshotPtr& next) {
     round_->ForEachCaller([&](Caller& caller) {
@@ -457,6 +474,7 @@ Task<absl::Status> Trainer::CloseRound() {
   round_->RecordOutcomes(record->number, result.skipped, counted_);
   for (const std::string& worker : record->workers) roster_->SetTraining(worker, true);
   roster_->events().Add(round_->Events(record->number, now.steady));
+  roster_->FillSeats(record->workers, PlannedSeats(round_->policy()));
   history_->Add(record);
   model_->NoteChange();
   status_cache_.SetProvider(nullptr);

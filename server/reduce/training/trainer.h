@@ -1,6 +1,7 @@
 // The server's side of training one model. The RPC layer gets a model's Trainer from Reducers, and
 // passes it the Reduce service's calls. The methods that save and restore state are defined in
-// trainer_state.cc, and those for a model whose workers step in trainer_workers.cc.
+// trainer_state.cc, those for a model whose workers step in trainer_workers.cc, and those that
+// evict a worker in trainer_evictions.cc.
 #pragma once
 
 #include <atomic>
@@ -110,6 +111,18 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   // Loads the training state from a checkpoint. The model must have just been restored, and must
   // not be visible to any other thread yet.
   absl::Status Restore(const Checkpoint& checkpoint);
+  // Publishes a checkpoint's `weights` in a new epoch, with its optimizer state and its position.
+  // The change is saved with `write` first.
+  Future<absl::StatusOr<ModelInfo>> Rollback(RollbackOrder order, Checkpoint checkpoint,
+                                             Bundle weights, Reservation reservation,
+                                             CheckpointStore::Writer write);
+  Future<absl::StatusOr<RunSoFar>> DescribeRun();
+
+  // Bars a worker's name at once, or with `undo` lets it in again. Returns whether the worker was a
+  // member. It takes no state mutex, which a round with overlap may hold for that very worker.
+  absl::StatusOr<bool> Evict(const std::string& worker, bool undo);
+  // Completes Evict: takes the worker's contribution out of the open round, if it is evicted.
+  Future<absl::StatusOr<bool>> SettleEviction(const std::string& worker);
 
  private:
   using Self = std::shared_ptr<Trainer>;
@@ -128,9 +141,10 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   Future<absl::StatusOr<Result>> WithLock(Function work) {
     Future<absl::StatusOr<Result>> future;
     [](Self self, Function work, auto promise) -> Detached {
-      co_await ResumeOn(self->environment_.executor);
+      // Queue for the mutex first, so that work which a new version prompts sees that version.
       const auto hold = std::make_shared<HeldLock>(self);
       hold->guard = co_await self->model_->state_mutex().Lock();
+      co_await ResumeOn(self->environment_.executor);
       if (self->model_->deleted()) co_return promise.Set(ModelNotFound(self->model_->name()));
       promise.Set(co_await work(hold));
     }(shared_from_this(), std::move(work), future.promise());
@@ -251,6 +265,7 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   bool workers_write_ = false;
   CountedRequests counted_{kRememberedRequests, environment_.memory};
   Seniority seniority_;
+  Lineage lineage_;
 };
 
 }  // namespace gradwire::server

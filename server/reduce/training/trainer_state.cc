@@ -1,5 +1,5 @@
 // The Trainer methods that move state in and out: capturing and restoring checkpoints, getting and
-// setting optimizer state, and catching up with other shards.
+// setting optimizer state, rolling back, and catching up with other shards.
 #include <cstring>
 
 #include "common/base/status_macros.h"
@@ -100,6 +100,8 @@ absl::Status Trainer::Restore(const Checkpoint& checkpoint) {
   if (!checkpoint.history.empty()) expected_back_ = checkpoint.history.back()->workers;
   counted_.Restore(checkpoint.counted);
   workers_write_ = checkpoint.workers_write;
+  roster_->SetEvictions(checkpoint.evictions);
+  lineage_ = checkpoint.lineage;
   if (!checkpoint.training) return absl::OkStatus();
   // As after a push, the settings may name tensors that the model no longer has.
   const auto adopt = [&](const Training& training) {
@@ -142,6 +144,8 @@ absl::StatusOr<TensorList> Trainer::State() {
 Checkpoint Trainer::SettingsAndHistory() const {
   Checkpoint checkpoint{
       .history = history_->All(), .counted = counted_.Save(), .workers_write = workers_write_};
+  checkpoint.evictions = roster_->evictions();
+  checkpoint.lineage = lineage_;
   if (plan_) checkpoint.training = plan_->training;
   if (next_plan_) checkpoint.next_training = next_plan_->training;
   return checkpoint;
@@ -167,6 +171,71 @@ Task<absl::Status> Trainer::SaveAhead(const Model::Pending& pending,
     }
   }
   co_return co_await Await(write(std::move(checkpoint)), environment_.executor);
+}
+
+Future<absl::StatusOr<ModelInfo>> Trainer::Rollback(RollbackOrder order, Checkpoint checkpoint,
+                                                    Bundle weights, Reservation reservation,
+                                                    CheckpointStore::Writer write) {
+  return WithLock<ModelInfo>([this, order = std::move(order), checkpoint = std::move(checkpoint),
+                              weights = std::move(weights), reservation = std::move(reservation),
+                              write = std::move(write)](const Hold&) mutable -> Work<ModelInfo> {
+    const ModelInfo& saved = checkpoint.model.info;
+    // The new epoch makes every gradient stale that was computed on the weights being given up.
+    PushOrder push{.model = model_->name(),
+                   .metadata = saved.metadata,
+                   .request = order.request,
+                   .position = TrainingPosition{saved.steps, saved.schedule},
+                   .starts_epoch = true};
+    for (const auto& [key, value] : order.metadata) push.metadata[key] = value;
+
+    // As after a push, a parameter has its state only if the optimizer is still the same.
+    const bool on_workers = steps_on_workers();
+    TensorList state = ListOf({std::make_shared<Layout>()});
+    if (const std::optional<Training>& then = checkpoint.training;
+        plan_ && then && then->worker_optimizer == plan_->training.worker_optimizer) {
+      const Plan& now = next_plan_ ? *next_plan_ : *plan_;
+      state = on_workers ? checkpoint.optimizer
+                         : StateThatStays(checkpoint.optimizer, Plan{*then}.For(weights.layout),
+                                          now.For(weights.layout), Layout());
+    }
+    Bundle worker_state;
+    if (on_workers) {
+      GW_CO_ASSIGN_OR_RETURN(worker_state, co_await CopyOf(environment_, state));
+      workers()->run->SkipUnknownVersions();
+    }
+
+    const Lineage before = lineage_;
+    const Model::Saver save = [&](const Model::Pending& pending) -> Task<absl::Status> {
+      if (plan_ && !on_workers)
+        GW_CO_RETURN_IF_ERROR(stepper_->CheckState(*draft_plan_, *pending.snapshot, state));
+      lineage_ = {checkpoint.lineage.undone, history_->last_number()};
+      lineage_.undone.push_back({saved.version.number, pending.saved.info.version.number});
+      co_return co_await SaveAhead(pending, write, &state);
+    };
+    const absl::StatusOr<PushResult> pushed =
+        co_await model_->Push(push, std::move(weights), std::move(reservation), max_tensors_, save);
+    if (!pushed.ok()) {
+      lineage_ = before;
+      co_return pushed.status();
+    }
+    spdlog::info("model {}: rolled back to step {}, the checkpoint of version {}, as version {}",
+                 model_->name(), saved.steps, saved.version.number, pushed->model.version.number);
+    if (on_workers) {
+      worker_state_ = std::move(worker_state);
+      pushed_since_worker_state_ = false;
+    } else if (plan_) {
+      GW_CO_RETURN_IF_ERROR(stepper_->SetState(*plan_, state));
+    }
+    co_return pushed->model;
+  });
+}
+
+Future<absl::StatusOr<RunSoFar>> Trainer::DescribeRun() {
+  return WithLock<RunSoFar>([this](const Hold&) -> Work<RunSoFar> {
+    co_return RunSoFar{
+        steps_on_workers() ? workers()->run->head() : model_->current()->info.version.number,
+        lineage_, history_->All(), roster_->evictions().workers};
+  });
 }
 
 Future<absl::StatusOr<ModelInfo>> Trainer::CatchUp(uint64_t number, uint64_t steps) {
@@ -289,7 +358,8 @@ Future<absl::StatusOr<RestoreResult>> Trainer::SetState(RestoreOrder order, Bund
     }
     // Check the state before the weights are published, so that both change or neither does.
     const Plan& next = next_plan_ && !sent.values.tensors.empty() ? *next_plan_ : *plan_;
-    if (!order.keep_state && !on_workers) GW_CO_RETURN_IF_ERROR(stepper_->CheckState(next, state));
+    if (!order.keep_state && !on_workers)
+      GW_CO_RETURN_IF_ERROR(stepper_->CheckState(next, *model_->current(), state));
     if (order.steps) push.position = {*order.steps, std::move(order.schedule)};
     Model::Saver save;
     if (write) {

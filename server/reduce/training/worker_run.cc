@@ -10,6 +10,8 @@ namespace {
 constexpr Seconds kAskAgainAfter{3};
 // After a lost connection, a worker's step may arrive this long before its new Join.
 constexpr std::chrono::seconds kJoinFollowsWithin{3};
+// Workers are never this many steps ahead of the server's copy.
+constexpr uint64_t kMostUnknownVersions = 1'000'000;
 
 // Returns the most senior contribution with the checksum that most of `voters` sent. Seats are in
 // name order, so the first name wins a tie.
@@ -82,6 +84,11 @@ uint64_t WorkerRun::Restart() {
   absl::MutexLock lock(mutex_);
   earlier_first_ = std::exchange(first_, std::max(HeadLocked(), admitted_) + 1);
   return first_;
+}
+
+void WorkerRun::SkipUnknownVersions() {
+  absl::MutexLock lock(mutex_);
+  if (admitted_ == 0) admitted_ = HeadLocked() + kMostUnknownVersions;
 }
 
 void WorkerRun::CancelRestart() {

@@ -31,6 +31,9 @@ class WorkerRun {
 
   // Ends the workers' run in favour of other weights, and returns an unused number for those.
   uint64_t Restart();
+  // Until a worker has stepped, as after a restart of the server, the workers may hold versions
+  // that the server does not know of. This makes the next Restart choose a number beyond those.
+  void SkipUnknownVersions();
   // Undoes Restart, because the other weights could not be published.
   void CancelRestart();
   // Returns whether version `number` is of the current run, and newer than the copy.

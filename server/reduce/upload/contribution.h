@@ -103,6 +103,10 @@ struct Contribution {
   std::shared_ptr<UploadProgress> progress;
   // How many versions a step's gradient was behind the model when it arrived, if that is known.
   std::optional<uint64_t> staleness;
+  // True if the worker may only contribute: see limited_workers.h. Its `groups` are then moved to
+  // `unheeded_groups`.
+  bool contributes_only = false;
+  std::vector<ParameterGroup> unheeded_groups;
 };
 
 }  // namespace gradwire::server

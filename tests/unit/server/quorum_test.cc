@@ -49,7 +49,7 @@ class Story {
   }
 
   Ending ending() {
-    const Verdict verdict = round_->Review(roster_.members(), now_);
+    const Verdict verdict = round_->Review(roster_, now_);
     return Closes(verdict)                ? Ending::kClosed
            : verdict == Verdict::kExpired ? Ending::kExpired
                                           : Ending::kOpen;

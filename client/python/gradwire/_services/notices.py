@@ -52,7 +52,7 @@ def note_rollback(before: ModelInfo, after: ModelInfo) -> None:
     if after.steps < before.steps:
         _log.warning(
             f"gradwire: model {after.name!r} went back from step {before.steps} to {after.steps}, "
-            "probably to its last checkpoint because of a crash. A loop on `optimizer.steps` "
+            "to a checkpoint, because of a crash or a rollback. A loop on `optimizer.steps` "
             "repeats the lost steps"
         )
 
@@ -91,9 +91,14 @@ class UncountedSteps:
     def __init__(self) -> None:
         self._quiet_until = 0.0
         self._unreported = 0
+        self._has_explained = False
 
     def note(self, model: str, outcome: Outcome, reason: str) -> None:
         if outcome in (Outcome.APPLIED, Outcome.ACCEPTED):
+            # A counted step has a reason only if it was not taken as it was sent.
+            if reason and not self._has_explained:
+                self._has_explained = True
+                _log.warning(f"gradwire: in model {model!r}, {reason}")
             return
         if (now := time.monotonic()) < self._quiet_until:
             self._unreported += 1

@@ -25,7 +25,7 @@ from gradwire._transport.dtypes import size_in_bytes
 from gradwire._transport.interface import Meter, Placement, Spec, Stream, Target, Upload
 from gradwire._transport.interrupts import UninterruptedWrite
 from gradwire._transport.progress import Progress, meters_for
-from gradwire.errors import ConflictError, NotFoundError
+from gradwire.errors import AccessError, ConflictError, NotFoundError
 from gradwire.results import ModelInfo, Version
 from gradwire.v1 import reduce_pb2, weights_pb2
 
@@ -338,7 +338,9 @@ class Puller:
                 return None
             self._ask(shard, held, messages.Countdown(_PATIENCE_WITH_LAG))
             if self._order.trains and one_push and held and self._parts.get(shard) == parts[shard]:
-                return catch_up(self._shards, shard, parts[shard], lead)
+                # A worker that may only contribute waits for another client to do this.
+                with contextlib.suppress(AccessError):
+                    return catch_up(self._shards, shard, parts[shard], lead)
             return None
 
         for shard, level in enumerate(self._shards.each(ask)):

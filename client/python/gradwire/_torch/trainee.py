@@ -41,7 +41,7 @@ from gradwire._transport.finalizer import finalizer, is_collecting
 from gradwire._transport.interface import Divisible
 from gradwire._transport.interrupts import UninterruptedWrite
 from gradwire._transport.progress import Progress
-from gradwire.errors import Error
+from gradwire.errors import AccessError, Error
 from gradwire.results import ModelInfo, Outcome, StepResult
 from gradwire.v1 import reduce_pb2
 
@@ -204,7 +204,9 @@ class Trainee:
         if values or schedule:
             order = Restore(reduce_pb2.PHASE_LEAVING, replica.held.version, values)
             order.steps, order.schedule = replica.held.steps, schedule or replica.held.schedule
-            replica.restore(order, "leave", retry=False)
+            # A worker that may only contribute has no say in the schedule.
+            with contextlib.suppress(*() if values else [AccessError]):
+                replica.restore(order, "leave", retry=False)
 
     def unwrap(self, name: str) -> torch.optim.Optimizer:
         """Leaves the model, and returns the local optimizer so that it can be wrapped again.
@@ -221,8 +223,11 @@ class Trainee:
         """Tells the schedule if the model was rolled back, or has advanced without this worker."""
         after = self.replica.held
         notices.note_rollback(before, after)
-        if after.steps < before.steps:
+        # A rollback that undoes another moves the run forward.
+        has_jumped = after.version.epoch != before.version.epoch and after.steps > before.steps + 1
+        if after.steps < before.steps or has_jumped:
             self._schedule.note_move("rollback")
+            self._calls.residuals.note(Outcome.STALE)
         elif missed_rounds and after.version != before.version:
             self._schedule.note_move("stale")
 

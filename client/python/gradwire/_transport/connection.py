@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import random
 import secrets
 import threading
@@ -105,6 +106,10 @@ class Connection:
     @property
     def transport(self) -> Transport:
         return self._transports[-1]
+
+    def rename(self, worker: str) -> None:
+        """Changes the worker's name. Call it before any call has used the old one."""
+        self._settings, self.worker = dataclasses.replace(self._settings, worker=worker), worker
 
     def renew(self, error: errors.Error) -> None:
         """Reloads the token file and the TLS files after a failure, in case they were rotated."""

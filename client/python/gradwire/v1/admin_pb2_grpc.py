@@ -45,6 +45,11 @@ class AdminStub(object):
                 request_serializer=gradwire_dot_v1_dot_admin__pb2.EvictRequest.SerializeToString,
                 response_deserializer=gradwire_dot_v1_dot_admin__pb2.EvictResponse.FromString,
                 _registered_method=True)
+        self.GetIdentity = channel.unary_unary(
+                '/gradwire.v1.Admin/GetIdentity',
+                request_serializer=gradwire_dot_v1_dot_admin__pb2.GetIdentityRequest.SerializeToString,
+                response_deserializer=gradwire_dot_v1_dot_admin__pb2.GetIdentityResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -82,15 +87,24 @@ class AdminServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Rollback(self, request, context):
-        """Takes a model back to a kept checkpoint, with its optimizer state. Running workers go on from
-        there.
+        """Publishes a kept checkpoint's weights as a new version in a new epoch, with its optimizer state,
+        step count and schedule. Running workers go on from there. The change is on the disk when the
+        call returns. The model keeps its settings, its history and its evictions.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Evict(self, request, context):
-        """Removes a worker from a model, and refuses its name from then on.
+        """Removes a worker from a model, and refuses its name from then on with the reason EVICTED. The
+        call is safe to repeat. It fails if the model has no record of such a worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetIdentity(self, request, context):
+        """Tells a client which worker names its token allows.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -128,6 +142,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Evict,
                     request_deserializer=gradwire_dot_v1_dot_admin__pb2.EvictRequest.FromString,
                     response_serializer=gradwire_dot_v1_dot_admin__pb2.EvictResponse.SerializeToString,
+            ),
+            'GetIdentity': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetIdentity,
+                    request_deserializer=gradwire_dot_v1_dot_admin__pb2.GetIdentityRequest.FromString,
+                    response_serializer=gradwire_dot_v1_dot_admin__pb2.GetIdentityResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -293,6 +312,33 @@ class Admin(object):
             '/gradwire.v1.Admin/Evict',
             gradwire_dot_v1_dot_admin__pb2.EvictRequest.SerializeToString,
             gradwire_dot_v1_dot_admin__pb2.EvictResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetIdentity(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gradwire.v1.Admin/GetIdentity',
+            gradwire_dot_v1_dot_admin__pb2.GetIdentityRequest.SerializeToString,
+            gradwire_dot_v1_dot_admin__pb2.GetIdentityResponse.FromString,
             options,
             channel_credentials,
             insecure,
