@@ -504,6 +504,25 @@ def test_a_file_is_pushed_pulled_and_deleted(api, blocks):
     assert not any(part.HasField("model") for part in api.status())
 
 
+@runs("docs/operations.md", "contribute  worker=alice")
+def test_limited_tokens(start, blocks):
+    Path("tokens").write_text(blocks[0])
+    address = start("--token-file=tokens").address
+    owner, alice, _ = (gradwire.connect(address, token=t.split()[0]) for t in commands(blocks[0]))
+    counter(owner, model_name="lm")[1].close()
+    assert counter(alice, model_name="lm")[1].step().round.workers == ["alice"]
+
+
+@runs("docs/recovery.md", "gradwire evict")
+def test_recovery(start, blocks, monkeypatch):
+    api = start("--state-dir=state")
+    monkeypatch.setenv("GRADWIRE_SERVER", api.address)
+    api.train({"w": [0.0]}, model="digits")
+    api.step({"w": [1e6]}, "mallory", model="digits")
+    assert "the default" in shell(blocks[0])
+    assert api.pull("digits").tensors["w"] == 0
+
+
 @runs("docs/rounds.md", "gradwire history")
 def test_history(api, blocks):
     api.train({"w": [0.0]}, model="digits")

@@ -24,7 +24,7 @@ METHODS = [
 ]
 READING = (
     "GetStatus GetTable ListTables Sample History GetOptimizerState GetWrites Pull Watch ListModels"
-    " GetActivity ShareMemory Stripe GetShare"
+    " GetActivity ListCheckpoints GetIdentity ShareMemory Stripe GetShare"
 )
 
 

@@ -87,6 +87,8 @@ def valid_call(method, rng, row_ids):
         "AllReduce": {"group": name, "contributor": who, "round": policy},
         "Join": {rng.choice(["model", "group"]): name, "worker": who["worker"]},
         "Refresh": {"model": name, "worker": who["worker"]},
+        "Evict": {"model": name, "worker": who["worker"], "undo": rng.random() < 0.8},
+        "Rollback": {"model": name, "version": rng.choice([1, 1, 2, 9])},
         "CatchUp": {"model": SHARD, "number": rng.randrange(1, 999), "steps": 3},
         "CreateTable": {"table": table, "settings": {"capacity": 8, "durable": durable, **kind}},
         "GetTable": {"table": table, "wait": wait},
@@ -95,7 +97,7 @@ def valid_call(method, rng, row_ids):
         "Drain": {"table": table, "max_items": 3, "wait": wait, "lease": seconds(5)},
         "Sample": {"table": "c", "batch_size": 4, "beta": 0.4, "wait": wait, "encoding": encoding},
         "UpdatePriorities": {"table": "c", "ids": ids, "priorities": [2] * len(ids)},
-        **{each: {} for each in ("ListModels", "ListTables", "GetStatus")},
+        **{each: {} for each in ("ListModels", "ListTables", "GetStatus", "GetIdentity")},
     }.get(method, {"model": name})
     request = message_factory.GetMessageClass(METHODS[method].input_type)
     if method == "Put" and table != "c" and overlap:
