@@ -114,6 +114,9 @@ class RoundRecord:
     summed_on_arrival: Memory was short, so contributions were summed in the order of their arrival
         instead of in name order.
     partial_workers: The `workers` whose contributions were counted only in part.
+    weights: For each of `workers`, the weight with which its contribution counted.
+    norms: For each of `workers`, the norm of its contribution as it was sent, without buffers.
+    outliers: The `workers` whose norm or weight was far above the others'.
     """
 
     number: int
@@ -125,6 +128,9 @@ class RoundRecord:
     gradient_norm: float | None
     summed_on_arrival: bool
     partial_workers: list[str]
+    weights: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    outliers: list[str] = field(default_factory=list)
 
 
 class _AboutRound:

@@ -1,5 +1,6 @@
 """Tokens that are limited to a worker's name, to some names, and to contributing."""
 
+import contextlib
 import copy
 import json
 import os
@@ -99,16 +100,13 @@ def refusal(api, token, name, *messages):
     sent = [(kind(**m) if isinstance(m, dict) else m).SerializeToString() for m in messages]
     path = f"/{method.containing_service.full_name}/{name}"
     call = api.channel.stream_stream(path)(iter(sent), **as_(token))
-    try:
+    with contextlib.suppress(grpc.RpcError):
         next(call, None)
-    except grpc.RpcError as error:
-        if dict(error.trailing_metadata()).get("gradwire-reason") == "OUT_OF_SCOPE":
-            assert error.code() == grpc.StatusCode.PERMISSION_DENIED
-            assert "secret" not in error.details()
-            return error.details()
-    finally:
-        call.cancel()
-    return None
+    call.cancel()
+    if dict(call.trailing_metadata() or ()).get("gradwire-reason") != "OUT_OF_SCOPE":
+        return None
+    assert (call.code(), "secret" in call.details()) == (grpc.StatusCode.PERMISSION_DENIED, False)
+    return call.details()
 
 
 @pytest.fixture
@@ -246,7 +244,7 @@ def test_what_the_owner_has_not_set_up_is_not_created(site):
         counter(alice, model_name="new")
     with pytest.raises(gradwire.AccessError, match="create the table, which does not exist"):
         alice.queue("new", 1)
-    site.owner.push("new", {"w": [0.0]})
+    site.owner.push("new", {"w": torch.zeros(1)})
     with pytest.raises(gradwire.AccessError, match="give the model its optimizer"):
         counter(alice, model_name="new")
     set_up(site, step_on="workers")
