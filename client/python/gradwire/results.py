@@ -347,6 +347,34 @@ class SavedModel(_AboutModel):
 
 
 @dataclass(frozen=True, kw_only=True)
+class KeptCheckpoint(_AboutModel):
+    """One entry of `Client.list_checkpoints`. `model` describes the model as it was saved.
+
+    round, metrics: The number and the metrics of the last round that had closed.
+    saved_at: None if an earlier release wrote the checkpoint.
+    undone: A rollback has undone the steps that led to it.
+    outliers: The workers that were outliers between the last rollback and this checkpoint.
+    candidate: A rollback with no target may choose it. Such a rollback takes the newest candidate.
+    """
+
+    model: ModelInfo
+    round: int
+    saved_at: datetime | None
+    metrics: dict[str, float]
+    undone: bool
+    outliers: list[str]
+    candidate: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolledBack(_AboutModel):
+    """The result of `Client.rollback`. `model` is the new version, with `checkpoint`'s weights."""
+
+    model: ModelInfo
+    checkpoint: KeptCheckpoint
+
+
+@dataclass(frozen=True, kw_only=True)
 class GroupStatus:
     """One all-reduce group's entry in a `ServerStatus`."""
 

@@ -7,6 +7,7 @@
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
+#include "server/reduce/training/limited_workers.h"
 #include "server/reduce/training/settings.h"
 #include "server/reduce/training/settings_vote.h"
 #include "spdlog/spdlog.h"
@@ -114,7 +115,7 @@ Detached Trainer::LockAndContribute(Self /*self*/, Contribution contribution, Ca
   seated_.Raise();
   const bool waits = caller.waits();
   Round::AttachCaller(*seat, std::move(caller));
-  const Verdict verdict = round_->Review(roster_->members(), environment_.now().steady);
+  const Verdict verdict = round_->Review(*roster_, environment_.now().steady);
   if (!waits && verdict == Verdict::kStayOpen) {
     Caller& leaving = seat->callers.back();
     if (leaving.disposition.outcome == Outcome::kApplied)
@@ -137,6 +138,7 @@ Detached Trainer::LockAndDescribe(Self /*self*/) {
 
 ModelStatus Trainer::StatusAt(const Snapshot& current) const {
   History::Latest latest = history_->latest();
+  const std::set<std::string> evicted = roster_->evictions().workers;
   return {.model = current.info,
           .configured = configured_,
           .members = NamesOf(*roster_->members()),
@@ -144,7 +146,8 @@ ModelStatus Trainer::StatusAt(const Snapshot& current) const {
           .metrics = std::move(latest.metrics),
           .gradient_norm = latest.gradient_norm,
           .held_versions = model_->RetiredNumbers(),
-          .subscribers = model_->readers().Subscribers(environment_.now().wall)};
+          .subscribers = model_->readers().Subscribers(environment_.now().wall),
+          .evicted = {evicted.begin(), evicted.end()}};
 }
 
 ModelStatus Trainer::Status() const {
@@ -156,7 +159,7 @@ ModelStatus Trainer::Status() const {
 Task<absl::Status> Trainer::ReviewLocked() {
   if (round_ && !round_->DropLost()) EndRound();
   if (!round_) co_return absl::OkStatus();
-  co_return co_await Advance(round_->Review(roster_->members(), environment_.now().steady));
+  co_return co_await Advance(round_->Review(*roster_, environment_.now().steady));
 }
 
 absl::StatusOr<ConfigureResult> Trainer::Adopt(Training training, bool replace) {
@@ -291,6 +294,7 @@ void Trainer::OnDelete() {
   next_plan_.reset();
   EndRound();
   roster_->events().ForgetRounds();
+  roster_->SetEvictions({});
   if (const std::shared_ptr<const Workers> workers = this->workers())
     workers->group->Fail(ModelNotFound(model_->name()));
   worker_state_ = {};
@@ -312,6 +316,7 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
                         ": use the same optimizer, or configure the model again with replace"));
   }
   const Contributor& who = contribution.who;
+  if (roster_->IsEvicted(who.worker)) return answer(WorkerEvicted(model_->name(), who.worker));
   if (caller.takes_deltas && caller.base)
     model_->ExpectDeltaReader(who.worker, caller.base->number);
   if (Round::Seat* seat = round_ ? round_->FindRequest(who) : nullptr) return seat;
@@ -324,6 +329,10 @@ Round::Seat* Trainer::Place(Contribution contribution, Caller& caller) {
   if (absl::Status status = CheckStepSettings(contribution.groups, plan_->training.groups);
       !status.ok()) {
     return answer(std::move(status));
+  }
+  if (contribution.contributes_only) {
+    if (absl::Status status = LimitContribution(contribution); !status.ok())
+      return answer(std::move(status));
   }
   if (!caller.waits() && (overlaps_ || NamesShard(model_->name()))) {
     return answer(Error(Reason::kInvalidRequest, overlaps_ ? "with overlap" : "on shards",
@@ -403,6 +412,13 @@ std::optional<Disposition> Trainer::ReasonNotToCount(const Contribution& contrib
   if (contribution.progress && !training.round.overlap) {
     return Disposition{Outcome::kStale, "overlap was turned off during the upload"};
   }
+  if (const std::string& worker = contribution.who.worker;
+      contribution.contributes_only && round_ && round_->HasSeatOf(worker) &&
+      !(caller.waits() && round_->FindWaiting(worker) != nullptr)) {
+    return Disposition{Outcome::kStale,
+                       "the round holds a contribution from this worker already, and its token "
+                       "allows one seat"};
+  }
   if (!caller.base) return std::nullopt;
   if (!current.InEpoch(*caller.base)) {
     return Disposition{
@@ -462,6 +478,7 @@ Task<absl::Status> Trainer::CloseRound(ProvisionalStep* provisional) {
   const bool votes = VotesOnSettings(*round_);
   if (votes) senior = VoteOnGroups(*round_);
   if (senior != nullptr) GW_CO_RETURN_IF_ERROR(AdoptStepSettings(senior->groups));
+  ExplainUnheededRates(*round_, plan_->training.groups);
   const Schedule* schedule = senior != nullptr ? &senior->schedule : nullptr;
   const Schedule voted = votes ? VoteOnSchedule(*round_) : Schedule();
   if (votes && schedule != nullptr) schedule = &voted;
@@ -484,6 +501,7 @@ Task<absl::Status> Trainer::CloseRound(ProvisionalStep* provisional) {
   round_->RecordOutcomes(record->number, result.skipped, counted_);
   for (const std::string& worker : record->workers) roster_->SetTraining(worker, true);
   roster_->events().Add(round_->Events(record->number, now.steady));
+  roster_->FillSeats(record->workers, PlannedSeats(round_->policy()));
   driver_.Record(*round_, record, *history_);
   model_->NoteChange();
   status_cache_.SetProvider(nullptr);

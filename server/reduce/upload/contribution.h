@@ -110,6 +110,10 @@ struct Contribution {
   // True if the contribution counts only once its sender has confirmed it. It is then always seated
   // during its upload, which stays unfinished until the confirmation.
   bool provisional = false;
+  // True if the worker may only contribute: see limited_workers.h. Its `groups` are then moved to
+  // `unheeded_groups`.
+  bool contributes_only = false;
+  std::vector<ParameterGroup> unheeded_groups;
 };
 
 }  // namespace gradwire::server

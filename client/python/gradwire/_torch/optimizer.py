@@ -308,7 +308,9 @@ def join(
     robust.check(options, module, sends_gradients=not gradients.trains_alone)
     local = optimizer._trainee.unwrap(name) if isinstance(optimizer, Optimizer) else optimizer
     step_on = options.get("step_on") or ("workers" if param_groups.lack_for(local) else "server")
-    kind: type[Trainee] = choose("step_on", step_on, {"server": on_server, "workers": WorkerTrainee})
+    kind: type[Trainee] = choose(
+        "step_on", step_on, {"server": on_server, "workers": WorkerTrainee}
+    )
     shards = team_for(shards, module, options.get("process_group"))
     return kind(shards, name, module, local, options, gradients)
 

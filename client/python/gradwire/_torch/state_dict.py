@@ -94,7 +94,9 @@ class LocalState:
     def read(self, parameters: Parameters) -> State:
         """Returns the copy's current contents, under the protocol's names."""
         entries = [self._optimizer.state.get(parameter, {}) for _, parameter in parameters]
-        masters = [{key: self._masters.get(f"{key}/{name}") for key in _BESIDE} for name, _ in parameters]
+        masters = [
+            {key: self._masters.get(f"{key}/{name}") for key in _BESIDE} for name, _ in parameters
+        ]
         return _flatten(parameters, entries, masters)
 
     def is_unmodified_copy(self, state: State) -> bool:
@@ -182,7 +184,9 @@ def steps_in(state: State) -> int | None:
 
 def digest_of(state: State) -> str:
     """Returns a checksum of the state. It omits master weights, which a framework may drop."""
-    moments = {name: value for name, value in state.items() if not name.startswith(_PREFIXES_BESIDE)}
+    moments = {
+        name: value for name, value in state.items() if not name.startswith(_PREFIXES_BESIDE)
+    }
     return digest_of_all(slots_of(moments, tie_dicts=False, shards=True))
 
 
@@ -192,7 +196,9 @@ def settings_of(groups: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 def _marks_of(state: State) -> list[object]:
     """Returns each moment's address and version counter, which identify it without reading it."""
-    moments = (value for name, value in state.items() if not name.startswith(("step/", *_PREFIXES_BESIDE)))
+    moments = (
+        value for name, value in state.items() if not name.startswith(("step/", *_PREFIXES_BESIDE))
+    )
     return [(local_of(each).data_ptr(), each.is_inference() or each._version) for each in moments]
 
 
