@@ -91,7 +91,9 @@ absl::Status DivideIntoFragments(std::vector<SyncedTensor>& tensors,
 
 class LocalSteps::State {
  public:
-  explicit State(LocalStepsOptions options) : options_(std::move(options)) {}
+  explicit State(LocalStepsOptions options) : options_(std::move(options)) {
+    options_.outer.sends_drifts = true;
+  }
 
   absl::Status Start(const Client& client, std::string_view model,
                      std::vector<MutableTensorView> weights) {
@@ -210,7 +212,7 @@ class LocalSteps::State {
     steps_ = outer_->steps();
   }
 
-  const LocalStepsOptions options_;
+  LocalStepsOptions options_;
   std::vector<SyncedTensor> tensors_;
   // The memory of the drifts, which each sync uses again.
   std::vector<std::vector<std::byte>> drifts_;

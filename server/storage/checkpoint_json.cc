@@ -56,7 +56,30 @@ struct StrictSerializer<RoundPolicy> {
   }
 };
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Training, groups, round, max_staleness, clip_norm, max_steps)
+// Format 1 lacks the last three keys here too.
+template <>
+struct StrictSerializer<Training> {
+  static void to_json(StrictJson& json, const Training& training) {
+    json = {{"groups", training.groups},
+            {"round", training.round},
+            {"max_staleness", training.max_staleness},
+            {"clip_norm", training.clip_norm},
+            {"max_steps", training.max_steps},
+            {"worker_optimizer", training.worker_optimizer},
+            {"sparse_steps", training.sparse_steps},
+            {"fragments", training.fragments}};
+  }
+  static void from_json(const StrictJson& json, Training& training) {
+    json.at("groups").get_to(training.groups);
+    json.at("round").get_to(training.round);
+    json.at("max_staleness").get_to(training.max_staleness);
+    json.at("clip_norm").get_to(training.clip_norm);
+    json.at("max_steps").get_to(training.max_steps);
+    training.worker_optimizer = json.value("worker_optimizer", "");
+    training.sparse_steps = json.value("sparse_steps", false);
+    training.fragments = json.value("fragments", 0U);
+  }
+};
 
 }  // namespace gradwire
 
@@ -205,11 +228,7 @@ Json StateOf(const Checkpoint& checkpoint) {
           {"pushes", std::move(pushes)},
           {"pushes_horizon", model.pushes.horizon},
           {"training", checkpoint.training},
-          {"worker_optimizer", checkpoint.training.value_or(Training()).worker_optimizer},
-          {"fragments", checkpoint.training.value_or(Training()).fragments},
           {"next_training", checkpoint.next_training},
-          {"sparse_steps", checkpoint.training && checkpoint.training->sparse_steps},
-          {"next_sparse_steps", checkpoint.next_training && checkpoint.next_training->sparse_steps},
           {"history", std::move(history)},
           {"counted", std::move(counted)},
           {"counted_horizon", checkpoint.counted.horizon},
@@ -222,12 +241,6 @@ Checkpoint CheckpointOf(const Json& state) {
       .model = {state.at("model"), state.at("pushed_at"), state.at("keep_versions")},
       .training = state.at("training").get<std::optional<Training>>(),
       .next_training = state.at("next_training").get<std::optional<Training>>()};
-  if (checkpoint.training)
-    checkpoint.training->worker_optimizer = state.value("worker_optimizer", "");
-  if (checkpoint.training) checkpoint.training->fragments = state.value("fragments", 0U);
-  if (checkpoint.training) checkpoint.training->sparse_steps = state.value("sparse_steps", false);
-  if (checkpoint.next_training)
-    checkpoint.next_training->sparse_steps = state.value("next_sparse_steps", false);
   if (state.contains("schedule"))
     checkpoint.model.info.schedule = state.at("schedule").get<Schedule>();
   for (const Json& record : state.at("history")) checkpoint.history.push_back(RecordOf(record));

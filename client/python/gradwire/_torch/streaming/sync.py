@@ -32,18 +32,21 @@ class Arrivals(IntoTensors):
 
     in_place = False
 
-    def __init__(self, tensors: ModuleTensors, synced: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, tensors: ModuleTensors) -> None:
         super().__init__(tensors, False, ())
-        self._synced, self._lock = synced, threading.Lock()
-        self.slots: dict[str, TorchSlot] = {}
+        self._lock = threading.Lock()
+        self._arrived: dict[str, TorchSlot] = {}
+
+    def values(self) -> dict[str, torch.Tensor]:
+        return {name: slot.value for name, slot in self._arrived.items()}
 
     def _target_for(self, spec: Spec, slot: Slot) -> Target | None:
         super()._target_for(spec, slot)
         name = owner_of(slot.spec)
         with self._lock:
-            if name not in self.slots:
-                self.slots[name] = new_slot(spec, "cpu")
-            return self.slots[name]
+            if name not in self._arrived:
+                self._arrived[name] = new_slot(spec, "cpu")
+            return self._arrived[name]
 
 
 @dataclasses.dataclass
@@ -56,20 +59,21 @@ class Sync:
     sent: Sequence[Divisible]
     writes: Sequence[Divisible]
     written: set[str]
+    synced: Mapping[str, torch.Tensor]
     arrivals: Arrivals
     progress: Progress
     # Returns the header with which to go through the next round without a contribution, or is None.
     idle_header: Callable[[], reduce_pb2.StepHeader] | None
     was_stale: bool = False
-    # True if the shards' replies do not make up one version, which must then be pulled.
-    shards_differ: bool = False
+    # True if the replies do not make up one version, which must then be pulled.
+    is_incomplete: bool = False
 
     def run(self, calls: StepCalls, shards: int) -> StepResult:
         first = last = self._exchange(calls, shards, self.header, self.held, self.sent, self.writes)
         calls.residuals.note(first.outcome)
         # The others have moved on to the next fragment, and their next round waits for this worker.
         # If it came only with its own next sync, they would all stand idle until then.
-        while last.outcome is Outcome.STALE and self.idle_header and not self.shards_differ:
+        while last.outcome is Outcome.STALE and self.idle_header and not self.is_incomplete:
             last = self._exchange(calls, shards, self.idle_header(), last.model, [], [])
         return dataclasses.replace(first, model=last.model)
 
@@ -83,15 +87,16 @@ class Sync:
         writes: Sequence[Divisible],
     ) -> StepResult:
         weights = Assembly(self.arrivals, shards)
+        calls.synced = {**self.synced, **self.arrivals.values()}
         with (write := UninterruptedWrite(None)):
             responses = calls.run(header, held, sent, writes, weights, write, self.progress)
         results = [messages.fields_of(response.result) for response in responses]
         parts = [result.pop("model") for result in results]
         self.was_stale |= any(each["outcome"] is Outcome.STALE for each in results)
-        self.shards_differ |= not merge_shards.match(parts)
+        self.is_incomplete |= calls.missed_delta or not merge_shards.match(parts)
         try:
             weights.check_same_tensors("the reply")
         except ConflictError:
-            self.shards_differ = True
+            self.is_incomplete = True
         model = merge_shards.model(parts)
         return StepResult(model=model, **merge_shards.result(results, of_step=True))

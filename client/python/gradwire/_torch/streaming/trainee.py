@@ -157,7 +157,8 @@ class StreamingTrainee(Trainee):
             sent=list(self._copies(set(fragment))) if counts else [],
             writes=[replica.writes.for_step(*each) for each in written.items()] if counts else [],
             written=set(written),
-            arrivals=Arrivals(replica.tensors, self._gradients.synced),
+            synced=self._gradients.synced,
+            arrivals=Arrivals(replica.tensors),
             progress=progress,
             idle_header=idle if self._synchronous and is_elastic else None,
         )
@@ -185,14 +186,14 @@ class StreamingTrainee(Trainee):
     def _mix_in(self, sync: Sync, result: StepResult) -> StepResult:
         """Moves the synced copy to the result's version, and the module toward it."""
         replica, synced = self.replica, self._gradients.synced
-        self._gradients.failed_request = None
+        self._gradients.failed_request, self._calls.synced = None, synced
         self._turn += 1
-        if sync.shards_differ:
+        if sync.is_incomplete:
             replica.torn = True
             replica.load(encoding=self._reply_encoding)
         else:
             counted = result.outcome in (Outcome.APPLIED, Outcome.PARTIAL) and not sync.was_stale
-            arrived = {name: slot.value for name, slot in sync.arrivals.slots.items()}
+            arrived = sync.arrivals.values()
             self._take(
                 sync, {n: synced[n] for n in sync.fragment if n in synced} | arrived, counted
             )
