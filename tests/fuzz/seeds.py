@@ -52,7 +52,9 @@ def checkpoints():
 
 
 if __name__ == "__main__":
-    seeds = {each.__name__: each for each in (chunks, codecs, deltas, topk, safetensors, checkpoints)}
+    seeds = {
+        each.__name__: each for each in (chunks, codecs, deltas, topk, safetensors, checkpoints)
+    }
     corpus = Path(sys.argv[2])
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds[sys.argv[1]]()):

@@ -70,7 +70,9 @@ def test_bad_bytes_change_nothing(api, chunk, words):
     assert api.version() == 1
 
 
-@pytest.mark.parametrize("data", [packed({}, unit=math.nan), packed({1: 9}, (127, 0))], ids=["unit", "value"])
+@pytest.mark.parametrize(
+    "data", [packed({}, unit=math.nan), packed({1: 9}, (127, 0))], ids=["unit", "value"]
+)
 def test_a_value_that_is_not_finite_does_not_count(api, data):
     api.train({"w": torch.zeros(2000)})
     assert api.step(None, pieces=[topk(data)]).outcome == "NOT_FINITE"

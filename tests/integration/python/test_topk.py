@@ -200,7 +200,8 @@ def test_local_steps_end_each_sync_with_the_same_bits_and_no_pull(pair, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("weights", "sums", "error"), [((1, 1, 1), False, 1e-3), ((2, 2, 2), True, 1e-3), ((1, 2, 7), False, 0.05)]
+    ("weights", "sums", "error"),
+    [((1, 1, 1), False, 1e-3), ((2, 2, 2), True, 1e-3), ((1, 2, 7), False, 0.05)],
 )
 def test_an_all_reduce_delivers_everything_in_the_end(connect, group, weights, sums, error):
     values, clients = torch.randn(3, SIZE), [connect() for _ in weights]

@@ -34,7 +34,9 @@ def training_of(
 
 def has_sparse_steps(options: TrainingOptions) -> bool:
     """Returns whether the server is to publish few changes at each step, and reply with deltas."""
-    return messages.round_encoding(options.get("reply_encoding"), options.get("compression")) == TOPK
+    return (
+        messages.round_encoding(options.get("reply_encoding"), options.get("compression")) == TOPK
+    )
 
 
 def check_topk(shards: Shards, overlap: bool, *compressions: messages.Compression) -> None:

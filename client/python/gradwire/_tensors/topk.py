@@ -31,7 +31,7 @@ def worth_packing(sources: Sequence[Source]) -> list[bool]:
 
 
 class Expanding:
-    """Shows a placement the dense specs of a reply's top-k tensors, and expands them as they come."""
+    """Shows a placement the dense specs of a reply's top-k tensors, and expands their bytes."""
 
     def __init__(self, place: Placement[Any]) -> None:
         self._place = place

@@ -28,7 +28,9 @@ class DeltaReply:
         self._numbers: dict[int, int] = {}
 
     def placement(self, shard: int) -> Placement[Any]:
-        def place(reply: reduce_pb2.StepResponse, specs: tuple[Spec, ...]) -> Sequence[Target | None]:
+        def place(
+            reply: reduce_pb2.StepResponse, specs: tuple[Spec, ...]
+        ) -> Sequence[Target | None]:
             number = self._numbers[shard] = reply.version_number
             begin = functools.partial(self._write.begin, number)
             return self._pending.placement(shard, self._weights, begin)(reply, specs)

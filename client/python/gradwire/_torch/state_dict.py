@@ -23,8 +23,8 @@ from gradwire._transport import messages
 # The `state_dict` key for the float32 master weights of 16-bit parameters. It is a top-level key
 # beside "state", where torch.optim ignores it.
 MASTER_WEIGHTS = "master_weights"
-# The top-level key of each kind of state that torch.optim lacks. "unpublished" is how far the master
-# weights are ahead of the model, with topk.
+# The top-level key of each kind of state that torch.optim lacks. "unpublished" is how far the
+# master weights are ahead of the model, with topk.
 _BESIDE = {"master": MASTER_WEIGHTS, "unpublished": "unpublished_changes"}
 _PREFIXES_BESIDE = tuple(f"{key}/" for key in _BESIDE)
 # The keys of a parameter's state that the server stores. Any other key belongs to the script, and
@@ -94,7 +94,9 @@ class LocalState:
     def read(self, parameters: Parameters) -> State:
         """Returns the copy's current contents, under the protocol's names."""
         entries = [self._optimizer.state.get(parameter, {}) for _, parameter in parameters]
-        masters = [{key: self._masters.get(f"{key}/{name}") for key in _BESIDE} for name, _ in parameters]
+        masters = [
+            {key: self._masters.get(f"{key}/{name}") for key in _BESIDE} for name, _ in parameters
+        ]
         return _flatten(parameters, entries, masters)
 
     def is_unmodified_copy(self, state: State) -> bool:
@@ -182,7 +184,9 @@ def steps_in(state: State) -> int | None:
 
 def digest_of(state: State) -> str:
     """Returns a checksum of the state. It omits master weights, which a framework may drop."""
-    moments = {name: value for name, value in state.items() if not name.startswith(_PREFIXES_BESIDE)}
+    moments = {
+        name: value for name, value in state.items() if not name.startswith(_PREFIXES_BESIDE)
+    }
     return digest_of_all(slots_of(moments, tie_dicts=False, shards=True))
 
 
@@ -192,7 +196,9 @@ def settings_of(groups: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 def _marks_of(state: State) -> list[object]:
     """Returns each moment's address and version counter, which identify it without reading it."""
-    moments = (value for name, value in state.items() if not name.startswith(("step/", *_PREFIXES_BESIDE)))
+    moments = (
+        value for name, value in state.items() if not name.startswith(("step/", *_PREFIXES_BESIDE))
+    )
     return [(local_of(each).data_ptr(), each.is_inference() or each._version) for each in moments]
 
 
