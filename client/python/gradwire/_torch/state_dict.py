@@ -23,8 +23,8 @@ from gradwire._transport import messages
 # The `state_dict` key for the float32 master weights of 16-bit parameters. It is a top-level key
 # beside "state", where torch.optim ignores it.
 MASTER_WEIGHTS = "master_weights"
-# The top-level key of each kind of state that torch.optim lacks. "unpublished" is how far the master
-# weights are ahead of the model, with topk.
+# The top-level key of each kind of state that torch.optim lacks. "unpublished" is how far the
+# master weights are ahead of the model, with topk.
 _BESIDE = {"master": MASTER_WEIGHTS, "unpublished": "unpublished_changes"}
 _PREFIXES_BESIDE = tuple(f"{key}/" for key in _BESIDE)
 # The keys of a parameter's state that the server stores. Any other key belongs to the script, and
