@@ -40,6 +40,18 @@ TEST(MemoryBudgetTest, OthersPassAClaimOnlyWhileItNeedsPinnedMemory) {
   EXPECT_FALSE(Ask(budget.general(), 10).Take());
 }
 
+TEST(MemoryBudgetTest, AClaimFailsIfItWouldWaitForItsOwnTiedMemory) {
+  MemoryBudget budget(100);
+  const std::shared_ptr<Account> round = budget.NewAccount();
+  const std::optional<Reservation> seat = round->TryReserve(60);
+  const Claim own = Ask(*round, 50);
+  const Claim foreign = Ask(budget.general(), 50);
+  const std::shared_ptr<void> tie = round->Tie(60);
+  EXPECT_EQ(RefusalOf(own), Reason::kMemoryFull);
+  EXPECT_FALSE(foreign.ready());
+  EXPECT_TRUE(Ask(*round, 40).Take());
+}
+
 TEST(MemoryBudgetTest, AFloorIsThereForItsOwnerWhoeverWaits) {
   MemoryBudget budget(100);
   const std::shared_ptr<Account> round = budget.NewAccount();
