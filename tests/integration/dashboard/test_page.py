@@ -95,8 +95,8 @@ def test_it_names_an_outlier(api, dashboard, page):
     page.shows(LEARNING, "The workers report no metrics")
     assert "outlier" not in " ".join(page.texts(WORKERS))
     for _ in range(2):
-        api.round(W, {"w": [1e6]}, W)
-    page.shows(WORKERS, "b is an outlier", "In round 3", "b had norm 1e6", "the others norm 1 and")
+        api.round(W, {"w": [3e6]}, W)
+    page.shows(WORKERS, "b is an outlier", "In round 3", "b had norm 3e6", "the others norm 1 and")
     page.shows("#worker-rows > :nth-child(2)", "outlier in 2 rounds")
 
 
