@@ -1,4 +1,4 @@
-"""What `combine` and `max_norm` should give, in plain PyTorch."""
+"""What `combine` and `max_norm` should give, in plain PyTorch, and a helper for their tests."""
 
 import math
 
@@ -26,3 +26,8 @@ def combined(sent, combine="mean", max_norm=None):
         mean = torch.stack(values).sort(0).values[trim[combine] : count - trim[combine]].mean(0)
         result[name] = (torch.view_as_complex(mean) if first.is_complex() else mean).to(first.dtype)
     return result
+
+
+def results(calls):
+    """Waits for every call of a round, so that none of them fails unseen."""
+    return [call.result() for call in calls]

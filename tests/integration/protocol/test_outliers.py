@@ -8,7 +8,7 @@ import math
 import pytest
 import torch
 from support.bundles import BF16, FP16, INT8, Buffer, chunks, unpack
-from support.robust import norm_of
+from support.robust import norm_of, results
 from support.server import run
 from support.stubs import background, together
 
@@ -22,7 +22,7 @@ def one_round(api, values, weights=None, name="w"):
         background(api.step, {name: [float(value)]}, worker, weight=weight)
         for worker, value, weight in zip("abcde", values, weights or [1] * 5, strict=False)
     ]
-    return [call.result() for call in calls][0]
+    return results(calls)[0]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_record_has_the_norm_of_what_each_worker_sent(api, encoding, options):
         background(api.step, {**each, "stats": Buffer([1e9])}, name, weight=w, encoding=encoding)
         for each, name, w in zip(sent, "cab", (5, 7, 0.5), strict=True)
     ]
-    record = [call.result() for call in calls][0].round
+    record = results(calls)[0].round
     norms = [norm_of(unpack(chunks(sent[i], encoding))) for i in (1, 2, 0)]
     assert (record.workers, record.weights) == (["a", "b", "c"], [7, 0.5, 5])
     assert (list(record.norms), record.outliers) == (pytest.approx(norms, rel=1e-5), [])

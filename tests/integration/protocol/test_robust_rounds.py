@@ -7,7 +7,7 @@ import grpc
 import pytest
 import torch
 from support.bundles import BF16, FP16, INT8, Buffer, chunks, raw, spec, unpack
-from support.robust import combined
+from support.robust import combined, results
 from support.server import eventually
 from support.sessions import Session
 from support.stubs import TIMEOUT, background, refused, reply_of, requests, seconds, sgd
@@ -29,7 +29,7 @@ def steps(api, *contributions):
         background(api.step, **{"tensors": {}, "worker": chr(ord("a") + i), **each})
         for i, each in enumerate(contributions)
     ]
-    return [call.result() for call in calls][0]
+    return results(calls)[0]
 
 
 def held(api, name="w"):
@@ -61,7 +61,7 @@ def test_an_all_reduce_equals_a_sort_in_pytorch(api, seed):
         options = {"round": {"combine": combine, "max_norm": bound}, "weight": choose([1, 7, 1e9])}
         options |= {"group": f"sorted{seed}", "encoding": encoding}
         calls.append(background(api.all_reduce, own, f"w{worker}", workers, **options))
-    result = [call.result() for call in calls][0].tensors
+    result = results(calls)[0].tensors
     for name, expected in combined(sent, NAMES[combine], bound).items():
         largest = max(each[name].abs().max().item() for each in sent if name in each)
         rtol = 0.01 if name == "d" else 1e-4
@@ -170,7 +170,7 @@ def test_one_worker_does_not_decide_an_all_reduces_integers(api, guard):
     sent = [{"n": [2**62], "only": [9], "stats": Buffer([1e6])}, {"n": [4]}, {"n": [3]}]
     options = {"round": guard, "group": f"integers{guard.get('combine')}"}
     calls = [background(api.all_reduce, t, f"w{i}", 3, **options) for i, t in enumerate(sent)]
-    result = [call.result() for call in calls][1].tensors
+    result = results(calls)[1].tensors
     assert {name: value.item() for name, value in result.items()} == {"n": 4, "only": 0}
 
 
@@ -243,7 +243,7 @@ def test_one_worker_does_not_decide_what_workers_that_step_agree_on(api, guard):
     def agreed(number, bad_checksum, *honest):
         calls = [background(send, "a", number, bad_checksum, 1e6, 2**50)]
         calls += [background(send, worker, number, 7) for worker in honest]
-        reply = [call.result() for call in calls][0]
+        reply = results(calls)[0]
         return reply.checksum, dict(reply.schedule)
 
     assert agreed(1, 7, "b", "c") == (7, {"lr": 1})
