@@ -103,6 +103,16 @@ def test_local_steps_and_readers_go_on_from_the_checkpoint(deploy):
     assert (sync(1e6), sync(1), model["w"].unique()) == ("stale", "applied", 2.5)
 
 
+def test_saving_the_outer_state_does_not_carry_local_steps_over_a_rollback(deploy):
+    site, model = deploy(), torch.nn.ParameterDict({"w": torch.zeros(1)})
+    outer = site.client.local_steps("m", model, optim.SGD(model.parameters(), 1), workers=1)
+    outer.sync()
+    model["w"].data += 1e6
+    site.client.rollback("m")
+    outer.state_dict()
+    assert (outer.sync().applied, model["w"].item()) == (True, 0)
+
+
 def test_no_rounding_error_of_a_bad_gradient_outlives_the_rollback(deploy):
     site = deploy()
     weight, optimizer = counter(site.client, 1024, compression="int8", reply_encoding="none")

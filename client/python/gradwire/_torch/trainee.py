@@ -159,7 +159,11 @@ class Trainee:
     def take(self, fetched: Fetched) -> None:
         """Loads into the module the weights that were fetched with the optimizer's state."""
         before = self.replica.held
-        self._gradients.take(self.replica, fetched)
+        if fetched.model.steps < before.steps:
+            # Local steps from weights that were rolled back must not count.
+            self.replica.take(fetched.model, fetched.values)
+        else:
+            self._gradients.take(self.replica, fetched)
         self._note_move(before, missed_rounds=self._synchronous)
 
     def __del__(self) -> None:
