@@ -356,3 +356,17 @@ def test_contributors_train_on_shards_and_the_command_line_sees_only_theirs(tmp_
     finally:
         for server in servers:
             server.stop()
+
+
+def test_a_contributor_waits_for_the_owner_to_bring_shards_level(start, tmp_path):
+    (tmp_path / "tokens").write_text(TOKENS)
+    apis = [start(f"--token-file={tmp_path / 'tokens'}") for _ in range(2)]
+    addresses = [api.address for api in apis]
+    with gradwire.connect(addresses, token=OWNER) as owner:
+        counter(owner, 4096)[1].close()
+        apis[0].reduce.CatchUp(reduce_pb2.CatchUpRequest(model="m@0of2", number=2), **as_(OWNER))
+        with gradwire.connect(addresses, token=ALICE, retry_timeout=0.1) as alice:
+            with pytest.raises(gradwire.ConflictError, match="at versions 2, 1"):
+                counter(alice, 4096)
+            counter(owner, 4096)[1].close()
+            assert counter(alice, 4096)[1].step().applied
