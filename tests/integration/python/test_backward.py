@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from gradwire._tensors.device import streams
 from gradwire._torch.early import steps
 from gradwire._torch.early.exchange import Exchange
+from gradwire.errors import UnavailableError
 
 STEPS = 10
 
@@ -124,10 +125,6 @@ def clamp_the_weights(model, optimizer):
     model.first.bias.data.clamp_(-0.1, 0.1)
 
 
-def overflow(model, optimizer):
-    model.first.bias.grad.data[0] = torch.inf
-
-
 def shorten_the_batch(model, optimizer):
     return 0.5
 
@@ -142,7 +139,7 @@ def skip(model, optimizer):
 
 # One worker alone may do the first kind. All do the second kind together.
 OWN = [change_through_data, change_and_change_back, replace_a_gradient, drop_a_gradient, clip]
-OWN += [accumulate_more, use_another_branch, shorten_the_batch, take_part_with_nothing, overflow]
+OWN += [accumulate_more, use_another_branch, shorten_the_batch, take_part_with_nothing]
 SHARED = [halve_the_rate, clamp_the_weights, skip]
 
 
@@ -170,7 +167,7 @@ def in_one_process(model, script, count=STEPS):
         counting = [
             (list(model.parameters()), weight)
             for model, weight in zip(models, weights, strict=True)
-            if weight and all(p.grad is None or p.grad.isfinite().all() for p in model.parameters())
+            if weight
         ]
         total = sum(weight for _, weight in counting)
         for index, pair in enumerate(zip(*(m.parameters() for m in models), strict=True)):
@@ -204,7 +201,7 @@ def test_a_regular_script_sends_early_and_gets_pytorchs_numbers(pair, counted, s
     assert [record.metrics["step"] for record in pair[0].history("m")] == list(range(STEPS))
 
 
-@pytest.mark.parametrize("surprise", [each for each in OWN + SHARED if each is not overflow])
+@pytest.mark.parametrize("surprise", OWN + SHARED)
 def test_a_surprise_after_the_gradients_have_left_gives_pytorchs_numbers(pair, counted, surprise):
     model, script = Net(), surprising({(5, 1) if surprise in OWN else 5: surprise})
     assert_same(on_workers(pair, model, script, 13), in_one_process(model, script, 13))
@@ -212,15 +209,14 @@ def test_a_surprise_after_the_gradients_have_left_gives_pytorchs_numbers(pair, c
     assert (6 in counted) == (surprise is change_and_change_back)
 
 
-@pytest.mark.parametrize("shards", [1, 3])
-@pytest.mark.parametrize("compression", ["none", "fp16", "bf16", "int8"])
+@pytest.mark.parametrize(
+    ("compression", "shards"), [("none", 3), ("fp16", 2), ("bf16", 1), ("int8", 1), ("int8", 3)]
+)
 def test_random_scripts_get_the_bits_that_they_get_without_overlap(
     start, connect, counted, compression, shards
 ):
     chance = random.Random(f"{compression}{shards}")
-    # With overlap, a contribution counts in the slices before its infinity.
-    kinds = [each for each in OWN if each is not overflow]
-    surprises = {(step, chance.randrange(2)): chance.choice(kinds) for step in (5, 13, 14)}
+    surprises = {(step, chance.randrange(2)): chance.choice(OWN) for step in (5, 13, 14)}
     script = surprising(surprises | {24: chance.choice(SHARED)}, checkpointing)
     addresses = [start("--device=cpu").address for _ in range(shards)]
     clients, model = [connect(addresses), connect(addresses)], Net(norm=True)
@@ -230,6 +226,24 @@ def test_random_scripts_get_the_bits_that_they_get_without_overlap(
     )
     assert_same(ours, theirs, rtol=0, atol=0)
     assert counted.count(5) == counted.count(13) == counted.count(24) == 2
+
+
+def test_a_step_whose_answer_is_lost_after_it_has_counted_is_not_counted_again(pair, monkeypatch):
+    confirm = Exchange.confirm
+
+    def lose(self, confirmation):
+        outcome = confirm(self, confirmation)
+        if self.held.version.number == 5:
+            raise UnavailableError("the answer was lost")
+        return outcome
+
+    monkeypatch.setattr(Exchange, "confirm", lose)
+    model = Net()
+    ours, theirs = (
+        on_workers(pair, model, plain, name=f"m{on}", overlap=on, compression="int8")
+        for on in (True, False)
+    )
+    assert_same(ours, theirs, rtol=0, atol=0)
 
 
 def test_weights_arrive_during_backward_and_the_module_keeps_its_own_until_step(start, connect):

@@ -7,13 +7,14 @@ safe because the server steps no element before it has received that element's g
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import xxhash
 
-from gradwire._services.shards import Shards
 from gradwire._tensors.device import streams
 from gradwire._tensors.error_feedback import Residuals
 from gradwire._tensors.parts import Assembly
@@ -51,7 +52,6 @@ class Exchange:
 
     def __init__(
         self,
-        shards: Shards,
         calls: StepCalls,
         spares: Spares,
         header: reduce_pb2.StepHeader,
@@ -59,7 +59,7 @@ class Exchange:
         specs: Sequence[Spec],
     ) -> None:
         self.header, self.held, self.spares = header, held, spares
-        self._calls, self._checksums = calls, shards[0].transport.checksums
+        self._calls = calls
         self._snapshots = {spec.name: _Snapshot(spec, self._await) for spec in specs}
         # It guards `_confirmation`, `_withdrawn` and the `slot` of each snapshot.
         self._changed = threading.Condition()
@@ -92,8 +92,7 @@ class Exchange:
             return False
         if len(sources) != len(snapshots) or not self._thread.is_alive():
             return False
-        then = [self._checksum_of(snapshots[each.spec.name]) for each in sources]
-        return self._checksums(sources) == then
+        return all(_checksum(each) == snapshots[each.spec.name].checksum() for each in sources)
 
     def confirm(
         self, confirmation: reduce_pb2.StepRequest
@@ -148,19 +147,8 @@ class Exchange:
         return confirmation
 
     def _await(self, snapshot: _Snapshot) -> TorchSlot:
-        slot: TorchSlot = self._wait_for(lambda: snapshot.slot)
-        self._checksum_of(snapshot)
+        slot: TorchSlot = snapshot.slot or self._wait_for(lambda: snapshot.slot)
         return slot
-
-    def _checksum_of(self, snapshot: _Snapshot) -> int:
-        """It is first called before any part of the tensor leaves, and so before the reply."""
-        with snapshot.lock:
-            if snapshot.checksum is None:
-                assert snapshot.slot
-                if copied := snapshot.copied:
-                    copied.synchronize()
-                snapshot.checksum, snapshot.copied = self._checksums([snapshot.slot])[0], None
-            return snapshot.checksum
 
 
 class _Snapshot:
@@ -171,11 +159,40 @@ class _Snapshot:
         self.slot: TorchSlot | None = None
         # For a tensor on a GPU, the event that follows its copy.
         self.copied: Any = None
-        self.checksum: int | None = None
-        self.lock = threading.Lock()
+        self._checksum: int | None = None
+        self._lock = threading.Lock()
+
+    def checksum(self) -> int:
+        """It is taken before any part of the tensor leaves, and so before the reply replaces it."""
+        with self._lock:
+            if self._checksum is None:
+                assert self.slot
+                if copied := self.copied:
+                    copied.synchronize()
+                self._checksum = _checksum(self.slot)
+            return self._checksum
 
     def part(self, first: int, stop: int) -> Source:
-        return self._wait(self).part(first, stop)
+        whole = self.read()
+        size = len(whole) // math.prod(self.spec.shape)
+        return _Part(self.spec._replace(shape=(stop - first,)), whole[first * size : stop * size])
 
     def read(self) -> memoryview:
-        return self._wait(self).read()
+        slot = self._wait(self)
+        self.checksum()
+        return slot.read()
+
+
+class _Part(NamedTuple):
+    spec: Spec
+    memory: memoryview
+
+    def read(self) -> memoryview:
+        return self.memory
+
+
+def _checksum(source: Source) -> int:
+    # Unlike the function for one buffer, `update` lets other threads run.
+    hasher = xxhash.xxh3_64()
+    hasher.update(b"" if 0 in source.spec.shape else source.read())
+    return hasher.intdigest()

@@ -192,9 +192,7 @@ class EarlySteps:
         header.groups.extend(param_groups.current_settings(replica.optimizer))
         specs = [*(replica.slots[name].spec for name in expected.counts), *expected.others]
         self._spares = self._spares or Spares(len(self._shards))
-        self._exchange = Exchange(
-            self._shards, self._calls, self._spares, header, replica.held, specs
-        )
+        self._exchange = Exchange(self._calls, self._spares, header, replica.held, specs)
         return self._exchange
 
     def _pattern_of(
