@@ -95,11 +95,13 @@ class StepCalls:
         held: ModelInfo,
         sent: Sequence[Divisible],
         weights: Assembly,
+        await_tensor: Callable[[int], int],
         confirmation: Callable[[], reduce_pb2.StepRequest],
     ) -> tuple[list[reduce_pb2.StepResponse], Residuals]:
         """Like `run`, but sends `sent` in its own order, and makes one attempt.
 
-        It leaves `residuals` as they are, and returns those that follow this contribution.
+        It leaves `residuals` as they are, and returns those that follow this contribution. The
+        last two arguments are `Upload.await_tensor` and `Upload.afterword`.
         """
         shards, encoding, residuals = self._shards, self._encoding, self.residuals.copy()
         self._checksums = [{} for _ in shards]
@@ -107,7 +109,7 @@ class StepCalls:
         def step_on(shard: int) -> reduce_pb2.StepResponse:
             request = request_on(shards, shard, header, held)
             with residuals.fed_into(cut(sent, shard, len(shards)), encoding) as fed:
-                upload = Upload(request, fed, encoding, overlap=True, afterword=confirmation)
+                upload = Upload(request, fed, encoding, None, (), True, await_tensor, confirmation)
                 place = weights.placement(shard)
                 return self._calls[shard].attempt(upload, place, None, self._checksums[shard])
 

@@ -182,7 +182,7 @@ def _wire_size(spec: Spec, encoding: int) -> int:
 
 def _messages(upload: Upload) -> Iterator[bytes]:
     """Yields the messages of an upload. Each tensor is read and encoded only when it is needed."""
-    request, tensors, asked, meter, preface, overlap, afterword = upload
+    request, tensors, asked, meter, preface, overlap, await_tensor, afterword = upload
     yield from (message.SerializeToString() for message in preface)
     header = request.SerializeToString()
     if tensors is None:
@@ -192,7 +192,8 @@ def _messages(upload: Upload) -> Iterator[bytes]:
     done, total = 0, sum(_wire_size(spec, codec.encoding_for(spec, asked)) for spec in specs)
     floats = Spec("", tensor_pb2.DATA_TYPE_FLOAT32, (_OVERLAP_CHUNK_ELEMENTS,))
     size = _wire_size(floats, asked) if overlap else _CHUNK_BYTES
-    chunks, lists = _joined(_pieces(tensors, asked), size), spec_lists.pack_specs(specs, asked)[:]
+    pieces = _pieces(tensors, asked, await_tensor)
+    chunks, lists = _joined(pieces, size), spec_lists.pack_specs(specs, asked)[:]
     while lists or done < total:
         message: Any = type(request).FromString(header)
         message.chunk.MergeFromString(lists.pop(0) if lists else b"")
@@ -206,9 +207,13 @@ def _messages(upload: Upload) -> Iterator[bytes]:
         yield afterword().SerializeToString()
 
 
-def _pieces(tensors: Sequence[Source], asked: int) -> Iterator[memoryview]:
+def _pieces(
+    tensors: Sequence[Source], asked: int, await_tensor: Callable[[int], int] | None
+) -> Iterator[memoryview]:
     """Yields the tensors' wire bytes in order, in pieces of any size."""
-    for tensor in tensors:
+    for index, tensor in enumerate(tensors):
+        if await_tensor:
+            await_tensor(index)
         if (spec := tensor.spec).alias_of or 0 in spec.shape:
             continue
         encoding = codec.encoding_for(spec, asked)

@@ -140,6 +140,9 @@ class Upload(NamedTuple):
     # The server replies while the upload is in progress. The transport then sends smaller chunks,
     # so that the reply starts sooner.
     overlap: bool = False
+    # Set if the tensors get their values over time. It blocks until the one at the given index has
+    # them, and returns how many of the first tensors do. An exception ends the call.
+    await_tensor: Callable[[int], int] | None = None
     # Returns a message to send after the bundle. It may block, and an exception ends the call.
     afterword: Callable[[], Message] | None = None
 

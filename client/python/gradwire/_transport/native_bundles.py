@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gradwire._transport._native as _native
@@ -55,6 +55,18 @@ def _runs(
         yield slice(first, len(specs))
 
 
+def _as_ready(runs: Iterator[slice | int], wait: Callable[[int], int]) -> Iterator[slice | int]:
+    """Yields each of `runs` once its tensors have their values, in pieces if that is sooner."""
+    for run in runs:
+        if isinstance(run, int):
+            wait(run)
+            yield run
+            continue
+        first = run.start
+        while first < run.stop:
+            yield slice(first, first := min(wait(first), run.stop))
+
+
 class Sender:
     """Sends the bundle of one upload."""
 
@@ -65,13 +77,15 @@ class Sender:
             upload.meter,
         )
         self._specs = tuple([tensor.spec for tensor in self._tensors])
+        self._await_tensor = upload.await_tensor
         request, layout = upload.request.SerializeToString(), layout_of(self._specs, self._asked)
         self._upload = _native.begin_upload(call, request, layout, self._asked, upload.overlap)
 
     def send(self) -> None:
         """Returns once the bundle is on its way, or the call has ended."""
         addresses = addresses_of(self._tensors)
-        for run in _runs(self._specs, addresses):
+        runs = _runs(self._specs, addresses)
+        for run in _as_ready(runs, self._await_tensor) if self._await_tensor else runs:
             if isinstance(run, slice):
                 self._send_tensors(run, addresses[run])
             elif isinstance(tensor := self._tensors[run], FedBack) or not isinstance(

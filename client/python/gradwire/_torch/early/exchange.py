@@ -7,10 +7,9 @@ safe because the server steps no element before it has received that element's g
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import xxhash
@@ -32,67 +31,99 @@ class Spares(Destination):
     """The spares of a model's tensors, which are kept from step to step."""
 
     def __init__(self, shards: int) -> None:
-        self._slots: dict[tuple[object, ...], TorchSlot] = {}
+        self._slots: dict[Spec, TorchSlot] = {}
         self.reply = Assembly(self, shards)
 
     def slot_for(self, spec: Spec, pinned: bool = False) -> TorchSlot:
-        if (slot := self._slots.get(spec[:3])) is None:
+        if (slot := self._slots.get(spec)) is None:
             with torch.inference_mode(False):
-                slot = new_slot(spec, "cpu")
-                slot = TorchSlot(spec.name, slot.value.pin_memory()) if pinned else slot
-            slot = self._slots.setdefault(spec[:3], slot)
+                values = new_slot(spec, "cpu").value
+                slot = TorchSlot(
+                    spec.name, values.pin_memory() if pinned else values, spec.is_buffer
+                )
+            self._slots[spec] = slot
         return slot
 
     def _place(self, specs: tuple[Spec, ...], tensors: dict[str, Any]) -> Sequence[Target | None]:
         return [None if spec.alias_of else self.slot_for(spec) for spec in specs]
 
 
+class _Snapshot:
+    """The values that one tensor had when it was offered."""
+
+    def __init__(self, spare: TorchSlot) -> None:
+        self.spare = spare
+        self.is_offered = False
+        # For a tensor on a GPU, the event that follows its copy.
+        self.copied: Any = None
+        self._checksum: int | None = None
+        self._lock = threading.Lock()
+
+    def is_there(self) -> bool:
+        return self.is_offered and (self.copied is None or self.copied.query())
+
+    def checksum(self) -> int:
+        """It is taken before any part of the tensor leaves, and so before the reply replaces it."""
+        with self._lock:
+            if self._checksum is None:
+                if self.copied:
+                    self.copied.synchronize()
+                self._checksum = _checksum(self.spare)
+            return self._checksum
+
+
 class Exchange:
-    """Sends the tensors of `specs` in that order, each as soon as it has been offered."""
+    """Sends the tensors whose spares are `sent` in that order, each once it has been offered."""
 
     def __init__(
         self,
         calls: StepCalls,
-        spares: Spares,
         header: reduce_pb2.StepHeader,
         held: ModelInfo,
-        specs: Sequence[Spec],
+        sent: Sequence[TorchSlot],
+        reply: Assembly,
     ) -> None:
-        self.header, self.held, self.spares = header, held, spares
-        self._calls = calls
-        self._snapshots = {spec.name: _Snapshot(spec, self._await) for spec in specs}
-        # It guards `_confirmation`, `_withdrawn` and the `slot` of each snapshot.
+        self.header, self.held, self._calls = header, held, calls
+        self._snapshots = [_Snapshot(spare) for spare in sent]
+        self._by_name = {each.spare.spec.name: each for each in self._snapshots}
+        # It guards `_confirmation`, `_withdrawn` and each snapshot's `is_offered`.
         self._changed = threading.Condition()
         self._confirmation: reduce_pb2.StepRequest | None = None
         self._withdrawn = False
-        self._outcome: tuple[list[reduce_pb2.StepResponse], Residuals] | Exception = ClosedError(
-            "the exchange was withdrawn"
+        # At least this many of the first snapshots have their checksum, and so may leave.
+        self._ready = 0
+        self._outcome: tuple[list[reduce_pb2.StepResponse], Residuals] | Exception = _withdrawn()
+        self._thread = threading.Thread(
+            target=self._run, args=(sent, reply), name="gradwire-early", daemon=True
         )
-        self._thread = threading.Thread(target=self._run, name="gradwire-early", daemon=True)
         self._thread.start()
 
     def offer(self, name: str, values: torch.Tensor, factor: float | None = None) -> None:
         """Copies `values`, times `factor`, and lets them leave. It does not wait for a GPU."""
-        snapshot, values = self._snapshots[name], values.detach()
-        if values.shape != snapshot.spec.shape or values.layout is not torch.strided:
+        snapshot, values = self._by_name[name], values.detach()
+        if values.shape != snapshot.spare.spec.shape or values.layout is not torch.strided:
             raise ValueError(f"tensor {name!r} has changed its form")
         has_streams = values.device.type == streams.device_type()
-        slot = self.spares.slot_for(snapshot.spec, pinned=values.is_cuda)
         # On a GPU the copy is queued behind the kernels that compute the values.
-        slot.value.copy_(values if factor is None else values * factor, non_blocking=has_streams)
-        snapshot.copied = streams.record(values.device) if has_streams else None
+        snapshot.spare.value.copy_(values if factor is None else values * factor, has_streams)
+        if has_streams:
+            snapshot.copied = streams.record(values.device)
+        else:
+            # The copy is still in the cache.
+            snapshot.checksum()
         with self._changed:
-            snapshot.slot = slot
+            snapshot.is_offered = True
             self._changed.notify_all()
 
     def has_sent(self, sources: Sequence[Source]) -> bool:
         """Returns whether exactly these tensors were offered, with the bytes that they have now."""
-        snapshots = self._snapshots
-        if {each.spec for each in sources} != {s.spec for s in snapshots.values() if s.slot}:
-            return False
-        if len(sources) != len(snapshots) or not self._thread.is_alive():
-            return False
-        return all(_checksum(each) == snapshots[each.spec.name].checksum() for each in sources)
+        offered = {each.spare.spec for each in self._snapshots if each.is_offered}
+        return (
+            self._thread.is_alive()
+            and len(sources) == len(self._snapshots)
+            and {each.spec for each in sources} == offered
+            and all(_checksum(each) == self._by_name[each.spec.name].checksum() for each in sources)
+        )
 
     def confirm(
         self, confirmation: reduce_pb2.StepRequest
@@ -120,75 +151,45 @@ class Exchange:
         with DeferSignals():
             self.cancel()
             self._thread.join()
-            for snapshot in self._snapshots.values():
+            # A failure's traceback refers to this object.
+            self._outcome = _withdrawn()
+            for snapshot in self._snapshots:
                 if snapshot.copied:
                     snapshot.copied.synchronize()
-            # The snapshots refer to this object.
-            self._snapshots = {}
 
-    def _run(self) -> None:
-        sent = list(self._snapshots.values())
+    def _run(self, sent: Sequence[TorchSlot], reply: Assembly) -> None:
         try:
             self._outcome = self._calls.run_provisionally(
-                self.header, self.held, sent, self.spares.reply, self._await_confirmation
+                self.header, self.held, sent, reply, self._await_tensor, self._await_confirmation
             )
         except Exception as failure:
             self._outcome = failure
 
-    def _wait_for(self, value: Callable[[], Any]) -> Any:
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._withdrawn or value() is not None)
+            self._changed.wait_for(lambda: self._withdrawn or condition())
             if self._withdrawn:
-                raise ClosedError("the exchange was withdrawn")
-            return value()
+                raise _withdrawn()
+
+    def _await_tensor(self, index: int) -> int:
+        """Each shard's thread calls it, when the tensors before `index` are ready."""
+        snapshots = self._snapshots
+        self._wait_until(lambda: snapshots[index].is_offered)
+        ready = max(self._ready, index)
+        while ready == index or (ready < len(snapshots) and snapshots[ready].is_there()):
+            snapshots[ready].checksum()
+            ready += 1
+        self._ready = ready
+        return ready
 
     def _await_confirmation(self) -> reduce_pb2.StepRequest:
-        confirmation: reduce_pb2.StepRequest = self._wait_for(lambda: self._confirmation)
-        return confirmation
-
-    def _await(self, snapshot: _Snapshot) -> TorchSlot:
-        slot: TorchSlot = snapshot.slot or self._wait_for(lambda: snapshot.slot)
-        return slot
+        self._wait_until(lambda: self._confirmation is not None)
+        assert self._confirmation is not None
+        return self._confirmation
 
 
-class _Snapshot:
-    """A source for a tensor that may not exist yet. Reading it waits until it has been offered."""
-
-    def __init__(self, spec: Spec, wait: Callable[[_Snapshot], TorchSlot]) -> None:
-        self.spec, self._wait = spec, wait
-        self.slot: TorchSlot | None = None
-        # For a tensor on a GPU, the event that follows its copy.
-        self.copied: Any = None
-        self._checksum: int | None = None
-        self._lock = threading.Lock()
-
-    def checksum(self) -> int:
-        """It is taken before any part of the tensor leaves, and so before the reply replaces it."""
-        with self._lock:
-            if self._checksum is None:
-                assert self.slot
-                if copied := self.copied:
-                    copied.synchronize()
-                self._checksum = _checksum(self.slot)
-            return self._checksum
-
-    def part(self, first: int, stop: int) -> Source:
-        whole = self.read()
-        size = len(whole) // math.prod(self.spec.shape)
-        return _Part(self.spec._replace(shape=(stop - first,)), whole[first * size : stop * size])
-
-    def read(self) -> memoryview:
-        slot = self._wait(self)
-        self.checksum()
-        return slot.read()
-
-
-class _Part(NamedTuple):
-    spec: Spec
-    memory: memoryview
-
-    def read(self) -> memoryview:
-        return self.memory
+def _withdrawn() -> Exception:
+    return ClosedError("the exchange was withdrawn")
 
 
 def _checksum(source: Source) -> int:

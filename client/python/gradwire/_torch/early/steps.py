@@ -191,8 +191,9 @@ class EarlySteps:
         del header.groups[:]
         header.groups.extend(param_groups.current_settings(replica.optimizer))
         specs = [*(replica.slots[name].spec for name in expected.counts), *expected.others]
-        self._spares = self._spares or Spares(len(self._shards))
-        self._exchange = Exchange(self._calls, self._spares, header, replica.held, specs)
+        spares = self._spares = self._spares or Spares(len(self._shards))
+        sent = [spares.slot_for(each, replica.slots[each.name].value.is_cuda) for each in specs]
+        self._exchange = Exchange(self._calls, header, replica.held, sent, spares.reply)
         return self._exchange
 
     def _pattern_of(
@@ -259,7 +260,8 @@ class EarlySteps:
         self._successes += 1
         if self._successes % _SUCCESSES == 0:
             self._period = max(self._period, _SHORTEST_PERIOD) // 2
-        return self._load(responses, exchange.spares, write)
+        assert self._spares
+        return self._load(responses, self._spares, write)
 
     def _load(
         self, responses: list[reduce_pb2.StepResponse], spares: Spares, write: UninterruptedWrite
