@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save_file
 from support.bundles import spec
 from support.server import BIN, BUILD, ROOT, Server, eventually
 from support.stubs import background
-from support.training import assert_same, counter, each, network
+from support.training import assert_same, counter, each, loss_of, network
 from support.venvs import PLAIN, Venv
 
 import gradwire
@@ -165,6 +165,22 @@ def test_the_python_page(api, workers, blocks):
     assert (first.mean, first.gradients) == ({"a": 1.5}, {"w": 3})
     first.run(replaced(weights, {"wait=5": "wait=0.05"}))
     assert (first.pushed.accepted, first.snapshot) == (True, None)
+
+
+@runs("docs/slow-links.md", "fragments=4")
+def test_the_slow_links_page(blocks):
+    with gradwire.connect() as client:
+        if client.transport != "native":
+            pytest.skip("topk needs the native transport")
+        worker = Worker()
+        worker.client, worker.model, worker.loss_of = client, network(), loss_of
+        worker.inner = torch.optim.SGD(worker.model.parameters(), 0.1)
+        worker.batches = [torch.ones(1, 5)] * 40
+        before = loss_of(worker.model, worker.batches[0])
+        worker.run(blocks[0])
+        assert (worker.outer.steps, worker.outer.last_result.applied) == (8, True)
+        assert loss_of(worker.model, worker.batches[0]) < before / 10
+        torch.testing.assert_close(client.pull("lm").tensors, dict(worker.model.state_dict()))
 
 
 @runs("docs/samplers.md", "delta=True", "client.subscribe", "client.watch", "load_weights")

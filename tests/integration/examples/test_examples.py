@@ -55,9 +55,10 @@ def test_policy_gradient_learns_and_plots(tmp_path):
     assert (tmp_path / "reward.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_diloco_learns_more_than_the_letters_frequencies():
+@pytest.mark.parametrize("flags", [[], ["--slow-link"]])
+def test_diloco_learns_more_than_the_letters_frequencies(flags):
     # Those alone give about 3.2 nats a byte.
-    assert numbers("held-out loss:", run("diloco", "--rounds", 8))[0] < 2.6
+    assert numbers("held-out loss:", run("diloco", "--rounds", 8, *flags))[0] < 2.6
 
 
 def test_a_learner_learns_from_its_actors_replay():

@@ -18,7 +18,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from gradwire._services.options import TrainingOptions
 from gradwire._services.shards import Shards
-from gradwire._torch import param_groups, robust
+from gradwire._torch import param_groups
 from gradwire._torch.gradients import Gradients
 from gradwire._torch.redirect import redirect_state_methods
 from gradwire._torch.team.find import team_for
@@ -305,7 +305,6 @@ def join(
         raise invalid(
             "wrong argument types: pass a name, a torch.nn.Module and its optimizer, in that order"
         )
-    robust.check(options, module, sends_gradients=not gradients.trains_alone)
     local = optimizer._trainee.unwrap(name) if isinstance(optimizer, Optimizer) else optimizer
     step_on = options.get("step_on") or ("workers" if param_groups.lack_for(local) else "server")
     kind: type[Trainee] = choose(

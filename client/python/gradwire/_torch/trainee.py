@@ -24,7 +24,7 @@ from gradwire._services.options import LocalStepsOptions, TrainingOptions
 from gradwire._services.shards import Shards
 from gradwire._tensors.rows import Rows
 from gradwire._tensors.torch_slots import host_copy
-from gradwire._torch import param_groups, resume
+from gradwire._torch import combinations, param_groups, resume
 from gradwire._torch.changed_rows import ChangedRows
 from gradwire._torch.early.steps import EarlySteps
 from gradwire._torch.gradients import Gradients
@@ -84,9 +84,7 @@ class Trainee:
         if unknown := options.keys() - keywords:
             known = ", ".join(keywords)
             raise TypeError(f"there is no keyword {min(unknown)!r}: the options are {known}")
-        configure.training_of(options, [])
-        compressions = options.get("compression"), options.get("reply_encoding")
-        configure.check_topk(shards, options.get("overlap", False), *compressions)
+        combinations.check(shards, options, module, not gradients.trains_alone)
         self._shards, self._options, self._gradients = shards, options, gradients
         self.optimizer: torch.optim.Optimizer = optimizer
         self._rounds = 0

@@ -49,5 +49,5 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 @functools.cache
 def _install_hook() -> None:
-    """One hook serves all counters: changing hooks while another thread steps would make it raise."""
+    """All counters share one hook, because a change of hooks makes a concurrent step raise."""
     register_optimizer_step_post_hook(_after_step)
