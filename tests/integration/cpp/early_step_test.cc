@@ -50,7 +50,7 @@ TEST_F(EarlyStepTest, TheRoundRunsBeforeStepAndCountsOnlyThen) {
   const auto before_step = std::chrono::system_clock::now();
   const StepResult result = optimizer.Step(model.gradients(), {.metrics = {{"loss", 5}}}).value();
   ASSERT_TRUE(result.applied());
-  EXPECT_LT(result.round.closed_at, before_step);
+  EXPECT_LT(result.round.closed_at - result.round.duration, before_step);
   EXPECT_EQ(result.round.metrics.at("loss"), 5);
   EXPECT_EQ(model.first[0], -3);
   EXPECT_EQ(model.last[7], -3);

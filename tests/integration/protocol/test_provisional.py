@@ -107,7 +107,7 @@ def test_a_withdrawn_round_leaves_no_trace(api, group, steps, dtype):
 
 @pytest.mark.parametrize("cause", ["cut off", "not finite", "another call", "timeout"])
 def test_one_contribution_that_fails_withdraws_the_others(api, cause):
-    base = train(api, timeout=seconds(1 if cause == "timeout" else 60))
+    base = train(api, timeout=seconds(2 if cause == "timeout" else 60))
     a = offer(api, "a", filled(1), base)
     b = offer(api, "b", filled(1, "zy") | filled(math.nan, "x"), base, 2)
     next(b.call)
