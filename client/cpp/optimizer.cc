@@ -441,6 +441,7 @@ absl::Status Optimizer::BeginStep(std::span<const std::string> gradients,
   }
   const v1::Contributor who = internal::NewContributor(state.shards->first(), options.weight, {});
   std::vector<v1::StepRequest> requests;
+  requests.reserve(state.shards->size());
   for (uint32_t shard = 0; shard < state.shards->size(); ++shard)
     requests.push_back(state.RequestFor(shard, who, options));
   GW_ASSIGN_OR_RETURN(
