@@ -309,3 +309,16 @@ def test_a_tag_whose_workers_came_in_time_outlasts_another_rounds_uploads(api):
     time.sleep(1.2)
     slow.send(*slow.rest)
     assert [each.result().outcome for each in (first, *others)] == ["APPLIED"] * 3
+
+
+def test_a_worker_step_that_takes_its_seat_early_keeps_its_checksum(api):
+    api.push(values := {"w": torch.zeros(3 * SLICE)})
+    training = pb.Training(worker_optimizer="Lion", round={"size": 1, "overlap": True})
+    api.reduce.Configure(pb.ConfigureRequest(model="m", training=training))
+    header = {
+        "contributor": {"worker": "a"},
+        "step": 1,
+        "worker_step": {"model": "m", "checksum": 7},
+    }
+    messages = requests(pb.AllReduceRequest, header, chunks(values, chunk_bytes=4 * SLICE))
+    assert reply_of(list(api.reduce.AllReduce(iter(messages), timeout=60))).checksum == 7
