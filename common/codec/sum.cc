@@ -29,7 +29,8 @@ float* ScratchFloats(size_t count) {
   constexpr size_t kAlignment = 64;
   thread_local std::vector<float> scratch;
   if (scratch.size() < count + kAlignment) scratch.resize(count + kAlignment);
-  return scratch.data() + -reinterpret_cast<uintptr_t>(scratch.data()) % kAlignment / sizeof(float);
+  const size_t skipped = -reinterpret_cast<uintptr_t>(scratch.data()) % kAlignment / sizeof(float);
+  return &scratch[skipped];
 }
 
 // Adds the addends to one tile, or with `sets` overwrites it, and adds to their running `squares`.

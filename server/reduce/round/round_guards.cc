@@ -166,6 +166,7 @@ Metrics Round::MedianMetrics() const {
   }
   // If there are too many names, those that most workers sent are kept.
   std::vector<std::string_view> names;
+  names.reserve(reported.size());
   for (const auto& [name, values] : reported) names.push_back(name);
   std::ranges::stable_sort(names, std::greater(),
                            [&](std::string_view name) { return reported[name].size(); });
