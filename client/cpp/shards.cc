@@ -16,10 +16,10 @@ namespace {
 std::string NameForToken(Connection& connection) {
   const std::string& own = connection.options().worker;
   if (connection.token().empty()) return own;
-  const std::string allowed = CallUnary(connection, connection.admin(),
-                                        &v1::Admin::Stub::GetIdentity, v1::GetIdentityRequest())
-                                  .value_or(v1::GetIdentityResponse())
-                                  .worker();
+  std::string allowed = CallUnary(connection, connection.admin(), &v1::Admin::Stub::GetIdentity,
+                                  v1::GetIdentityRequest())
+                            .value_or(v1::GetIdentityResponse())
+                            .worker();
   if (!allowed.empty() && !allowed.ends_with('*')) return allowed;
   const std::string start = allowed.substr(0, allowed.find('*'));
   return own.starts_with(start) ? own : (start + own).substr(0, kMaxNameBytes);

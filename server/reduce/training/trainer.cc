@@ -396,7 +396,7 @@ std::optional<Disposition> Trainer::ReasonNotToCount(const Contribution& contrib
   }
   if (const std::string& worker = contribution.who.worker;
       contribution.contributes_only && round_ && round_->HasSeatOf(worker) &&
-      !(caller.waits() && round_->FindWaiting(worker) != nullptr)) {
+      (!caller.waits() || round_->FindWaiting(worker) == nullptr)) {
     return Disposition{Outcome::kStale,
                        "the round holds a contribution from this worker already, and its token "
                        "allows one seat"};
