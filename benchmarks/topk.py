@@ -19,11 +19,7 @@ import gradwire
 
 WORKERS, CONTEXT = 4, 64
 TEXT = torch.frombuffer(bytearray("".join(topics.values()).encode()), dtype=torch.uint8).long()
-ROWS = {
-    "gradients": ("optimizer", "server"),
-    "drifts": ("local_steps", "server"),
-    "all-reduce": ("optimizer", "workers"),
-}
+ROWS = "gradients", "drifts", "all-reduce"
 
 
 class CountingRelay:
@@ -51,38 +47,41 @@ class CountingRelay:
             ends[1 - direction].shutdown(socket.SHUT_WR)
 
 
-def work(address, rank, model, kind, step_on, rounds, mark):
-    generator = torch.Generator().manual_seed(rank)
-
-    def backward():
-        first = torch.randint(len(TEXT) - CONTEXT, (), generator=generator)
-        window = TEXT[None, first : first + CONTEXT]
-        model(window, labels=window).loss.backward()
-
-    # These optimizers keep little on the workers, so that four copies of the model fit one machine.
+def exchange_of(row, client, model):
+    """Returns the function that ends a round, once the model has its gradients."""
+    options = {"workers": WORKERS, "compression": "topk"}
+    if row == "gradients":
+        adam = torch.optim.AdamW(model.parameters(), lr=3e-4)
+        return client.optimizer("gpt2", model, adam, **options).step
+    # Plain SGD has no state, so that four workers fit one machine.
     sgd = torch.optim.SGD(model.parameters(), lr=1e-2)
-    if kind == "local_steps":
-        wrapped = torch.optim.SGD(model.parameters(), lr=3)
-    else:
-        wrapped = sgd if step_on == "workers" else torch.optim.AdamW(model.parameters(), lr=3e-4)
-    options = {"workers": WORKERS, "compression": "topk", "step_on": step_on}
-    with (
-        gradwire.connect(address, worker=f"worker-{rank}", shared_memory=False) as client,
-        getattr(client, kind)("gpt2", model, wrapped, **options) as trainee,
-    ):
+    if row == "drifts":
+        outer = client.local_steps("gpt2", model, torch.optim.SGD(model.parameters(), 3), **options)
+        return lambda: (sgd.step(), outer.sync())
+
+    def all_reduce():
+        gradients = {name: each.grad for name, each in model.named_parameters()}
+        client.all_reduce("gpt2", gradients, into=gradients, **options)
+        sgd.step()
+
+    return all_reduce
+
+
+def work(address, rank, model, row, rounds, mark):
+    generator = torch.Generator().manual_seed(rank)
+    with gradwire.connect(address, worker=f"worker-{rank}", shared_memory=False) as client:
+        exchange = exchange_of(row, client, model)
         mark.wait()
         for _ in range(rounds):
-            backward()
-            if kind == "local_steps":
-                sgd.step()
-                trainee.sync()
-            else:
-                trainee.step()
+            first = torch.randint(len(TEXT) - CONTEXT, (), generator=generator)
+            window = TEXT[None, first : first + CONTEXT]
+            model(window, labels=window).loss.backward()
+            exchange()
             model.zero_grad()
         mark.wait()
 
 
-def measure(kind, step_on, rounds, layers):
+def measure(row, rounds, layers):
     torch.manual_seed(0)
     first = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=layers))
     models = [first, *(copy.deepcopy(first) for _ in range(WORKERS - 1))]
@@ -90,7 +89,7 @@ def measure(kind, step_on, rounds, layers):
         relay, marks = CountingRelay(server.address), []
         mark = threading.Barrier(WORKERS, lambda: marks.append([*relay.moved]), timeout=600)
         jobs = [
-            pool.submit(work, relay.address, rank, model, kind, step_on, rounds, mark)
+            pool.submit(work, relay.address, rank, model, row, rounds, mark)
             for rank, model in enumerate(models)
         ]
         for job in jobs:
@@ -112,7 +111,7 @@ def main():
         parser.error(f"no such row: {', '.join(unknown)}; choose from {', '.join(ROWS)}")
     torch.set_num_threads(1)
     for name in options.rows or ROWS:
-        print(f"{name}: {measure(*ROWS[name], options.rounds, options.layers)}", flush=True)
+        print(f"{name}: {measure(name, options.rounds, options.layers)}", flush=True)
 
 
 if __name__ == "__main__":

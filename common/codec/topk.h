@@ -53,7 +53,7 @@ class TopKReader {
   // Call it once. It may have visited some entries when it fails.
   absl::Status Read(Visit visit);
   // After Read, the largest magnitude. It is infinite if the tensor is marked as not finite, or if
-  // a value is beyond the range of float32 or of the tensor's type.
+  // a value is beyond the range of float32 or of the tensor's type. The values are then of no use.
   double peak() const { return peak_; }
 
  private:

@@ -53,7 +53,7 @@ void TopK(std::string_view input) {
            status.ok() && std::isfinite(reader.peak()));
   if (!status.ok()) return;
   CHECK_EQ(entries, reader.entries());
-  CHECK(read == expanded);
+  CHECK(read == expanded || std::isinf(reader.peak()));
 }
 
 }  // namespace gradwire::fuzz

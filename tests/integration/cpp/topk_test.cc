@@ -29,6 +29,7 @@ class TopKClientTest : public ServerTest {
 TEST_F(TopKClientTest, WorkersReachTheMinimumWithTheSameBitsOnOneServerAndOnShards) {
   std::vector<std::vector<float>> results;
   for (const bool sharded : {false, true}) {
+    const std::string name = sharded ? "cut" : "whole";
     const auto work = [&](const std::string& worker, float frequency) {
       OneTensor weights(0, kTopKElements);
       OneTensor gradient = weights;
@@ -37,7 +38,7 @@ TEST_F(TopKClientTest, WorkersReachTheMinimumWithTheSameBitsOnOneServerAndOnShar
       Optimizer optimizer =
           client
               .NewOptimizer(
-                  "m", weights.targets(),
+                  name, weights.targets(),
                   {.training = {{{.all_remaining = true, .learning_rate = 0.015}}, {.size = 2}},
                    .compression = Encoding::kTopK})
               .value();
@@ -55,7 +56,7 @@ TEST_F(TopKClientTest, WorkersReachTheMinimumWithTheSameBitsOnOneServerAndOnShar
     results.push_back(work("a", 0.71F));
     EXPECT_TRUE(results.back() == other.get());
     OneTensor pulled(0, kTopKElements);
-    ASSERT_TRUE(Named("c", sharded).PullInto("m", pulled.targets()).ok());
+    ASSERT_TRUE(Named("c", sharded).PullInto(name, pulled.targets()).ok());
     EXPECT_TRUE(results.back() == pulled.values);
   }
   EXPECT_TRUE(results[0] == results[1]);

@@ -119,6 +119,8 @@ class ReduceServicer(object):
         slash, and the parameter's name, such as "exp_avg/fc.weight".
 
         "step/NAME" is an int64 scalar. "master/NAME" holds the float32 weights of a 16-bit parameter.
+        With sparse_steps, every parameter has "unpublished/NAME" instead: its master weights minus the
+        model's.
         The other state tensors have their parameter's type, or float32 for a 16-bit parameter. The
         bundle may also hold "value/NAME", which is not optimizer state but the model's tensor NAME.
         """
