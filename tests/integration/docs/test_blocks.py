@@ -190,6 +190,17 @@ def test_the_protocols_example_delta(api, blocks):
     assert next(api.start_pull(base=base)).chunk.data == delta
 
 
+@runs("docs/protocol.md", "exponent ")
+def test_the_protocols_example_of_top_k(api, blocks):
+    data = bytes.fromhex("".join(re.findall(r" [0-9a-f]{2}\b", re.sub("order.*", "", blocks[0]))))
+    api.train({"w": (expected := torch.zeros(100))})
+    expected[3:5], expected[50] = 0.25, -0.5
+    sparse = {"form": "SPARSE_FORM_TOPK", "dtype": "DATA_TYPE_FLOAT32", "shape": [100]}
+    packed = spec("w", len(data), dtype="DATA_TYPE_UINT8", sparse=sparse)
+    chunk = TensorChunk(tensors=[packed], data=data, last=True)
+    assert torch.equal(api.step(None, pieces=[chunk]).tensors["w"], -expected)
+
+
 @runs("docs/frameworks.md", "Adafactor")
 def test_any_optimizer(workers, blocks):
     run_on_all(workers, "client = gradwire.connect()\n" + blocks[0])
