@@ -149,6 +149,7 @@ class LocalOptimizer::State {
 
   absl::StatusOr<Combined> Combine(std::span<const TensorView> gradients, const StepOptions& step,
                                    uint64_t checksum) {
+    residuals_.Follow(held_);
     internal::Outgoing outgoing({.compression = options_.compression,
                                  .shards = shards_->size(),
                                  .overlap = options_.training.round.overlap,

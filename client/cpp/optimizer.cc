@@ -70,9 +70,8 @@ struct Optimizer::State {
 
   // Records that `weights` have just been set to the version that `model` describes.
   void NoteLoaded(ModelInfo model, Encoding encoding) {
-    // The rounding errors of gradients from before a rollback must not count after it.
-    if (model.version.epoch != held.version.epoch) residuals.Note(std::nullopt);
     held = std::move(model);
+    residuals.Follow(held);
     rounded = encoding != Encoding::kNone;
     torn = false;
     writes.NoteAllCurrent();
@@ -314,6 +313,7 @@ v1::StepRequest Optimizer::State::RequestFor(uint32_t shard, const v1::Contribut
 absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView> gradients,
                                                       const std::vector<Writes::Written>& written,
                                                       const StepOptions& step) {
+  residuals.Follow(held);
   internal::Outgoing outgoing({.compression = options.compression,
                                .shards = shards->size(),
                                .overlap = options.training.round.overlap,

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -51,6 +52,14 @@ class Residuals {
     by_name_ = std::move(copy);
   }
 
+  // Drops the residuals if anything but steps has changed the model since the last call. They
+  // belong to the weights that a push, a restore or a rollback has replaced.
+  void Follow(const ModelInfo& model) {
+    const Version lineage{model.version.number - model.steps, model.version.epoch};
+    absl::MutexLock lock(mutex_);
+    if (std::exchange(lineage_, lineage) != lineage) by_name_.clear();
+  }
+
  private:
   struct Entry {
     std::vector<float> values;
@@ -60,6 +69,7 @@ class Residuals {
   using Entries = absl::flat_hash_map<std::string, std::shared_ptr<Entry>>;
 
   absl::Mutex mutex_;
+  Version lineage_ ABSL_GUARDED_BY(mutex_);
   Entries by_name_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -501,7 +501,7 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
       caller.promise.Set(std::move(own));
     });
   };
-  std::string skipped = record->total_weight == 0 ? "the round's total weight is 0" : "";
+  std::string skipped = round.ReasonToSkip();
   if (skipped.empty() && !may_overflow && !open.topk.any()) answer_all();
   const absl::Status status =
       co_await (round.overlapped()

@@ -41,8 +41,9 @@ struct Answer {
 
   // Returns `disposition`, corrected if the upload ended early in a round with overlap.
   Disposition FinalDisposition() const {
-    return progress && disposition.outcome == Outcome::kApplied ? progress->disposition()
-                                                                : disposition;
+    if (!progress || disposition.outcome != Outcome::kApplied) return disposition;
+    const Disposition of_upload = progress->disposition();
+    return of_upload.outcome == Outcome::kApplied ? disposition : of_upload;
   }
 };
 

@@ -60,8 +60,9 @@ void OutlierFinder::Complete(const std::vector<Round::Seat>& seats, RoundRecord&
     list->reserve(seats.size());
   for (const Round::Seat& seat : seats) {
     const Contribution& sent = seat.contribution;
-    // A NaN that was caught has done no harm, and its outcome names the worker already.
-    const bool was_caught = seat.disposition.outcome == Outcome::kNotFinite;
+    // A NaN that was caught has done no harm, and its outcome names the worker already. With
+    // overlap, though, the slices before it have counted.
+    const bool was_caught = seat.disposition.outcome == Outcome::kNotFinite && seat.squares == 0;
     const double norm = was_caught || std::isnan(seat.squares) ? INFINITY : std::sqrt(seat.squares);
     record.norms.push_back(norm);
     record.weights.push_back(sent.counts() ? sent.who.weight : 0);

@@ -162,6 +162,8 @@ class Round {
   Task<absl::Status> DropMinorities(Environment& environment, Work& work, bool for_step);
   // Adds what a pass over gathered reductions has read to the seats' squares.
   void NoteSquares(const Pass& pass);
+  // Returns why the contributions must not be combined at all, or else an empty string.
+  std::string ReasonToSkip() const;
   // Returns the reductions that combine the contributions. With `whole_only`, as for a fold, it
   // skips contributions that still have an UploadProgress, and divides only by the weights of each
   // tensor's own terms.

@@ -87,6 +87,18 @@ uint32_t Round::CountVoters() const {
   return voters.size();
 }
 
+std::string Round::ReasonToSkip() const {
+  if (std::ranges::none_of(seats_, [](const Seat& seat) { return seat.contribution.counts(); }))
+    return "the round's total weight is 0";
+  // Workers that only fill their seats, as after a rollback, must not leave a bad one to decide.
+  if (!IsRobust(policy_) || seats_.size() < kFewestToOutvote) return "";
+  const uint32_t voters = CountVoters();
+  if (voters >= kFewestToOutvote) return "";
+  return absl::StrCat("only ", voters, " of the round's ", seats_.size(),
+                      " workers have a vote, and a ", NameOf(policy_.combine),
+                      " needs three to outvote one");
+}
+
 bool Round::Guard(Reduction& reduction, bool is_write, uint32_t voters) const {
   std::vector<Term>& terms = reduction.terms;
   if (!is_write && HoldsGradients(reduction)) {

@@ -37,10 +37,12 @@ struct Ballot {
   Numbers numbers;
 };
 
-// Returns each worker's latest contribution. A closed round's seats are in name order.
+// Returns the latest contribution of each worker that may change settings. A closed round's seats
+// are in name order.
 std::vector<const Contribution*> LatestOfEach(const Round& round) {
   std::vector<const Contribution*> latest;
   for (const Round::Seat& seat : round.seats()) {
+    if (seat.contribution.contributes_only) continue;
     if (!latest.empty() && latest.back()->who.worker == seat.contribution.who.worker)
       latest.pop_back();
     latest.push_back(&seat.contribution);

@@ -186,7 +186,8 @@ absl::Status Stepper::SetState(const Plan& plan, const TensorList& tensors) {
 Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
     const Plan& plan, Round& round, RoundRecord& record, const Schedule* schedule, Changes& changes,
     std::function<void(const SnapshotPtr&)> on_start, ProvisionalStep* provisional) {
-  if (record.total_weight == 0) co_return Result{.skipped = "the round's total weight is 0"};
+  if (std::string reason = round.ReasonToSkip(); !reason.empty())
+    co_return Result{.skipped = std::move(reason)};
   GW_CO_RETURN_IF_ERROR(partial_step_error_);
   GW_CO_RETURN_IF_ERROR(Prepare(plan));
   Executor& executor = environment_.executor;

@@ -87,9 +87,10 @@ def train(model, wrapper, weight, in_step):
         model().backward()
         if hasattr(wrapper, "sync"):
             inner.step()
+            inner.zero_grad()
             for _ in range(2):
                 wrapper.sync(weight=weight)
-                wrapper.state_dict()
+                inner.step()
         else:
             wrapper.step(weight=weight)
         in_step.wait()

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import random
 
 import pytest
@@ -150,8 +151,7 @@ def test_a_worker_that_joins_during_a_round_does_not_hold_up_the_next(connect):
     _, late, climb_late = ladder(connect(worker="late"))
     second.sync()
     climb_late(100)
-    for outer in first, second:
-        outer.state_dict()
+    first.state_dict()
     for outer in late, first, second:
         outer.sync()
     assert climb_late(0) == (2, 2)
@@ -182,7 +182,7 @@ def test_the_result_waits_for_every_inner_optimizer_and_for_no_other(client):
     outer.sync()
     for optimizer in optim.SGD(network().parameters()), first:
         optimizer.step()
-        assert outer.last_result.outcome == "accepted"
+        assert outer.last_result is None
     second.step()
     assert outer.last_result.applied
 
@@ -265,6 +265,88 @@ def test_a_checkpoint_that_is_loaded_during_a_sync_restores_the_run(client, weig
     outer.sync()
     outer.pull()
     assert (climb(0), outer.steps) == ((1, 0), 1)
+
+
+def test_a_checkpoint_that_is_saved_during_a_sync_changes_nothing_and_can_be_restored(client):
+    model, outer, climb = ladder(client, delay=2)
+    climb(4)
+    outer.sync()
+    climb(2)
+    weights, state = through_a_file(model.state_dict()), through_a_file(outer.state_dict())
+    assert climb(2) == (6, 8)
+    outer.sync()
+    model.load_state_dict(weights)
+    outer.load_state_dict(state)
+    assert (outer.steps, client.pull("m").tensors["b"].item()) == (1, 6)
+
+
+def test_a_loop_sees_the_last_outcome_and_a_new_inner_optimizer_counts(client):
+    model, mean = _with_mean()
+    outer = client.local_steps("m", model, mean, delay=1, max_steps=2)
+    outcomes = []
+    for _ in range(4):
+        optim.SGD(model.parameters(), 1).step()
+        outcomes.append(outer.last_result and outer.last_result.outcome)
+        outer.sync()
+    assert outcomes == [None, "applied", "applied", "finished"]
+    assert outer.last_result.outcome == "finished"
+
+
+def test_a_worker_that_drops_its_optimizer_during_a_sync_leaves(client):
+    outer = ladder(client)[1]
+    outer.sync()
+    gc.disable()
+    try:
+        del outer
+        eventually(lambda: not client.status().models[0].members)
+    finally:
+        gc.enable()
+
+
+def test_a_pull_brings_the_runs_buffers(client):
+    model = nn.BatchNorm1d(2)
+    outer = client.local_steps("m", model, nesterov(model), fragments=2)
+    for _ in range(2):
+        outer.sync()
+        model(torch.randn(4, 2))
+    outer.pull()
+    torch.testing.assert_close(dict(model.state_dict()), client.pull("m").tensors)
+
+
+@pytest.mark.parametrize("how", ["push", "load"])
+@pytest.mark.parametrize("options", [{}, {"fragments": 2}])
+def test_what_topk_has_held_back_does_not_outlive_its_weights(client, how, options):
+    if client.transport != "native":
+        pytest.skip("topk needs the native transport")
+    model = nn.ParameterList([torch.zeros(2048), torch.zeros(2048)])
+    mean = optim.SGD(model.parameters(), 1)
+    outer = client.local_steps("m", model, mean, compression="topk", **options)
+    weights, state = through_a_file([model.state_dict(), outer.state_dict()])
+    model[0].data += 1e6
+    outer.sync()
+    if how == "push":
+        client.push("m", weights)
+        outer.pull()
+    else:
+        model.load_state_dict(weights)
+        outer.load_state_dict(state)
+    for _ in range(2):
+        assert outer.sync().applied
+    torch.testing.assert_close(client.pull("m").tensors, dict(weights))
+
+
+def test_workers_that_catch_up_leave_no_bad_one_to_decide_a_median(connect):
+    clients = [connect() for _ in range(4)]
+    (_, bad, ruin), *others = (ladder(client, combine="median") for client in clients)
+    clients[0].push("m", {"a": torch.ones(2), "b": torch.ones(1)})
+    bad.pull()
+    ruin(1e6)
+    bad.sync()
+    for _, outer, _ in others:
+        outer.sync()
+    assert [climb(0) for *_, climb in others] == [(1, 1)] * 3
+    ruin(0)
+    assert bad.last_result.outcome == "skipped"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])

@@ -17,7 +17,7 @@ from gradwire._tensors import topk
 from gradwire._transport import codec
 from gradwire._transport.fed_back import FedBack
 from gradwire._transport.interface import Encoded, Source, Spec
-from gradwire.results import Outcome
+from gradwire.results import ModelInfo, Outcome
 from gradwire.v1 import tensor_pb2
 
 _INT8 = tensor_pb2.ENCODING_INT8
@@ -34,6 +34,17 @@ class Residuals:
         self.of_drifts = False
         self._by_place: dict[tuple[str, int], codec.Array] = {}
         self._on_device: dict[tuple[str, int], Any] = {}
+        self._lineage: tuple[str, int] | None = None
+
+    def follow(self, model: ModelInfo) -> None:
+        """Drops the residuals if anything but steps has changed the model since the last call.
+
+        They belong to the weights that a push, a restore or a rollback has replaced.
+        """
+        lineage = model.version.epoch, model.version.number - model.steps
+        if self._lineage not in (None, lineage):
+            self.note(Outcome.STALE)
+        self._lineage = lineage
 
     def note(self, outcome: Outcome) -> None:
         """Drops the residuals if a contribution was not counted, so none of it counts later."""
@@ -44,6 +55,7 @@ class Residuals:
     def copy(self) -> Residuals:
         """Returns a copy of those on the host, for an upload that may be withdrawn."""
         other = Residuals()
+        other._lineage = self._lineage
         other._by_place = {place: each.copy() for place, each in self._by_place.items()}
         return other
 

@@ -62,7 +62,7 @@ class LocalSteps:
 
     @property
     def last_result(self) -> StepResult | None:
-        """The result of the last sync. With a delay, it changes when that sync is mixed in."""
+        """The result of the last sync. With a delay, that is the last that has come back."""
         return self._trainee.last_result
 
     @property
@@ -80,7 +80,8 @@ class LocalSteps:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the outer optimizer's state. See `Optimizer.state_dict`."""
-        self._trainee.settle()
+        # The script may have saved the module already, so the module must stay as it is.
+        self._trainee.receive()
         return self._trainee.state.state_dict(self._trainee.optimizer, self._trainee.take)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -158,10 +158,17 @@ class Trainee:
 
     def steps(self) -> int:
         """Returns the step count that the run will continue from."""
-        return self.resume.steps()
+        return self.resume.steps() + self._is_under_way()
+
+    def _is_under_way(self) -> bool:
+        """Returns whether a sync runs in the background, as only a `StreamingTrainee`'s can."""
+        return False
+
+    def receive(self) -> None:
+        """Waits for a sync that is under way, and notes the version that it brings."""
 
     def settle(self) -> None:
-        """Completes any exchange that runs in the background. Here none does."""
+        """Like `receive`, and also mixes that version into the module."""
 
     def pull(self, wait: float, progress: Progress) -> bool:
         """Loads the newest version, uncompressed. Returns False if there was nothing to load."""
@@ -249,11 +256,11 @@ class Trainee:
         """Tells the schedule if the model was rolled back, or has advanced without this worker."""
         after = self.replica.held
         notices.note_rollback(before, after)
+        self._calls.residuals.follow(after)
         # A rollback that undoes another moves the run forward.
         has_jumped = after.version.epoch != before.version.epoch and after.steps > before.steps + 1
         if after.steps < before.steps or has_jumped:
             self._schedule.note_move("rollback")
-            self._calls.residuals.note(Outcome.STALE)
         elif missed_rounds and after.version != before.version:
             self._schedule.note_move("stale")
 
@@ -301,7 +308,8 @@ class Trainee:
             result = dataclasses.replace(result, outcome=Outcome.NOT_FINITE, reason=reason)
         if weight or result.outcome is not Outcome.SKIPPED:
             self._uncounted.note(self.replica.name, result.outcome, result.reason)
-        self.last_result = result
+        if not self._is_under_way():
+            self.last_result = result
         return result
 
     def _first_step(
@@ -393,6 +401,7 @@ class Trainee:
             return "the gradient was computed on loaded weights that differ from the run's"
         self.state.send_edits()
         replica.update_server()
+        self._calls.residuals.follow(replica.held)
         return None
 
     def _step(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -17,16 +17,15 @@ class InnerSteps:
 
     def __init__(self, module: torch.nn.Module, delay: int, on_due: Callable[[], None]) -> None:
         self._module, self._delay, self._on_due = module, delay, weakref.WeakMethod(on_due)
-        self._is_inner: weakref.WeakKeyDictionary[torch.optim.Optimizer, bool]
-        self._is_inner = weakref.WeakKeyDictionary()
-        self._steps: dict[int, int] = {}
+        self._is_inner: MutableMapping[torch.optim.Optimizer, bool] = weakref.WeakKeyDictionary()
+        self._steps: MutableMapping[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
         if delay:
             _counters.add(self)
             _install_hook()
 
     def restart(self) -> None:
         """Starts the count. It waits for the optimizers that have stepped since the last one."""
-        self._steps = {optimizer: 0 for optimizer, steps in self._steps.items() if steps}
+        self._steps = weakref.WeakKeyDictionary({each: 0 for each, n in self._steps.items() if n})
 
     def close(self) -> None:
         _counters.discard(self)
@@ -37,7 +36,7 @@ class InnerSteps:
             self._is_inner[optimizer] = not own.isdisjoint(map(id, self._module.parameters()))
         if not self._is_inner[optimizer]:
             return
-        self._steps[id(optimizer)] = self._steps.get(id(optimizer), 0) + 1
+        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
         if min(self._steps.values()) >= self._delay and (on_due := self._on_due()):
             on_due()
 

@@ -16,12 +16,15 @@ from gradwire._services.shards import Shards
 from gradwire._tensors.torch_slots import TorchSlot, assign, host_copy
 from gradwire._torch.gradients import Drifts
 from gradwire._torch.param_groups import current_settings
+from gradwire._torch.replica import Replica
+from gradwire._torch.server_state import Fetched
 from gradwire._torch.start_hooks import StartHooks
 from gradwire._torch.streaming import fragments
 from gradwire._torch.streaming.inner_steps import InnerSteps
 from gradwire._torch.streaming.sync import Arrivals, Sync
 from gradwire._torch.trainee import Closure, Trainee
 from gradwire._transport import messages, process
+from gradwire._transport.connection import Connection
 from gradwire._transport.interface import Divisible
 from gradwire._transport.interrupts import DeferSignals
 from gradwire._transport.progress import Progress
@@ -66,18 +69,29 @@ class StreamingTrainee(Trainee):
             keep_to_channel()
         self._inner_steps = InnerSteps(module, self._delay, self.settle)
         self._hooks = StartHooks(module)
+        # Tensors of the module, each with the run's values that it has yet to be mixed with.
+        self._unmixed: list[tuple[torch.Tensor, torch.Tensor]] = []
         super().__init__(shards, name, module, optimizer, options, gradients)
         self._turn = self.replica.held.steps
+        self._buffers = _RunsBuffers(gradients, self.replica)
+        self.replica.after_load = self._buffers.note_load
         # The drifts of each sync reuse this memory, because faulting it in would stall training.
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         # A result must not be mixed into weights that the script has loaded since.
         self._hooks.call_before_load(self._before_load)
 
-    def steps(self) -> int:
-        return super().steps() + (self._under_way is not None)
+    def _is_under_way(self) -> bool:
+        return self._under_way is not None
 
     def settle(self) -> None:
-        """Waits for the sync that is under way, if any, and mixes its result in."""
+        self.receive()
+        if self._unmixed:
+            with DeferSignals():
+                for own, run in self._unmixed:
+                    _mix(own, run.to(own.device))
+                self._unmixed.clear()
+
+    def receive(self) -> None:
         if not self._under_way or process.is_forked():
             return
         sync, future = self._under_way
@@ -85,16 +99,20 @@ class StreamingTrainee(Trainee):
         concurrent.futures.wait([future])
         with DeferSignals():
             self._under_way = None
-            self.last_result = result = self._mix_in(sync, future.result())
+            self.last_result = result = self._accept(sync, future.result())
         if sync.header.contributor.weight or result.outcome is not Outcome.SKIPPED:
             self._uncounted.note(self.replica.name, result.outcome, result.reason)
 
     def pull(self, wait: float, progress: Progress) -> bool:
         self.settle()
         self.resume.commit_state()
-        if differs := self._gradients.has_local_steps(self.replica):
-            self._discard_local_steps()
+        differs = self._gradients.has_local_steps(self.replica)
+        self._discard_local_steps()
         return super().pull(wait, progress) or differs
+
+    def take(self, fetched: Fetched) -> None:
+        self.settle()
+        super().take(fetched)
 
     def close(self, send_changes: bool = True, by_script: bool = True) -> None:
         try:
@@ -129,7 +147,7 @@ class StreamingTrainee(Trainee):
         if not self._delay:
             result = run()
             with DeferSignals():
-                return self._mix_in(sync, result)
+                return self._accept(sync, result)
         with DeferSignals():
             self._under_way = sync, process.on_new_thread(run, "gradwire-sync")
             self._inner_steps.restart()
@@ -149,7 +167,8 @@ class StreamingTrainee(Trainee):
         turn = held.steps if self._synchronous else self._turn
         fragment = fragments.divide(sizes, self._count)[turn % self._count]
         is_elastic = options.get("workers") is None or options.get("min_workers")
-        idle = functools.partial(self._header, 0, None, None, None)
+        # This must not refer to the trainee, which leaves the run when the script drops it.
+        idle = functools.partial(_idle_header, self._shards[0], header)
         return Sync(
             header,
             held,
@@ -183,8 +202,8 @@ class StreamingTrainee(Trainee):
                 yield TorchSlot(name, drift.write_to(free[: drift.nbytes]))
                 free = free[rooms[name] :]
 
-    def _mix_in(self, sync: Sync, result: StepResult) -> StepResult:
-        """Moves the synced copy to the result's version, and the module toward it."""
+    def _accept(self, sync: Sync, result: StepResult) -> StepResult:
+        """Moves the synced copy to the result's version, and the module too unless it mixes."""
         replica, synced = self.replica, self._gradients.synced
         self._gradients.failed_request, self._calls.synced = None, synced
         self._turn += 1
@@ -215,7 +234,7 @@ class StreamingTrainee(Trainee):
             fits = counted and own.shape == new.shape and not replica.tensors.is_extra(name)
             was_sent = name in fragment or name in sync.written or slot.spec.is_buffer
             if fits and was_sent and self._delay:
-                _mix(own, new.to(own.device))
+                self._unmixed.append((own, new))
             elif fits and not was_sent and old is not None:
                 # In asynchronous rounds, other workers have stepped this fragment.
                 own.add_((new - old).to(own.device))
@@ -224,6 +243,8 @@ class StreamingTrainee(Trainee):
                 replaced.append(name)
             if name in replica.stepped:
                 synced[name] = new
+            elif slot.spec.is_buffer and not replica.tensors.is_extra(name):
+                self._buffers.values[name] = new
         replica.refresh()
         replica.writes.note_current(replica.slots[name] for name in replaced if name not in synced)
         replica.writes.forget(values.keys() & synced.keys())
@@ -232,6 +253,38 @@ class StreamingTrainee(Trainee):
         for name, values in self._gradients.synced.items():
             if name in self.replica.stepped:
                 assign(self.replica.stepped[name], values)
+        for name, values in self._buffers.values.items():
+            if name in self.replica.slots:
+                self.replica.tensors.set(name, values)
+
+
+class _RunsBuffers:
+    """Adds the buffers to the synced copy."""
+
+    def __init__(self, drifts: Drifts, replica: Replica) -> None:
+        self._drifts = drifts
+        self._copy(replica)
+
+    def note_load(self, replica: Replica) -> None:
+        self._drifts.note_sync(replica)
+        self._copy(replica)
+
+    def _copy(self, replica: Replica) -> None:
+        self.values = {
+            slot.spec.name: host_copy(slot.value)
+            for slot, parameter in replica.contributors
+            if parameter is None and not replica.tensors.is_extra(slot.spec.name)
+        }
+
+
+def _idle_header(connection: Connection, header: reduce_pb2.StepHeader) -> reduce_pb2.StepHeader:
+    """Returns a header like that of a sync, for a new request with weight 0."""
+    return reduce_pb2.StepHeader(
+        contributor=messages.contributor(connection.identify(None), 0, None),
+        reply_encoding=header.reply_encoding,
+        takes_deltas=header.takes_deltas,
+        seniority=header.seniority,
+    )
 
 
 def _mix(own: torch.Tensor, run: torch.Tensor) -> None:

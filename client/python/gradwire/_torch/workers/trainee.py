@@ -105,6 +105,7 @@ class WorkerTrainee(Trainee):
             ),
         )
         self.resume.note_step()
+        self._group.residuals.follow(before)
         try:
             reduced, agreed = self._all_reduce(request, closure and closure[1], progress)
         except ConflictError as error:
