@@ -157,7 +157,7 @@ absl::Status ExpandTopK(DataType dtype, uint64_t count, ByteSpan packed, std::by
     filled = stop;
   };
   TopKReader reader(dtype, count, packed);
-  const absl::Status status =
+  absl::Status status =
       reader.Read([&](std::span<const uint64_t> indices, const std::byte* values) {
         zero_up_to(indices.back() + 1);
         WithWord(dtype, [&]<typename Word>(Word) {
