@@ -207,6 +207,24 @@ def test_unchanged_scripts_train_at_the_owners_schedule(site, transport, monkeyp
     assert not wrapped[2].last_result.reason
 
 
+@pytest.mark.parametrize("options", [{"combine": "median"}, {"max_norm": 9}, {"overlap": True}])
+def test_contributors_cannot_outvote_the_owners_schedule(site, options):
+    clients = [site.owner, site.connect(ALICE), site.connect(SITE)]
+    workers = [counter(client, size=1 << 17, workers=3, **options) for client in clients]
+
+    def train(worker, gamma):
+        model, optimizer = worker
+        model["w"].grad[1:] = 0
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma)
+        for _ in range(3):
+            result = optimizer.step()
+            scheduler.step()
+        return model["w"][0].item(), result.model.schedule["lr.0"], bool(result.reason)
+
+    found = each(train, workers, [0.5, 9, 9])
+    assert found == [(1.75, 0.25, False), (1.75, 0.25, True), (1.75, 0.25, True)]
+
+
 def test_contributors_alone_keep_the_configured_rate_and_are_told(site, caplog):
     set_up(site)
     weight, optimizer = counter(site.connect(ALICE))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.server import ROOT, run
 from support.stubs import Stubs, background, refused, sgd
-from support.training import assert_same, counter, loss_of, network
+from support.training import assert_same, counter, each, loss_of, network
 from torch import optim
 
 import gradwire
@@ -20,7 +20,7 @@ def command(site, *words):
 
 
 def steps_kept(site):
-    return [(each.model.steps, each.undone) for each in site.client.list_checkpoints("m")]
+    return [(kept.model.steps, kept.undone) for kept in site.client.list_checkpoints("m")]
 
 
 class Run:
@@ -229,7 +229,7 @@ def test_the_kept_checkpoints_reach_back_to_the_start_and_their_number_is_bounde
     site = deploy()
     for value in range(40):
         site.client.push("m", {"w": value})
-    numbers = [each.version.number for each in site.client.list_checkpoints("m")]
+    numbers = [kept.version.number for kept in site.client.list_checkpoints("m")]
     assert (len(site.checkpoints()), numbers) == (8, [1, 16, 24, 32, 36, 38, 39, 40])
 
 
@@ -260,3 +260,53 @@ def test_wrong_requests_say_what_is_wrong(api, deploy):
         site.client.rollback("m", steps=0, version=1)
     with refused("NOT_FOUND", "VERSION_NOT_KEPT", "--list"):
         Stubs(site.server.address).admin.Rollback(RollbackRequest(model="m"))
+
+
+@pytest.mark.parametrize("way", ["plain", "overlap", "slow link"])
+def test_the_default_rollback_goes_to_before_the_outlier(deploy, way):
+    site, honest = deploy(), []
+    options = {"overlap": {"overlap": True}, "plain": {}}.get(way)
+    if options is None and site.client.transport != "native":
+        pytest.skip("topk needs the native transport")
+
+    def join(name):
+        model = torch.nn.ParameterList([torch.zeros(200_000) for _ in range(2)])
+        client, inner = site.connect(name), optim.SGD(model.parameters(), 1)
+        if options is not None:
+            outer = client.optimizer("m", model, inner, workers=3, **options)
+        else:
+            mean = optim.SGD(model.parameters(), 1)
+            outer = client.local_steps(
+                "m", model, mean, workers=3, fragments=2, delay=1, compression="topk"
+            )
+        return model, inner, outer
+
+    def step(worker, is_bad=False):
+        model, inner, outer = worker
+        for parameter in model:
+            parameter.grad = torch.full([200_000], 1e6 if is_bad else 1.0)
+        if options is not None:
+            # With overlap, the slices before an infinity count.
+            model[1].grad[-1] = torch.inf if is_bad and options else 1
+            return outer.step()
+        inner.step()
+        outer.sync()
+        inner.zero_grad()
+        inner.step()
+        return outer.last_result
+
+    workers = {name: join(name) for name in ("x", "y", "mallory")}
+    for number in range(6):
+        result, *_ = each(step, workers.values(), [False, False, number == 4])
+        assert result.round.outliers == ["mallory"] or number != 4
+        honest.append(site.client.pull("m").tensors)
+        site.client.checkpoint("m")
+    site.client.evict("m", "mallory")
+    del workers["mallory"]
+    assert site.client.rollback("m").model.steps == 4
+    torch.testing.assert_close(site.client.pull("m").tensors, honest[3])
+    assert [each(step, workers.values())[0].outcome for _ in range(2)] == ["stale", "applied"]
+    for model, _, outer in workers.values():
+        outer.pull()
+        assert 0 < max(parameter.abs().max() for parameter in model) < 100
+        torch.testing.assert_close(dict(model.state_dict()), site.client.pull("m").tensors)
