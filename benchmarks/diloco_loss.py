@@ -42,6 +42,8 @@ ROWS = {
     "five-garbage-mean": (of_five(STREAMING), garbage),
     "five-garbage-trimmed": (of_five(STREAMING, combine="trimmed_mean"), garbage),
     "five-flipped-trimmed": (of_five(STREAMING, combine="trimmed_mean"), flipped),
+    "five-flipped-median": (of_five(STREAMING, combine="median"), flipped),
+    "five-flipped-mean": (of_five(STREAMING), flipped),
     "five-topk": (of_five(BOTH), None),
     "five-topk-garbage-bounded": (of_five(BOTH, max_norm=2), garbage),
 }

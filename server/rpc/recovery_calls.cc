@@ -24,8 +24,15 @@ Task<absl::Status> ServeEvict(Backend& backend, UnaryCall& call, const v1::Evict
   GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
                          backend.models.FindModel(request.model()));
   const std::shared_ptr<Trainer> trainer = backend.reducers.TrainerOf(model);
-  GW_CO_ASSIGN_OR_RETURN(const bool was_member, trainer->Evict(request.worker(), request.undo()));
-  response.set_was_member(was_member);
+  absl::StatusOr<bool> was_member = trainer->Evict(request.worker(), request.undo());
+  if (ReasonOf(was_member.status()) == Reason::kInvalidRequest) {
+    // A worker that never joined may so far be only in the open round, which needs the state mutex.
+    GW_CO_ASSIGN_OR_RETURN(const ModelStatus status, co_await call.Wait(trainer->Describe()));
+    was_member = trainer->Evict(request.worker(), request.undo(),
+                                status.open_round.value_or(OpenRound()).arrived);
+  }
+  GW_CO_RETURN_IF_ERROR(was_member.status());
+  response.set_was_member(*was_member);
   const auto settled = trainer->SettleEviction(request.worker());
   // This ends the worker's calls, and with them any upload that a round is waiting for.
   backend.calls.CheckAccess();

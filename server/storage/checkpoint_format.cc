@@ -176,6 +176,14 @@ absl::StatusOr<StoredWeights> WriteCheckpoint(FileSystem& files, const Path& fol
   GW_RETURN_IF_ERROR(files.WriteAll(folder / kStateFile, state));
   Json manifest = {{"format", kStateFormat}, {"crc32c", checksums}};
   KeptCheckpoint summary = Summarize(checkpoint);
+  // If the workers step, rounds close while the server's copy stays as it is. It has none of them.
+  if (!earlier.folder.empty()) {
+    const absl::StatusOr<KeptCheckpoint> before = ReadSummary(files, earlier.folder);
+    if (before.ok() && before->model.version == summary.model.version) {
+      summary.round = before->round;
+      summary.metrics = before->metrics;
+    }
+  }
   summary.saved_at = Moment::Now().wall;
   manifest["summary"] = SummaryToJson(summary);
   if (count > 1) manifest["weights_files"] = count;

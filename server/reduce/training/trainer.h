@@ -120,7 +120,9 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
 
   // Bars a worker's name at once, or with `undo` lets it in again. Returns whether the worker was a
   // member. It takes no state mutex, which a round with overlap may hold for that very worker.
-  absl::StatusOr<bool> Evict(const std::string& worker, bool undo);
+  // `seated` has the workers in the open round, if they are known.
+  absl::StatusOr<bool> Evict(const std::string& worker, bool undo,
+                             std::span<const std::string> seated = {});
   // Completes Evict: takes the worker's contribution out of the open round, if it is evicted.
   Future<absl::StatusOr<bool>> SettleEviction(const std::string& worker);
 

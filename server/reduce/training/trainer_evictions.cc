@@ -8,10 +8,12 @@
 
 namespace gradwire::server {
 
-absl::StatusOr<bool> Trainer::Evict(const std::string& worker, bool undo) {
+absl::StatusOr<bool> Trainer::Evict(const std::string& worker, bool undo,
+                                    std::span<const std::string> seated) {
   GW_RETURN_IF_ERROR(CheckName("worker", worker));
   const std::set<std::string> evicted = roster_->evictions().workers;
   std::set<std::string> known = evicted;
+  known.insert(seated.begin(), seated.end());
   for (std::string& member : NamesOf(*roster_->members())) known.insert(std::move(member));
   for (WorkerEvent& event : roster_->events().After(0)) known.insert(std::move(event.worker));
   for (const RecordPtr& record : history_->All())

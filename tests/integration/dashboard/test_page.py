@@ -157,6 +157,7 @@ def test_stragglers_are_told_from_noise(api, dashboard, page):
               const events = numbers.flatMap((round) =>
                 latenesses.map((late, i) => [`w${i}`, "applied", round, round * period, late, 0]));
               const rounds = { numbers, times, norms: numbers, skipped: [], metrics: [] };
+              rounds.outliers = [];
               const run = new Run("model/m");
               run.update({ rounds, events, members: [], time: times[4], next: {} });
               done(workerFindings(run, run.attendance.summarize())[0].headline);
