@@ -35,7 +35,6 @@ def flipped(synced, own):
 # Each row has a recipe, and what the last worker claims to have reached, if it is bad.
 ROWS = {
     "blocking": (BLOCKING, None),
-    "blocking-constant-rate": (replace(BLOCKING, last_rate=1), None),
     "streaming": (STREAMING, None),
     "streaming-topk": (BOTH, None),
     "five": (of_five(STREAMING), None),

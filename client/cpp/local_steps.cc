@@ -35,8 +35,9 @@ template <typename Function>
 void CombineWithSynced(const SyncedTensor& tensor, std::byte* out, Function combine) {
   const auto run = [&]<typename Real>(Real* results) {
     const auto* synced = reinterpret_cast<const Real*>(tensor.synced.data());
-    std::transform(synced, synced + tensor.synced.size() / sizeof(Real),
-                   reinterpret_cast<const Real*>(tensor.own.bytes.data()), results, combine);
+    const size_t count = tensor.synced.size() / sizeof(Real);
+    std::transform(synced, synced + count, reinterpret_cast<const Real*>(tensor.own.bytes.data()),
+                   results, combine);
   };
   if (RealType(tensor.own.spec.dtype) == DataType::kFloat64) {
     run(reinterpret_cast<double*>(out));
@@ -142,7 +143,8 @@ class LocalSteps::State {
   }
 
   absl::Status NoteStep() {
-    return steps_left_ > 0 && --steps_left_ == 0 ? Settle() : absl::OkStatus();
+    if (steps_left_ > 0) --steps_left_;
+    return steps_left_ == 0 ? Settle() : absl::OkStatus();
   }
 
   absl::Status Settle() {

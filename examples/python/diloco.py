@@ -24,8 +24,6 @@ class Recipe:
     outer: dict[str, Any]
     options: dict[str, Any]
     workers: int = 4
-    # The outer learning rate falls in a line to this share of its first value.
-    last_rate: float = 0.3
 
 
 FAST_LINK = Recipe({"lr": 0.7, "momentum": 0.9, "nesterov": True}, {"compression": "fp16"})
@@ -53,7 +51,7 @@ def work(rank: int, rounds: int, recipe: Recipe) -> None:
     windows = TRAINING.chunk(recipe.workers)[rank].unfold(0, CONTEXT + 1, 1)
     inner = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
     sgd = torch.optim.SGD(model.parameters(), **recipe.outer)
-    schedule = torch.optim.lr_scheduler.LinearLR(sgd, 1, recipe.last_rate, rounds * fragments)
+    schedule = torch.optim.lr_scheduler.LinearLR(sgd, 1, 0.3, rounds * fragments)
     client = gradwire.connect(worker=f"island-{rank}")
     with client.local_steps("lm", model, sgd, workers=recipe.workers, **recipe.options) as outer:
         while outer.steps < rounds * fragments:
@@ -64,6 +62,8 @@ def work(rank: int, rounds: int, recipe: Recipe) -> None:
                 inner.step()
             outer.sync(metrics={"loss": loss})
             schedule.step()
+            if not loss.isfinite():
+                raise SystemExit("training has diverged: lower the outer learning rate")
 
 
 @torch.no_grad()

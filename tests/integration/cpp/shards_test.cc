@@ -97,6 +97,7 @@ TEST_F(ShardsTest, AMedianOutvotesTheWorkerThatTheRecordNames) {
   auto bad = std::async(std::launch::async, send, "b", 1e6);
   auto other = std::async(std::launch::async, send, "c", 2);
   const Reduced median = send("a", 1);
+  EXPECT_TRUE(bad.get().applied() && other.get().applied());
   EXPECT_EQ(std::ranges::count(median.tensors.at(0).values<float>(), 2), kElements);
   EXPECT_EQ(median.round.outliers, std::vector<std::string>{"b"});
   EXPECT_EQ(median.round.weights, std::vector<double>(3, 0.5));

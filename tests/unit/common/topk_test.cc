@@ -104,7 +104,8 @@ TEST(SparseStepTest, DeltasAreSmallAndLeadToTheWantedValuesInTheEnd) {
       std::vector<std::byte> next = wanted;
       KeepLargestChanges(dtype, published.data(), next.data(), kCount);
       ASSERT_TRUE(std::isfinite(PeakMagnitude({dtype}, next.data(), kCount)));
-      const std::string delta = MakeDelta(dtype, published, next).value();
+      const std::string delta = MakeDelta(dtype, published, next).value_or("");
+      ASSERT_FALSE(delta.empty());
       if (step == 0) {
         EXPECT_LT(delta.size(), kCount * sizeof(float) / 33) << NameOf(dtype);
       }
