@@ -23,6 +23,7 @@ from gradwire._services.membership import Membership
 from gradwire._services.options import LocalStepsOptions, TrainingOptions
 from gradwire._services.shards import Shards
 from gradwire._tensors.rows import Rows
+from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import host_copy
 from gradwire._torch import combinations, param_groups, resume
 from gradwire._torch.changed_rows import ChangedRows
@@ -306,11 +307,15 @@ class Trainee:
         if overflowed and result.outcome in (Outcome.APPLIED, Outcome.ACCEPTED, Outcome.SKIPPED):
             reason = "GradScaler found a gradient that is not finite"
             result = dataclasses.replace(result, outcome=Outcome.NOT_FINITE, reason=reason)
+        if not self._is_under_way():
+            self._report(result, weight)
+        return result
+
+    def _report(self, result: StepResult, weight: float) -> None:
+        """Keeps a finished exchange's result, and warns if it should have counted and did not."""
+        self.last_result = result
         if weight or result.outcome is not Outcome.SKIPPED:
             self._uncounted.note(self.replica.name, result.outcome, result.reason)
-        if not self._is_under_way():
-            self.last_result = result
-        return result
 
     def _first_step(
         self, header: reduce_pb2.StepHeader, progress: Progress, closure: Closure | None
@@ -404,20 +409,28 @@ class Trainee:
         self._calls.residuals.follow(replica.held)
         return None
 
-    def _step(
-        self, header: reduce_pb2.StepHeader, progress: Progress, closure: Closure | None
-    ) -> StepResult:
-        replica = self.replica
-        before, counts = replica.held, header.contributor.weight != 0
-        header.schedule.update(self._schedule.for_step(before.schedule, self._synchronous))
+    def _settings_and_writes(
+        self, header: reduce_pb2.StepHeader
+    ) -> tuple[dict[str, torch.Tensor], list[Slot]]:
+        """Adds the settings to `header`. Returns the script's writes, and the slots to send."""
+        replica, counts = self.replica, header.contributor.weight != 0
+        header.schedule.update(self._schedule.for_step(replica.held.schedule, self._synchronous))
         header.groups.extend(param_groups.current_settings(self.optimizer))
-        # The written values are copied, because the reply overwrites the tensors.
+        # The written values are copied, because the tensors may change before they have been sent.
         written = {
             slot.spec.name: host_copy(slot.value) for slot in self._gradients.writes(replica)
         }
         if not self.resume.starting:
             replica.writes.written_between_steps.update(written)
         values = [replica.writes.for_step(*each) for each in written.items()] if counts else []
+        return written, values
+
+    def _step(
+        self, header: reduce_pb2.StepHeader, progress: Progress, closure: Closure | None
+    ) -> StepResult:
+        replica = self.replica
+        before, counts = replica.held, header.contributor.weight != 0
+        written, values = self._settings_and_writes(header)
         sent = self._contribution() if counts else []
         if not counts:
             buffers = filter(is_sent_every_step, replica.slots.values())

@@ -15,7 +15,6 @@ from gradwire._services.options import LocalStepsOptions
 from gradwire._services.shards import Shards
 from gradwire._tensors.torch_slots import TorchSlot, assign, host_copy
 from gradwire._torch.gradients import Drifts
-from gradwire._torch.param_groups import current_settings
 from gradwire._torch.replica import Replica
 from gradwire._torch.server_state import Fetched
 from gradwire._torch.start_hooks import StartHooks
@@ -99,9 +98,7 @@ class StreamingTrainee(Trainee):
         concurrent.futures.wait([future])
         with DeferSignals():
             self._under_way = None
-            self.last_result = result = self._accept(sync, future.result())
-        if sync.header.contributor.weight or result.outcome is not Outcome.SKIPPED:
-            self._uncounted.note(self.replica.name, result.outcome, result.reason)
+            self._report(self._accept(sync, future.result()), sync.header.contributor.weight)
 
     def pull(self, wait: float, progress: Progress) -> bool:
         self.settle()
@@ -157,11 +154,7 @@ class StreamingTrainee(Trainee):
         """Copies what the next sync sends, so that training can go on."""
         replica, options = self.replica, self._options
         held, counts = replica.held, header.contributor.weight != 0
-        header.schedule.update(self._schedule.for_step(held.schedule, self._synchronous))
-        header.groups.extend(current_settings(self.optimizer))
-        written = {s.spec.name: host_copy(s.value) for s in self._gradients.writes(replica)}
-        if not self.resume.starting:
-            replica.writes.written_between_steps.update(written)
+        written, values = self._settings_and_writes(header)
         sizes = {name: p.numel() if p.requires_grad else 0 for name, p in replica.stepped.items()}
         # Taking the turn from the run's step count keeps a worker that joins in phase.
         turn = held.steps if self._synchronous else self._turn
@@ -174,7 +167,7 @@ class StreamingTrainee(Trainee):
             held,
             fragment,
             sent=list(self._copies(set(fragment))) if counts else [],
-            writes=[replica.writes.for_step(*each) for each in written.items()] if counts else [],
+            writes=values,
             written=set(written),
             synced=self._gradients.synced,
             arrivals=Arrivals(replica.tensors),
@@ -205,7 +198,7 @@ class StreamingTrainee(Trainee):
     def _accept(self, sync: Sync, result: StepResult) -> StepResult:
         """Moves the synced copy to the result's version, and the module too unless it mixes."""
         replica, synced = self.replica, self._gradients.synced
-        self._gradients.failed_request, self._calls.synced = None, synced
+        self._gradients.failed_request = None
         self._turn += 1
         if sync.is_incomplete:
             replica.torn = True
