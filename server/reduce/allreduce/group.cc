@@ -88,7 +88,7 @@ absl::StatusOr<uint64_t> BytesToReserve(const RoundPolicy& policy, const Contrib
   // The open round holds one result while the next caller is admitted with room for another.
   uint64_t least = bytes + (policy.size == 1 ? 0 : room);
   if (IsGuarded(policy)) {
-    const uint64_t seats = std::max<uint64_t>(policy.size, FewestSeats(policy));
+    const uint64_t seats = PlannedSeats(policy);
     least += (seats - 1) * Contribution::BytesToStage(sent);
   }
   if (least > memory_limit) {

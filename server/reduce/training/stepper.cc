@@ -79,7 +79,7 @@ Stepper::Needs Stepper::NeedsOf(const Plan& plan, const Snapshot& snapshot) cons
   // workers that step are a Group's.
   const bool holds_all =
       IsGuarded(policy) && !plan.training.sparse_steps && !plan.training.steps_on_workers();
-  const uint64_t seats = holds_all ? std::max<uint64_t>(policy.size, FewestSeats(policy)) : 1;
+  const uint64_t seats = holds_all ? PlannedSeats(policy) : 1;
   return {optimizer_->HostBytes(ParametersOf(plan, snapshot), plan.training) + folded,
           seats * (sums + layout.footprint()), version};
 }
