@@ -122,7 +122,8 @@ void NoteReader(ModelStore& models, const std::string& worker, const ModelInfo& 
 
 Task<absl::Status> SendTensors(Backend& backend, WriteCall<v1::PullResponse>& call,
                                const v1::PullRequest& request, SnapshotPtr snapshot,
-                               BundleView view, std::shared_ptr<DeltaLog> log) {
+                               BundleView view, std::shared_ptr<DeltaLog> log,
+                               std::function<void()> on_last) {
   if (log) {
     const auto reply = std::exchange(log, nullptr)->Since(request.base().number(), snapshot);
     GW_CO_ASSIGN_OR_RETURN(std::shared_ptr<SharedBundle> deltas, co_await call.Wait(reply));
@@ -131,7 +132,7 @@ Task<absl::Status> SendTensors(Backend& backend, WriteCall<v1::PullResponse>& ca
   // A slow reader is cut off with its version, even if it is being sent deltas.
   view.source = snapshot->bundle;
   Sender sender(backend, call, std::move(view), request.encoding());
-  co_return co_await sender.SendTo(call);
+  co_return co_await sender.SendTo(call, std::move(on_last));
 }
 
 Task<absl::Status> ServePull(Backend& backend, WriteCall<v1::PullResponse>& call,
@@ -141,15 +142,17 @@ Task<absl::Status> ServePull(Backend& backend, WriteCall<v1::PullResponse>& call
   GW_CO_ASSIGN_OR_RETURN(Pulled pulled,
                          co_await AwaitProgressOrTick(backend.models, call, request, fetch));
   *call.response().mutable_model() = wire::ToProto(pulled.model);
+  // A client returns at the last message, and may ask for the list of readers at once.
+  const std::function<void()> note_reader = [&] {
+    if (!fetch) NoteReader(backend.models, request.worker(), pulled.model);
+  };
   if (pulled.tensors) {
-    GW_CO_RETURN_IF_ERROR(co_await SendTensors(backend, call, request, std::move(pulled.snapshot),
-                                               *std::move(pulled.tensors),
-                                               std::move(pulled.deltas)));
-  } else {
-    GW_CO_RETURN_IF_ERROR(co_await call.Write());
+    co_return co_await SendTensors(backend, call, request, std::move(pulled.snapshot),
+                                   *std::move(pulled.tensors), std::move(pulled.deltas),
+                                   note_reader);
   }
-  if (!fetch) NoteReader(backend.models, request.worker(), pulled.model);
-  co_return absl::OkStatus();
+  note_reader();
+  co_return co_await call.Write();
 }
 
 Task<absl::Status> ServeWatch(Backend& backend, WriteCall<v1::WatchResponse>& call,
