@@ -5,7 +5,7 @@ gradwire_library(reduce_upload
 gradwire_library(reduce_round
   SOURCES sweep.cc tensor_list.cc round/event_log.cc round/history.cc round/overlap.cc round/quorum.cc
     round/roster.cc round/round.cc round/round_driver.cc round/row_sums.cc
-    round/guards.cc round/outliers.cc round/round_guards.cc
+    round/guards.cc round/opposition.cc round/outliers.cc round/round_guards.cc
   PUBLIC gradwire_reduce_upload absl::btree PRIVATE spdlog::spdlog)
 gradwire_library(reduce_training
   SOURCES training/changed_rows.cc training/changes.cc training/plan.cc training/restore.cc training/seniority.cc

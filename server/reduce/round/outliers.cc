@@ -75,7 +75,7 @@ void OutlierFinder::Complete(const std::vector<Round::Seat>& seats, RoundRecord&
   std::ranges::sort(norms);
   std::ranges::sort(weights);
   for (size_t i = 0; i < seats.size(); ++i) {
-    if (!IsFarAbove(samples[i], &Sample::norm, norms, kNormFactor) &&
+    if (!seats[i].opposes && !IsFarAbove(samples[i], &Sample::norm, norms, kNormFactor) &&
         !IsFarAbove(samples[i], &Sample::weight, weights, kWeightFactor)) {
       continue;
     }

@@ -52,6 +52,8 @@ class Round {
     double squares = 0;
     // The factor that brings the gradients within `max_norm`. It is set once the seat is screened.
     std::optional<double> scale;
+    // True if the worker keeps pointing against the others, so that its gradients vote for zero.
+    bool opposes = false;
     // In a guarded round, the memory that the seat cannot give up while the round is open.
     std::shared_ptr<void> tie;
 

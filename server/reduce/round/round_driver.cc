@@ -49,6 +49,7 @@ Task<RoundDriver::Result> RoundDriver::Advance(Round& round, Verdict verdict,
     const std::string tag = actions.tag.empty() ? "" : ", tag " + Quoted(actions.tag) + ",";
     status = round.Expiry(absl::StrCat(kind_, " ", Quoted(name_), tag));
   } else if (Closes(verdict)) {
+    opposition_.Review(round);
     status = co_await actions.close();
   } else if (environment_.memory.waiting() != Claimant::kNobody && round.CanFold()) {
     status = co_await actions.fold();
@@ -74,11 +75,12 @@ void RoundDriver::Record(const Round& round, const std::shared_ptr<RoundRecord>&
   size_t worst = std::ranges::find(record->workers, outliers.front()) - record->workers.begin();
   for (size_t i = worst; i < record->workers.size() && record->workers[i] == outliers.front(); ++i)
     worst = record->norms[i] > record->norms[worst] ? i : worst;
+  const Round::Seat& seat = round.seats()[worst];
   spdlog::warn(
       "{} {}: worker {} is an outlier in round {}: it sent a norm of {:.3g} with a weight of "
-      "{:.3g}{}",
-      kind_, name_, outliers.front(), record->number, record->norms[worst],
-      round.seats()[worst].claimed_weight,
+      "{:.3g}{}{}",
+      kind_, name_, outliers.front(), record->number, record->norms[worst], seat.claimed_weight,
+      seat.opposes ? ", and keeps pointing against the other workers" : "",
       outliers.size() > 1 ? ". Other outliers: " + FormatNames(outliers.subspan(1)) : "");
 }
 

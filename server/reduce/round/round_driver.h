@@ -7,6 +7,7 @@
 #include <string>
 
 #include "server/reduce/round/history.h"
+#include "server/reduce/round/opposition.h"
 #include "server/reduce/round/outliers.h"
 #include "server/reduce/round/round.h"
 #include "server/runtime/async_mutex.h"
@@ -66,6 +67,7 @@ class RoundDriver {
   const Action review_;
   std::atomic<bool> review_is_queued_ = false;
   Signal::Subscription roster_changes_;
+  OppositionFinder opposition_;
   OutlierFinder outliers_;
   // The earliest time for the log's next line about outliers.
   Time next_warning_;

@@ -113,6 +113,9 @@ bool Round::Guard(Reduction& reduction, bool is_write, uint32_t voters) const {
     }
     const size_t dropped = std::erase_if(terms, [](const Term& term) { return term.weight == 0; });
     if (reduction.vote) reduction.vote->absent += dropped;
+    // An opponent keeps its terms, so that the pass still finds its norm.
+    for (Term& term : terms)
+      term.weight = term.seat && seats_[*term.seat].opposes ? 0 : term.weight;
     return !terms.empty();
   }
   const bool is_integer = !is_write && !reduction.is_buffer;

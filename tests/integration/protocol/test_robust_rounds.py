@@ -344,3 +344,37 @@ def test_an_elastic_median_goes_on_with_the_members_that_fit(start, kind):
 
     calls = [background(contribute, worker) for worker in members]
     assert {call.result() for call in calls} == {"APPLIED", "MEMORY_FULL"}
+
+
+def _rounds_with(api, combine, count, signs_in):
+    """Yields what five workers sent, and the result. They share half of each gradient."""
+    for step in range(count):
+        sent = (torch.randn(3000) + torch.randn(5, 3000)) * torch.tensor(signs_in(step))[:, None]
+        options = {"round": {"combine": combine}, "group": "opposed", "tag": str(step)}
+        calls = [
+            background(api.all_reduce, {"w": each}, f"w{i}", 5, **options)
+            for i, each in enumerate(sent)
+        ]
+        yield sent, results(calls)[0]
+
+
+@pytest.mark.parametrize("combine", [MEDIAN, TRIMMED])
+def test_a_worker_with_flipped_signs_is_named_and_votes_for_zero_until_it_agrees(start, combine):
+    def signs_in(step):
+        return [1, 1, -1 if step < 32 else 1, 1, 1]
+
+    for step, (sent, reply) in enumerate(_rounds_with(start(), combine, 50, signs_in)):
+        opposes = 15 <= step < 47
+        assert reply.round.outliers == (["w2"] if opposes else [])
+        assert list(reply.round.norms) == pytest.approx(sent.norm(dim=1).tolist(), rel=1e-4)
+        sent[2] *= not opposes
+        middle = sent.sort(0).values[2:3] if combine == MEDIAN else sent.sort(0).values[1:4]
+        torch.testing.assert_close(reply.tensors["w"], middle.mean(0))
+
+
+@pytest.mark.parametrize(
+    ("combine", "signs"), [(0, [1, 1, -1, 1, 1]), (TRIMMED, [1, 1, -1, -1, 0])], ids=str
+)
+def test_no_direction_is_judged_under_a_mean_or_without_a_majority(start, combine, signs):
+    for _, reply in _rounds_with(start(), combine, 17, lambda _: signs):
+        assert reply.round.outliers == []
