@@ -132,6 +132,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(std::string_view 
   }
   GW_RETURN_IF_ERROR(CheckName("worker", options.worker));
   if (options.keep_freed_memory) KeepFreedMemory();
+  wire::ReadWholeFrames();
   GW_ASSIGN_OR_RETURN(auto credentials, ResolveCredentials(options));
   GW_ASSIGN_OR_RETURN(const uint32_t stripes, ChooseStripes());
   GW_ASSIGN_OR_RETURN(const bool allows_shared_memory, EnvironmentAllowsSharedMemory());

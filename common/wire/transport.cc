@@ -6,7 +6,10 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "absl/base/call_once.h"
+#include "absl/flags/reflection.h"
 #include "common/base/limits.h"
+#include "common/base/user_input.h"
 #include "grpc/impl/channel_arg_names.h"
 
 namespace gradwire::wire {
@@ -36,6 +39,18 @@ std::string RandomKey() {
   std::string key(16, 0);
   if (getentropy(key.data(), key.size()) != 0) std::abort();
   return key;
+}
+
+void ReadWholeFrames() {
+  static absl::once_flag once;
+  absl::call_once(once, [] {
+    // The flag hides the variable. Unlike the variable, it does not reach child processes.
+    absl::CommandLineFlag* flag = absl::FindCommandLineFlag("grpc_experiments");
+    if (flag == nullptr || !flag->CurrentValue().empty()) return;
+    std::string error;
+    flag->ParseFrom("tcp_frame_size_tuning,tcp_rcv_lowat," + GetTrimmedEnv("GRPC_EXPERIMENTS"),
+                    &error);
+  });
 }
 
 void DisableOpenSslCleanup() { OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr); }

@@ -36,6 +36,11 @@ std::string RandomKey();
 std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive,
                                                             uint64_t stream_window);
 
+// Has gRPC ask the kernel to wake a reader only when a whole frame has arrived. On a link that is
+// slower than the processor, it otherwise wakes for every few packets. This affects the whole
+// process, and does nothing once gRPC is in use. GRPC_EXPERIMENTS can undo it.
+void ReadWholeFrames();
+
 // Disables OpenSSL's cleanup at exit, which races with gRPC's threads and can abort the process.
 // Call it before the first use of OpenSSL. gRPC does this itself from version 1.83.
 void DisableOpenSslCleanup();
