@@ -50,8 +50,7 @@ absl::Status Queue::Restore(const PutRecord& record) {
     return copy;
   };
   QueueItem item{record.item, SizeOfItem(*record.tensors.layout, record.item),
-                 std::make_shared<SharedBundle>(copy_of(record.tensors))};
-  item.bundle->Advance(item.bundle->end());
+                 SharedBundle::Finished(copy_of(record.tensors))};
   std::vector<Bundle> additions;
   std::ranges::transform(record.additions, std::back_inserter(additions), copy_of);
   item.AddFields(additions);

@@ -74,8 +74,7 @@ void QueueItem::AddFields(std::span<const Bundle> additions) {
     size += SizeOfItem(*addition.layout);
     addition_bytes.push_back(addition.layout->plain_bytes());
   }
-  bundle = std::make_shared<SharedBundle>(Merged(parts));
-  bundle->Advance(bundle->end());
+  bundle = SharedBundle::Finished(Merged(parts));
 }
 
 bool QueueEntry::Has(std::span<const std::string> fields) const {

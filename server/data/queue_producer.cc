@@ -55,8 +55,7 @@ absl::Status QueueProducer::Admit() {
 }
 
 absl::StatusOr<PutResult> QueueProducer::Add(const RequestId& request, Bundle tensors) {
-  QueueItem item{item_, size_, std::make_shared<SharedBundle>(std::move(tensors))};
-  item.bundle->Advance(item.bundle->end());
+  QueueItem item{item_, size_, SharedBundle::Finished(std::move(tensors))};
   absl::MutexLock lock(queue_.mutex_);
   GW_RETURN_IF_ERROR(queue_.StatusLocked());
   GW_ASSIGN_OR_RETURN(std::optional<PutResult> first, queue_.RepeatedLocked(request));

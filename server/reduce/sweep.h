@@ -30,7 +30,7 @@ Task<absl::Status> FillSlices(Executor& executor, const Pass& pass, size_t first
                               std::function<void(size_t)> apply);
 
 // Applies every slice of `pass`, whose reduction i fills tensor `places[i]` of `output`. Readers
-// can send each slice as it finishes. The caller must then advance `output` to its end.
+// can send each slice as it finishes. The caller must then finish `output`.
 Task<absl::Status> ApplyInto(Executor& executor, Pass& pass, double gradient_scale,
                              const std::vector<uint32_t>& places, SharedBundle& output);
 

@@ -93,7 +93,7 @@ Task<absl::Status> ServeSample(Backend& backend, SampleCall& call,
       request.has_seed() ? request.seed() : absl::Uniform<uint64_t>(absl::BitGen());
   GW_CO_ASSIGN_OR_RETURN(const Replay::Draw draw,
                          replay->Sample(batch->contents(), request.beta(), seed));
-  batch->Advance(batch->end());
+  batch->Finish();
 
   for (size_t first = 0; first < draw.ids.size(); first += kNumbersPerMessage) {
     if (first > 0) GW_CO_RETURN_IF_ERROR(co_await call.Write());

@@ -16,9 +16,7 @@ absl::StatusOr<BundleView> ShareOf(const HeldReply& reply, const v1::GetShareReq
     return Error(Reason::kInvalidRequest, "the held bundle has ", reply.tensors.size(),
                  " tensors: send one `first` and one `stop` for each");
   }
-  const auto layout = std::make_shared<Layout>();
-  std::vector<Buffer> tensors;
-  Selection exact;
+  ViewBuilder share;
   for (int i = 0; i < request.first_size(); ++i) {
     const auto& [held, values, is_exact] = reply.tensors[i];
     const size_t size = SizeOf(held.dtype);
@@ -26,21 +24,17 @@ absl::StatusOr<BundleView> ShareOf(const HeldReply& reply, const v1::GetShareReq
     const uint64_t first = std::max(request.first(i), part.first_element);
     const uint64_t stop = std::min(request.stop(i), part.first_element + PlainBytes(held) / size);
     if (first >= stop || !held.alias_of.empty()) continue;
-    if (is_exact) exact.push_back(layout->size());
-    GW_RETURN_IF_ERROR(layout->Add({.name = held.name,
-                                    .dtype = held.dtype,
-                                    .shape = {stop - first},
-                                    .is_buffer = held.is_buffer,
-                                    .part = TensorPart{part.shape, first}}));
-    tensors.emplace_back(values, values.get() + (first - part.first_element) * size);
+    TensorSpec spec{.name = held.name,
+                    .dtype = held.dtype,
+                    .shape = {stop - first},
+                    .is_buffer = held.is_buffer,
+                    .part = TensorPart{part.shape, first}};
+    const Buffer range(values, values.get() + (first - part.first_element) * size);
+    GW_RETURN_IF_ERROR(share.Add(std::move(spec), range, is_exact));
   }
-  const auto bundle = std::make_shared<SharedBundle>(Bundle{layout, std::move(tensors)});
-  bundle->Advance(bundle->end());
-  return BundleView{.bundle = bundle,
-                    .selection = SelectAll(*layout),
-                    .cache_encoding = false,
-                    .exact = std::make_shared<Selection>(std::move(exact)),
-                    .source = reply.source};
+  BundleView view = std::move(share).Build(reply.source);
+  view.cache_encoding = false;
+  return view;
 }
 
 }  // namespace

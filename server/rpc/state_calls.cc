@@ -30,8 +30,7 @@ absl::StatusOr<RestoreOrder> RestoreOrderOf(const v1::SetOptimizerStateHeader& h
 }
 
 Sender SenderOf(Backend& backend, Call& call, Bundle tensors) {
-  const auto bundle = std::make_shared<SharedBundle>(std::move(tensors));
-  bundle->Advance(bundle->end());
+  const std::shared_ptr<SharedBundle> bundle = SharedBundle::Finished(std::move(tensors));
   return {backend, call, {bundle, SelectAll(bundle->layout())}, v1::ENCODING_UNSPECIFIED};
 }
 

@@ -1,4 +1,4 @@
 gradwire_library(runtime
-  SOURCES download.cc executor.cc memory_budget.cc shared_bundle.cc signal.cc async_mutex.cc
-    memory_session.cc parallel.cc regions.cc
+  SOURCES async_mutex.cc bundle_view.cc download.cc executor.cc memory_budget.cc memory_session.cc
+    parallel.cc regions.cc shared_bundle.cc signal.cc
   PUBLIC gradwire_tensor PRIVATE absl::random_random)

@@ -111,7 +111,7 @@ const TensorSpec& Download::Spec(size_t index) {
 
 Encoding Download::EncodingOf(size_t index) const {
   const uint32_t tensor = (*view_.selection)[index];
-  if (view_.exact && std::ranges::binary_search(*view_.exact, tensor)) return Encoding::kNone;
+  if (view_.IsExact(tensor)) return Encoding::kNone;
   const TensorSpec& spec = view_.bundle->layout()[tensor].spec;
   if (SizeOf(spec.dtype) == 2 && !view_.encodes_16_bits) return Encoding::kNone;
   return EncodingFor(spec, encoding_);

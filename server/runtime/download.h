@@ -8,28 +8,10 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
-#include "common/base/limits.h"
+#include "server/runtime/bundle_view.h"
 #include "server/runtime/memory_budget.h"
-#include "server/runtime/shared_bundle.h"
 
 namespace gradwire::server {
-
-// Describes which tensors of a bundle to send, and how.
-struct BundleView {
-  std::shared_ptr<SharedBundle> bundle;
-  std::shared_ptr<const Selection> selection;
-  // True if other readers are expected with the same selection, so that the encoded chunks are
-  // worth caching.
-  bool cache_encoding = true;
-  size_t chunk_bytes = kChunkBytes;
-  // Tensors that are always sent unencoded; may be null. Views that share one `selection` object
-  // must have the same `exact`, because they share cached chunks.
-  std::shared_ptr<const Selection> exact;
-  // True if the reader can also decode encoded float16 and bfloat16 tensors.
-  bool encodes_16_bits = false;
-  // The bundle whose memory `bundle` shares, or null. Withdrawing it also ends the download.
-  std::shared_ptr<SharedBundle> source;
-};
 
 // One reader's progress through a BundleView.
 class Download {

@@ -11,6 +11,12 @@ std::shared_ptr<const Selection> SelectAll(const Layout& layout) {
   return selection;
 }
 
+std::shared_ptr<SharedBundle> SharedBundle::Finished(Bundle bundle) {
+  auto shared = std::make_shared<SharedBundle>(std::move(bundle));
+  shared->Finish();
+  return shared;
+}
+
 void SharedBundle::Advance(Position filled) {
   {
     absl::MutexLock lock(mutex_);
@@ -33,7 +39,7 @@ void SharedBundle::Withdraw(absl::Status why) {
 absl::StatusOr<bool> SharedBundle::Reached(Position position) {
   absl::MutexLock lock(mutex_);
   if (!status_.ok()) return status_;
-  // An empty bundle starts at its end, but is not final until its writer has called Advance.
+  // An empty bundle starts at its end, but is not final until its writer has called Finish.
   if (complete_ || (position <= filled_ && position != end())) return true;
   wanted_ = std::min(wanted_.value_or(position), position);
   return false;

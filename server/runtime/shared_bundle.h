@@ -36,14 +36,17 @@ class ChunkSource;
 class SharedBundle {
  public:
   explicit SharedBundle(Bundle bundle) : bundle_(std::move(bundle)) {}
+  // Shares a bundle that has been filled already.
+  static std::shared_ptr<SharedBundle> Finished(Bundle bundle);
 
   const Bundle& contents() const { return bundle_; }
   const Layout& layout() const { return *bundle_.layout; }
   Position end() const { return {layout().size(), 0}; }
 
-  // Declares that everything before `filled` is final. Advancing to end() tells readers that the
-  // whole bundle is valid.
+  // Declares that everything before `filled` is final.
   void Advance(Position filled);
+  // Tells readers that the whole bundle is valid.
+  void Finish() { Advance(end()); }
   // Makes every current and future download fail with `why`.
   void Withdraw(absl::Status why);
 

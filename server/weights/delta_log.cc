@@ -225,7 +225,7 @@ Task<std::shared_ptr<SharedBundle>> DeltaLog::MakeReply(uint64_t base, const Sna
   if (!layout->has_sparse()) co_return nullptr;
   const auto reply = std::make_shared<std::pair<Reservation, SharedBundle>>(
       *std::move(room), Bundle{std::move(layout), std::move(tensors)});
-  reply->second.Advance(reply->second.end());
+  reply->second.Finish();
   co_return std::shared_ptr<SharedBundle>(reply, &reply->second);
 }
 

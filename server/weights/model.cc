@@ -244,8 +244,7 @@ absl::StatusOr<Model::Pending> Model::DraftPush(const PushOrder& order, Bundle b
   // and stay valid only while the model still uses it.
   if (base && *bundle.layout == base->layout()) bundle.layout = base->bundle->contents().layout;
   next.all = SelectAll(*bundle.layout);
-  next.bundle = std::make_shared<SharedBundle>(std::move(bundle));
-  next.bundle->Advance(next.bundle->end());
+  next.bundle = SharedBundle::Finished(std::move(bundle));
   const uint64_t current = next.info.version.number;
   const std::shared_ptr<Observer> observer = observer_.lock();
   next.pushed_at = order.number > 0 ? order.number
@@ -316,8 +315,7 @@ void Model::Renumber(uint64_t number, uint64_t steps) {
   Snapshot next = *current();
   // Each version needs its own SharedBundle, because cutting off a version's slow readers withdraws
   // that object. The tensors are still shared.
-  next.bundle = std::make_shared<SharedBundle>(next.bundle->contents());
-  next.bundle->Advance(next.bundle->end());
+  next.bundle = SharedBundle::Finished(next.bundle->contents());
   next.own_bytes = 0;
   next.info.version.number = number - 1;
   next.info.steps = std::max(next.info.steps, steps);
@@ -350,8 +348,7 @@ absl::Status Model::Restore(const Saved& saved, Bundle bundle, Reservation reser
                     .pushed_at = saved.info.version.number,
                     .own_bytes = bundle.layout->plain_bytes()};
   snapshot.info.kept_versions = {saved.info.version.number};
-  snapshot.bundle = std::make_shared<SharedBundle>(std::move(bundle));
-  snapshot.bundle->Advance(snapshot.bundle->end());
+  snapshot.bundle = SharedBundle::Finished(std::move(bundle));
   Kept kept = {std::make_shared<const Snapshot>(std::move(snapshot))};
   reservation.MoveTo(account_);
   GW_RETURN_IF_ERROR(SetFloor(kept, saved.keep, 0));

@@ -534,7 +534,7 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   kept_.Add(answer, was_full, now.steady);
   kept_.Trim(now.steady);
   status_cache_.SetProvider(nullptr);
-  result->Advance(result->end());
+  result->Finish();
   answer_all();
   co_return absl::OkStatus();
 }

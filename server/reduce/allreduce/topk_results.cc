@@ -68,22 +68,19 @@ Task<absl::StatusOr<BundleView>> TopKResults::Pack(Executor& executor, Round& ro
   };
   GW_CO_RETURN_IF_ERROR(co_await Sweep(executor, rows.layout->size(), pack));
 
-  const auto layout = std::make_shared<Layout>();
-  std::vector<Buffer> tensors;
+  ViewBuilder view;
   for (const uint32_t i : *result.selection) {
     if (rows.layout->HoldsIndices(i) && packs(i + 1)) continue;
     const TensorSpec& spec = (*rows.layout)[i].spec;
     std::string& bytes = packed->bytes[i];
-    GW_CO_RETURN_IF_ERROR(layout->Add(packs(i) ? TopKSpec(DenseSpec(spec), bytes.size()) : spec));
-    tensors.push_back(packs(i) ? Buffer(packed, reinterpret_cast<std::byte*>(bytes.data()))
-                               : rows.tensors[i]);
+    const Buffer values(packed, reinterpret_cast<std::byte*>(bytes.data()));
+    GW_CO_RETURN_IF_ERROR(packs(i) ? view.Add(TopKSpec(DenseSpec(spec), bytes.size()), values)
+                                   : view.AddFrom(result, i));
   }
   uint64_t size = 0;
   for (const std::string& bytes : packed->bytes) size += bytes.size();
   for (Reservation& each : room) packed->charge.push_back(each.Split(size / room.size() + 1));
-  const auto bundle = std::make_shared<SharedBundle>(Bundle{layout, std::move(tensors)});
-  bundle->Advance(bundle->end());
-  co_return BundleView{bundle, SelectAll(*layout)};
+  co_return std::move(view).Build();
 }
 
 }  // namespace gradwire::server

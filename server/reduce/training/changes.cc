@@ -18,35 +18,20 @@ bool HoldsWhatWasPushed(const std::optional<Version>& base, const Snapshot& snap
 absl::StatusOr<BundleView> WithRows(const BundleView& dense,
                                     const std::map<uint32_t, ChangedRows::Rows>& changed,
                                     const std::map<uint32_t, ChangedRows>& tracked) {
-  const Bundle& whole = dense.bundle->contents();
-  const auto layout = std::make_shared<Layout>();
-  std::vector<Buffer> tensors;
-  Selection exact;
+  ViewBuilder view;
   for (const uint32_t tensor : *dense.selection) {
-    const Layout::Entry& entry = (*whole.layout)[tensor];
-    const auto rows = changed.find(entry.owner);
-    if (rows == changed.end()) {
-      if (dense.exact && std::ranges::binary_search(*dense.exact, tensor))
-        exact.push_back(layout->size());
-      GW_RETURN_IF_ERROR(layout->Add(entry.spec));
-      tensors.push_back(whole.tensors[tensor]);
+    const Layout::Entry& entry = dense.bundle->layout()[tensor];
+    const auto found = changed.find(entry.owner);
+    if (found == changed.end()) {
+      GW_RETURN_IF_ERROR(view.AddFrom(dense, tensor));
       continue;
     }
-    auto [indices, values] =
-        RowSpecs(entry.spec, rows->second.count, tracked.at(entry.owner).width());
-    if (!entry.is_alias()) {
-      GW_RETURN_IF_ERROR(layout->Add(std::move(indices)));
-      tensors.push_back(rows->second.indices);
-    }
-    GW_RETURN_IF_ERROR(layout->Add(std::move(values)));
-    tensors.push_back(entry.is_alias() ? nullptr : rows->second.values);
+    const ChangedRows::Rows& rows = found->second;
+    auto [indices, values] = RowSpecs(entry.spec, rows.count, tracked.at(entry.owner).width());
+    if (!entry.is_alias()) GW_RETURN_IF_ERROR(view.Add(std::move(indices), rows.indices));
+    GW_RETURN_IF_ERROR(view.Add(std::move(values), entry.is_alias() ? nullptr : rows.values));
   }
-  const auto bundle = std::make_shared<SharedBundle>(Bundle{layout, std::move(tensors)});
-  bundle->Advance(bundle->end());
-  return BundleView{.bundle = bundle,
-                    .selection = SelectAll(*layout),
-                    .exact = std::make_shared<Selection>(std::move(exact)),
-                    .source = dense.bundle};
+  return std::move(view).Build(dense.bundle);
 }
 
 }  // namespace
@@ -101,8 +86,7 @@ BundleView Changes::RowsSince(const std::optional<Version>& base, const Snapshot
   std::set<uint32_t> asked;
   for (const std::string& name : names) {
     const std::optional<uint32_t> tensor = snapshot.layout().Find(name);
-    if (tensor && !(dense.exact && std::ranges::binary_search(*dense.exact, *tensor)))
-      asked.insert(snapshot.layout()[*tensor].owner);
+    if (tensor && !dense.IsExact(*tensor)) asked.insert(snapshot.layout()[*tensor].owner);
   }
   const std::tuple key(base->number, snapshot.info.version.number, asked);
   if (const std::shared_ptr<SharedBundle> made = last_rows_.bundle.lock();

@@ -59,19 +59,9 @@ absl::Status ProvisionalStep::MakeReply(const BundleView& usual,
   }
   order.insert(order.end(), aliases.begin(), aliases.end());
 
-  const auto layout = std::make_shared<Layout>();
-  std::vector<Buffer> tensors;
-  Selection exact;
-  for (const uint32_t place : order) {
-    if (usual.exact && std::ranges::binary_search(*usual.exact, place))
-      exact.push_back(layout->size());
-    GW_RETURN_IF_ERROR(layout->Add((*whole.layout)[place].spec));
-    tensors.push_back(whole.tensors[place]);
-  }
-  reply_ = {.bundle = std::make_shared<SharedBundle>(Bundle{layout, std::move(tensors)}),
-            .selection = SelectAll(*layout),
-            .exact = std::make_shared<Selection>(std::move(exact)),
-            .source = usual.bundle};
+  ViewBuilder reply;
+  for (const uint32_t place : order) GW_RETURN_IF_ERROR(reply.AddFrom(usual, place));
+  reply_ = std::move(reply).BuildUnfinished(usual.bundle);
   if (!outputs_.empty()) reply_.bundle->Advance({outputs_.front(), 0});
   return absl::OkStatus();
 }

@@ -38,18 +38,13 @@ Task<absl::Status> HoldBackChanges(Executor& executor, const Plan& plan,
 }
 
 BundleView WithDeltas(BundleView whole, const Bundle& deltas) {
-  const auto layout = std::make_shared<Layout>();
-  std::vector<Buffer> tensors;
+  ViewBuilder view;
   for (const uint32_t tensor : *whole.selection) {
-    const bool stays_whole = whole.bundle->layout()[tensor].spec.is_buffer ||
-                             (whole.exact && std::ranges::binary_search(*whole.exact, tensor));
+    const bool stays_whole = whole.bundle->layout()[tensor].spec.is_buffer || whole.IsExact(tensor);
     const Bundle& from = stays_whole ? whole.bundle->contents() : deltas;
-    if (!layout->Add((*from.layout)[tensor].spec).ok()) return whole;
-    tensors.push_back(from.tensors[tensor]);
+    if (!view.Add((*from.layout)[tensor].spec, from.tensors[tensor]).ok()) return whole;
   }
-  const auto bundle = std::make_shared<SharedBundle>(Bundle{layout, std::move(tensors)});
-  bundle->Advance(bundle->end());
-  return {.bundle = bundle, .selection = SelectAll(*layout), .source = whole.bundle};
+  return std::move(view).Build(whole.bundle);
 }
 
 }  // namespace gradwire::server
