@@ -4,6 +4,7 @@ gradwire_library(reduce_upload
   PUBLIC gradwire_weights)
 gradwire_library(reduce_round
   SOURCES sweep.cc tensor_list.cc round/event_log.cc round/history.cc round/overlap.cc round/quorum.cc
+    round/round_sums.cc round/saved_round.cc
     round/roster.cc round/round.cc round/round_driver.cc round/row_sums.cc
     round/guards.cc round/outliers.cc round/round_guards.cc
   PUBLIC gradwire_reduce_upload absl::btree PRIVATE spdlog::spdlog)

@@ -56,6 +56,9 @@ constexpr DataType SumType(DataType dtype) {
   return dtype == DataType::kFloat64 || IsComplex(dtype) ? dtype : DataType::kFloat32;
 }
 
+// Returns the type of a tensor's running result in a round that is folded.
+constexpr DataType FoldedType(DataType dtype) { return IsFloat(dtype) ? SumType(dtype) : dtype; }
+
 // One input of a Reduction: a worker's values for one tensor, still in their wire encoding. They
 // are aligned for their type, unless the encoding has blocks. The worker may be able to change them
 // at any time, so a pass trusts no earlier check of them, and never writes to them.

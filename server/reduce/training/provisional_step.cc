@@ -92,7 +92,7 @@ Task<absl::Status> ProvisionalStep::Apply(RoundRecord& record, Pass& pass,
 absl::Status ProvisionalStep::Check(size_t progress) {
   using State = UploadProgress::State;
   for (const Round::Seat& seat : round_.seats()) {
-    const State state = seat.contribution.progress->status().state;
+    const State state = seat.contribution.upload_state();
     if (state != State::kLost && state != State::kNotFinite) continue;
     return Withdrawn(absl::StrCat("that of ", Quoted(seat.contribution.who.worker),
                                   state == State::kLost ? " was cut off" : " is not finite"));

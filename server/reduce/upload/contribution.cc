@@ -159,6 +159,10 @@ void Contribution::SeparateRows() {
 
 void Contribution::DropTensors() {
   rows = {};
+  DropAllButRows();
+}
+
+void Contribution::DropAllButRows() {
   writes = {};
   sent = {};
   places = {};

@@ -66,8 +66,11 @@ struct Contribution {
   // Returns true if the contribution is included in the round's sums. One that is not still fills a
   // seat in the round.
   bool counts() const { return who.weight > 0 && fault.empty(); }
-  // Returns true if the contribution was seated during its upload, and the upload was then lost.
-  bool lost() const { return progress && progress->status().state == UploadProgress::State::kLost; }
+  // Returns kWhole unless the contribution was seated during its upload.
+  UploadProgress::State upload_state() const {
+    return progress ? progress->status().state : UploadProgress::State::kWhole;
+  }
+  bool lost() const { return upload_state() == UploadProgress::State::kLost; }
   // Returns true if any sent tensor is a write. `result_layout` must be set.
   bool HasWrites() const;
   // Fails if a sparse tensor has a wrong index. Call it once the tensors are staged.
@@ -76,6 +79,8 @@ struct Contribution {
   void SeparateRows();
   // Frees the tensors and their reservation. The other fields stay valid.
   void DropTensors();
+  // The same, except for `rows`, which a fold may have to keep as they are.
+  void DropAllButRows();
 
   Contributor who;
   // The optimizer settings sent with a step, if any.
