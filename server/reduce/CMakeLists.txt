@@ -14,6 +14,7 @@ gradwire_library(reduce_training
     training/limited_workers.cc training/lineage.cc training/provisional_step.cc
     training/settings_vote.cc training/sparse_steps.cc training/trainer_evictions.cc
     training/trainer_provisional.cc training/trainer_workers.cc training/worker_run.cc
+    training/step_method.cc training/version_memory.cc
   PUBLIC gradwire_reduce_allreduce PRIVATE spdlog::spdlog)
 gradwire_library(reduce_allreduce
   SOURCES allreduce/group.cc allreduce/group_steps.cc allreduce/kept_results.cc

@@ -63,11 +63,4 @@ Task<absl::Status> FillSlices(Executor& executor, const Pass& pass, size_t first
   });
 }
 
-Task<absl::Status> ApplyInto(Executor& executor, Pass& pass, double gradient_scale,
-                             const std::vector<uint32_t>& places, SharedBundle& output) {
-  return FillSlices(
-      executor, pass, 0, pass.slice_count(), places, output,
-      [&pass, gradient_scale](size_t slice) { pass.Apply(slice, gradient_scale, nullptr); });
-}
-
 }  // namespace gradwire::server

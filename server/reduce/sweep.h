@@ -24,14 +24,10 @@ absl::Status CatchAsStatus(absl::FunctionRef<void()> work);
 Task<absl::Status> Sweep(Executor& executor, size_t slices, std::function<void(size_t)> work);
 
 // Calls `apply` for the slices in [first, stop). As slices finish, it advances `output` so that
-// readers can send the finished prefix. Reduction i of the pass fills tensor `places[i]`.
+// readers can send the finished prefix. Reduction i of the pass fills tensor `places[i]`. The
+// caller must finish `output` after the last slice.
 Task<absl::Status> FillSlices(Executor& executor, const Pass& pass, size_t first, size_t stop,
                               const std::vector<uint32_t>& places, SharedBundle& output,
                               std::function<void(size_t)> apply);
-
-// Applies every slice of `pass`, whose reduction i fills tensor `places[i]` of `output`. Readers
-// can send each slice as it finishes. The caller must then finish `output`.
-Task<absl::Status> ApplyInto(Executor& executor, Pass& pass, double gradient_scale,
-                             const std::vector<uint32_t>& places, SharedBundle& output);
 
 }  // namespace gradwire::server

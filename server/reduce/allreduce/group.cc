@@ -504,9 +504,7 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   std::string skipped = round.ReasonToSkip();
   if (skipped.empty() && !may_overflow && !open.topk.any()) answer_all();
   const absl::Status status =
-      co_await (round.overlapped()
-                    ? ApplyAsUploaded(environment_, round, *record, *pass, work.places, *result)
-                    : ApplyInto(environment_.executor, *pass, 1, work.places, *result));
+      co_await ApplyRound(environment_, round, *record, *pass, 1, work.places, *result);
   if (!status.ok()) {
     result->Withdraw(status);
     co_return status;

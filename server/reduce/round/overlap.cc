@@ -101,9 +101,20 @@ Task<bool> AwaitProgressOrTick(Environment& environment, SliceCursor& cursor, si
 
 }  // namespace
 
+Task<absl::Status> ApplyRound(Environment& environment, Round& round, RoundRecord& record,
+                              Pass& pass, double gradient_scale,
+                              const std::vector<uint32_t>& places, SharedBundle& output) {
+  if (round.overlapped())
+    return ApplyAsUploaded(environment, round, record, pass, places, places, output, nullptr);
+  return FillSlices(
+      environment.executor, pass, 0, pass.slice_count(), places, output,
+      [&pass, gradient_scale](size_t slice) { pass.Apply(slice, gradient_scale, nullptr); });
+}
+
 Task<absl::Status> ApplyAsUploaded(Environment& environment, Round& round, RoundRecord& record,
                                    Pass& pass, const std::vector<uint32_t>& places,
-                                   SharedBundle& output, const ProvisionalTerms* provisional) {
+                                   const std::vector<uint32_t>& outputs, SharedBundle& output,
+                                   std::function<absl::Status(size_t)> check) {
   ++environment.overlapping;
   const absl::Cleanup end_overlap = [&] { --environment.overlapping; };
   std::vector<Round::Seat>& seats = round.seats();
@@ -117,7 +128,6 @@ Task<absl::Status> ApplyAsUploaded(Environment& environment, Round& round, Round
   };
   const absl::Cleanup resume_all = [&] { pause_after(pass.slice_count()); };
   const size_t lead = kLeadElements / environment.aggregator.slice_elements();
-  const std::vector<uint32_t>& outputs = provisional != nullptr ? provisional->outputs : places;
   for (size_t done = 0; done < pass.slice_count();) {
     const Time now = environment.now().steady;
     const bool overdue = round.Overdue(now);
@@ -128,7 +138,7 @@ Task<absl::Status> ApplyAsUploaded(Environment& environment, Round& round, Round
       }
       cursor.Refresh();
     }
-    if (provisional != nullptr) GW_CO_RETURN_IF_ERROR(provisional->check(done));
+    if (check) GW_CO_RETURN_IF_ERROR(check(done));
     const auto slowest = std::ranges::min_element(cursors, {}, &SliceCursor::settled);
     const size_t ready = slowest == cursors.end() ? pass.slice_count() : slowest->settled();
     const bool paced = round.Age(now) < round.policy().timeout * kPacedShareOfTimeout;

@@ -24,7 +24,8 @@ absl::Status Withdrawn(std::string_view why) {
                ": send it as an ordinary one");
 }
 
-Task<absl::Status> ProvisionalStep::Begin(Round::Work& work, TensorList state) {
+Task<absl::Status> ProvisionalStep::Begin(Round::Work& work, const GetState& get_state) {
+  GW_CO_ASSIGN_OR_RETURN(saved_state_, get_state());
   Round::Work ordered;
   std::vector<bool> taken(work.places.size());
   for (const Round::Seat& seat : round_.seats()) {
@@ -37,7 +38,6 @@ Task<absl::Status> ProvisionalStep::Begin(Round::Work& work, TensorList state) {
     }
   }
   work = std::move(ordered);
-  saved_state_ = std::move(state);
   if (co_await ReadFromCopy(environment_, saved_state_)) co_return absl::OkStatus();
   co_return Withdrawn("the server has no room for a copy of the optimizer's state");
 }
@@ -66,13 +66,16 @@ absl::Status ProvisionalStep::MakeReply(const BundleView& usual,
   return absl::OkStatus();
 }
 
-Task<absl::Status> ProvisionalStep::Apply(RoundRecord& record, Pass& pass,
-                                          const std::vector<uint32_t>& places) {
+Task<absl::Status> ProvisionalStep::Apply(const PreparedStep& step,
+                                          const AnswerEarly& answer_early) {
+  const BundleView usual = step.changes.Since(step.current->info.version, *step.next);
+  GW_CO_RETURN_IF_ERROR(MakeReply(usual, step.reduced));
+  answer_early(step.next, &reply_);
   ++environment_.overlapping;
   const absl::Cleanup end_overlap = [this] { --environment_.overlapping; };
-  const ProvisionalTerms terms{outputs_, [this](size_t slices) { return Check(slices); }};
-  GW_CO_RETURN_IF_ERROR(
-      co_await ApplyAsUploaded(environment_, round_, record, pass, places, *reply_.bundle, &terms));
+  const auto check = [this](size_t slices) { return Check(slices); };
+  GW_CO_RETURN_IF_ERROR(co_await ApplyAsUploaded(environment_, round_, step.record, step.pass,
+                                                 step.reduced, outputs_, *reply_.bundle, check));
   while (true) {
     const Future<bool> news;
     const Waker waker = [promise = news.promise()] { Promise(promise).Set(true); };
@@ -82,10 +85,10 @@ Task<absl::Status> ProvisionalStep::Apply(RoundRecord& record, Pass& pass,
       subscriptions.push_back(seat.contribution.progress->changed().Subscribe(waker));
     const size_t confirmed = round_.CountWhole();
     if (confirmed == round_.seats().size()) break;
-    GW_CO_RETURN_IF_ERROR(Check(pass.slice_count() + confirmed));
+    GW_CO_RETURN_IF_ERROR(Check(step.pass.slice_count() + confirmed));
     co_await Await(news, environment_.executor);
   }
-  record.metrics = round_.TakeConfirmedMetrics();
+  step.record.metrics = round_.TakeConfirmedMetrics();
   co_return absl::OkStatus();
 }
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "server/reduce/round/round.h"
+#include "server/reduce/training/step_method.h"
 #include "server/runtime/async_mutex.h"
 
 namespace gradwire::server {
@@ -13,28 +13,23 @@ namespace gradwire::server {
 // Returns the error for a provisional contribution that has not counted.
 absl::Status Withdrawn(std::string_view why);
 
-// Lives while Trainer closes one provisional round, and does for Stepper what differs from an
-// ordinary step. Call Begin, MakeReply and Apply in that order, on the executor.
-class ProvisionalStep {
+// Sends the reply in the order of the uploads, and keeps a copy of the optimizer's state.
+class ProvisionalStep final : public StepMethod {
  public:
   // The caller holds `state_mutex`.
   ProvisionalStep(Environment& environment, Round& round, AsyncMutex& state_mutex)
       : environment_(environment), round_(round), state_mutex_(state_mutex) {}
 
-  // Puts `work` in the order of the uploads, and copies the optimizer's `state`.
-  Task<absl::Status> Begin(Round::Work& work, TensorList state);
-  // Makes the reply: the tensors of `usual`, with those at `places` in that order.
-  absl::Status MakeReply(const BundleView& usual, const std::vector<uint32_t>& places);
+  Task<absl::Status> Begin(Round::Work& work, const GetState& get_state) override;
   // Applies the pass as the uploads arrive, and waits for their confirmations. Fails with WITHDRAWN
   // if one will not come.
-  Task<absl::Status> Apply(RoundRecord& record, Pass& pass, const std::vector<uint32_t>& places);
-
-  // The optimizer's state from before the step.
-  const TensorList& saved_state() const { return saved_state_; }
-  // Advance its bundle to the end once the version is published.
-  const BundleView& reply() const { return reply_; }
+  Task<absl::Status> Apply(const PreparedStep& step, const AnswerEarly& answer_early) override;
+  const TensorList* saved_state() const override { return &saved_state_; }
+  void OnPublished() override { reply_.bundle->Finish(); }
 
  private:
+  // Makes the reply: the tensors of `usual`, with those at `places` in that order.
+  absl::Status MakeReply(const BundleView& usual, const std::vector<uint32_t>& places);
   // Fails if the round must be undone. `progress` rises whenever the round gets further.
   absl::Status Check(size_t progress);
 

@@ -2,25 +2,30 @@
 
 #include <algorithm>
 
+#include "common/base/status_macros.h"
 #include "common/codec/sparse_step.h"
 #include "common/tensor/topk_specs.h"
+#include "server/reduce/round/overlap.h"
 #include "server/reduce/sweep.h"
 
 namespace gradwire::server {
 
-Task<absl::Status> HoldBackChanges(Executor& executor, const Plan& plan,
-                                   std::span<const uint32_t> stepped,
-                                   std::span<const uint32_t> written, const Bundle& current,
-                                   const Bundle& next) {
+Task<absl::Status> SparseStep::Apply(const PreparedStep& step,
+                                     const AnswerEarly& /*answer_early*/) {
+  GW_CO_RETURN_IF_ERROR(co_await ApplyRound(step.environment, step.round, step.record, step.pass,
+                                            step.gradient_scale, step.reduced, *step.next->bundle));
+  const Plan& plan = step.plan;
+  const Bundle& current = step.current->bundle->contents();
+  const Bundle& next = step.next->bundle->contents();
   constexpr uint64_t kPieceElements = 64 * kBlockElements;
   // Each piece is a place, and the first of its elements.
   std::vector<std::pair<uint32_t, uint64_t>> pieces;
-  for (const uint32_t place : stepped) {
+  for (const uint32_t place : step.reduced) {
     const Layout::Entry& entry = (*plan.layout)[place];
     const uint64_t whole =
         entry.spec.part ? DenseElements({.shape = entry.spec.part->shape}) : entry.elements;
     if (!plan.ParameterOf(place) || whole <= kLargestPublishedWhole ||
-        std::ranges::binary_search(written, place)) {
+        std::ranges::binary_search(step.written, place)) {
       continue;
     }
     for (uint64_t first = 0; first < entry.elements; first += kPieceElements)
@@ -34,7 +39,7 @@ Task<absl::Status> HoldBackChanges(Executor& executor, const Plan& plan,
                        next.tensors[place].get() + at,
                        std::min(kPieceElements, entry.elements - first));
   };
-  co_return co_await Sweep(executor, pieces.size(), hold_back);
+  co_return co_await Sweep(step.environment.executor, pieces.size(), hold_back);
 }
 
 BundleView WithDeltas(BundleView whole, const Bundle& deltas) {

@@ -2,22 +2,17 @@
 // them as deltas.
 #pragma once
 
-#include <span>
-
-#include "server/reduce/training/plan.h"
-#include "server/runtime/download.h"
-#include "server/runtime/executor.h"
-#include "server/runtime/task.h"
+#include "server/reduce/training/step_method.h"
+#include "server/runtime/bundle_view.h"
 
 namespace gradwire::server {
 
-// Sets most changes of the parameters among `stepped` back in `next`, which nobody reads yet. The
-// tensors in `written` keep all their changes, because workers get them whole. Await it on the
-// executor.
-Task<absl::Status> HoldBackChanges(Executor& executor, const Plan& plan,
-                                   std::span<const uint32_t> stepped,
-                                   std::span<const uint32_t> written, const Bundle& current,
-                                   const Bundle& next);
+// A step that sets most changes of the parameters back before anyone reads them. Written tensors
+// keep all their changes, because workers get them whole.
+class SparseStep final : public StepMethod {
+ public:
+  Task<absl::Status> Apply(const PreparedStep& step, const AnswerEarly& answer_early) override;
+};
 
 // Returns `whole` with the deltas that DeltaLog::Since has found for the same version. Buffers and
 // written tensors stay whole, because workers no longer hold what their deltas start from.

@@ -3,16 +3,14 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <cstring>
 #include <limits>
 #include <utility>
 
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "gradwire/error.h"
-#include "server/reduce/round/overlap.h"
 #include "server/reduce/sweep.h"
-#include "server/reduce/training/sparse_steps.h"
+#include "server/reduce/training/version_memory.h"
 
 namespace gradwire::server {
 namespace {
@@ -22,31 +20,27 @@ double ClipScale(double clip_norm, double norm) {
   return clip_norm > 0 ? std::min(1.0, clip_norm / (norm + 1e-6)) : 1;
 }
 
-// Tensors below this size cost more to allocate than to copy, so each version keeps them in one
-// block. Every step moves all of them, stepped or not, so that no tensor keeps an old block alive.
-constexpr uint64_t kSmallestSeparate = 1024;
-
-// Returns the room that the tensor takes in its version's block, or 0 if it is not in the block.
-uint64_t BytesInBlock(const Plan& plan, uint32_t place) {
-  constexpr uint64_t kAlignment = alignof(std::max_align_t);
-  const uint64_t bytes = (*plan.layout)[place].plain_bytes();
-  if (bytes >= kSmallestSeparate || !plan.Changes(place)) return 0;
-  return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+Task<absl::Status> Measure(Executor& executor, Pass& pass) {
+  return Sweep(executor, pass.slice_count(), [&pass](size_t slice) { pass.Measure(slice); });
 }
 
-// Returns the tensors of `current`, with the small ones copied into `block`.
-std::vector<Buffer> MoveSmallTensors(const Plan& plan, const Bundle& current, const Buffer& block) {
-  std::vector<Buffer> tensors;
-  tensors.reserve(current.tensors.size());
-  std::byte* next = block.get();
-  for (uint32_t place = 0; place < current.tensors.size(); ++place) {
-    const uint64_t room = BytesInBlock(plan, place);
-    tensors.push_back(room > 0 ? Buffer(block, next) : current.tensors[place]);
-    if (room > 0)
-      std::memcpy(next, current.tensors[place].get(), (*plan.layout)[place].plain_bytes());
-    next += room;
-  }
-  return tensors;
+// Returns whether the step would make a weight or a moment non-finite, and in that case completes
+// the seats' squares. With overlap the gradients are not known yet, so Pass::Apply checks each
+// slice instead.
+Task<absl::StatusOr<bool>> WouldOverflow(Executor& executor, Round& round, Pass& pass,
+                                         double scale) {
+  const double bound = round.Bound() * scale;
+  if (round.overlapped() || !pass.MayOverflow(bound)) co_return false;
+  std::atomic<bool> overflows = false;
+  const auto try_slice = [&](size_t slice) {
+    if (!overflows && !pass.Try(slice, scale, bound)) overflows = true;
+  };
+  GW_CO_RETURN_IF_ERROR(co_await Sweep(executor, pass.slice_count(), try_slice));
+  if (!overflows) co_return false;
+  // The trial stopped early, and the record must still say who sent what.
+  GW_CO_RETURN_IF_ERROR(co_await Measure(executor, pass));
+  round.NoteSquares(pass);
+  co_return true;
 }
 
 }  // namespace
@@ -183,9 +177,10 @@ absl::Status Stepper::SetState(const Plan& plan, const TensorList& tensors) {
   return absl::OkStatus();
 }
 
-Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
-    const Plan& plan, Round& round, RoundRecord& record, const Schedule* schedule, Changes& changes,
-    std::function<void(const SnapshotPtr&)> on_start, ProvisionalStep* provisional) {
+Task<absl::StatusOr<Stepper::Result>> Stepper::Step(const Plan& plan, Round& round,
+                                                    RoundRecord& record, const Schedule* schedule,
+                                                    Changes& changes, StepMethod& method,
+                                                    const StepMethod::AnswerEarly& answer_early) {
   if (std::string reason = round.ReasonToSkip(); !reason.empty())
     co_return Result{.skipped = std::move(reason)};
   GW_CO_RETURN_IF_ERROR(partial_step_error_);
@@ -194,25 +189,13 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   Round::Work work = round.Gather();
   GW_CO_RETURN_IF_ERROR(co_await round.DropMinorities(environment_, work, /*for_step=*/true));
   Round::Work writes = round.GatherWrites();
-  if (provisional != nullptr) {
-    GW_CO_ASSIGN_OR_RETURN(TensorList state, State(plan));
-    GW_CO_RETURN_IF_ERROR(co_await provisional->Begin(work, std::move(state)));
-  }
-  const auto is_reduced = [&](uint32_t place) {
-    return std::ranges::binary_search(work.places, place);
-  };
-  const auto bytes_outside_block = [&](uint32_t place) {
-    return BytesInBlock(plan, place) > 0 ? 0 : (*plan.layout)[place].plain_bytes();
-  };
-  uint64_t block_bytes = 0;
-  for (uint32_t place = 0; place < plan.layout->size(); ++place)
-    block_bytes += BytesInBlock(plan, place);
-  uint64_t bytes = block_bytes;
-  for (const uint32_t place : work.places) bytes += bytes_outside_block(place);
-  for (const uint32_t place : writes.places)
-    bytes += is_reduced(place) ? 0 : bytes_outside_block(place);
-  const auto claim = model_.account().Reserve(
-      bytes, Claimant::kWriter, absl::StrCat("the next version of ", Quoted(model_.name())));
+  const StepMethod::GetState get_state = [&] { return State(plan); };
+  GW_CO_RETURN_IF_ERROR(co_await method.Begin(work, get_state));
+
+  const VersionMemory memory(plan, work, writes);
+  const auto claim =
+      model_.account().Reserve(memory.bytes(), Claimant::kWriter,
+                               absl::StrCat("the next version of ", Quoted(model_.name())));
   GW_CO_ASSIGN_OR_RETURN(Reservation reservation, co_await Await(claim, executor));
 
   const SnapshotPtr current = model_.current();
@@ -220,30 +203,16 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
   const BufferPool pool = environment_.memory.PoolForModel(model_.name());
   std::unique_ptr<Pass> pass;
   GW_CO_RETURN_IF_ERROR(CatchAsStatus([&] {
-    tensors =
-        MoveSmallTensors(plan, current->bundle->contents(), reservation.Allocate(block_bytes));
-    // A tensor that already has new memory, in the block or for its write, is changed in place.
-    const auto set_memory = [&](Reduction& reduction, uint32_t place, bool is_written) {
-      reduction.current = tensors[place].get();
-      if (!is_written && BytesInBlock(plan, place) == 0)
-        tensors[place] = reservation.Allocate((*plan.layout)[place].plain_bytes(), pool);
-      reduction.output = tensors[place].get();
-    };
-    for (size_t i = 0; i < writes.places.size(); ++i)
-      set_memory(writes.reductions[i], writes.places[i], false);
-    for (size_t i = 0; i < work.places.size(); ++i) {
-      const uint32_t place = work.places[i];
-      work.reductions[i].parameter = plan.ParameterOf(place);
-      set_memory(work.reductions[i], place, std::ranges::binary_search(writes.places, place));
-    }
+    tensors = memory.Allocate(current->bundle->contents(), reservation, pool);
+    for (size_t i = 0; i < work.places.size(); ++i)
+      work.reductions[i].parameter = plan.ParameterOf(work.places[i]);
     pass = optimizer_->Step(std::move(work.reductions), plan.training);
   }));
 
   double scale = 1;
   if (!round.overlapped() &&
       (plan.training.clip_norm > 0 || round.Bound() > std::numeric_limits<float>::max())) {
-    GW_CO_RETURN_IF_ERROR(
-        co_await Sweep(executor, pass->slice_count(), [&](size_t slice) { pass->Measure(slice); }));
+    GW_CO_RETURN_IF_ERROR(co_await Measure(executor, *pass));
     if (!std::isfinite(pass->GradientNorm())) {
       round.NoteSquares(*pass);
       co_return Result{.skipped = "the sum of the round's gradients is too large for its type"};
@@ -261,44 +230,26 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
                             plan.training.sparse_steps && before != after ? before : nullptr);
     }
   };
-  const SnapshotPtr next = model_.DraftStep(std::move(tensors), bytes, schedule);
+  const SnapshotPtr next = model_.DraftStep(std::move(tensors), memory.bytes(), schedule);
   absl::Status status = co_await Sweep(executor, writes.places.size(), [&](size_t i) {
     environment_.aggregator.MergeWrites(writes.reductions[i]);
     follow(next->bundle->contents(), i);
   });
-  // With overlap the gradients are not known yet, so Apply checks each slice for overflow instead.
-  std::atomic<bool> overflows = false;
-  const double bound = round.Bound() * scale;
-  if (status.ok() && !round.overlapped() && pass->MayOverflow(bound)) {
-    status = co_await Sweep(executor, pass->slice_count(), [&](size_t slice) {
-      if (!overflows && !pass->Try(slice, scale, bound)) overflows = true;
-    });
-  }
-  if (status.ok() && overflows) {
-    // The trial stopped early, and the record must still say who sent what.
-    status =
-        co_await Sweep(executor, pass->slice_count(), [&](size_t slice) { pass->Measure(slice); });
-    round.NoteSquares(*pass);
+  bool overflows = false;
+  if (status.ok()) {
+    const absl::StatusOr<bool> trial = co_await WouldOverflow(executor, round, *pass, scale);
+    status = trial.status();
+    overflows = trial.value_or(false);
   }
   changes.NoteReduced(work.places, next->info.version.number);
-  if (status.ok() && provisional != nullptr) {
-    status = provisional->MakeReply(changes.Since(current->info.version, *next), work.places);
-    if (status.ok()) {
-      on_start(next);
-      status = co_await provisional->Apply(record, *pass, work.places);
+  if (status.ok() && !overflows) {
+    for (const uint32_t place : writes.places) {
+      changes.NoteWrite(place, next->info.version.number,
+                        std::ranges::binary_search(work.places, place));
     }
-  } else if (status.ok() && !overflows) {
-    for (const uint32_t place : writes.places)
-      changes.NoteWrite(place, next->info.version.number, is_reduced(place));
-    if (!plan.training.sparse_steps) on_start(next);
-    status = co_await (
-        round.overlapped()
-            ? ApplyAsUploaded(environment_, round, record, *pass, work.places, *next->bundle)
-            : ApplyInto(executor, *pass, scale, work.places, *next->bundle));
-    if (status.ok() && plan.training.sparse_steps) {
-      status = co_await HoldBackChanges(executor, plan, work.places, writes.places,
-                                        current->bundle->contents(), next->bundle->contents());
-    }
+    const PreparedStep step{environment_, plan,        round,         record,  changes, *pass,
+                            scale,        work.places, writes.places, current, next};
+    status = co_await method.Apply(step, answer_early);
   }
   if (!status.ok() || overflows) {
     const absl::Status undone = co_await Sweep(
@@ -306,8 +257,8 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(
     if (!undone.ok() || pass->has_changed_state()) NotePush(*plan.layout, *current);
     if (status.ok())
       co_return Result{.skipped = "the step would have made a weight or a moment non-finite"};
-    if (pass->has_changed_state() &&
-        (provisional == nullptr || !SetState(plan, provisional->saved_state()).ok())) {
+    const TensorList* saved = method.saved_state();
+    if (pass->has_changed_state() && (saved == nullptr || !SetState(plan, *saved).ok())) {
       status = partial_step_error_ =
           Error(Reason::kInternal, "a step of model ", Quoted(model_.name()),
                 " failed partway, so its optimizer's state is unusable: load a "

@@ -1,7 +1,6 @@
 // Runs the optimizer's step for a Trainer, and reserves the memory that the step needs.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <string>
 
@@ -10,7 +9,7 @@
 #include "server/reduce/round/round.h"
 #include "server/reduce/training/changes.h"
 #include "server/reduce/training/plan.h"
-#include "server/reduce/training/provisional_step.h"
+#include "server/reduce/training/step_method.h"
 #include "server/weights/model.h"
 
 namespace gradwire::server {
@@ -64,14 +63,10 @@ class Stepper {
                           const TensorList& tensors) const;
   absl::Status SetState(const Plan& plan, const TensorList& tensors);
 
-  // Computes the version that follows a closed round. `on_start` receives that version just before
-  // its first slice is computed, so that sending can overlap the arithmetic. With sparse steps it
-  // is not called. A `provisional` step that fails leaves the optimizer as it was. Await it on the
-  // executor.
+  // Computes the version that follows a closed round. Await it on the executor.
   Task<absl::StatusOr<Result>> Step(const Plan& plan, Round& round, RoundRecord& record,
-                                    const Schedule* schedule, Changes& changes,
-                                    std::function<void(const SnapshotPtr&)> on_start,
-                                    ProvisionalStep* provisional = nullptr);
+                                    const Schedule* schedule, Changes& changes, StepMethod& method,
+                                    const StepMethod::AnswerEarly& answer_early);
 
  private:
   std::vector<Parameter> ParametersOf(const Plan& plan, const Snapshot& snapshot) const;

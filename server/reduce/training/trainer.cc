@@ -8,8 +8,10 @@
 #include "common/base/text.h"
 #include "gradwire/error.h"
 #include "server/reduce/training/limited_workers.h"
+#include "server/reduce/training/provisional_step.h"
 #include "server/reduce/training/settings.h"
 #include "server/reduce/training/settings_vote.h"
+#include "server/reduce/training/sparse_steps.h"
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {
@@ -442,10 +444,9 @@ Task<absl::Status> Trainer::Advance(Verdict verdict) {
     roster_->events().Add(
         round_->Events(history_->last_number() + 1, environment_.now().steady, /*expired=*/true));
   }
-  const RoundDriver::Actions actions{
-      .close = [this] { return round_->provisional() ? CloseProvisionalRound() : CloseRound(); },
-      .fold = [this] { return FoldRound(); },
-      .staging = staging_.get()};
+  const RoundDriver::Actions actions{.close = [this] { return CloseRound(); },
+                                     .fold = [this] { return FoldRound(); },
+                                     .staging = staging_.get()};
   const RoundDriver::Result result = co_await driver_.Advance(*round_, verdict, actions);
   if (result.ended) EndRound();
   co_return result.status;
@@ -461,7 +462,17 @@ Task<absl::Status> Trainer::FoldRound() {
   co_return co_await round_->Fold(environment_, std::bind_front(&Trainer::MemoryForSum, this));
 }
 
-Task<absl::Status> Trainer::CloseRound(ProvisionalStep* provisional) {
+Task<absl::Status> Trainer::CloseRound() {
+  if (round_->provisional()) co_return co_await CloseProvisionalRound();
+  if (plan_->training.sparse_steps) {
+    SparseStep step;
+    co_return co_await StepRound(step);
+  }
+  DenseStep step;
+  co_return co_await StepRound(step);
+}
+
+Task<absl::Status> Trainer::StepRound(StepMethod& method) {
   if (round_->overlapped()) {
     status_cache_.SetProvider([this, status = Status(), describe = round_->Describer()]() mutable {
       status.open_round = describe(environment_.now().steady);
@@ -474,26 +485,22 @@ Task<absl::Status> Trainer::CloseRound(ProvisionalStep* provisional) {
   const std::shared_ptr<RoundRecord> record = round_->Close(history_->last_number() + 1, now);
   GW_CO_RETURN_IF_ERROR(co_await round_->Screen(environment_));
   GW_CO_RETURN_IF_ERROR(round_->FoldRows(std::bind_front(&Trainer::MemoryForSum, this)));
-  const Contribution* senior = seniority_.Count(round_->seats(), *roster_->members());
-  const bool votes = VotesOnSettings(*round_);
-  if (votes) senior = VoteOnGroups(*round_);
-  if (senior != nullptr) GW_CO_RETURN_IF_ERROR(AdoptStepSettings(senior->groups));
-  ExplainUnheededRates(*round_, plan_->training.groups);
-  const Schedule* schedule = senior != nullptr ? &senior->schedule : nullptr;
-  const Schedule voted = votes ? VoteOnSchedule(*round_) : Schedule();
-  if (votes && schedule != nullptr) schedule = &voted;
-  const auto answer_readers = [&](const SnapshotPtr& next) {
+  GW_CO_ASSIGN_OR_RETURN(const std::optional<Schedule> schedule, AdoptRoundSettings());
+
+  const StepMethod::AnswerEarly answer_early = [&](const SnapshotPtr& next,
+                                                   const BundleView* tensors) {
     round_->ForEachCaller([&](Caller& caller) {
       // Which rows have changed is known only after the step.
       if (!caller.takes_rows.empty() || caller.takes_deltas) return;
       Answer answer = AnswerFor(caller, next, record);
-      if (provisional != nullptr) answer.tensors = provisional->reply();
+      if (tensors != nullptr) answer.tensors = *tensors;
       if (answer.tensors) caller.promise.Set(std::move(answer));
     });
   };
-  GW_CO_ASSIGN_OR_RETURN(const Stepper::Result result,
-                         co_await stepper_->Step(*plan_, *round_, *record, schedule, changes_,
-                                                 answer_readers, provisional));
+  GW_CO_ASSIGN_OR_RETURN(
+      const Stepper::Result result,
+      co_await stepper_->Step(*plan_, *round_, *record, schedule ? &*schedule : nullptr, changes_,
+                              method, answer_early));
   if (result.next) (co_await model_->LogChanges(*result.next)).IgnoreError();
   // Finish the bookkeeping before any reply completes, so that a worker's next upload finds the
   // memory free and the new version published.
@@ -507,15 +514,24 @@ Task<absl::Status> Trainer::CloseRound(ProvisionalStep* provisional) {
   status_cache_.SetProvider(nullptr);
   if (result.next) {
     model_->PublishStep(result.next);
-    result.next->bundle->Advance(result.next->bundle->end());
-    if (provisional != nullptr)
-      provisional->reply().bundle->Advance(provisional->reply().bundle->end());
+    result.next->bundle->Finish();
+    method.OnPublished();
   }
   round_->ForEachCaller([&](Caller& caller) {
     if (!caller.promise.abandoned())
       caller.promise.Set(AnswerFor(caller, model_->current(), record));
   });
   co_return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<Schedule>> Trainer::AdoptRoundSettings() {
+  const Contribution* chosen = seniority_.Count(round_->seats(), *roster_->members());
+  const bool votes = VotesOnSettings(*round_);
+  if (votes) chosen = VoteOnGroups(*round_);
+  if (chosen != nullptr) GW_RETURN_IF_ERROR(AdoptStepSettings(chosen->groups));
+  ExplainUnheededRates(*round_, plan_->training.groups);
+  if (chosen == nullptr) return std::nullopt;
+  return votes ? VoteOnSchedule(*round_) : chosen->schedule;
 }
 
 void Trainer::StartRound(Time now) {

@@ -218,7 +218,13 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   // Allocates a tensor's running result, which the floor of the stepper's account covers.
   Buffer MemoryForSum(uint32_t tensor) const;
   Task<absl::Status> FoldRound();
-  Task<absl::Status> CloseRound(ProvisionalStep* provisional = nullptr);
+  Task<absl::Status> CloseRound();
+  // Closes the round, steps the optimizer by `method`, publishes the version and answers the
+  // callers.
+  Task<absl::Status> StepRound(StepMethod& method);
+  // Adopts the optimizer settings that the closed round's workers have sent. Returns the schedule
+  // for the next version, or nullopt if it stays as it is.
+  absl::StatusOr<std::optional<Schedule>> AdoptRoundSettings();
   // Keeps provisional and ordinary contributions in separate rounds: withdraws an open provisional
   // round for an ordinary contribution, and fails if a provisional one could not count.
   absl::Status MakeWayFor(const Contribution& contribution, const Caller& caller);

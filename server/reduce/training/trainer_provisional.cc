@@ -2,6 +2,7 @@
 // and its workers send ordinary contributions, to which the usual rules apply.
 #include "common/base/text.h"
 #include "gradwire/error.h"
+#include "server/reduce/training/provisional_step.h"
 #include "server/reduce/training/trainer.h"
 #include "spdlog/spdlog.h"
 
@@ -44,7 +45,7 @@ bool Trainer::WithdrawIfStuck(Verdict verdict) {
 Task<absl::Status> Trainer::CloseProvisionalRound() {
   const std::vector<ParameterGroup> settings = plan_->training.groups;
   ProvisionalStep step(environment_, *round_, model_->state_mutex());
-  const absl::Status status = co_await CloseRound(&step);
+  const absl::Status status = co_await StepRound(step);
   if (status.ok()) co_return status;
   // The earlier settings need no more memory than is reserved.
   AdoptStepSettings(settings).IgnoreError();
