@@ -5,6 +5,8 @@
 #include <numeric>
 
 #include "common/base/status_macros.h"
+#include "common/base/text.h"
+#include "gradwire/error.h"
 #include "server/reduce/sweep.h"
 
 namespace gradwire::server {
@@ -27,6 +29,38 @@ absl::StatusOr<std::shared_ptr<const Layout>> LayoutOf(const TensorList& tensors
   auto layout = std::make_shared<Layout>();
   for (size_t i = 0; i < tensors.size; ++i) GW_RETURN_IF_ERROR(layout->Add(tensors.spec(i)));
   return layout;
+}
+
+absl::StatusOr<Bundle> AllocateCopy(Environment& environment, std::shared_ptr<const Layout> layout,
+                                    std::string_view of_what) {
+  // Do not wait for memory. The open round may hold it, and would need the state mutex to free it.
+  std::optional<Reservation> room =
+      environment.memory.general().TryReserve(layout->plain_bytes() + layout->footprint());
+  if (!room) {
+    return Error(Reason::kMemoryFull, "a copy of ", of_what, " needs ",
+                 FormatBytes(layout->plain_bytes()),
+                 ": ask between rounds, or raise the server's --memory-limit");
+  }
+  Bundle copy{std::move(layout)};
+  GW_RETURN_IF_ERROR(CatchAsStatus([&] {
+    for (const Layout::Entry& entry : *copy.layout)
+      copy.tensors.push_back(room->Allocate(entry.plain_bytes()));
+  }));
+  // The rest of the reservation accounts for the specs, so it must live as long as the layout.
+  const auto held =
+      std::make_shared<std::pair<decltype(layout), Reservation>>(copy.layout, *std::move(room));
+  copy.layout = {held, held->first.get()};
+  return copy;
+}
+
+Task<absl::StatusOr<Bundle>> CopyOf(Environment& environment, const TensorList& tensors,
+                                    std::string_view of_what) {
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<const Layout> layout, LayoutOf(tensors));
+  GW_CO_ASSIGN_OR_RETURN(Bundle copy, AllocateCopy(environment, layout, of_what));
+  GW_CO_RETURN_IF_ERROR(co_await Sweep(environment.executor, tensors.size, [&](size_t i) {
+    tensors.read(i, 0, (*layout)[i].plain_bytes(), copy.tensors[i].get());
+  }));
+  co_return copy;
 }
 
 Task<bool> ReadFromCopy(Environment& environment, TensorList& tensors) {

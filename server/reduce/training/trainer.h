@@ -1,7 +1,6 @@
 // The server's side of training one model. The RPC layer gets a model's Trainer from Reducers, and
-// passes it the Reduce service's calls. The methods that save and restore state are defined in
-// trainer_state.cc, those for a model whose workers step in trainer_workers.cc, those for
-// provisional rounds in trainer_provisional.cc, and those that evict in trainer_evictions.cc.
+// passes it the Reduce service's calls. trainer.cc has its settings and its status, and each
+// trainer_*.cc file one other part.
 #pragma once
 
 #include <atomic>
@@ -21,14 +20,14 @@
 #include "server/reduce/training/stepper.h"
 #include "server/reduce/training/worker_run.h"
 #include "server/reduce/upload/admission.h"
+#include "server/reduce/upload/layout_matcher.h"
 #include "server/runtime/usage_counter.h"
 
 namespace gradwire::server {
 
 // Holds one model's training settings, open round and history. Every change is made with the
 // model's state mutex held, so pushes, contributions and steps happen in a single order.
-// Submitted work runs even if the caller drops
-// the future.
+// Submitted work runs even if the caller drops the future.
 class Trainer final : public Model::Observer, public std::enable_shared_from_this<Trainer> {
  public:
   Trainer(Environment& environment, std::shared_ptr<Model> model, std::shared_ptr<Roster> roster,
@@ -127,6 +126,9 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   Future<absl::StatusOr<bool>> SettleEviction(const std::string& worker);
 
  private:
+  // What errors call it.
+  static constexpr std::string_view kOptimizerState = "the optimizer's state";
+
   using Self = std::shared_ptr<Trainer>;
   struct HeldLock {
     Self trainer;
@@ -176,18 +178,8 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   void OnPush(const SnapshotPtr& next, const Layout& pushed) override;
   void OnDelete() override;
 
-  // An upload's layout, matched to the model's. Workers send the same tensors at every step, so the
-  // last match is kept for reuse.
-  struct Match {
-    std::shared_ptr<const Layout> sent;
-    std::weak_ptr<const Layout> model;
-    std::vector<uint32_t> places;
-    bool has_writes = false;
-  };
-
   // Implements Admission::accept_specs.
   absl::StatusOr<uint64_t> AcceptSpecs(Admission& terms);
-  std::shared_ptr<const Match> last_match() const;
 
   Detached LockAndContribute(Self self, Contribution contribution, Caller caller);
   Detached LockAndDescribe(Self self);
@@ -195,7 +187,7 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
 
   // Returns the part of the status that needs no state mutex.
   ModelStatus StatusAt(const Snapshot& current) const;
-  ModelStatus Status() const;
+  ModelStatus StatusLocked() const;
   // Validates the settings of a Configure call, and installs them if they should take effect.
   absl::StatusOr<ConfigureResult> Adopt(Training training, bool replace);
   // Reserves memory for `plan`, and makes it current, or next if a round is open.
@@ -206,7 +198,9 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
 
   // Returns the seat that the contribution takes, or that an earlier attempt of the request took.
   // Returns null if `caller` has been answered, or attached to its worker's existing seat.
-  Round::Seat* Place(Contribution contribution, Caller& caller);
+  Round::Seat* TakeSeat(Contribution contribution, Caller& caller);
+  // Fails if the plan or the worker's token does not allow this step. Applies the token's limits.
+  absl::Status CheckAgainstPlan(Contribution& contribution, const Caller& caller) const;
   // Logs a contribution that is refused without taking a seat.
   void LogRefusal(const Contribution& contribution, Outcome outcome);
   // Drops the tensors that rounds do not use. Moves the worker's writes to `contribution.writes` if
@@ -249,12 +243,12 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   std::atomic<bool> bounds_norms_ = false;
   // Contributions that were admitted and have not reached their round yet.
   UsageCounter uploads_;
+  LayoutMatcher matcher_;
   StatusCache<ModelStatus> status_cache_;
   std::atomic<bool> round_is_open_ = false;
   std::atomic<Time> round_opened_at_;
   uint64_t restored_rounds_ = 0;
   mutable absl::Mutex mutex_;
-  std::shared_ptr<const Match> last_match_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<const Workers> workers_ ABSL_GUARDED_BY(mutex_);
   RoundDriver driver_{environment_, "model", model_->name(), model_->state_mutex(),
                       [this] { return ReviewLocked(); }};

@@ -31,10 +31,6 @@ absl::Status CheckContributor(const Contributor& contributor);
 // holds values that the worker itself assigned to the model's tensor NAME, as by clamping it.
 bool IsWrite(const TensorSpec& sent, const Layout& model);
 
-// Returns the place (index) in `model` of each tensor of `sent`, or kNowhere for indices. Fails if
-// a tensor is unknown, or does not match the model's tensor.
-absl::StatusOr<std::vector<uint32_t>> MatchToModel(const Layout& sent, const Layout& model);
-
 // Fails if the tensor can be stored but not summed.
 absl::Status CheckReducible(const TensorSpec& spec);
 
@@ -71,8 +67,6 @@ struct Contribution {
     return progress ? progress->status().state : UploadProgress::State::kWhole;
   }
   bool lost() const { return upload_state() == UploadProgress::State::kLost; }
-  // Returns true if any sent tensor is a write. `result_layout` must be set.
-  bool HasWrites() const;
   // Fails if a sparse tensor has a wrong index. Call it once the tensors are staged.
   absl::Status CheckIndices() const;
   // Moves the sparse tensors that have a place from `sent` to `rows`.
