@@ -19,7 +19,7 @@ gradwire_library(reduce_training
     training/version_memory.cc training/worker_run.cc
   PUBLIC gradwire_reduce_allreduce PRIVATE spdlog::spdlog)
 gradwire_library(reduce_allreduce
-  SOURCES allreduce/group.cc allreduce/group_steps.cc allreduce/kept_results.cc
-    allreduce/row_results.cc allreduce/topk_results.cc
+  SOURCES allreduce/group.cc allreduce/group_result.cc allreduce/group_steps.cc
+    allreduce/kept_results.cc allreduce/row_results.cc allreduce/topk_results.cc
   PUBLIC gradwire_reduce_round)
 gradwire_library(reduce SOURCES reducers.cc PUBLIC gradwire_reduce_training gradwire_reduce_allreduce)

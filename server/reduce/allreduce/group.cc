@@ -1,104 +1,21 @@
 #include "server/reduce/allreduce/group.h"
 
 #include <algorithm>
-#include <cmath>
+#include <functional>
 
 #include "absl/cleanup/cleanup.h"
 #include "common/base/limits.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
-#include "common/codec/codec.h"
-#include "common/tensor/topk_specs.h"
 #include "gradwire/error.h"
-#include "server/reduce/allreduce/row_results.h"
 #include "server/reduce/round/overlap.h"
 #include "server/reduce/sweep.h"
-#include "server/reduce/upload/topk_rows.h"
 
 namespace gradwire::server {
 namespace {
 
 constexpr size_t kMaxOpenTags = 4096;
-
-uint64_t ResultBytes(const Layout::Entry& entry) {
-  // An entry becomes an index and a value, which may have a wider sum beside it.
-  if (IsTopK(entry.spec)) return MostEntries(entry.spec) * (sizeof(int64_t) + sizeof(double));
-  const uint64_t folded = FoldedBytes(entry);
-  return entry.plain_bytes() + (folded == entry.plain_bytes() ? 0 : folded);
-}
-
-// Describes the first sum that overflowed its type. Returns "" if none did.
-std::string DescribeOverflow(const Bundle& sums) {
-  for (size_t i = 0; i < sums.tensors.size(); ++i) {
-    const Layout::Entry& entry = (*sums.layout)[i];
-    if (!entry.spec.is_buffer &&
-        std::isinf(PeakMagnitude(entry.format(), sums.tensors[i].get(), entry.own_elements()))) {
-      return absl::StrCat("the sum of tensor ", Quoted(entry.spec.name), " is too large for ",
-                          NameOf(entry.spec.dtype));
-    }
-  }
-  return "";
-}
-
-// Selects the tensors at `places`, with their aliases and indices. This excludes tensors that were
-// sent only by a worker that has since lost its seat.
-std::shared_ptr<const Selection> SelectSent(const Layout& result_layout,
-                                            const std::vector<uint32_t>& places) {
-  auto selection = std::make_shared<Selection>();
-  for (uint32_t tensor = 0; tensor < result_layout.size(); ++tensor) {
-    if (result_layout.HoldsIndices(tensor) ||
-        std::ranges::binary_search(places, result_layout[tensor].owner))
-      selection->push_back(tensor);
-  }
-  return selection;
-}
-
-std::string FormatRole(const TensorSpec& spec) {
-  return absl::StrCat(FormatType(spec), spec.is_buffer ? ", a buffer" : "",
-                      spec.alias_of.empty() ? "" : ", an alias of " + Quoted(spec.alias_of));
-}
-
-uint64_t ResultBytes(const Layout& sent) {
-  uint64_t bytes = 0;
-  for (const Layout::Entry& entry : sent) bytes += ResultBytes(entry);
-  return bytes;
-}
-
-// Runs the checks that need only the specs, and returns the memory to reserve. That includes room
-// for the result, in case this contribution is the first to send these tensors.
-absl::StatusOr<uint64_t> BytesToReserve(const RoundPolicy& policy, const Contribution& contribution,
-                                        uint64_t memory_limit) {
-  const Layout& sent = *contribution.sent.layout;
-  const double weight = contribution.who.weight;
-  for (size_t i = 0; i < sent.size(); ++i) {
-    if (sent.HoldsIndices(i)) continue;
-    const TensorSpec& spec = sent[i].spec;
-    GW_RETURN_IF_ERROR(CheckReducible(spec));
-    const bool adds_integers = policy.sum && !spec.is_buffer && !spec.sparse &&
-                               !IsFloatOrComplex(spec.dtype) && spec.dtype != DataType::kBool;
-    if (adds_integers && weight != 0 && weight != 1) {
-      return Error(Reason::kInvalidRequest, "tensor ", Quoted(spec.name), " is ",
-                   NameOf(spec.dtype),
-                   ", and a sum of integers needs a weight of 0 or 1: send it as a float");
-    }
-  }
-  const uint64_t room = ResultBytes(sent);
-  const uint64_t bytes = Contribution::BytesToStage(sent) + room;
-  // The open round holds one result while the next caller is admitted with room for another.
-  uint64_t least = bytes + (policy.size == 1 ? 0 : room);
-  if (IsGuarded(policy)) {
-    const uint64_t seats = PlannedSeats(policy);
-    least += (seats - 1) * Contribution::BytesToStage(sent);
-  }
-  if (least > memory_limit) {
-    return Error(Reason::kTooLarge, "this all-reduce needs ", FormatBytes(least),
-                 IsGuarded(policy) ? " to hold all its contributions at once" : "",
-                 ", more than the server's whole --memory-limit of ", FormatBytes(memory_limit),
-                 ": raise it, or send the tensors in several calls");
-  }
-  return bytes;
-}
 
 }  // namespace
 
@@ -160,7 +77,7 @@ Detached Group::LockAndContribute(Self /*self*/, Order order, Contribution contr
   closed_rounds_ = std::max(closed_rounds_, order.after_round);
   DropLost(&contribution.who);
   const absl::StatusOr<std::optional<Key>> key =
-      Place(order, std::move(contribution), std::move(room), caller);
+      TakeSeat(order, std::move(contribution), std::move(room), caller);
   has_open_round_ = !open_.empty();
   if (!key.ok()) co_return caller.promise.Set(key.status());
   if (const std::optional<Key>& seated = *key) (co_await Advance(*seated)).IgnoreError();
@@ -168,8 +85,7 @@ Detached Group::LockAndContribute(Self /*self*/, Order order, Contribution contr
 
 Detached Group::LockAndDescribe(Self /*self*/) {
   const AsyncMutex::Guard guard = co_await state_mutex_.Lock();
-  GroupStatus status{name_, NamesOf(*roster_->members()), closed_rounds_,
-                     static_cast<uint32_t>(open_.size())};
+  GroupStatus status = StatusLocked();
   const Time now = environment_.now().steady;
   for (const auto& [key, open] : open_) {
     OpenRound round = open.round->Describe(now);
@@ -179,6 +95,10 @@ Detached Group::LockAndDescribe(Self /*self*/) {
     }
   }
   status_cache_.Answer(std::move(status));
+}
+
+GroupStatus Group::StatusLocked() const {
+  return {name_, NamesOf(*roster_->members()), closed_rounds_, static_cast<uint32_t>(open_.size())};
 }
 
 Detached Group::LockAndFail(Self /*self*/, absl::Status status) {
@@ -219,9 +139,9 @@ void Group::DropLost(const Contributor* retrying) {
   has_open_round_ = !open_.empty();
 }
 
-absl::StatusOr<std::optional<Group::Key>> Group::Place(const Order& order,
-                                                       Contribution contribution, Reservation room,
-                                                       Caller& caller) {
+absl::StatusOr<std::optional<Group::Key>> Group::TakeSeat(const Order& order,
+                                                          Contribution contribution,
+                                                          Reservation room, Caller& caller) {
   const Contributor& who = contribution.who;
   if (roster_->IsEvicted(who.worker)) return WorkerEvicted(name_, who.worker);
   const GroupSteps::Choice choice = steps_.Choose(order.claim, who.worker, order.policy);
@@ -251,7 +171,7 @@ absl::StatusOr<std::optional<Group::Key>> Group::Place(const Order& order,
   }
 
   const Time now = environment_.now().steady;
-  Open fresh;
+  Open fresh{GroupResult(environment_.memory, name_, max_tensors_)};
   const auto found = open_.find(key);
   Open& open = found == open_.end() ? fresh : found->second;
   if (!open.round) {
@@ -260,7 +180,7 @@ absl::StatusOr<std::optional<Group::Key>> Group::Place(const Order& order,
                    " open rounds: check that its workers use the same tags");
     }
     open.round =
-        std::make_unique<Round>(order.policy, open.result_layout, roster_->members(), now, name_);
+        std::make_unique<Round>(order.policy, open.result.layout(), roster_->members(), now, name_);
   }
   Round& round = *open.round;
   // A model's new policy applies from its next round.
@@ -279,7 +199,7 @@ absl::StatusOr<std::optional<Group::Key>> Group::Place(const Order& order,
       return Error(Reason::kSettingsConflict, "the open round of model ", Quoted(name_),
                    " has no overlap: step again once it has closed");
     }
-    if (contribution.counts()) GW_RETURN_IF_ERROR(ExtendResultLayout(open, contribution, room));
+    if (contribution.counts()) GW_RETURN_IF_ERROR(open.result.Extend(contribution, room));
     if (key.tag.empty()) steps_.NoteSeat(key.step, order.claim, who.worker);
     open.only_followers &= choice.follows;
     Round::AttachCaller(round.Add(std::move(contribution), /*waits=*/true, now), std::move(caller));
@@ -339,88 +259,6 @@ absl::Status Group::StepIsGone(uint64_t step, uint64_t others) const {
                "state and join the group again");
 }
 
-absl::StatusOr<std::vector<TensorSpec>> Group::MatchToRound(const Open& open,
-                                                            Contribution& contribution) const {
-  const Layout& result_layout = *open.result_layout;
-  const Layout& sent = *contribution.sent.layout;
-  std::vector<TensorSpec> added;
-  for (size_t i = 0; i < sent.size(); ++i) {
-    if (sent.HoldsIndices(i)) {
-      contribution.places.push_back(Contribution::kNowhere);
-      continue;
-    }
-    TensorSpec spec = DenseSpec(sent[i].spec);
-    const std::optional<uint32_t> known = result_layout.Find(spec.name);
-    contribution.places.push_back(known.value_or(result_layout.size() + added.size()));
-    if (!known) {
-      added.push_back(std::move(spec));
-      continue;
-    }
-    if (result_layout[*known].spec != spec) {
-      return Error(Reason::kTensorMismatch, "tensor ", Quoted(spec.name), " was sent as ",
-                   FormatRole(spec), " but others in the round sent ",
-                   FormatRole(result_layout[*known].spec),
-                   ": give it one type and shape on every worker");
-    }
-    const auto width = open.widths.find(*known);
-    if (sent[i].is_sparse() && width != open.widths.end() &&
-        width->second != sent[i].spec.shape[1]) {
-      return Error(Reason::kTensorMismatch, "tensor ", Quoted(spec.name), " was sent in rows of ",
-                   sent[i].spec.shape[1], " but others in the round sent rows of ", width->second,
-                   ": give it the same sparse dimensions on every worker");
-    }
-  }
-  if (result_layout.size() + added.size() > max_tensors_) {
-    return Error(Reason::kLimitExceeded, "the round would have ",
-                 result_layout.size() + added.size(),
-                 " tensors: raise the server's --max-tensors, which is ", max_tensors_);
-  }
-  return added;
-}
-
-absl::Status Group::ExtendResultLayout(Open& open, Contribution& contribution,
-                                       Reservation& room) const {
-  GW_ASSIGN_OR_RETURN(std::vector<TensorSpec> added, MatchToRound(open, contribution));
-  const Layout& sent = *contribution.sent.layout;
-  // Allocate before changing the round, because allocation can fail.
-  std::vector<std::tuple<uint32_t, Buffer, Buffer>> buffers;
-  uint64_t bytes = 0;
-  const BufferPool pool = environment_.memory.PoolForGroup(name_);
-  GW_RETURN_IF_ERROR(CatchAsStatus([&] {
-    for (size_t i = 0; i < sent.size(); ++i) {
-      const uint32_t place = contribution.places[i];
-      if (sent[i].is_sparse() || sent.HoldsIndices(i)) {
-        // Unlike other tensors, rows are kept as they were sent until the round closes.
-        bytes += sent[i].wire_bytes() + ResultBytes(sent[i]);
-      } else if (place >= open.results.size() || !open.results[place]) {
-        const Buffer result = room.Allocate(sent[i].plain_bytes(), pool);
-        const uint64_t wider = ResultBytes(sent[i]) - sent[i].plain_bytes();
-        buffers.emplace_back(place, result, wider > 0 ? room.Allocate(wider) : result);
-        bytes += ResultBytes(sent[i]);
-      }
-    }
-  }));
-  for (TensorSpec& spec : added) {
-    GW_RETURN_IF_ERROR(open.result_layout->Add(std::move(spec)));
-    open.results.emplace_back();
-    open.sums.emplace_back();
-  }
-  for (const auto& [place, result, sum] : buffers) {
-    open.results[place] = result;
-    open.sums[place] = sum;
-  }
-  open.topk.Note(contribution);
-  uint64_t row_bytes = 0;
-  for (size_t i = 0; i < sent.size(); ++i) {
-    if (!sent[i].is_sparse()) continue;
-    open.widths[contribution.places[i]] = sent[i].spec.shape[1];
-    row_bytes += ResultBytes(sent[i - 1]) + ResultBytes(sent[i]);
-  }
-  if (row_bytes > 0) open.room_for_rows->push_back(room.Split(row_bytes));
-  if (bytes > 0) open.pins.push_back(environment_.memory.NewPin(bytes));
-  return absl::OkStatus();
-}
-
 Task<absl::Status> Group::Advance(Key key) {
   Open& open = open_.at(key);
   Round& round = *open.round;
@@ -438,7 +276,8 @@ Task<absl::Status> Group::Advance(Key key) {
       .close = [&] { return CloseRound(key, open); },
       .fold =
           [&] {
-            return round.Fold(environment_, [&](uint32_t tensor) { return open.sums[tensor]; });
+            return round.Fold(environment_,
+                              std::bind_front(&GroupResult::RunningSum, &open.result));
           },
       .staging = guarded_.get(),
       .tag = key.tag};
@@ -451,10 +290,8 @@ Task<absl::Status> Group::Advance(Key key) {
 Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   Round& round = *open.round;
   if (round.overlapped()) {
-    const GroupStatus status{name_, NamesOf(*roster_->members()), closed_rounds_,
-                             static_cast<uint32_t>(open_.size())};
     status_cache_.SetProvider(
-        [this, status = status, tag = key.tag, describe = round.Describer()]() mutable {
+        [this, status = StatusLocked(), tag = key.tag, describe = round.Describer()]() mutable {
           status.oldest_open_round.emplace(describe(environment_.now().steady)).tag = tag;
           return status;
         });
@@ -464,33 +301,29 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   const Moment now = environment_.now();
   const std::shared_ptr<RoundRecord> record = round.Close(closed_rounds_ + 1, now);
   GW_CO_RETURN_IF_ERROR(co_await round.Screen(environment_));
-  GW_CO_RETURN_IF_ERROR(round.FoldRows([&](uint32_t tensor) { return open.sums[tensor]; }));
+  GW_CO_RETURN_IF_ERROR(round.FoldRows(std::bind_front(&GroupResult::RunningSum, &open.result)));
   Round::Work work = round.Gather();
   GW_CO_RETURN_IF_ERROR(co_await round.DropMinorities(environment_, work, agree_ != nullptr));
-  Bundle tensors{open.result_layout, std::move(open.results)};
-  GW_CO_RETURN_IF_ERROR(AddRowResults(round, record->total_weight,
-                                      environment_.memory.PoolForGroup(name_), open.room_for_rows,
-                                      work, tensors));
+  GW_CO_ASSIGN_OR_RETURN(const BundleView view,
+                         open.result.Take(round, record->total_weight, work));
+  SharedBundle& result = *view.bundle;
   // A result that might overflow its type is not sent until it has been checked. A mean cannot
   // overflow, except in float16 when INT8 encoding has rounded the values up.
-  const bool has_halves = std::ranges::any_of(*open.result_layout, [](const Layout::Entry& entry) {
-    return entry.spec.dtype == DataType::kFloat16;
-  });
+  const bool has_halves = std::ranges::any_of(
+      *open.result.layout(),
+      [](const Layout::Entry& entry) { return entry.spec.dtype == DataType::kFloat16; });
   const bool may_overflow =
       (round.policy().sum || has_halves) && !round.overlapped() && round.Bound() > kLargestHalf;
-  for (size_t i = 0; i < work.places.size(); ++i) {
-    work.reductions[i].output = tensors.tensors[work.places[i]].get();
-    // With overlap nothing is known beforehand, and a sum overflows as a local sum would.
-    work.reductions[i].may_overflow = may_overflow || (round.policy().sum && round.overlapped());
-  }
+  // With overlap nothing is known beforehand, and a sum overflows as a local sum would.
+  for (Reduction& reduction : work.reductions)
+    reduction.may_overflow = may_overflow || (round.policy().sum && round.overlapped());
   std::unique_ptr<Pass> pass;
   GW_CO_RETURN_IF_ERROR(
       CatchAsStatus([&] { pass = environment_.aggregator.Combine(std::move(work.reductions)); }));
 
-  const auto result = std::make_shared<SharedBundle>(std::move(tensors));
   Answer answer{
       .round = record,
-      .tensors = BundleView{result, SelectSent(result->layout(), work.places)},
+      .tensors = view,
       .step = key.step,
       .agreement = agree_ ? std::make_shared<Agreement>(agree_(round, key.step)) : nullptr};
   const auto answer_all = [&] {
@@ -502,18 +335,17 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
     });
   };
   std::string skipped = round.ReasonToSkip();
-  if (skipped.empty() && !may_overflow && !open.topk.any()) answer_all();
+  if (skipped.empty() && !may_overflow && !open.result.has_topk()) answer_all();
   const absl::Status status =
-      co_await ApplyRound(environment_, round, *record, *pass, 1, work.places, *result);
+      co_await ApplyRound(environment_, round, *record, *pass, 1, work.places, result);
   if (!status.ok()) {
-    result->Withdraw(status);
+    result.Withdraw(status);
     co_return status;
   }
-  if (may_overflow) skipped = DescribeOverflow(result->contents());
-  if (skipped.empty() && open.topk.any()) {
+  if (may_overflow) skipped = DescribeOverflow(result.contents());
+  if (skipped.empty() && open.result.has_topk()) {
     GW_CO_ASSIGN_OR_RETURN(answer.tensors,
-                           co_await open.topk.Pack(environment_.executor, round, *answer.tensors,
-                                                   *open.room_for_rows));
+                           co_await open.result.PackTopK(environment_.executor, round, view));
   }
   if (!skipped.empty()) answer.tensors->selection = std::make_shared<Selection>();
   if (agree_ && skipped.empty()) record->gradient_norm = pass->GradientNorm();
@@ -532,7 +364,7 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   kept_.Add(answer, was_full, now.steady);
   kept_.Trim(now.steady);
   status_cache_.SetProvider(nullptr);
-  result->Finish();
+  result.Finish();
   answer_all();
   co_return absl::OkStatus();
 }

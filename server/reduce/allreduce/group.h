@@ -7,9 +7,9 @@
 #include <memory>
 #include <string>
 
+#include "server/reduce/allreduce/group_result.h"
 #include "server/reduce/allreduce/group_steps.h"
 #include "server/reduce/allreduce/kept_results.h"
-#include "server/reduce/allreduce/topk_results.h"
 #include "server/reduce/round/round.h"
 #include "server/reduce/round/round_driver.h"
 #include "server/reduce/round/status_cache.h"
@@ -20,8 +20,7 @@
 namespace gradwire::server {
 
 // Runs the all-reduce rounds of one group, one round for each tag or step. Every change is made
-// with the group's state mutex held. Submitted work runs even if the caller drops the
-// future.
+// with the group's state mutex held. Submitted work runs even if the caller drops the future.
 class Group final : public std::enable_shared_from_this<Group> {
  public:
   using Self = std::shared_ptr<Group>;
@@ -79,21 +78,9 @@ class Group final : public std::enable_shared_from_this<Group> {
     auto operator<=>(const Key&) const = default;
   };
 
-  // An open round and the memory for its result. `result_layout` lists every tensor sent to it so
-  // far, in its dense form. A tensor that has been sent only as rows has no buffers.
+  // An open round, and the memory for its result.
   struct Open {
-    std::shared_ptr<Layout> result_layout = std::make_shared<Layout>();
-    std::vector<Buffer> results;
-    // The running sums for folding. Each is the same buffer as in `results`, unless the tensor's
-    // type is narrower than the type of its sum.
-    std::vector<Buffer> sums;
-    // The width of each sparse tensor's rows, by place.
-    absl::flat_hash_map<uint32_t, uint64_t> widths;
-    TopKResults topk;
-    // What the sparse contributions have reserved for the result, whose size is not known yet.
-    std::shared_ptr<std::vector<Reservation>> room_for_rows =
-        std::make_shared<std::vector<Reservation>>();
-    std::vector<MemoryBudget::Pin> pins;
+    GroupResult result;
     std::unique_ptr<Round> round;
     // True if no caller had a step number of its own, so that each took the group's.
     bool only_followers = true;
@@ -108,8 +95,8 @@ class Group final : public std::enable_shared_from_this<Group> {
   void DropLost(const Contributor* retrying);
   // Seats the contribution, and returns the key of its round. Returns nullopt if `caller` has been
   // answered with the result of a closed round.
-  absl::StatusOr<std::optional<Key>> Place(const Order& order, Contribution contribution,
-                                           Reservation room, Caller& caller);
+  absl::StatusOr<std::optional<Key>> TakeSeat(const Order& order, Contribution contribution,
+                                              Reservation room, Caller& caller);
   // Returns the kept answer if the caller's round has closed, or nullopt if it has not. Fails if
   // the round has closed and its result is no longer kept.
   absl::StatusOr<std::optional<Answer>> FindClosedAnswer(const Key& key,
@@ -117,13 +104,10 @@ class Group final : public std::enable_shared_from_this<Group> {
   // Fails the open rounds of earlier steps that `worker` has skipped. A round whose callers had no
   // step of their own may be moved to the chosen step instead.
   void EndEarlierSteps(GroupSteps::Choice choice, const std::string& worker);
-  // Fills in `contribution.places`, and returns the tensors that are new to the round.
-  absl::StatusOr<std::vector<TensorSpec>> MatchToRound(const Open& open,
-                                                       Contribution& contribution) const;
-  // Adds the contribution's new tensors to the round, and allocates their results from `room`.
-  absl::Status ExtendResultLayout(Open& open, Contribution& contribution, Reservation& room) const;
   Task<absl::Status> Advance(Key key);
   Task<absl::Status> CloseRound(const Key& key, Open& open);
+  // Returns the status without its open round.
+  GroupStatus StatusLocked() const;
   absl::Status StepIsGone(uint64_t step, uint64_t others) const;
 
   Environment& environment_;
