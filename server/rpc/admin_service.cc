@@ -1,15 +1,15 @@
-// The Admin gRPC service, which reports the server's status and its workers' activity, and takes
-// checkpoints on request. Its handlers for evictions and rollbacks are in recovery_calls.cc.
+// The Admin gRPC service, which reports the server's status and its workers' activity. Its
+// other handlers are in checkpoint_calls.cc and recovery_calls.cc (evictions and rollbacks).
 
 #include "common/base/names.h"
 #include "common/wire/activity_messages.h"
 #include "common/wire/messages.h"
 #include "common/wire/table_messages.h"
 #include "gradwire/v1/admin.grpc.pb.h"
+#include "server/rpc/checkpoint_calls.h"
 #include "server/rpc/reactors.h"
 #include "server/rpc/recovery_calls.h"
 #include "server/rpc/services.h"
-#include "server/rpc/state_calls.h"
 
 namespace gradwire::server {
 namespace {

@@ -2,7 +2,6 @@
 // and their shared helpers. data_service.cc dispatches to them.
 #pragma once
 
-#include "common/wire/messages.h"
 #include "gradwire/v1/data.pb.h"
 #include "server/rpc/backend.h"
 #include "server/rpc/reactors.h"
@@ -25,11 +24,6 @@ Task<absl::Status> ServeDrain(Backend& backend, DrainCall& call);
 // Draws a batch of rows from a replay and sends it.
 Task<absl::Status> ServeSample(Backend& backend, SampleCall& call,
                                const v1::SampleRequest& request);
-
-// Returns the time that is `wait` from now.
-inline Time DeadlineOf(const google::protobuf::Duration& wait) {
-  return After(Clock::now(), wire::FromProto(wait));
-}
 
 // If `durable` is true, waits until all changes to tables so far are on disk.
 Task<absl::Status> AwaitDurable(Backend& backend, Call& call, bool durable);

@@ -21,17 +21,10 @@ absl::StatusOr<Contributor> ContributorOf(const v1::Contributor& message) {
                      {message.metrics().begin(), message.metrics().end()}};
 }
 
-absl::StatusOr<std::shared_ptr<Trainer>> TrainerFor(Backend& backend,
-                                                    const v1::StepHeader& header) {
-  GW_ASSIGN_OR_RETURN(const ModelStore::Found found, backend.models.Find(header.model()));
-  const ModelInfo& model = found.snapshot->info;
-  if (!header.model_id().empty() && header.model_id() != model.id)
-    return wire::ModelReplaced(header.model());
-  if (header.base().number() > 0 && header.base().number() <= model.version.number) {
-    backend.calls.metrics().staleness.Observe(
-        static_cast<double>(model.version.number - header.base().number()));
-  }
-  return ConfiguredTrainer(backend, found.model);
+void ObserveStaleness(CallMetrics& metrics, const Model& model, uint64_t base) {
+  const SnapshotPtr current = model.current();
+  if (current && base > 0 && base <= current->info.version.number)
+    metrics.staleness.Observe(static_cast<double>(current->info.version.number - base));
 }
 
 Task<absl::StatusOr<Answer>> AwaitAnswer(Call& call, AnswerFuture future) {
@@ -42,7 +35,9 @@ Task<absl::StatusOr<Answer>> AwaitAnswer(Call& call, AnswerFuture future) {
 }
 
 absl::StatusOr<Admission> Admit(Backend& backend, const v1::StepHeader& header, Caller caller) {
-  GW_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer, TrainerFor(backend, header));
+  GW_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer,
+                      ConfiguredTrainer(backend, header.model(), header.model_id()));
+  ObserveStaleness(backend.calls.metrics(), trainer->model(), header.base().number());
   caller.reply = static_cast<Reply>(header.reply());
   if (!header.provisional()) caller.takes_rows = wire::ToVector(header.takes_rows());
   caller.base = wire::VersionIf(header.has_base(), header.base());
@@ -60,11 +55,8 @@ absl::StatusOr<Admission> Admit(Backend& backend, const v1::StepHeader& header, 
 absl::StatusOr<Admission> AdmitWorkerStep(Backend& backend, const v1::AllReduceHeader& header,
                                           Contributor who, Caller caller) {
   const v1::WorkerStep& step = header.worker_step();
-  GW_ASSIGN_OR_RETURN(const ModelStore::Found found, backend.models.Find(step.model()));
-  if (!step.model_id().empty() && step.model_id() != found.snapshot->info.id)
-    return wire::ModelReplaced(step.model());
   GW_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer,
-                      ConfiguredTrainer(backend, found.model));
+                      ConfiguredTrainer(backend, step.model(), step.model_id()));
   Contribution contribution{.who = std::move(who),
                             .seniority = step.seniority(),
                             .schedule = {step.schedule().begin(), step.schedule().end()},

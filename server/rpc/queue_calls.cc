@@ -168,9 +168,7 @@ Task<absl::Status> ReceiveFields(Backend& backend, DrainCall& call, Queue& queue
   const Time deadline = After(Clock::now(), backend.calls.idle_timeout());
   GW_CO_RETURN_IF_ERROR(co_await KeepTrying(backend, call, queue, deadline, admit));
   Bundle fields = queue.Allocate(layout);
-  GW_CO_RETURN_IF_ERROR(co_await upload.ReadBytes(*sent, [&](const Run& run) {
-    return DecodeRun(*sent, run, fields.tensors[run.tensor].get());
-  }));
+  GW_CO_RETURN_IF_ERROR(co_await upload.DecodeInto(*sent, fields));
   consumer.AddFields(id, std::move(fields));
   call.response().set_added_to(id);
   co_return co_await call.Write(IoTimeout::kIdleTimeout, still_lent);
@@ -215,9 +213,7 @@ Task<absl::StatusOr<PutResult>> PutItem(Backend& backend, PutCall& call, Queue& 
                                             "an item for " + Quoted(queue.name())));
   }
   Bundle tensors = queue.Allocate(layout);
-  GW_CO_RETURN_IF_ERROR(co_await upload.ReadBytes(*sent, [&](const Run& run) {
-    return DecodeRun(*sent, run, tensors.tensors[run.tensor].get());
-  }));
+  GW_CO_RETURN_IF_ERROR(co_await upload.DecodeInto(*sent, tensors));
   // The Put never waits at this point, because a push or a round might need the memory it holds.
   in_transit = {};
   co_return producer.Add(request, std::move(tensors));

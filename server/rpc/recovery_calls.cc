@@ -1,7 +1,8 @@
 #include "server/rpc/recovery_calls.h"
 
 #include "common/wire/messages.h"
-#include "server/rpc/state_calls.h"
+#include "server/rpc/checkpoint_calls.h"
+#include "server/rpc/refresh_calls.h"
 
 namespace gradwire::server {
 namespace {

@@ -1,5 +1,5 @@
 // The Reduce gRPC service: training settings and round history. Its other handlers are in
-// exchanges.cc (Step and AllReduce), join_call.cc and state_calls.cc (optimizer state).
+// exchanges.cc (Step and AllReduce), join_call.cc, refresh_calls.cc and state_calls.cc.
 
 #include "common/base/limits.h"
 #include "common/base/names.h"
@@ -8,8 +8,10 @@
 #include "common/wire/training_messages.h"
 #include "gradwire/error.h"
 #include "gradwire/v1/reduce.grpc.pb.h"
+#include "server/rpc/checkpoint_calls.h"
 #include "server/rpc/exchanges.h"
 #include "server/rpc/join_call.h"
+#include "server/rpc/refresh_calls.h"
 #include "server/rpc/services.h"
 #include "server/rpc/state_calls.h"
 

@@ -60,9 +60,7 @@ Task<absl::StatusOr<PutResult>> PutRows(Backend& backend, PutCall& call, Replay&
                          co_await upload.Reserve(backend.memory.general(), BytesInTransit(*sent),
                                                  Claimant::kUpload, BatchOf(replay)));
   const Bundle rows = Allocate(sent, reservation, backend.memory.pool());
-  GW_CO_RETURN_IF_ERROR(co_await upload.ReadBytes(*sent, [&](const Run& run) {
-    return DecodeRun(*sent, run, rows.tensors[run.tensor].get());
-  }));
+  GW_CO_RETURN_IF_ERROR(co_await upload.DecodeInto(*sent, rows));
   co_return replay.Add(request, rows, priorities);
 }
 

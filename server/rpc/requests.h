@@ -1,14 +1,21 @@
-// Helps RPC handlers to tell a retried request from a new one.
+// Reads the fields that many requests have: how long they wait, and which attempt they are.
 #pragma once
 
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "common/wire/messages.h"
 #include "gradwire/v1/tensor.pb.h"
+#include "server/runtime/moment.h"
 #include "server/runtime/request_log.h"
 
 namespace gradwire::server {
+
+// Returns the time that is `wait` from now.
+inline Time DeadlineOf(const google::protobuf::Duration& wait) {
+  return After(Clock::now(), wire::FromProto(wait));
+}
 
 // Validates the fields that identify a request, and combines them into a RequestId.
 absl::StatusOr<RequestId> RequestIdOf(const std::string& worker, const std::string& id,

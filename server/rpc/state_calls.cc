@@ -1,8 +1,10 @@
 #include "server/rpc/state_calls.h"
 
-#include "common/base/names.h"
 #include "common/base/text.h"
+#include "common/wire/errors.h"
 #include "common/wire/messages.h"
+#include "server/rpc/change_counter.h"
+#include "server/rpc/checkpoint_calls.h"
 #include "server/rpc/sender.h"
 #include "server/rpc/upload.h"
 
@@ -34,106 +36,12 @@ Sender SenderOf(Backend& backend, Call& call, Bundle tensors) {
   return {backend, call, {bundle, SelectAll(bundle->layout())}, v1::ENCODING_UNSPECIFIED};
 }
 
-// Counts the changes that it is told of, because waiting for a model's state mutex may consume the
-// wake-up that announced one.
-class ChangeCounter {
- public:
-  explicit ChangeCounter(Call& call)
-      : waker_([changes = changes_, wake = call.waker()] {
-          ++*changes;
-          wake();
-        }) {}
-
-  void Watch(Signal& signal) { subscriptions_.push_back(signal.Subscribe(waker_)); }
-  // Returns whether anything has changed since the last call.
-  bool TakeChange() { return changes_->exchange(0) > 0; }
-
- private:
-  const std::shared_ptr<std::atomic<uint64_t>> changes_ = std::make_shared<std::atomic<uint64_t>>();
-  const Waker waker_;
-  std::vector<Signal::Subscription> subscriptions_;
-};
-
-// Waits up to `patience` for the server's copy of a model to be as new as its workers'.
-Task<absl::StatusOr<Trainer::Refreshed>> AwaitCopy(Backend& backend, Call& call, std::string name,
-                                                   Trainer::RefreshOrder order, Seconds patience) {
-  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, backend.models.FindModel(name));
-  const std::shared_ptr<Trainer> trainer = backend.reducers.TrainerOf(model);
-  const Time deadline = After(Clock::now(), patience);
-  ChangeCounter changes(call);
-  changes.Watch(trainer->roster().changed());
-  changes.Watch(model->changed());
-  while (true) {
-    GW_CO_ASSIGN_OR_RETURN(const Trainer::Refreshed copy,
-                           co_await call.Wait(trainer->Refresh(order)));
-    if (copy.model.version.number >= copy.wanted || Clock::now() >= deadline) co_return copy;
-    order.wanted = copy.wanted;
-    if (!changes.TakeChange())
-      GW_CO_RETURN_IF_ERROR(
-          co_await call.Sleep(std::min(deadline, After(Clock::now(), Seconds(1)))));
-  }
-}
-
 }  // namespace
-
-Task<absl::Status> ServeRefresh(Backend& backend, UnaryCall& call,
-                                const v1::RefreshRequest& request, v1::RefreshResponse& response) {
-  GW_CO_RETURN_IF_ERROR(CheckName("worker", request.worker()));
-  GW_CO_RETURN_IF_ERROR(CheckNumber("holds", request.holds()));
-  const Trainer::RefreshOrder order{request.worker(), request.holds(), request.wanted()};
-  GW_CO_ASSIGN_OR_RETURN(
-      const Trainer::Refreshed copy,
-      co_await AwaitCopy(backend, call, request.model(), order, wire::FromProto(request.wait())));
-  *response.mutable_model() = wire::ToProto(copy.model);
-  response.set_wanted(copy.wanted);
-  co_return absl::OkStatus();
-}
-
-Task<absl::Status> AwaitCurrentCopy(Backend& backend, Call& call, std::string name,
-                                    Seconds patience) {
-  const std::shared_ptr<Model> model = backend.models.FindModel(name).value_or(nullptr);
-  if (!model || !backend.reducers.TrainerOf(model)->steps_on_workers()) co_return absl::OkStatus();
-  GW_CO_ASSIGN_OR_RETURN(const Trainer::Refreshed copy,
-                         co_await AwaitCopy(backend, call, name, {}, patience));
-  if (copy.model.version.number >= copy.wanted) co_return absl::OkStatus();
-  co_return Error(Reason::kRoundTimedOut, "no worker sent its copy of model ", Quoted(name),
-                  " within ", patience.count(), " s: see the workers' logs");
-}
-
-Task<absl::Status> AwaitSaved(Backend& backend, Call& call, std::string model) {
-  if (backend.checkpoints == nullptr) co_return absl::OkStatus();
-  co_return (co_await call.Wait(backend.checkpoints->Save(model))).status();
-}
-
-Task<absl::StatusOr<CheckpointStore::Writer>> OpenWriter(Backend& backend, Call& call,
-                                                         std::string model) {
-  if (backend.checkpoints == nullptr || backend.lazy_pushes) co_return CheckpointStore::Writer();
-  co_return co_await call.Wait(backend.checkpoints->OpenWriter(model));
-}
-
-Task<absl::Status> ServeCheckpoint(Backend& backend, UnaryCall& call,
-                                   const v1::CheckpointRequest& request,
-                                   v1::CheckpointResponse& response) {
-  if (backend.checkpoints == nullptr) {
-    co_return Error(
-        Reason::kNoStateFolder,
-        "a checkpoint needs a state folder: restart the server with --state-dir FOLDER");
-  }
-  GW_CO_RETURN_IF_ERROR(backend.models.FindModel(request.model()).status());
-  GW_CO_RETURN_IF_ERROR(co_await AwaitCurrentCopy(backend, call, request.model()));
-  GW_CO_ASSIGN_OR_RETURN(const SavedModel saved,
-                         co_await call.Wait(backend.checkpoints->Save(request.model())));
-  if (saved.path.empty()) co_return ModelNotFound(request.model());
-  *response.mutable_model() = wire::ToProto(saved.model);
-  response.set_path(saved.path);
-  co_return absl::OkStatus();
-}
 
 Task<absl::Status> ServeGetState(Backend& backend, WriteCall<v1::GetOptimizerStateResponse>& call,
                                  const v1::GetOptimizerStateRequest& request) {
-  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                         backend.models.FindModel(request.model()));
-  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer, ConfiguredTrainer(backend, model));
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer,
+                         ConfiguredTrainer(backend, request.model()));
   GW_CO_ASSIGN_OR_RETURN(
       Trainer::OptimizerState state,
       co_await call.Wait(trainer->GetState(wire::VersionIf(request.has_have(), request.have()))));
@@ -145,12 +53,12 @@ Task<absl::Status> ServeGetState(Backend& backend, WriteCall<v1::GetOptimizerSta
 
 Task<absl::Status> ServeGetWrites(Backend& backend, WriteCall<v1::GetWritesResponse>& call,
                                   const v1::GetWritesRequest& request) {
-  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                         backend.models.FindModel(request.model()));
-  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer, ConfiguredTrainer(backend, model));
-  const Time deadline = After(Clock::now(), wire::FromProto(request.wait()));
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer,
+                         ConfiguredTrainer(backend, request.model()));
+  const Time deadline = DeadlineOf(request.wait());
   ChangeCounter changes(call);
-  for (Signal* signal : {&trainer->seated(), &trainer->roster().changed(), &model->changed()})
+  for (Signal* signal :
+       {&trainer->seated(), &trainer->roster().changed(), &trainer->model().changed()})
     changes.Watch(*signal);
   std::optional<Bundle> writes;
   do {
@@ -166,9 +74,8 @@ Task<absl::Status> ServeSetState(Backend& backend, ReadCall<v1::SetOptimizerStat
                                  v1::SetOptimizerStateResponse& response) {
   GW_CO_RETURN_IF_ERROR((co_await ReadHeader(call, /*first=*/true)).status());
   const v1::SetOptimizerStateHeader header = call.request().header();
-  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                         backend.models.FindModel(header.model()));
-  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer, ConfiguredTrainer(backend, model));
+  GW_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Trainer> trainer,
+                         ConfiguredTrainer(backend, header.model()));
   GW_CO_ASSIGN_OR_RETURN(RestoreOrder order, RestoreOrderOf(header));
   const std::shared_ptr<void> refreshing = order.refreshes > 0 ? trainer->BeginRefresh() : nullptr;
   Upload upload(backend, call, kStateTensorsPerTensor * backend.max_tensors);
@@ -193,11 +100,13 @@ Task<absl::Status> ServeSetState(Backend& backend, ReadCall<v1::SetOptimizerStat
   co_return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<Trainer>> ConfiguredTrainer(Backend& backend,
-                                                           const std::shared_ptr<Model>& model) {
-  std::shared_ptr<Trainer> trainer = backend.reducers.TrainerOf(model);
+absl::StatusOr<std::shared_ptr<Trainer>> ConfiguredTrainer(Backend& backend, std::string_view name,
+                                                           std::string_view id) {
+  GW_ASSIGN_OR_RETURN(const ModelStore::Found found, backend.models.Find(name));
+  if (!id.empty() && id != found.snapshot->info.id) return wire::ModelReplaced(name);
+  std::shared_ptr<Trainer> trainer = backend.reducers.TrainerOf(found.model);
   if (trainer->configured()) return trainer;
-  return Error(Reason::kNotConfigured, "model ", Quoted(model->name()),
+  return Error(Reason::kNotConfigured, "model ", Quoted(name),
                " has no optimizer: start a worker that trains it, or call Reduce.Configure first");
 }
 

@@ -1,32 +1,12 @@
-// The RPC handlers that checkpoint a model and that read or restore its training state, and helpers
-// that the Weights, Reduce and Admin services share.
+// The handlers that read or restore a model's training state.
 #pragma once
 
-#include "gradwire/v1/admin.pb.h"
 #include "gradwire/v1/reduce.pb.h"
 #include "server/rpc/backend.h"
 #include "server/rpc/reactors.h"
 
 namespace gradwire::server {
 
-// Waits until the model's current state is on disk. Returns immediately if the server has no
-// --state-dir.
-Task<absl::Status> AwaitSaved(Backend& backend, Call& call, std::string model);
-
-// Returns a writer that saves a change to `model` before the change becomes visible. The writer is
-// null if that is not required, because the server has no --state-dir or has --lazy-pushes.
-Task<absl::StatusOr<CheckpointStore::Writer>> OpenWriter(Backend& backend, Call& call,
-                                                         std::string model);
-
-Task<absl::Status> ServeCheckpoint(Backend& backend, UnaryCall& call,
-                                   const v1::CheckpointRequest& request,
-                                   v1::CheckpointResponse& response);
-// If the model's workers step for themselves, waits until the server's copy has their steps so far.
-Task<absl::Status> AwaitCurrentCopy(Backend& backend, Call& call, std::string name,
-                                    Seconds patience = Seconds(600));
-
-Task<absl::Status> ServeRefresh(Backend& backend, UnaryCall& call,
-                                const v1::RefreshRequest& request, v1::RefreshResponse& response);
 // Sends the state of the model's optimizer.
 Task<absl::Status> ServeGetState(Backend& backend, WriteCall<v1::GetOptimizerStateResponse>& call,
                                  const v1::GetOptimizerStateRequest& request);
@@ -38,8 +18,9 @@ Task<absl::Status> ServeGetWrites(Backend& backend, WriteCall<v1::GetWritesRespo
 Task<absl::Status> ServeSetState(Backend& backend, ReadCall<v1::SetOptimizerStateRequest>& call,
                                  v1::SetOptimizerStateResponse& response);
 
-// Returns the model's Trainer, or NOT_CONFIGURED if the model has no optimizer yet.
-absl::StatusOr<std::shared_ptr<Trainer>> ConfiguredTrainer(Backend& backend,
-                                                           const std::shared_ptr<Model>& model);
+// Returns the model's Trainer, or NOT_CONFIGURED if the model has no optimizer yet. Unless `id` is
+// empty, fails with MODEL_REPLACED if the model has another id.
+absl::StatusOr<std::shared_ptr<Trainer>> ConfiguredTrainer(Backend& backend, std::string_view name,
+                                                           std::string_view id = "");
 
 }  // namespace gradwire::server

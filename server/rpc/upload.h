@@ -100,6 +100,13 @@ class Upload {
   Task<absl::Status> ReadBytes(const Layout& layout, BundleReader::Sink sink,
                                std::function<Task<absl::Status>()> between_chunks = nullptr);
 
+  // Decodes the tensors' bytes into `bundle`, which has a buffer for each tensor of `sent`.
+  Task<absl::Status> DecodeInto(const Layout& sent, const Bundle& bundle) {
+    return ReadBytes(sent, [&sent, &bundle](const Run& run) {
+      return DecodeRun(sent, run, bundle.tensors[run.tensor].get());
+    });
+  }
+
   // A fully received, decoded bundle, and the reservation that its memory came from.
   struct Whole {
     Bundle bundle;

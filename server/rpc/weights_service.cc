@@ -7,10 +7,11 @@
 #include "common/base/text.h"
 #include "common/wire/messages.h"
 #include "gradwire/v1/weights.grpc.pb.h"
+#include "server/rpc/checkpoint_calls.h"
 #include "server/rpc/reactors.h"
+#include "server/rpc/refresh_calls.h"
 #include "server/rpc/sender.h"
 #include "server/rpc/services.h"
-#include "server/rpc/state_calls.h"
 #include "server/rpc/upload.h"
 #include "server/weights/pull.h"
 #include "server/weights/pushed_deltas.h"
@@ -84,15 +85,15 @@ class SubscriberFetch {
 };
 
 // Waits, for as long as the request allows, until the model exists and has tensors to send.
-Task<absl::StatusOr<Pulled>> AwaitProgressOrTick(ModelStore& models, Call& call,
-                                                 const v1::PullRequest& request,
-                                                 std::optional<SubscriberFetch>& fetch) {
+Task<absl::StatusOr<Pulled>> AwaitPulled(ModelStore& models, Call& call,
+                                         const v1::PullRequest& request,
+                                         std::optional<SubscriberFetch>& fetch) {
   const bool takes_deltas = request.has_base() && request.encoding() == v1::ENCODING_UNSPECIFIED;
   const PullOrder order{wire::VersionIf(request.has_version(), request.version()),
                         wire::VersionIf(request.has_have(), request.have()),
                         wire::ToVector(request.names()),
                         wire::VersionIf(takes_deltas, request.base())};
-  const Time deadline = After(Clock::now(), wire::FromProto(request.wait()));
+  const Time deadline = DeadlineOf(request.wait());
   const Signal::Subscription creations = models.created().Subscribe(call.waker());
   Signal::Subscription changes;
   while (true) {
@@ -139,8 +140,7 @@ Task<absl::Status> ServePull(Backend& backend, WriteCall<v1::PullResponse>& call
                              const v1::PullRequest& request) {
   if (!request.worker().empty()) GW_CO_RETURN_IF_ERROR(CheckName("worker", request.worker()));
   std::optional<SubscriberFetch> fetch;
-  GW_CO_ASSIGN_OR_RETURN(Pulled pulled,
-                         co_await AwaitProgressOrTick(backend.models, call, request, fetch));
+  GW_CO_ASSIGN_OR_RETURN(Pulled pulled, co_await AwaitPulled(backend.models, call, request, fetch));
   *call.response().mutable_model() = wire::ToProto(pulled.model);
   // A client returns at the last message, and may ask for the list of readers at once.
   const std::function<void()> note_reader = [&] {
@@ -172,9 +172,9 @@ Task<absl::Status> ServeWatch(Backend& backend, WriteCall<v1::WatchResponse>& ca
   }
 }
 
-Task<absl::Status> ServeList(Backend& backend, UnaryCall& call,
-                             const v1::ListModelsRequest& request,
-                             v1::ListModelsResponse& response) {
+Task<absl::Status> ServeListModels(Backend& backend, UnaryCall& call,
+                                   const v1::ListModelsRequest& request,
+                                   v1::ListModelsResponse& response) {
   const size_t page_size = request.page_size() > 0 ? request.page_size() : SIZE_MAX;
   size_t bytes = 0;
   for (const ModelStore::Found& found : backend.models.List(request.page_token())) {
@@ -188,9 +188,9 @@ Task<absl::Status> ServeList(Backend& backend, UnaryCall& call,
   co_return absl::OkStatus();
 }
 
-Task<absl::Status> ServeDelete(Backend& backend, UnaryCall& call,
-                               const v1::DeleteModelRequest& request,
-                               v1::DeleteModelResponse& /*response*/) {
+Task<absl::Status> ServeDeleteModel(Backend& backend, UnaryCall& call,
+                                    const v1::DeleteModelRequest& request,
+                                    v1::DeleteModelResponse& /*response*/) {
   GW_CO_ASSIGN_OR_RETURN(const bool done, backend.admin_requests.WasDone(request.attempt()));
   if (done) co_return co_await AwaitSaved(backend, call, request.model());
   ModelStore::DeleteVeto is_in_use;
@@ -215,8 +215,8 @@ struct WeightsService final : ServiceOf<v1::Weights> {
   GW_UPLOAD_METHOD(Push, kContribute, ServePush)
   GW_DOWNLOAD_METHOD(Pull, kRead, ServePull)
   GW_DOWNLOAD_METHOD(Watch, kRead, ServeWatch)
-  GW_UNARY_METHOD(ListModels, kRead, ServeList)
-  GW_UNARY_METHOD(DeleteModel, kContribute, ServeDelete)
+  GW_UNARY_METHOD(ListModels, kRead, ServeListModels)
+  GW_UNARY_METHOD(DeleteModel, kContribute, ServeDeleteModel)
 };
 
 }  // namespace
