@@ -47,6 +47,11 @@ Task<absl::StatusOr<PushResult>> Publish(Backend& backend, ReadCall<v1::PushRequ
                                 backend.memory.PoolForModel(order.model), BytesToExpand));
   GW_CO_ASSIGN_OR_RETURN(CheckpointStore::Writer write,
                          co_await OpenWriter(backend, call, order.model));
+  // A partial push takes its other tensors from the server's copy, so it would undo any step that
+  // the workers took after sending that.
+  std::shared_ptr<void> pause;
+  if (const auto model = backend.models.FindModel(order.model); model.ok() && order.partial)
+    pause = backend.reducers.TrainerOf(*model)->PauseWorkers();
   // A partial push, a compare-and-swap and the kept optimizer state all need the run's newest step.
   GW_CO_RETURN_IF_ERROR(co_await AwaitCurrentCopy(backend, call, order.model));
   Model::Saver save;

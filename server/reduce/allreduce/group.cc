@@ -321,11 +321,11 @@ Task<absl::Status> Group::CloseRound(const Key& key, Open& open) {
   GW_CO_RETURN_IF_ERROR(
       CatchAsStatus([&] { pass = environment_.aggregator.Combine(std::move(work.reductions)); }));
 
-  Answer answer{
-      .round = record,
-      .tensors = view,
-      .step = key.step,
-      .agreement = agree_ ? std::make_shared<Agreement>(agree_(round, key.step)) : nullptr};
+  Answer answer{.round = record, .tensors = view, .step = key.step};
+  if (agree_) {
+    GW_CO_ASSIGN_OR_RETURN(Agreement agreement, agree_(round, key.step));
+    answer.agreement = std::make_shared<Agreement>(std::move(agreement));
+  }
   const auto answer_all = [&] {
     round.ForEachCaller([&](Caller& caller) {
       Answer own = answer;

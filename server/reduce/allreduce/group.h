@@ -34,11 +34,11 @@ class Group final : public std::enable_shared_from_this<Group> {
   };
 
   // What a group shares with a model, if its rounds are that model's. `agree` is called as the
-  // round of a step closes, and its result goes to every caller.
+  // round of a step closes. Its result goes to every caller, and its error fails the round.
   struct Owner {
     std::shared_ptr<Roster> roster;
     std::shared_ptr<History> history;
-    std::function<Agreement(const Round&, uint64_t step)> agree;
+    std::function<absl::StatusOr<Agreement>(const Round&, uint64_t step)> agree;
   };
 
   Group(Environment& environment, std::string name, size_t max_tensors);

@@ -68,6 +68,9 @@ class Trainer final : public Model::Observer, public std::enable_shared_from_thi
   // No other worker is asked for a refresh while the result lives. Hold it during the upload of
   // one.
   std::shared_ptr<void> BeginRefresh() const;
+  // Workers that step for themselves take no step while the result lives: their rounds end as
+  // stale.
+  std::shared_ptr<void> PauseWorkers() const;
   // Brings a shard that has fallen behind up to version `number`. It closes the open round as it
   // stands and, if still behind, republishes the weights under that number. It does nothing while a
   // contribution is being uploaded.

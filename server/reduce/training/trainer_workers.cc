@@ -81,6 +81,11 @@ std::shared_ptr<void> Trainer::BeginRefresh() const {
   return workers ? workers->run->receiving().Track(workers->run) : nullptr;
 }
 
+std::shared_ptr<void> Trainer::PauseWorkers() const {
+  const std::shared_ptr<const Workers> workers = this->workers();
+  return workers ? workers->run->pauses().Track(workers->run) : nullptr;
+}
+
 uint64_t Trainer::NumberAfter(uint64_t current) {
   const std::shared_ptr<const Workers> workers = this->workers();
   return workers ? workers->run->Restart() : current + 1;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "gradwire/error.h"
 #include "server/reduce/training/settings_vote.h"
 
 namespace gradwire::server {
@@ -61,9 +62,14 @@ bool WorkerRun::Admit(const std::string& worker, uint64_t number, bool guarded) 
   return true;
 }
 
-Agreement WorkerRun::CloseRound(const Round& round, uint64_t number) {
+absl::StatusOr<Agreement> WorkerRun::CloseRound(const Round& round, uint64_t number) {
   const std::shared_ptr<const Members> members = roster_->members();
   absl::MutexLock lock(mutex_);
+  if (number < first_ || pauses_.in_use()) {
+    return Error(Reason::kResultGone, "the round of version ", number,
+                 " has not counted, because the model is getting other weights: call Refresh, and "
+                 "load the model again");
+  }
   std::vector<const Contribution*> all;
   std::vector<const Contribution*> trusted;
   for (const Round::Seat& seat : round.seats()) {
@@ -76,7 +82,6 @@ Agreement WorkerRun::CloseRound(const Round& round, uint64_t number) {
   const Contribution& leader =
       votes ? LeaderByVote(all, agreeing_) : Leader(trusted.empty() ? all : trusted);
   Agreement agreement{leader.checksum, votes ? VoteOnSchedule(round) : leader.schedule};
-  if (number < first_) return agreement;
 
   closed_ = std::max(closed_, number + 1);
   const auto others = std::ranges::stable_partition(

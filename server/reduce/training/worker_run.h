@@ -27,7 +27,8 @@ class WorkerRun {
   // round's result. If rounds are `guarded`, one worker's word cannot move the run ahead.
   bool Admit(const std::string& worker, uint64_t number, bool guarded);
   // Notes that the round from version `number` has closed, and returns what its workers agree on.
-  Agreement CloseRound(const Round& round, uint64_t number);
+  // Fails with RESULT_GONE if the run is paused or has ended, because their step would be lost.
+  absl::StatusOr<Agreement> CloseRound(const Round& round, uint64_t number);
 
   // Ends the workers' run in favour of other weights, and returns an unused number for those.
   uint64_t Restart();
@@ -39,6 +40,8 @@ class WorkerRun {
   // Returns whether version `number` is of the current run, and newer than the copy.
   bool CanRefresh(uint64_t number) const;
   void NoteCopy(uint64_t number);
+  // The run is paused while this is in use: no round closes, and so the head stays where it is.
+  UsageCounter& pauses() { return pauses_; }
   // Counts the refreshes that are being uploaded.
   UsageCounter& receiving() { return receiving_; }
 
@@ -53,6 +56,7 @@ class WorkerRun {
 
   Environment& environment_;
   const std::shared_ptr<Roster> roster_;
+  UsageCounter pauses_;
   UsageCounter receiving_;
   mutable absl::Mutex mutex_;
   // The number of the server's copy, and when it arrived.

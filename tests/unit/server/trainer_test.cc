@@ -61,6 +61,31 @@ TEST_F(TrainerTest, APushEndsTheOpenRoundAsStale) {
   EXPECT_EQ(Weight(), 0);
 }
 
+TEST_F(TrainerTest, WorkersThatStepTakeNoStepThatAPushWouldUndo) {
+  const Training training{.round = {.size = 1}, .worker_optimizer = "Lion"};
+  ASSERT_TRUE(WaitFor(trainer_->Configure(training, /*replace=*/true)).ok());
+  const auto admit = [&](uint64_t number, const AnswerFuture& answer) {
+    return trainer_->AdmitWorkerStep(number, {.who = {{"a"}}}, {answer.promise()}).value();
+  };
+  const auto step = [&](uint64_t number) {
+    const AnswerFuture answer;
+    Upload(admit(number, answer), 1);
+    return answer;
+  };
+  EXPECT_EQ(OutcomeOf(step(1)), Outcome::kApplied);
+  {
+    const std::shared_ptr<void> pause = trainer_->PauseWorkers();
+    EXPECT_EQ(RefusalOf(step(2)), Reason::kResultGone);
+  }
+  EXPECT_EQ(OutcomeOf(step(2)), Outcome::kApplied);
+
+  const AnswerFuture overtaken;
+  Admission uploading = admit(3, overtaken);
+  PushModel();
+  Upload(std::move(uploading), 1);
+  EXPECT_EQ(RefusalOf(overtaken), Reason::kResultGone);
+}
+
 TEST_F(TrainerTest, DoesNotCatchUpWhileAnUploadIsUnderWay) {
   Configure({.size = 1});
   {
