@@ -78,15 +78,18 @@ Task<absl::Status> ServePush(Backend& backend, ReadCall<v1::PushRequest>& call,
 class SubscriberFetch {
  public:
   SubscriberFetch(std::shared_ptr<Model> model, const v1::PullRequest& request)
-      : model_(std::move(model)), worker_(request.worker()) {
-    model_->readers().BeginFetch({worker_, request.holds(), Moment::Now().wall});
+      : model_(std::move(model)), worker_(request.worker()), holds_(request.holds()) {
+    model_->readers().BeginFetch({worker_, holds_, Moment::Now().wall});
   }
   SubscriberFetch(const SubscriberFetch&) = delete;
-  ~SubscriberFetch() { model_->readers().EndFetch(worker_, Moment::Now().wall); }
+  ~SubscriberFetch() { model_->readers().EndFetch(worker_, holds_, Moment::Now().wall); }
+
+  const std::shared_ptr<Model>& model() const { return model_; }
 
  private:
   const std::shared_ptr<Model> model_;
   const std::string worker_;
+  const uint64_t holds_;
 };
 
 // Waits, for as long as the request allows, until the model exists and has tensors to send.
@@ -98,6 +101,7 @@ Task<absl::StatusOr<Pulled>> AwaitPulled(ModelStore& models, Call& call,
                         wire::VersionIf(request.has_have(), request.have()),
                         wire::ToVector(request.names()),
                         wire::VersionIf(takes_deltas, request.base())};
+  const bool is_subscriber = request.holds() > 0 && !request.worker().empty();
   const Time deadline = DeadlineOf(request.wait());
   const Signal::Subscription creations = models.created().Subscribe(call.waker());
   Signal::Subscription changes;
@@ -108,7 +112,8 @@ Task<absl::StatusOr<Pulled>> AwaitPulled(ModelStore& models, Call& call,
       changes = found->model->changed().Subscribe(call.waker());
       if (found->snapshot != found->model->current()) continue;
       if (order.base) found->model->ExpectDeltaReader(request.worker(), order.base->number);
-      if (request.holds() > 0 && !request.worker().empty()) fetch.emplace(found->model, request);
+      if (is_subscriber && (!fetch || fetch->model() != found->model))
+        fetch.emplace(found->model, request);
       absl::StatusOr<Pulled> pulled = Pull(*found, order);
       if (!pulled.ok() || pulled->tensors || order.version || waited_enough) co_return pulled;
       found->snapshot.reset();

@@ -17,14 +17,14 @@ constexpr size_t kBytesPerReader = 128 + 2 * kMaxNameBytes;
 }  // namespace
 
 bool Readers::Entry::IsSubscribed(WallTime now) const {
-  return fetches > 0 || now - fetched_at <= kListSubscriberFor;
+  return !fetches.empty() || now - fetched_at <= kListSubscriberFor;
 }
 
 void Readers::Note(const ModelReader& reader) {
   absl::MutexLock lock(mutex_);
   Entry& entry = readers_[reader.worker];
   // A subscriber's other pulls do not change the version that it uses.
-  if (entry.fetches == 0) entry.reader = reader;
+  if (entry.fetches.empty()) entry.reader = reader;
   Trim();
 }
 
@@ -32,16 +32,20 @@ void Readers::BeginFetch(const ModelReader& subscriber) {
   absl::MutexLock lock(mutex_);
   Entry& entry = readers_[subscriber.worker];
   if (entry.reader.version != subscriber.version) entry.reader = subscriber;
-  ++entry.fetches;
+  entry.fetches.push_back(subscriber.version);
   Trim();
 }
 
-void Readers::EndFetch(const std::string& worker, WallTime now) {
+void Readers::EndFetch(const std::string& worker, uint64_t version, WallTime now) {
   absl::MutexLock lock(mutex_);
   const auto found = readers_.find(worker);
-  if (found == readers_.end() || found->second.fetches == 0) return;
-  --found->second.fetches;
-  found->second.fetched_at = now;
+  if (found == readers_.end()) return;
+  Entry& entry = found->second;
+  const auto fetch = std::ranges::find(entry.fetches, version);
+  if (fetch == entry.fetches.end()) return;
+  entry.fetches.erase(fetch);
+  entry.fetched_at = now;
+  if (!entry.fetches.empty()) entry.reader.version = entry.fetches.back();
 }
 
 void Readers::Forget(const std::string& worker) {
@@ -76,7 +80,7 @@ std::map<std::string, uint64_t> Readers::Subscribers(WallTime now) const {
 void Readers::Trim() {
   while (readers_.size() > kMaxReaders || !memory_.Resize(readers_.size() * kBytesPerReader)) {
     readers_.erase(std::ranges::min_element(readers_, {}, [](const auto& each) {
-      return std::pair(each.second.fetches > 0, each.second.reader.pulled_at);
+      return std::pair(!each.second.fetches.empty(), each.second.reader.pulled_at);
     }));
   }
 }

@@ -25,9 +25,11 @@ class Readers {
 
   // Records the end of a pull. If there is no room, the longest silent reader is forgotten.
   void Note(const ModelReader& reader);
-  // These record the start and the end of a subscriber's pull.
+  // These record the start and the end of a subscriber's pull. It is listed with the version that
+  // its latest open pull has named, because a pull that it has cancelled may arrive after the next
+  // one.
   void BeginFetch(const ModelReader& subscriber);
-  void EndFetch(const std::string& worker, WallTime now);
+  void EndFetch(const std::string& worker, uint64_t version, WallTime now);
   void Forget(const std::string& worker);
 
   bool Has(const std::string& worker) const;
@@ -40,8 +42,8 @@ class Readers {
  private:
   struct Entry {
     ModelReader reader;
-    // A subscriber's open pulls, and when its last one ended.
-    size_t fetches = 0;
+    // The version that each of a subscriber's open pulls has named, and when its last pull ended.
+    std::vector<uint64_t> fetches;
     WallTime fetched_at;
 
     bool IsSubscribed(WallTime now) const;
