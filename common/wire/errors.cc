@@ -52,10 +52,12 @@ absl::Status ModelReplaced(std::string_view model) {
 
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the protos nest, and none holds itself.
 absl::Status RefuseUnknownFields(const Message& message) {
-  // A message may hold thousands of specs, and reflection costs more than parsing them.
+  // A message may hold thousands of specs, and reflection costs more than parsing them. AddSpecs
+  // checks the enums in `sparse`.
   const auto* spec = google::protobuf::DynamicCastMessage<v1::TensorSpec>(&message);
   if (spec != nullptr && spec->unknown_fields().empty() && !spec->has_part() &&
-      v1::DataType_IsValid(spec->dtype()) && v1::Encoding_IsValid(spec->encoding())) {
+      spec->sparse().unknown_fields().empty() && v1::DataType_IsValid(spec->dtype()) &&
+      v1::Encoding_IsValid(spec->encoding())) {
     return absl::OkStatus();
   }
   const google::protobuf::Reflection& reflection = *message.GetReflection();
