@@ -32,18 +32,23 @@ std::string NameOnShard(Shard shard, std::string_view name) {
   return absl::StrCat(name, "@", shard.index, "of", shard.count);
 }
 
+Shard ShardOf(std::string_view name) {
+  if (!NamesShard(name)) return {};
+  const std::pair<std::string_view, std::string_view> numbers =
+      absl::StrSplit(name.substr(WholeName(name).size() + 1), "of");
+  Shard shard;
+  const bool parses = absl::SimpleAtoi(numbers.first, &shard.index) &&
+                      absl::SimpleAtoi(numbers.second, &shard.count);
+  return parses ? shard : Shard();
+}
+
 absl::Status CheckShardableName(std::string_view kind, std::string_view name) {
   const std::string_view whole = WholeName(name);
   GW_RETURN_IF_ERROR(CheckName(kind, whole));
   if (whole == name) return absl::OkStatus();
-  const std::pair<std::string_view, std::string_view> numbers =
-      absl::StrSplit(name.substr(whole.size() + 1), "of");
-  Shard shard;
-  if (absl::SimpleAtoi(numbers.first, &shard.index) &&
-      absl::SimpleAtoi(numbers.second, &shard.count) && shard.index < shard.count &&
-      shard.count <= kMaxShards && NameOnShard(shard, whole) == name) {
+  const Shard shard = ShardOf(name);
+  if (shard.index < shard.count && shard.count <= kMaxShards && NameOnShard(shard, whole) == name)
     return absl::OkStatus();
-  }
   return Error(Reason::kInvalidName, CheckName(kind, name).message(),
                ". An @ is allowed only before a shard's index and count, as in @0of4");
 }

@@ -23,6 +23,8 @@ struct Shard {
 // Returns the name of a shard's part of a model or a group, such as "resnet@1of4". With only one
 // shard, returns `name` unchanged.
 std::string NameOnShard(Shard shard, std::string_view name);
+// The inverse of NameOnShard. Returns the only shard if `name` has no suffix that it can parse.
+Shard ShardOf(std::string_view name);
 // Returns `name` without its shard suffix: "resnet" for "resnet@1of4".
 inline std::string_view WholeName(std::string_view name) { return name.substr(0, name.find('@')); }
 // Whether `name` has a shard suffix.

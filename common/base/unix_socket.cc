@@ -2,7 +2,6 @@
 
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <unistd.h>
 
 #include <array>
 #include <cstddef>
@@ -38,10 +37,6 @@ struct Envelope {
 };
 
 }  // namespace
-
-Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
-}
 
 Descriptor ListenAt(std::string_view name) {
   Descriptor listener = SocketAt(name, bind);

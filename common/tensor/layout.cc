@@ -1,6 +1,8 @@
 #include "common/tensor/layout.h"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 #include <ranges>
 
 #include "common/base/limits.h"
@@ -99,6 +101,11 @@ TensorSpec DenseSpec(TensorSpec spec) {
   spec.shape = std::move(spec.sparse->shape);
   spec.sparse.reset();
   return spec;
+}
+
+uint64_t DenseElements(const TensorSpec& spec) {
+  const Shape& shape = spec.sparse ? spec.sparse->shape : spec.shape;
+  return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies());
 }
 
 absl::Status Layout::Add(TensorSpec spec, Encoding encoding) {

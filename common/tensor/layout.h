@@ -32,6 +32,8 @@ inline size_t DimensionsOf(const TensorSpec& spec) {
 
 // Returns the spec of the dense tensor that `spec` stands for, which is itself unless it is sparse.
 TensorSpec DenseSpec(TensorSpec spec);
+// Returns that tensor's number of elements. `spec` must be valid.
+uint64_t DenseElements(const TensorSpec& spec);
 
 // The validated specs of a bundle, in order, with their sizes and an index by name. Validation
 // ensures that no size computed from a Layout can overflow.

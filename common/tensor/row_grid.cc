@@ -1,7 +1,6 @@
 #include "common/tensor/row_grid.h"
 
 #include <functional>
-#include <numeric>
 #include <utility>
 
 #include "common/base/text.h"
@@ -10,10 +9,7 @@
 namespace gradwire {
 
 RowGrid RowGrid::Of(const TensorSpec& rows) {
-  const Shape shape = DenseSpec(rows).shape;
-  return {rows.part ? rows.part->first_element : 0,
-          std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies()),
-          rows.shape[1]};
+  return {rows.part ? rows.part->first_element : 0, DenseElements(rows), rows.shape[1]};
 }
 
 absl::Status RowGrid::Check(std::string_view name, std::span<const int64_t> indices) const {

@@ -1,18 +1,11 @@
 #include "common/tensor/topk_specs.h"
 
-#include <functional>
-#include <numeric>
 #include <utility>
 
 #include "common/base/text.h"
 #include "gradwire/error.h"
 
 namespace gradwire {
-
-uint64_t DenseElements(const TensorSpec& spec) {
-  const Shape& shape = spec.sparse ? spec.sparse->shape : spec.shape;
-  return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies());
-}
 
 TensorSpec TopKSpec(TensorSpec dense, uint64_t bytes) {
   dense.sparse = {SparseForm::kTopK, std::exchange(dense.dtype, DataType::kUInt8),

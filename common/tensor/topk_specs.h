@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
+#include "common/tensor/layout.h"
 #include "gradwire/tensor.h"
 
 namespace gradwire {
@@ -12,9 +13,6 @@ namespace gradwire {
 inline bool IsTopK(const TensorSpec& spec) {
   return spec.sparse && spec.sparse->form == SparseForm::kTopK;
 }
-
-// Returns the number of elements of the dense tensor that the valid sparse `spec` stands for.
-uint64_t DenseElements(const TensorSpec& spec);
 
 // Returns the spec under which `bytes` of top-k data for the tensor `dense` are sent.
 TensorSpec TopKSpec(TensorSpec dense, uint64_t bytes);

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
+#include <type_traits>
+
+#include "server/aggregator/element_types.h"
 
 namespace gradwire::server {
 namespace {
 
 template <typename T>
-void Combine(const Reduction& reduction, uint64_t first, uint64_t count) {
+void CombineAs(const Reduction& reduction, uint64_t first, uint64_t count) {
   const auto values = [&](const Term& term) {
     return reinterpret_cast<const T*>(term.wire) + first;
   };
@@ -26,27 +29,13 @@ void Combine(const Reduction& reduction, uint64_t first, uint64_t count) {
 }  // namespace
 
 void CombineIntegers(const Reduction& reduction, uint64_t first, uint64_t count) {
-  switch (reduction.dtype) {
-    case DataType::kInt8:
-      return Combine<int8_t>(reduction, first, count);
-    case DataType::kInt16:
-      return Combine<int16_t>(reduction, first, count);
-    case DataType::kInt32:
-      return Combine<int32_t>(reduction, first, count);
-    case DataType::kInt64:
-      return Combine<int64_t>(reduction, first, count);
-    case DataType::kBool:
-    case DataType::kUInt8:
-      return Combine<uint8_t>(reduction, first, count);
-    case DataType::kUInt16:
-      return Combine<uint16_t>(reduction, first, count);
-    case DataType::kUInt32:
-      return Combine<uint32_t>(reduction, first, count);
-    case DataType::kUInt64:
-      return Combine<uint64_t>(reduction, first, count);
-    default:
+  WithElementType(reduction.dtype, [&]<typename T>(T /*type*/) {
+    if constexpr (std::is_integral_v<T>) {
+      CombineAs<T>(reduction, first, count);
+    } else {
       throw std::logic_error("not an integer type");
-  }
+    }
+  });
 }
 
 }  // namespace gradwire::server

@@ -1,14 +1,12 @@
 #include "server/aggregator/votes.h"
 
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <type_traits>
 #include <vector>
 
+#include "server/aggregator/element_types.h"
 #include "server/aggregator/slices.h"
 
 namespace gradwire::server {
@@ -16,40 +14,6 @@ namespace {
 
 // Workers often send identical values, which one memcmp per block of this many elements detects.
 constexpr uint64_t kBallotBlock = 1024;
-
-// Calls `visit` with a value of the C++ type for a real `dtype`.
-template <typename Visit>
-void WithElementType(DataType dtype, const Visit& visit) {
-  switch (dtype) {
-    case DataType::kFloat16:
-      return visit(c10::Half());
-    case DataType::kBFloat16:
-      return visit(c10::BFloat16());
-    case DataType::kFloat32:
-      return visit(float{});
-    case DataType::kFloat64:
-      return visit(double{});
-    case DataType::kInt8:
-      return visit(int8_t{});
-    case DataType::kInt16:
-      return visit(int16_t{});
-    case DataType::kInt32:
-      return visit(int32_t{});
-    case DataType::kInt64:
-      return visit(int64_t{});
-    case DataType::kBool:
-    case DataType::kUInt8:
-      return visit(uint8_t{});
-    case DataType::kUInt16:
-      return visit(uint16_t{});
-    case DataType::kUInt32:
-      return visit(uint32_t{});
-    case DataType::kUInt64:
-      return visit(uint64_t{});
-    default:
-      throw std::logic_error("this type cannot be put to a vote");
-  }
-}
 
 // Copies a block of a tensor to `to`. A float buffer may be sent in another type than the model's.
 template <typename Number>

@@ -1,12 +1,11 @@
 #include "server/aggregator/writes.h"
 
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <type_traits>
 
+#include "server/aggregator/element_types.h"
 #include "server/aggregator/votes.h"
 
 namespace gradwire::server {
@@ -63,24 +62,17 @@ void MergeWritesOnHost(const Reduction& writes) {
   const size_t bytes = writes.elements * SizeOf(writes.dtype);
   if (bytes == 0) return;
   if (writes.vote) return VoteOnWrites(writes, *writes.vote);
-  switch (RealType(writes.dtype)) {
-    case DataType::kFloat32:
-      return MergeFloats<float>(writes, bytes);
-    case DataType::kFloat64:
-      return MergeFloats<double>(writes, bytes);
-    case DataType::kFloat16:
-      return MergeFloats<c10::Half>(writes, bytes);
-    case DataType::kBFloat16:
-      return MergeFloats<c10::BFloat16>(writes, bytes);
-    default:
-      // Non-float tensors may hold packed or encoded values, which cannot be mixed between workers.
-      // Take the whole tensor from the first worker that changed it.
-      const auto first = std::ranges::find_if(writes.terms, [&](const Term& term) {
-        return std::memcmp(term.wire, writes.current, bytes) != 0;
-      });
-      std::memmove(writes.output, first == writes.terms.end() ? writes.current : first->wire,
-                   bytes);
+  if (IsFloatOrComplex(writes.dtype)) {
+    return WithElementType(RealType(writes.dtype), [&]<typename T>(T /*type*/) {
+      if constexpr (!std::is_integral_v<T>) MergeFloats<T>(writes, bytes);
+    });
   }
+  // Other tensors may hold packed or encoded values, which cannot be mixed between workers. Take
+  // the whole tensor from the first worker that changed it.
+  const auto first = std::ranges::find_if(writes.terms, [&](const Term& term) {
+    return std::memcmp(term.wire, writes.current, bytes) != 0;
+  });
+  std::memmove(writes.output, first == writes.terms.end() ? writes.current : first->wire, bytes);
 }
 
 }  // namespace gradwire::server

@@ -7,38 +7,38 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/descriptor.h"
 #include "common/base/status_macros.h"
 
 namespace gradwire::server {
 namespace {
 
-absl::Status Outcome(int error, std::string_view verb, const Path& path) {
+absl::Status FromErrno(int error, std::string_view verb, const Path& path) {
   return absl::ErrnoToStatus(error, absl::StrCat("cannot ", verb, " ", path.string()));
 }
 
 class RealFile final : public File {
  public:
   static absl::StatusOr<std::shared_ptr<File>> Open(const Path& path, int flags) {
-    const int descriptor = open(path.c_str(), flags | O_CLOEXEC, 0666);
-    if (descriptor < 0) return Outcome(errno, "open", path);
-    return std::make_shared<RealFile>(path, descriptor);
+    Descriptor descriptor(open(path.c_str(), flags | O_CLOEXEC, 0666));
+    if (!descriptor) return FromErrno(errno, "open", path);
+    return std::make_shared<RealFile>(path, std::move(descriptor));
   }
 
-  RealFile(Path path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
-  RealFile(const RealFile&) = delete;
-  ~RealFile() override { close(descriptor_); }
+  RealFile(Path path, Descriptor descriptor)
+      : path_(std::move(path)), descriptor_(std::move(descriptor)) {}
 
   uint64_t size() const override {
     struct stat facts{};
-    fstat(descriptor_, &facts);
+    fstat(descriptor_.get(), &facts);
     return facts.st_size;
   }
 
   absl::Status Read(uint64_t offset, size_t size, void* to) const override {
     for (size_t done = 0; done < size;) {
-      const ssize_t count = pread(descriptor_, static_cast<char*>(to) + done, size - done,
+      const ssize_t count = pread(descriptor_.get(), static_cast<char*>(to) + done, size - done,
                                   static_cast<off_t>(offset + done));
-      if (count <= 0) return Outcome(count < 0 ? errno : ENODATA, "read", path_);
+      if (count <= 0) return FromErrno(count < 0 ? errno : ENODATA, "read", path_);
       done += count;
     }
     return absl::OkStatus();
@@ -46,20 +46,20 @@ class RealFile final : public File {
 
   absl::Status Append(std::string_view bytes) override {
     while (!bytes.empty()) {
-      const ssize_t count = write(descriptor_, bytes.data(), bytes.size());
-      if (count < 0) return Outcome(errno, "write", path_);
+      const ssize_t count = write(descriptor_.get(), bytes.data(), bytes.size());
+      if (count < 0) return FromErrno(errno, "write", path_);
       bytes.remove_prefix(count);
     }
     return absl::OkStatus();
   }
 
   absl::Status Sync() override {
-    return Outcome(fsync(descriptor_) == 0 ? 0 : errno, "sync", path_);
+    return FromErrno(fsync(descriptor_.get()) == 0 ? 0 : errno, "sync", path_);
   }
 
  private:
   const Path path_;
-  const int descriptor_;
+  const Descriptor descriptor_;
 };
 
 class RealFileSystem final : public FileSystem {
@@ -74,7 +74,7 @@ class RealFileSystem final : public FileSystem {
   absl::Status MakeFolder(const Path& path) override {
     std::error_code error;
     std::filesystem::create_directories(path, error);
-    return Outcome(error.value(), "create", path);
+    return FromErrno(error.value(), "create", path);
   }
 
   absl::StatusOr<std::vector<std::string>> List(const Path& folder) override {
@@ -85,23 +85,23 @@ class RealFileSystem final : public FileSystem {
       names.push_back(entry->path().filename());
     }
     if (error && error.value() != ENOENT && error.value() != ENOTDIR)
-      return Outcome(error.value(), "list", folder);
+      return FromErrno(error.value(), "list", folder);
     std::ranges::sort(names);
     return names;
   }
 
   absl::Status Rename(const Path& from, const Path& to) override {
-    return Outcome(rename(from.c_str(), to.c_str()) == 0 ? 0 : errno, "rename", from);
+    return FromErrno(rename(from.c_str(), to.c_str()) == 0 ? 0 : errno, "rename", from);
   }
 
   absl::Status Link(const Path& from, const Path& to) override {
-    return Outcome(link(from.c_str(), to.c_str()) == 0 ? 0 : errno, "link", from);
+    return FromErrno(link(from.c_str(), to.c_str()) == 0 ? 0 : errno, "link", from);
   }
 
   absl::Status Remove(const Path& path) override {
     std::error_code error;
     std::filesystem::remove_all(path, error);
-    return Outcome(error.value(), "remove", path);
+    return FromErrno(error.value(), "remove", path);
   }
 
   absl::Status SyncFolder(const Path& folder) override {

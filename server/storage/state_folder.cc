@@ -63,13 +63,12 @@ absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Claim(const Path& path
   FileSystem& files = FileSystem::Real();
   const Path absolute = std::filesystem::absolute(path);
   GW_RETURN_IF_ERROR(files.MakeFolder(absolute));
-  const int lock = open((absolute / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-  if (lock < 0) {
+  Descriptor lock(open((absolute / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!lock) {
     return absl::ErrnoToStatus(
         errno, absl::StrCat("user ", getuid(), " must be able to write to ", absolute.string()));
   }
-  std::unique_ptr<StateFolder> folder(new StateFolder(absolute, lock));
-  if (flock(lock, LOCK_EX | LOCK_NB) != 0) {
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
     if (errno != EWOULDBLOCK)
       return absl::ErrnoToStatus(
           errno,
@@ -79,9 +78,7 @@ absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Claim(const Path& path
                      ": stop it, or give this one its own --state-dir"));
   }
   GW_RETURN_IF_ERROR(CheckFormat(files, absolute));
-  return folder;
+  return std::unique_ptr<StateFolder>(new StateFolder(absolute, std::move(lock)));
 }
-
-StateFolder::~StateFolder() { close(lock_); }
 
 }  // namespace gradwire::server

@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "common/base/descriptor.h"
 #include "server/storage/file_system.h"
 
 namespace gradwire::server {
@@ -15,17 +16,14 @@ class StateFolder {
   // Locks the folder at `path`, creating it if necessary. Fails if another server is using it, or
   // if a newer release wrote it.
   static absl::StatusOr<std::unique_ptr<StateFolder>> Claim(const Path& path);
-  StateFolder(const StateFolder&) = delete;
-  ~StateFolder();
 
   const Path& path() const { return path_; }
 
  private:
-  StateFolder(Path path, int lock) : path_(std::move(path)), lock_(lock) {}
+  StateFolder(Path path, Descriptor lock) : path_(std::move(path)), lock_(std::move(lock)) {}
 
   const Path path_;
-  // The descriptor of the lock file.
-  const int lock_;
+  const Descriptor lock_;
 };
 
 }  // namespace gradwire::server

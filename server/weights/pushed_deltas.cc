@@ -59,8 +59,7 @@ uint64_t BytesToExpand(const Layout& sent) {
   for (const Layout::Entry& entry : sent) {
     if (!HasChanges(entry)) continue;
     const TensorSpec dense = DenseSpec(entry.spec);
-    uint64_t bytes = SizeOf(dense.dtype);
-    for (const uint64_t dimension : dense.shape) bytes *= dimension;
+    const uint64_t bytes = DenseElements(dense) * SizeOf(dense.dtype);
     total = std::min(total + bytes, kMaxBundleBytes);
   }
   return total;

@@ -19,7 +19,9 @@ extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
     if (*argc > 1 && (*argv)[1] == "--" + name) chosen = target;
   }
   if (chosen != nullptr) return 0;
-  std::cerr << "start with --chunks, --codecs, --deltas, --safetensors or --checkpoints\n";
+  std::cerr << "start with one of";
+  for (const auto& [name, target] : gradwire::fuzz::TargetsByName()) std::cerr << " --" << name;
+  std::cerr << "\n";
   std::exit(2);
 }
 

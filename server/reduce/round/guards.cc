@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "absl/strings/numbers.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "gradwire/error.h"
@@ -25,10 +24,7 @@ uint32_t TrimOf(Combine combine, uint32_t voters) {
 }
 
 double NormBoundOn(std::string_view name, double max_norm) {
-  uint32_t shards = 1;
-  if (!NamesShard(name) || !absl::SimpleAtoi(name.substr(name.rfind("of") + 2), &shards))
-    return max_norm;
-  return max_norm / std::sqrt(shards);
+  return max_norm / std::sqrt(ShardOf(name).count);
 }
 
 absl::Status CheckGuards(const RoundPolicy& policy) {

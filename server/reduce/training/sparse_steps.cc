@@ -4,7 +4,6 @@
 
 #include "common/base/status_macros.h"
 #include "common/codec/sparse_step.h"
-#include "common/tensor/topk_specs.h"
 #include "server/reduce/round/overlap.h"
 #include "server/reduce/sweep.h"
 

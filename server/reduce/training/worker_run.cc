@@ -16,24 +16,14 @@ constexpr std::chrono::seconds kJoinFollowsWithin{3};
 // Workers are never this many steps ahead of the server's copy.
 constexpr uint64_t kMostUnknownVersions = 1'000'000;
 
-// Returns the most senior contribution with the checksum that most of `voters` sent. Seats are in
-// name order, so the first name wins a tie.
-const Contribution& Leader(const std::vector<const Contribution*>& voters) {
+// Returns a contribution with the checksum that most of `voters` sent. The highest `rank` wins a
+// tie, and then the first name, because seats are in name order.
+const Contribution& Leader(const std::vector<const Contribution*>& voters,
+                           absl::FunctionRef<uint64_t(const Contribution&)> rank) {
   absl::flat_hash_map<uint64_t, size_t> votes;
   for (const Contribution* voter : voters) ++votes[voter->checksum];
   return **std::ranges::max_element(voters, {}, [&](const Contribution* voter) {
-    return std::pair(votes.at(voter->checksum), voter->seniority);
-  });
-}
-
-// Returns a contribution with the checksum that most of `voters` sent. In a tie, a worker in
-// `trusted` wins, and then the first name. Seniority is a worker's own word, and so plays no part.
-const Contribution& LeaderByVote(const std::vector<const Contribution*>& voters,
-                                 const absl::flat_hash_set<std::string>& trusted) {
-  absl::flat_hash_map<uint64_t, size_t> votes;
-  for (const Contribution* voter : voters) ++votes[voter->checksum];
-  return **std::ranges::max_element(voters, {}, [&](const Contribution* voter) {
-    return std::pair(votes.at(voter->checksum), trusted.contains(voter->who.worker));
+    return std::pair(votes.at(voter->checksum), rank(*voter));
   });
 }
 
@@ -71,16 +61,21 @@ absl::StatusOr<Agreement> WorkerRun::CloseRound(const Round& round, uint64_t num
                  "load the model again");
   }
   std::vector<const Contribution*> all;
+  // In the order of the seats, which is also that of their addresses.
   std::vector<const Contribution*> trusted;
   for (const Round::Seat& seat : round.seats()) {
     all.push_back(&seat.contribution);
     if (agreeing_.contains(seat.contribution.who.worker)) trusted.push_back(all.back());
   }
-  // Newcomers and workers that have drifted cannot outvote those that have been in step, unless the
-  // round is guarded: the one worker that is left of those might be the bad one.
+  // Usually only the workers that agreed in the last round vote. In a guarded round all do, because
+  // the only one left of those might be the bad one. Seniority then breaks no tie, because a worker
+  // can claim any.
   const bool votes = VotesOnSettings(round);
-  const Contribution& leader =
-      votes ? LeaderByVote(all, agreeing_) : Leader(trusted.empty() ? all : trusted);
+  const auto rank = [&](const Contribution& each) -> uint64_t {
+    if (!votes) return each.seniority;
+    return std::ranges::binary_search(trusted, &each) ? 1 : 0;
+  };
+  const Contribution& leader = Leader(votes || trusted.empty() ? all : trusted, rank);
   Agreement agreement{leader.checksum, votes ? VoteOnSchedule(round) : leader.schedule};
 
   closed_ = std::max(closed_, number + 1);
