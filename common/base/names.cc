@@ -109,7 +109,7 @@ absl::Status CheckSchedule(const Schedule& schedule) {
 }
 
 // After a crash, an epoch is the model's first epoch, a dot and a random suffix.
-std::string EpochAfterCrash(std::string_view epoch) {
+std::string NextEpoch(std::string_view epoch) {
   return absl::StrCat(epoch.substr(0, epoch.find('.')), ".", RandomId().substr(0, 12));
 }
 

@@ -24,7 +24,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options) {
   GW_ASSIGN_OR_RETURN(const AggregatorModule* const module, LoadAggregator());
   std::unique_ptr<StateFolder> state;
   if (!options.state_dir.empty()) {
-    GW_ASSIGN_OR_RETURN(state, StateFolder::Claim(options.state_dir));
+    GW_ASSIGN_OR_RETURN(state, StateFolder::Lock(options.state_dir));
   }
   std::unique_ptr<Tokens> tokens;
   if (!options.token_file.empty()) {

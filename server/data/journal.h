@@ -63,7 +63,7 @@ class Journal {
   // What a table remembers of a Put, so that it can answer a retry.
   struct Answer {
     // A serial number that is unique within the table. It is the receipt's key on disk.
-    uint64_t place;
+    uint64_t serial;
     uint64_t first_id;
   };
   // A table's log of recent Puts. Each entry is called a receipt.
@@ -76,8 +76,8 @@ class Journal {
   // Records a Put and its receipt. `added` is the table's count of added items or rows afterwards.
   virtual void Append(const std::string& table, PutRecord record, Receipts::Entry receipt,
                       uint64_t added) = 0;
-  // Deletes the receipt with the serial number `place`, and stores the request log's `horizon`.
-  virtual void ForgetReceipt(const std::string& table, uint64_t place, uint64_t horizon) = 0;
+  // Deletes the receipt with this serial number, and stores the request log's `horizon`.
+  virtual void ForgetReceipt(const std::string& table, uint64_t serial, uint64_t horizon) = 0;
   // Records the fields that a stage has added to an item, or to the items of a group.
   virtual void AddFields(const std::string& table, std::vector<Addition> additions) = 0;
   // Records whether a queue's item is set aside, which keeps it out of ordinary drains. A group

@@ -80,15 +80,15 @@ void Table::RestoreCounts(uint64_t added, Journal::Departures departures,
   info_.dropped_stale = departures.stale;
   info_.dropped_expired = departures.expired;
   restored_ = InfoLocked();
-  if (!receipts.entries.empty()) next_receipt_ = receipts.entries.back().value.place + 1;
+  if (!receipts.entries.empty()) next_receipt_ = receipts.entries.back().value.serial + 1;
   std::vector<uint64_t> forgotten;
-  receipts_.Restore(receipts, [&](const auto& entry) { forgotten.push_back(entry.value.place); });
+  receipts_.Restore(receipts, [&](const auto& entry) { forgotten.push_back(entry.value.serial); });
   ForgetReceipts(forgotten);
 }
 
-void Table::ForgetReceipts(const std::vector<uint64_t>& places) {
+void Table::ForgetReceipts(const std::vector<uint64_t>& serials) {
   if (journal_ == nullptr) return;
-  for (const uint64_t place : places) journal_->ForgetReceipt(name_, place, receipts_.horizon());
+  for (const uint64_t serial : serials) journal_->ForgetReceipt(name_, serial, receipts_.horizon());
 }
 
 absl::Status Table::CheckWritable() const {
@@ -111,7 +111,7 @@ PutResult Table::NoteAdded(const RequestId& request, uint64_t count, PutRecord r
   info_.added += count;
   if (journal_ != nullptr) journal_->Append(name_, std::move(record), receipt, info_.added);
   std::vector<uint64_t> forgotten;
-  receipts_.Add(receipt, [&](const auto& entry) { forgotten.push_back(entry.value.place); });
+  receipts_.Add(receipt, [&](const auto& entry) { forgotten.push_back(entry.value.serial); });
   ForgetReceipts(forgotten);
   changed_.Raise();
   return {receipt.value.first_id, InfoLocked()};

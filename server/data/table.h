@@ -82,7 +82,7 @@ class Table {
  private:
   TableInfo InfoLocked() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // Erases from the journal the receipts that `receipts_` has dropped, given their serial numbers.
-  void ForgetReceipts(const std::vector<uint64_t>& places) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ForgetReceipts(const std::vector<uint64_t>& serials) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string name_;
   const TableSettings settings_;

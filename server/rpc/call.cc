@@ -104,12 +104,12 @@ Waker Call::waker() {
 }
 
 void Call::StartConcurrentReader(Task<absl::Status> reading) {
-  reading_beside_ = true;
+  has_reader_ = true;
   RunReader(shared_from_this(), std::move(reading));
 }
 
 Task<absl::Status> Call::AwaitReading() {
-  while (reading_beside_) GW_CO_RETURN_IF_ERROR(co_await Sleep());
+  while (has_reader_) GW_CO_RETURN_IF_ERROR(co_await Sleep());
   co_return reading_failed_ ? reading_failure_ : absl::OkStatus();
 }
 
@@ -135,7 +135,7 @@ Task<absl::Status> Call::AwaitClient(const Operation& operation, std::function<b
     if (check) GW_CO_RETURN_IF_ERROR(check());
     // A client may finish its upload before it starts to read, so a write does not time out while
     // the upload is in progress.
-    if (&operation == &write_ && reading_beside_) deadline = After(Clock::now(), timeout);
+    if (&operation == &write_ && has_reader_) deadline = After(Clock::now(), timeout);
     if (Clock::now() >= deadline) {
       co_return Error(Reason::kIdle, "the caller ", &operation == &read_ ? "sent" : "read",
                       " nothing for ", timeout.count(),
@@ -176,10 +176,10 @@ Detached Call::Run(std::shared_ptr<Call> /*self*/, Task<absl::Status> handler) {
   status.Update(Interruption());
   if (status.ok()) status = co_await Caught(std::move(handler));
 
-  if (reading_beside_) {
+  if (has_reader_) {
     cancelled_ = true;
     reader_slot_.Wake();
-    while (reading_beside_) co_await NextEvent{{}, &handler_slot_, Time::max()};
+    while (has_reader_) co_await NextEvent{{}, &handler_slot_, Time::max()};
   }
   const Time patience_ends = After(Clock::now(), kLastWriteGrace);
   while (write_.pending && Clock::now() < patience_ends)
@@ -205,7 +205,7 @@ Detached Call::RunReader(std::shared_ptr<Call> /*self*/, Task<absl::Status> read
     reading_failure_ = std::move(status);
     reading_failed_ = true;
   }
-  reading_beside_ = false;
+  has_reader_ = false;
   handler_slot_.Wake();
 }
 

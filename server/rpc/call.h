@@ -210,7 +210,7 @@ class Call : public std::enable_shared_from_this<Call> {
   bool failed_ = false;
   Time alarm_ = Time::max();
   std::atomic<bool> cancelled_ = false;
-  std::atomic<bool> reading_beside_ = false;
+  std::atomic<bool> has_reader_ = false;
   // The reading coroutine's error. Written before `reading_failed_` is set, and read only
   // afterwards.
   absl::Status reading_failure_;

@@ -91,17 +91,17 @@ Task<absl::StatusOr<std::shared_ptr<const Layout>>> Upload::ReadSpecs(
 
 Task<absl::StatusOr<Reservation>> Upload::Reserve(Account& account, uint64_t bytes,
                                                   Claimant claimant, std::string what) {
-  auto claim = account.Reserve(bytes, claimant, what);
-  if (!claim.ready()) GW_CO_RETURN_IF_ERROR(CheckRoomToWait());
+  auto granted = account.Reserve(bytes, claimant, what);
+  if (!granted.ready()) GW_CO_RETURN_IF_ERROR(CheckRoomToWait());
   const Time deadline = After(Clock::now(), backend_.calls.idle_timeout());
-  while (limits_wait_ && claim.NotifyWhenReady(call_.waker())) {
+  while (limits_wait_ && granted.NotifyWhenReady(call_.waker())) {
     if (Clock::now() >= deadline) {
       co_return Error(Reason::kMemoryFull, "there is no room for ", what,
                       " beside the team's shares: raise the server's --memory-limit");
     }
     GW_CO_RETURN_IF_ERROR(co_await call_.Sleep(deadline));
   }
-  co_return co_await call_.Wait(claim);
+  co_return co_await call_.Wait(granted);
 }
 
 absl::Status Upload::CheckRoomToWait() const {

@@ -110,11 +110,11 @@ std::shared_ptr<void> Account::Tie(uint64_t bytes) {
 MemoryBudget::MemoryBudget(uint64_t limit) : limit_(limit), pool_(limit), general_(NewAccount()) {}
 
 MemoryBudget::~MemoryBudget() {
-  // The claims are destroyed after the lock is released, because an Account's destructor may take
+  // The requests are destroyed after the lock is released, because an Account's destructor may take
   // the same lock.
-  std::list<Claim> abandoned;
+  std::list<Request> abandoned;
   absl::MutexLock lock(mutex_);
-  abandoned.swap(claims_);
+  abandoned.swap(requests_);
 }
 
 BufferPool MemoryBudget::PoolForModel(std::string_view name) const {
@@ -159,9 +159,9 @@ bool MemoryBudget::HasRoomToWait() const {
 bool MemoryBudget::BuffersFit(uint64_t total) const {
   const uint64_t charge = Beyond(kFreeBufferBytes, total);
   if (charge == 0) return true;
-  // Waiting transfers keep their buffers, so the largest claim must still fit alongside them.
+  // Waiting transfers keep their buffers, so the largest request must still fit alongside them.
   uint64_t largest = 0;
-  for (const Claim& claim : claims_) largest = std::max(largest, claim.bytes);
+  for (const Request& request : requests_) largest = std::max(largest, request.bytes);
   return std::max(charged_ - buffers_->reserved_, floors_ + pinned_ + tied_ + largest) + charge <=
          limit_;
 }
@@ -185,8 +185,8 @@ bool MemoryBudget::ResizeRecords(uint64_t before, uint64_t after) {
 Claimant MemoryBudget::waiting() const {
   absl::MutexLock lock(mutex_);
   Claimant strongest = Claimant::kNobody;
-  for (const Claim& claim : claims_) {
-    if (!claim.promise.abandoned()) strongest = std::max(strongest, claim.claimant);
+  for (const Request& request : requests_) {
+    if (!request.promise.abandoned()) strongest = std::max(strongest, request.claimant);
   }
   return strongest;
 }
@@ -194,29 +194,29 @@ Claimant MemoryBudget::waiting() const {
 void MemoryBudget::Admit() {
   // The promises are set outside the lock, because a reservation whose Future has been dropped is
   // released immediately, and that takes the lock.
-  std::vector<std::pair<Claim, absl::StatusOr<Reservation>>> answers;
+  std::vector<std::pair<Request, absl::StatusOr<Reservation>>> answers;
   {
     absl::MutexLock lock(mutex_);
     bool others_wait = false;
-    for (auto claim = claims_.begin(); claim != claims_.end();) {
-      Account& account = *claim->account;
+    for (auto request = requests_.begin(); request != requests_.end();) {
+      Account& account = *request->account;
       const uint64_t taken = TakenFrom(account);
-      if (claim->promise.abandoned() || taken + claim->bytes > limit_) {
-        absl::Status refusal = Refusal(claim->bytes, taken, claim->what);
-        answers.emplace_back(std::move(*claim), std::move(refusal));
-      } else if (Fits(account, claim->bytes, others_wait)) {
-        Reservation reservation = Grant(account, claim->bytes);
-        answers.emplace_back(std::move(*claim), std::move(reservation));
+      if (request->promise.abandoned() || taken + request->bytes > limit_) {
+        absl::Status refusal = Refusal(request->bytes, taken, request->what);
+        answers.emplace_back(std::move(*request), std::move(refusal));
+      } else if (Fits(account, request->bytes, others_wait)) {
+        Reservation reservation = Grant(account, request->bytes);
+        answers.emplace_back(std::move(*request), std::move(reservation));
       } else {
-        // A claim that needs pinned or tied memory does not block the claims behind it.
-        others_wait |= floors_ - account.headroom_ + pinned_ + tied_ + claim->bytes <= limit_;
-        ++claim;
+        // A request that needs pinned or tied memory does not block the requests behind it.
+        others_wait |= floors_ - account.headroom_ + pinned_ + tied_ + request->bytes <= limit_;
+        ++request;
         continue;
       }
-      claim = claims_.erase(claim);
+      request = requests_.erase(request);
     }
   }
-  for (auto& [claim, answer] : answers) claim.promise.Set(std::move(answer));
+  for (auto& [request, answer] : answers) request.promise.Set(std::move(answer));
 }
 
 absl::Status MemoryBudget::SetFloor(Account& account, uint64_t held, uint64_t headroom,
@@ -233,10 +233,10 @@ absl::Status MemoryBudget::SetFloor(Account& account, uint64_t held, uint64_t he
   return absl::OkStatus();
 }
 
-void MemoryBudget::Queue(Claim claim) {
+void MemoryBudget::Queue(Request request) {
   {
     absl::MutexLock lock(mutex_);
-    claims_.push_back(std::move(claim));
+    requests_.push_back(std::move(request));
   }
   Admit();
   if (waiting() != Claimant::kNobody) shortage_.Raise();
@@ -257,7 +257,7 @@ uint64_t MemoryBudget::TakenFrom(const Account& account) const {
 
 std::optional<Reservation> MemoryBudget::TryReserve(Account& account, uint64_t bytes) {
   absl::MutexLock lock(mutex_);
-  if (!Fits(account, bytes, !claims_.empty())) return std::nullopt;
+  if (!Fits(account, bytes, !requests_.empty())) return std::nullopt;
   return Grant(account, bytes);
 }
 
@@ -266,7 +266,7 @@ void MemoryBudget::Release(Reservation::Ledger& ledger, uint64_t bytes) {
     absl::MutexLock lock(mutex_);
     ledger.bytes -= bytes;
     Adjust(*ledger.account, ledger.account->reserved_ - bytes, ledger.account->floor_);
-    if (claims_.empty()) return;
+    if (requests_.empty()) return;
   }
   Admit();
 }

@@ -157,7 +157,7 @@ class MemoryBudget {
   friend class Reservation;
 
   // A call to Account::Reserve that has not been answered yet.
-  struct Claim {
+  struct Request {
     std::shared_ptr<Account> account;
     uint64_t bytes;
     Claimant claimant;
@@ -170,7 +170,7 @@ class MemoryBudget {
   // Returns whether gRPC's buffers may grow to `total` bytes.
   bool BuffersFit(uint64_t total) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void SetBuffers(uint64_t total) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Queue(Claim claim);
+  void Queue(Request request);
   void ChangeTied(Account& account, uint64_t before, uint64_t after);
   // Returns how much of the limit the account's next request cannot have, however long it waits.
   uint64_t TakenFrom(const Account& account) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
@@ -206,7 +206,7 @@ class MemoryBudget {
   uint64_t record_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   const std::shared_ptr<Account> buffers_ = NewAccount();
   const std::shared_ptr<Account> records_ = NewAccount();
-  std::list<Claim> claims_ ABSL_GUARDED_BY(mutex_);
+  std::list<Request> requests_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Account> general_;
 };
 

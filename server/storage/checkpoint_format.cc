@@ -38,7 +38,7 @@ absl::StatusOr<uint32_t> WriteTensors(FileSystem& files, const Path& path, Tenso
   });
   flush();
 
-  // The file_layout puts the widest element types first, so each tensor's bytes are aligned within
+  // FileLayout puts the widest element types first, so each tensor's bytes are aligned within
   // `piece`.
   const auto fill = [&](size_t index, uint64_t offset) {
     const size_t size = std::min(kFilePieceBytes, file_layout.size(index) - offset);

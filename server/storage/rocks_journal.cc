@@ -89,8 +89,8 @@ class RocksJournal final : public RestorableJournal {
       table_format::SetMasses(batch, table, masses);
     });
   }
-  void ForgetReceipt(const std::string& table, uint64_t place, uint64_t horizon) override {
-    Queue([=](Batch& batch, Spill) { table_format::ForgetReceipt(batch, table, place, horizon); });
+  void ForgetReceipt(const std::string& table, uint64_t serial, uint64_t horizon) override {
+    Queue([=](Batch& batch, Spill) { table_format::ForgetReceipt(batch, table, serial, horizon); });
   }
 
   void MarkAside(const std::string& table, uint64_t id, bool aside) override {

@@ -59,7 +59,7 @@ absl::Status CheckFormat(FileSystem& files, const Path& folder) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Claim(const Path& path) {
+absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Lock(const Path& path) {
   FileSystem& files = FileSystem::Real();
   const Path absolute = std::filesystem::absolute(path);
   GW_RETURN_IF_ERROR(files.MakeFolder(absolute));

@@ -15,7 +15,7 @@ class StateFolder {
  public:
   // Locks the folder at `path`, creating it if necessary. Fails if another server is using it, or
   // if a newer release wrote it.
-  static absl::StatusOr<std::unique_ptr<StateFolder>> Claim(const Path& path);
+  static absl::StatusOr<std::unique_ptr<StateFolder>> Lock(const Path& path);
 
   const Path& path() const { return path_; }
 

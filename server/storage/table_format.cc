@@ -79,7 +79,7 @@ T Take(std::string_view& bytes) {
 
 void PutReceipt(Batch& batch, const std::string& table, const Journal::Receipts::Entry& receipt) {
   if (receipt.key.empty()) return;
-  batch.Put(Key(table, kReceipt, {receipt.value.place}),
+  batch.Put(Key(table, kReceipt, {receipt.value.serial}),
             absl::StrCat(Bytes(receipt.value.first_id), Bytes(receipt.sequence),
                          Bytes<uint64_t>(receipt.sender.size()), receipt.sender, receipt.key));
 }
@@ -227,9 +227,9 @@ class Reader {
       leftovers_.Delete(key());
     }
     std::ranges::sort(entries, {}, [](const auto& entry) { return entry.value.first_id; });
-    for (size_t place = 0; place < entries.size(); ++place) {
-      entries[place].value.place = place;
-      PutReceipt(leftovers_, table_, entries[place]);
+    for (size_t serial = 0; serial < entries.size(); ++serial) {
+      entries[serial].value.serial = serial;
+      PutReceipt(leftovers_, table_, entries[serial]);
     }
     for (; At(kReceipt); next_->Next()) {
       std::string_view bytes = value();
@@ -358,8 +358,8 @@ void AddFields(Batch& batch, const std::string& table, std::span<const Journal::
     batch.Put(Extended(AdditionKey(table, id, number), {0}), SpecsOf(tensors).dump());
 }
 
-void ForgetReceipt(Batch& batch, const std::string& table, uint64_t place, uint64_t horizon) {
-  batch.Delete(Key(table, kReceipt, {place}));
+void ForgetReceipt(Batch& batch, const std::string& table, uint64_t serial, uint64_t horizon) {
+  batch.Delete(Key(table, kReceipt, {serial}));
   if (horizon > 0) batch.Put(Key(table, kHorizon), Bytes(horizon));
 }
 

@@ -23,7 +23,7 @@ void AddFields(Batch& batch, const std::string& table, std::span<const Journal::
 void Erase(Batch& batch, const std::string& table, std::span<const Journal::Erasure> records,
            Journal::Departures departures);
 void SetMasses(Batch& batch, const std::string& table, std::span<const Journal::Mass> masses);
-void ForgetReceipt(Batch& batch, const std::string& table, uint64_t place, uint64_t horizon);
+void ForgetReceipt(Batch& batch, const std::string& table, uint64_t serial, uint64_t horizon);
 void MarkAside(Batch& batch, const std::string& table, uint64_t id, bool aside);
 void Drop(Batch& batch, const std::string& table);
 

@@ -235,7 +235,7 @@ absl::StatusOr<Model::Pending> Model::DraftPush(const PushOrder& order, Bundle b
   for (const auto& [key, value] : order.metadata) next.info.metadata[key] = value;
   GW_RETURN_IF_ERROR(CheckMetadata(next.info.metadata));
   SetPosition(order, next.info);
-  if (order.starts_epoch) next.info.version.epoch = EpochAfterCrash(next.info.version.epoch);
+  if (order.starts_epoch) next.info.version.epoch = NextEpoch(next.info.version.epoch);
   if (bundle.layout->size() > max_tensors) {
     return Error(Reason::kLimitExceeded, "the model would have ", bundle.layout->size(),
                  " tensors: raise the server's --max-tensors, which is ", max_tensors);

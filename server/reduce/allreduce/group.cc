@@ -37,9 +37,9 @@ absl::StatusOr<Admission> Group::Admit(Order order, Contribution contribution, C
   GW_RETURN_IF_ERROR(CheckContributor(contribution.who));
   GW_RETURN_IF_ERROR(CheckLabel("the tag", order.tag));
   GW_RETURN_IF_ERROR(CheckNumber("after_round", order.after_round));
-  GW_RETURN_IF_ERROR(CheckNumber("step", order.claim.step));
+  GW_RETURN_IF_ERROR(CheckNumber("step", order.request.step));
   GW_RETURN_IF_ERROR(CheckPolicy(order.policy));
-  kept_.NoteAtStep(contribution.who.worker, order.claim.step);
+  kept_.NoteAtStep(contribution.who.worker, order.request.step);
   Admission admission{std::move(contribution), &environment_.memory.general()};
   if (IsGuarded(order.policy)) admission.account = guarded_.get();
   admission.needs_own_copy = order.policy.max_norm > 0;
@@ -144,7 +144,7 @@ absl::StatusOr<std::optional<Group::Key>> Group::TakeSeat(const Order& order,
                                                           Reservation room, Caller& caller) {
   const Contributor& who = contribution.who;
   if (roster_->IsEvicted(who.worker)) return WorkerEvicted(name_, who.worker);
-  const GroupSteps::Choice choice = steps_.Choose(order.claim, who.worker, order.policy);
+  const GroupSteps::Choice choice = steps_.Choose(order.request, who.worker, order.policy);
   Key key{order.tag, order.tag.empty() ? choice.step : 0};
   for (const auto& [held, open] : open_) {
     if (!order.tag.empty() || !held.tag.empty()) break;
@@ -164,7 +164,7 @@ absl::StatusOr<std::optional<Group::Key>> Group::TakeSeat(const Order& order,
     // Discard a round that a killed job abandoned in the middle of this step, since the caller is
     // starting afresh.
     const auto left = open_.find(key);
-    if (order.claim.joining && order.claim.step < key.step && left != open_.end() &&
+    if (order.request.joining && order.request.step < key.step && left != open_.end() &&
         !left->second.round->Watched() && left->second.round->FindRequest(who) == nullptr) {
       open_.erase(left);
     }
@@ -200,7 +200,7 @@ absl::StatusOr<std::optional<Group::Key>> Group::TakeSeat(const Order& order,
                    " has no overlap: step again once it has closed");
     }
     if (contribution.counts()) GW_RETURN_IF_ERROR(open.result.Extend(contribution, room));
-    if (key.tag.empty()) steps_.NoteSeat(key.step, order.claim, who.worker);
+    if (key.tag.empty()) steps_.NoteSeat(key.step, order.request, who.worker);
     open.only_followers &= choice.follows;
     Round::AttachCaller(round.Add(std::move(contribution), /*waits=*/true, now), std::move(caller));
   }

@@ -30,7 +30,7 @@ class Group final : public std::enable_shared_from_this<Group> {
     std::string tag;
     RoundPolicy policy;
     uint64_t after_round = 0;
-    GroupSteps::Claim claim;
+    GroupSteps::Request request;
   };
 
   // What a group shares with a model, if its rounds are that model's. `agree` is called as the

@@ -11,25 +11,25 @@ constexpr uint64_t kStartingSteps = 64;
 
 }  // namespace
 
-GroupSteps::Choice GroupSteps::Choose(const Claim& claim, const std::string& worker,
+GroupSteps::Choice GroupSteps::Choose(const Request& request, const std::string& worker,
                                       const RoundPolicy& policy) const {
-  if (claim.is_version) return {claim.step, false};
+  if (request.is_version) return {request.step, false};
   // A round of size 1 matches no callers with each other, so the caller's step does not matter.
-  if (claim.step == 0 || policy.size == 1) return {current_, true};
+  if (request.step == 0 || policy.size == 1) return {current_, true};
   // An established caller keeps its own step. So does a retry whose first attempt may have been
   // counted before a restart, in a step that the other workers have already left.
-  if (!claim.joining || (claim.is_retry && !saw_beginning_)) return {claim.step, false};
+  if (!request.joining || (request.is_retry && !saw_beginning_)) return {request.step, false};
   // A fixed-size group that has never been full is still missing one of its original workers. Treat
   // an unseen worker as that latecomer rather than as a new member.
   const bool is_late = policy.size > 0 && IsStarting() && !starters_.contains(worker);
-  if (is_late && claim.step < current_) return {claim.step, false};
-  return {std::max(claim.step, current_), true};
+  if (is_late && request.step < current_) return {request.step, false};
+  return {std::max(request.step, current_), true};
 }
 
-void GroupSteps::NoteSeat(uint64_t step, const Claim& claim, const std::string& worker) {
-  if (!has_had_caller_) saw_beginning_ = claim.joining && !claim.is_retry;
+void GroupSteps::NoteSeat(uint64_t step, const Request& request, const std::string& worker) {
+  if (!has_had_caller_) saw_beginning_ = request.joining && !request.is_retry;
   // A caller that is at a step unknown to this process was in the group before a restart.
-  if (!claim.joining && step > current_ && current_ == 1) saw_beginning_ = false;
+  if (!request.joining && step > current_ && current_ == 1) saw_beginning_ = false;
   has_had_caller_ = true;
   current_ = std::max(current_, step);
   if (IsStarting()) starters_.insert(worker);

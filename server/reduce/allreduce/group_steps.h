@@ -15,7 +15,7 @@ class GroupSteps {
  public:
   // What a caller says about its own position. `step` is 0 for whichever round is open, and
   // `joining` means that the caller has had no result from this group yet.
-  struct Claim {
+  struct Request {
     uint64_t step = 0;
     bool joining = false;
     bool is_retry = false;
@@ -29,13 +29,13 @@ class GroupSteps {
     bool follows;
   };
 
-  Choice Choose(const Claim& claim, const std::string& worker, const RoundPolicy& policy) const;
+  Choice Choose(const Request& request, const std::string& worker, const RoundPolicy& policy) const;
 
   // Returns the group's current step. Every earlier step has closed, or has been abandoned by a
   // caller that moved on.
   uint64_t current() const { return current_; }
   // Records that `worker` has contributed to the round of `step`.
-  void NoteSeat(uint64_t step, const Claim& claim, const std::string& worker);
+  void NoteSeat(uint64_t step, const Request& request, const std::string& worker);
   // Records that the round of `step` has closed. `was_full` means that no worker was missing.
   void NoteClosed(uint64_t step, bool was_full);
 

@@ -193,10 +193,10 @@ Task<absl::StatusOr<Stepper::Result>> Stepper::Step(const Plan& plan, Round& rou
   GW_CO_RETURN_IF_ERROR(co_await method.Begin(work, get_state));
 
   const VersionMemory memory(plan, work, writes);
-  const auto claim =
+  const auto granted =
       model_.account().Reserve(memory.bytes(), Claimant::kWriter,
                                absl::StrCat("the next version of ", Quoted(model_.name())));
-  GW_CO_ASSIGN_OR_RETURN(Reservation reservation, co_await Await(claim, executor));
+  GW_CO_ASSIGN_OR_RETURN(Reservation reservation, co_await Await(granted, executor));
 
   const SnapshotPtr current = model_.current();
   std::vector<Buffer> tensors;

@@ -51,7 +51,7 @@ absl::StatusOr<Admission> Trainer::AdmitWorkerStep(uint64_t number, Contribution
   }
   const Group::Order order{.policy = workers->policy,
                            .after_round = history_->last_number(),
-                           .claim = {.step = number, .is_version = true}};
+                           .request = {.step = number, .is_version = true}};
   return workers->group->Admit(order, std::move(contribution), std::move(caller));
 }
 

@@ -14,7 +14,7 @@ class GroupTest : public RulesTest {
   }
 
   static Group::Order AtStep(uint64_t step, RoundPolicy policy = {.size = 2}) {
-    return {.policy = policy, .claim = {.step = step}};
+    return {.policy = policy, .request = {.step = step}};
   }
 
   static float ResultOf(const AnswerFuture& answer) {
