@@ -108,7 +108,7 @@ absl::Status CheckSchedule(const Schedule& schedule) {
   return absl::OkStatus();
 }
 
-// After a crash, an epoch is the model's first epoch, a dot and a random suffix.
+// After a crash or a rollback, an epoch is the model's first epoch, a dot and a random suffix.
 std::string NextEpoch(std::string_view epoch) {
   return absl::StrCat(epoch.substr(0, epoch.find('.')), ".", RandomId().substr(0, 12));
 }

@@ -73,8 +73,8 @@ std::string RandomId();
 // Returns a new epoch for a model that has gone back to a checkpoint taken in `epoch`. An epoch is
 // the string that tells apart versions whose numbers were used twice.
 std::string NextEpoch(std::string_view epoch);
-// Whether two epochs belong to the same model, even if it has crashed in between. For a sharded
-// model, each argument is the comma-separated list of its shards' epochs.
+// Whether two epochs belong to the same model, even if it has gone back to a checkpoint in between.
+// For a sharded model, each argument is the comma-separated list of its shards' epochs.
 bool EpochsOfSameModel(std::string_view epoch, std::string_view other);
 
 }  // namespace gradwire

@@ -15,8 +15,8 @@ inline bool EndsSpecs(const v1::TensorChunk& chunk) {
 }
 
 // Returns the value with which a request asks for `encoding`. INT8 is requested as
-// ENCODING_INT8_ALL, so that it also applies to 16-bit floats. Top-k tensors and deltas are no
-// encodings, and come with exact tensors.
+// ENCODING_INT8_ALL, so that it also applies to 16-bit floats. Top-k is a sparse form and not an
+// encoding, so the tensors beside it are exact.
 constexpr v1::Encoding AskFor(Encoding encoding) {
   if (encoding == Encoding::kTopK) return v1::ENCODING_UNSPECIFIED;
   return encoding == Encoding::kInt8 ? v1::ENCODING_INT8_ALL : static_cast<v1::Encoding>(encoding);

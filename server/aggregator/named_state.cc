@@ -47,8 +47,9 @@ void Read(Device& device, const at::Tensor& values, uint64_t offset, size_t size
   });
 }
 
-// Like Read, for how far the master weights are ahead of the published ones, which are in
-// `current`. Unlike the master weights, that is harmless if it is loaded beside other weights.
+// Like Read, but reads the master weights minus the published ones, which are in `current`. Loaded
+// beside other weights, that difference does little harm, whereas master weights would replace
+// them.
 void ReadUnpublished(Device& device, const at::Tensor& master, DataType dtype,
                      const std::byte* current, uint64_t offset, size_t size, std::byte* to) {
   Read(device, master, offset, size, to);

@@ -169,7 +169,8 @@ void MendSeatSquares(DeviceStream& stream, const std::vector<Reduction>& reducti
     }
   }
   for (size_t seat = 0; seat < exact.size(); ++seat) {
-    // A worker that has since shrunk the values in its shared memory stays at infinity.
+    // A small result means that the worker has changed its shared memory since the first reading.
+    // Its norm then stays infinite.
     if (exact[seat] > std::numeric_limits<float>::max() / 2) slice.seat_squares[seat] = exact[seat];
   }
 }

@@ -106,7 +106,8 @@ TableMemory::Shortage QueueProducer::Charge(const Queue::Demand& demand) {
   if (demand.places == 0)
     return queue_.HasNothingToDrain() ? charge.SetWithHeadroom(bytes) : charge.Set(bytes);
   ItemSize spare = queue_.open_groups_.reserved();
-  // A lone group needs none, because it can wait for a drain or use the headroom.
+  // The only open group keeps no memory free for its later items, because those can wait for a
+  // drain or use the headroom.
   if (queue_.open_groups_.places() > 0)
     spare += queue_.RoomPerLaterItem(size_, demand.places) * (demand.places - 1);
   return charge.Set(bytes, spare.memory);

@@ -11,7 +11,8 @@ Claim ToRead(Kind kind, const std::string& name, const std::string& worker = "")
   return claim;
 }
 
-// The worker counts even if it is empty. A request id without one could stand for any worker's.
+// An empty worker name is claimed like any other, because a request id without a worker could stand
+// for any worker's.
 Claim ToContribute(Kind kind, const std::string& name, std::optional<std::string> worker = {}) {
   return {.access = Access::kContribute, .kind = kind, .name = name, .worker = std::move(worker)};
 }

@@ -24,6 +24,7 @@ Task<absl::Status> ServeCreateTable(Backend& backend, UnaryCall& call,
   if (!backend.tables.Find(request.table()).ok())
     GW_CO_RETURN_IF_ERROR(call.RequireWrite("create the table, which does not exist yet"));
   TableSettings settings = wire::FromProto(request.settings());
+  // An unset alpha means 1, except that an existing uniform replay stays uniform.
   if (request.settings().has_replay() && !wire::HasAlpha(request.settings().replay())) {
     const auto found = backend.tables.FindReplay(request.table());
     const decltype(settings.kind) uniform = ReplaySettings{0};

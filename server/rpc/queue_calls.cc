@@ -83,6 +83,7 @@ absl::StatusOr<DrainFilter> DrainFilterOf(const v1::DrainHeader& header) {
   if (header.has_lease() && wire::FromProto(header.lease()) <= Seconds::zero()) {
     return Error(Reason::kInvalidRequest, "the lease must be above 0: leave it unset for none");
   }
+  // Such a number is the result of a caller's subtraction that went below 0, and drops nothing.
   const bool is_below_zero = header.not_older_than().number() > INT64_MAX;
   GW_ASSIGN_OR_RETURN(FieldFilter fields, FieldFilterOf(header));
   return DrainFilter{
@@ -246,7 +247,7 @@ Task<absl::Status> ServeDrain(Backend& backend, DrainCall& call) {
   const auto still_lent = [&] {
     if (Clock::now() < lease_ends) return queue->status();
     return Error(Reason::kLeaseExpired,
-                 "the lease ended, and the items that were not acknowledged ", "are back in queue ",
+                 "the lease ended, and the items that were not acknowledged are back in queue ",
                  Quoted(queue->name()), ": take fewer items, or ask for a longer lease");
   };
   GW_CO_RETURN_IF_ERROR(co_await SendItems(backend, call, consumer, header, still_lent));

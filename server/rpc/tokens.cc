@@ -175,7 +175,8 @@ absl::Status Tokens::Adopt(const absl::StatusOr<std::string>& text) {
       for (const std::string& word : words) on_faulty_lines.push_back(DigestOf(word));
       continue;
     }
-    // The names in the limits may say anything, but a comment that says read-only is believed.
+    // A token is read-only if its own word or its comment says so in any spelling, so that a slip
+    // never grants more. The names in its limits are not searched, because they may be anything.
     const size_t comment = line.find('#');
     if (SaysReadOnly(words.size() == 1 ? line : words[0]) ||
         (comment != std::string_view::npos && SaysReadOnly(line.substr(comment)))) {

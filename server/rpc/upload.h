@@ -124,9 +124,10 @@ class Upload {
   static Task<absl::StatusOr<v1::TensorChunk*>> ReadChunk(CallType& call, Call::Check on_message) {
     GW_CO_ASSIGN_OR_RETURN(const bool more, co_await call.Read());
     if (!more) {
-      co_return Error(Reason::kIncompleteUpload,
-                      "the stream ended before a chunk with `last` set, so nothing was counted: "
-                      "send it again with one");
+      co_return Error(
+          Reason::kIncompleteUpload,
+          "the stream ended before a chunk with `last` set, so its bundle is incomplete: "
+          "send it again with one");
     }
     if (call.request().has_header()) {
       co_return Error(Reason::kInvalidRequest,

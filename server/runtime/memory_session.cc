@@ -49,7 +49,7 @@ std::shared_ptr<Region> MemorySession::Share(const void* address) {
   if (owner.use != RegionOwner::Use::kPublished && owner.name != upload_owner_.name) return nullptr;
   absl::MutexLock sending(socket_mutex_);
   if (!socket_) {
-    // A region that was mapped while the session ended has escaped End.
+    // End cannot have retired a region that was being mapped just then.
     if (owner.use != RegionOwner::Use::kPublished) region->Retire();
     return nullptr;
   }

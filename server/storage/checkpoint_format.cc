@@ -16,7 +16,8 @@ constexpr const char* kOptimizerFile = "optimizer.safetensors";
 constexpr const char* kRoundFile = "round.safetensors";
 constexpr const char* kStateFile = "state.json";
 constexpr const char* kManifestFile = "manifest.json";
-// Checkpoints that share a file share its damage too, so every so many read it back.
+// Damage to a shared file would spoil every checkpoint that has it, so the file is verified again
+// whenever this many have taken it over.
 constexpr uint64_t kReusesPerCheck = 16;
 
 // Writes a safetensors file, and returns its checksum. Releases the tensors before the sync, which
@@ -176,7 +177,8 @@ absl::StatusOr<StoredWeights> WriteCheckpoint(FileSystem& files, const Path& fol
   GW_RETURN_IF_ERROR(files.WriteAll(folder / kStateFile, state));
   Json manifest = {{"format", kStateFormat}, {"crc32c", checksums}};
   KeptCheckpoint summary = Summarize(checkpoint);
-  // If the workers step, rounds close while the server's copy stays as it is. It has none of them.
+  // If the workers step, rounds close while the server's copy stays as it is. Those rounds are not
+  // in the copy, so it keeps the round and the metrics of its earlier checkpoint.
   if (!earlier.folder.empty()) {
     const absl::StatusOr<KeptCheckpoint> before = ReadSummary(files, earlier.folder);
     if (before.ok() && before->model.version == summary.model.version) {

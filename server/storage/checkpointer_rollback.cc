@@ -78,8 +78,8 @@ Task<absl::StatusOr<ModelInfo>> Checkpointer::RollBackHeld(std::shared_ptr<Hold>
   GW_CO_ASSIGN_OR_RETURN(Bundle weights, ReadWeights(*checkpoint, layout, *room));
 
   // Save the state that is given up, so that the rollback can be undone. That may remove the
-  // target's folder, whose files stay readable because they are open. It may also fail, as after a
-  // step that failed partway, which is a reason to go on.
+  // target's folder, whose files stay readable because they are open. The rollback goes on if the
+  // save fails, because the cause may be a step that failed partway, which it mends.
   DiskState disk = hold->entry->disk;
   if (const absl::Status saved = co_await BringUpToDate(name, disk); saved.ok()) {
     NoteAttempt(name, *hold->entry, std::move(disk), saved);

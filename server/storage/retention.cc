@@ -30,7 +30,8 @@ size_t LeastWorthKeeping(const std::vector<Retained>& kept, size_t keep) {
       const bool is_needed = each.version != 0 && kept[i + 1].version == 0;
       worth.emplace_back(is_needed ? Merit::kFirst : Merit::kNone, 0);
     } else {
-      // It is the first at or after a multiple of `stride`, and stands for that many versions.
+      // `stride` is the largest power of two that has a multiple after the previous checkpoint, up
+      // to this one. A checkpoint is worth more the larger that is for its age.
       const uint64_t before = std::exchange(previous[each.undone ? 1 : 0], each.version);
       const auto stride = static_cast<double>(std::bit_floor(before ^ each.version));
       const auto age = static_cast<double>(newest.version - each.version);

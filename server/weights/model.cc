@@ -17,8 +17,9 @@ constexpr size_t kRememberedPushes = 1024;
 // The remembered answer to a push omits metadata, a schedule or a list of kept versions that is
 // larger than this, to keep the request log small.
 constexpr size_t kRememberedMetadataBytes = kKiB;
-// For how many versions a model finds deltas after a reader has asked for some, and on trial: after
-// a reader's first pull, and for the pushes that follow its creation.
+// A model finds deltas for kVersionsWithDeltas versions after a reader has asked for some. While a
+// reader is only likely to ask, it finds them for kVersionsOnTrial: after a reader's first pull,
+// and for the pushes that follow the model's creation.
 constexpr uint64_t kVersionsWithDeltas = 64;
 constexpr uint64_t kVersionsOnTrial = 16;
 
@@ -144,7 +145,7 @@ void Model::DropDeltaLog() {
 }
 
 void Model::ExpectDeltaReader(const std::string& worker, uint64_t base) {
-  // A reader that comes back without a version does not keep one.
+  // A known reader that again names no version keeps none, and so has no use for deltas.
   if (base == 0 && readers_.Has(worker)) return;
   absl::MutexLock lock(mutex_);
   if (kept_.empty()) return;

@@ -53,8 +53,8 @@ Task<absl::StatusOr<BundleView>> TopKResults::Pack(Executor& executor, Round& ro
     const TensorSpec& spec = (*rows.layout)[i].spec;
     return IsRows(spec) && packs_.contains(spec.name) && packs_.at(spec.name);
   };
-  // Blocks have their own powers of two, so the unit needs none. One near 1 leaves them their
-  // range.
+  // Each block has its own exponent, so the unit needs only the share's mantissa. A unit between 1
+  // and 2 leaves the blocks' exponents their whole range.
   int exponent = 0;
   const double unit = 2 * std::frexp(LargestShare(round), &exponent);
   const auto packed =

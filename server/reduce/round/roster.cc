@@ -133,7 +133,8 @@ bool Roster::Evict(const std::string& worker) {
 void Roster::UndoEviction(const std::string& worker) {
   absl::MutexLock lock(mutex_);
   evictions_.workers.erase(worker);
-  // Running members go on until the worker is back. Without members, rounds could not tell when.
+  // While there are members, the seat stays vacant, so that their rounds go on until the worker has
+  // joined again. A run without members has no such sign, and so waits for the seat from now on.
   if (members_->empty())
     evictions_.vacant_seats = std::min(evictions_.vacant_seats, evictions_.workers.size());
 }

@@ -32,8 +32,7 @@ void ExplainUnheededRates(Round& round, const std::vector<ParameterGroup>& in_fo
           absl::StrCat("the learning rate is ", ours->learning_rate.value_or(0),
                        ", not this worker's ", theirs->learning_rate.value_or(0),
                        ", because its token is limited to contributing: a schedule must run on a "
-                       "worker that has "
-                       "a read-write token");
+                       "worker that has a read-write token");
     }
   }
 }

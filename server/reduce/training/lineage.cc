@@ -7,8 +7,9 @@
 namespace gradwire::server {
 namespace {
 
-// Returns the first round since the last rollback in which each worker was an outlier. An eviction
-// says who is to blame. Others may have stood out by chance, or because the model was ruined.
+// Returns the first round since the last rollback in which each worker was an outlier. If some of
+// those workers have been evicted, only they are listed, because the others may have stood out by
+// chance, or only after the model was ruined.
 std::map<std::string, uint64_t> FirstOutlyingRounds(const RunSoFar& run) {
   std::map<std::string, uint64_t> first;
   for (const RecordPtr& record : run.history) {

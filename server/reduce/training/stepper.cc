@@ -69,8 +69,8 @@ Stepper::Needs Stepper::NeedsOf(const Plan& plan, const Snapshot& snapshot) cons
   // A round of one seat closes at once, and so folds nothing but rows. A robust round never folds.
   const RoundPolicy& policy = plan.training.round;
   const uint64_t folded = (policy.size == 1 && !sums_rows_) || IsRobust(policy) ? 0 : sums;
-  // A guarded round holds all its contributions. Those of sparse steps are small, and those of
-  // workers that step are a Group's.
+  // A guarded round holds all its contributions. No floor is set for that with sparse steps, whose
+  // contributions are small, or if the workers step, because their Group has its own account.
   const bool holds_all =
       IsGuarded(policy) && !plan.training.sparse_steps && !plan.training.steps_on_workers();
   const uint64_t seats = holds_all ? PlannedSeats(policy) : 1;

@@ -34,7 +34,8 @@ Future<absl::StatusOr<std::optional<Bundle>>> Trainer::GetWrites(const std::stri
           writes.reductions[i].current =
               current->bundle->contents().tensors[writes.places[i]].get();
           writes.reductions[i].output = written.tensors[i].get();
-          // The caller has not written it, so that the first worker to arrive has no majority.
+          // Count the caller as a vote for the old values. Otherwise the first worker to arrive
+          // would have a majority alone.
           if (std::optional<Vote>& vote = writes.reductions[i].vote) ++vote->absent;
           environment_.aggregator.MergeWrites(writes.reductions[i]);
         }));

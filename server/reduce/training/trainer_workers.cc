@@ -64,7 +64,8 @@ Future<absl::StatusOr<Trainer::Refreshed>> Trainer::Refresh(const RefreshOrder& 
     const uint64_t wanted = order.wanted > 0 ? order.wanted : std::max(run.head(), order.holds);
     if (copy.version.number >= wanted || run.AskForCopy(wanted, order.worker, order.holds))
       co_return Refreshed{copy, wanted};
-    // Only a worker that is about to train takes the run back. Its other workers may yet return.
+    // Only a worker that is about to train takes the run back to the copy. For any other caller the
+    // run stays, because its workers may yet return.
     if (!order.worker.empty() && !environment_.stopping && run.head() > copy.version.number) {
       spdlog::warn(
           "model {}: no worker that holds version {} is left, so the run goes back to step {}",

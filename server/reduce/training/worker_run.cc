@@ -122,7 +122,8 @@ bool WorkerRun::CanRefresh(uint64_t number) const {
 
 void WorkerRun::NoteCopy(uint64_t number) {
   absl::MutexLock lock(mutex_);
-  // A worker from before the server started may be ahead of its first copy, but not behind.
+  // The run starts at the first copy. A worker that outlived a restart of the server may be ahead
+  // of that, but never behind it.
   if (first_ == 0) first_ = number;
   copy_ = number;
   copied_at_ = environment_.now().steady;
