@@ -23,6 +23,8 @@ struct Shard {
 // Returns the name of a shard's part of a model or a group, such as "resnet@1of4". With only one
 // shard, returns `name` unchanged.
 std::string NameOnShard(Shard shard, std::string_view name);
+// The inverse of NameOnShard. Returns the only shard if `name` has no suffix that it can parse.
+Shard ShardOf(std::string_view name);
 // Returns `name` without its shard suffix: "resnet" for "resnet@1of4".
 inline std::string_view WholeName(std::string_view name) { return name.substr(0, name.find('@')); }
 // Whether `name` has a shard suffix.
@@ -70,9 +72,9 @@ std::string RandomId();
 
 // Returns a new epoch for a model that has gone back to a checkpoint taken in `epoch`. An epoch is
 // the string that tells apart versions whose numbers were used twice.
-std::string EpochAfterCrash(std::string_view epoch);
-// Whether two epochs belong to the same model, even if it has crashed in between. For a sharded
-// model, each argument is the comma-separated list of its shards' epochs.
+std::string NextEpoch(std::string_view epoch);
+// Whether two epochs belong to the same model, even if it has gone back to a checkpoint in between.
+// For a sharded model, each argument is the comma-separated list of its shards' epochs.
 bool EpochsOfSameModel(std::string_view epoch, std::string_view other);
 
 }  // namespace gradwire

@@ -83,6 +83,7 @@ absl::StatusOr<DrainFilter> DrainFilterOf(const v1::DrainHeader& header) {
   if (header.has_lease() && wire::FromProto(header.lease()) <= Seconds::zero()) {
     return Error(Reason::kInvalidRequest, "the lease must be above 0: leave it unset for none");
   }
+  // Such a number is the result of a caller's subtraction that went below 0, and drops nothing.
   const bool is_below_zero = header.not_older_than().number() > INT64_MAX;
   GW_ASSIGN_OR_RETURN(FieldFilter fields, FieldFilterOf(header));
   return DrainFilter{
@@ -168,9 +169,7 @@ Task<absl::Status> ReceiveFields(Backend& backend, DrainCall& call, Queue& queue
   const Time deadline = After(Clock::now(), backend.calls.idle_timeout());
   GW_CO_RETURN_IF_ERROR(co_await KeepTrying(backend, call, queue, deadline, admit));
   Bundle fields = queue.Allocate(layout);
-  GW_CO_RETURN_IF_ERROR(co_await upload.ReadBytes(*sent, [&](const Run& run) {
-    return DecodeRun(*sent, run, fields.tensors[run.tensor].get());
-  }));
+  GW_CO_RETURN_IF_ERROR(co_await upload.DecodeInto(*sent, fields));
   consumer.AddFields(id, std::move(fields));
   call.response().set_added_to(id);
   co_return co_await call.Write(IoTimeout::kIdleTimeout, still_lent);
@@ -215,9 +214,7 @@ Task<absl::StatusOr<PutResult>> PutItem(Backend& backend, PutCall& call, Queue& 
                                             "an item for " + Quoted(queue.name())));
   }
   Bundle tensors = queue.Allocate(layout);
-  GW_CO_RETURN_IF_ERROR(co_await upload.ReadBytes(*sent, [&](const Run& run) {
-    return DecodeRun(*sent, run, tensors.tensors[run.tensor].get());
-  }));
+  GW_CO_RETURN_IF_ERROR(co_await upload.DecodeInto(*sent, tensors));
   // The Put never waits at this point, because a push or a round might need the memory it holds.
   in_transit = {};
   co_return producer.Add(request, std::move(tensors));
@@ -250,7 +247,7 @@ Task<absl::Status> ServeDrain(Backend& backend, DrainCall& call) {
   const auto still_lent = [&] {
     if (Clock::now() < lease_ends) return queue->status();
     return Error(Reason::kLeaseExpired,
-                 "the lease ended, and the items that were not acknowledged ", "are back in queue ",
+                 "the lease ended, and the items that were not acknowledged are back in queue ",
                  Quoted(queue->name()), ": take fewer items, or ask for a longer lease");
   };
   GW_CO_RETURN_IF_ERROR(co_await SendItems(backend, call, consumer, header, still_lent));

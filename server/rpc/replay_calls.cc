@@ -60,9 +60,7 @@ Task<absl::StatusOr<PutResult>> PutRows(Backend& backend, PutCall& call, Replay&
                          co_await upload.Reserve(backend.memory.general(), BytesInTransit(*sent),
                                                  Claimant::kUpload, BatchOf(replay)));
   const Bundle rows = Allocate(sent, reservation, backend.memory.pool());
-  GW_CO_RETURN_IF_ERROR(co_await upload.ReadBytes(*sent, [&](const Run& run) {
-    return DecodeRun(*sent, run, rows.tensors[run.tensor].get());
-  }));
+  GW_CO_RETURN_IF_ERROR(co_await upload.DecodeInto(*sent, rows));
   co_return replay.Add(request, rows, priorities);
 }
 
@@ -93,7 +91,7 @@ Task<absl::Status> ServeSample(Backend& backend, SampleCall& call,
       request.has_seed() ? request.seed() : absl::Uniform<uint64_t>(absl::BitGen());
   GW_CO_ASSIGN_OR_RETURN(const Replay::Draw draw,
                          replay->Sample(batch->contents(), request.beta(), seed));
-  batch->Advance(batch->end());
+  batch->Finish();
 
   for (size_t first = 0; first < draw.ids.size(); first += kNumbersPerMessage) {
     if (first > 0) GW_CO_RETURN_IF_ERROR(co_await call.Write());

@@ -100,6 +100,13 @@ class Upload {
   Task<absl::Status> ReadBytes(const Layout& layout, BundleReader::Sink sink,
                                std::function<Task<absl::Status>()> between_chunks = nullptr);
 
+  // Decodes the tensors' bytes into `bundle`, which has a buffer for each tensor of `sent`.
+  Task<absl::Status> DecodeInto(const Layout& sent, const Bundle& bundle) {
+    return ReadBytes(sent, [&sent, &bundle](const Run& run) {
+      return DecodeRun(sent, run, bundle.tensors[run.tensor].get());
+    });
+  }
+
   // A fully received, decoded bundle, and the reservation that its memory came from.
   struct Whole {
     Bundle bundle;
@@ -117,9 +124,10 @@ class Upload {
   static Task<absl::StatusOr<v1::TensorChunk*>> ReadChunk(CallType& call, Call::Check on_message) {
     GW_CO_ASSIGN_OR_RETURN(const bool more, co_await call.Read());
     if (!more) {
-      co_return Error(Reason::kIncompleteUpload,
-                      "the stream ended before a chunk with `last` set, so nothing was counted: "
-                      "send it again with one");
+      co_return Error(
+          Reason::kIncompleteUpload,
+          "the stream ended before a chunk with `last` set, so its bundle is incomplete: "
+          "send it again with one");
     }
     if (call.request().has_header()) {
       co_return Error(Reason::kInvalidRequest,

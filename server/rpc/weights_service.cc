@@ -7,10 +7,11 @@
 #include "common/base/text.h"
 #include "common/wire/messages.h"
 #include "gradwire/v1/weights.grpc.pb.h"
+#include "server/rpc/checkpoint_calls.h"
 #include "server/rpc/reactors.h"
+#include "server/rpc/refresh_calls.h"
 #include "server/rpc/sender.h"
 #include "server/rpc/services.h"
-#include "server/rpc/state_calls.h"
 #include "server/rpc/upload.h"
 #include "server/weights/pull.h"
 #include "server/weights/pushed_deltas.h"
@@ -46,6 +47,11 @@ Task<absl::StatusOr<PushResult>> Publish(Backend& backend, ReadCall<v1::PushRequ
                                 backend.memory.PoolForModel(order.model), BytesToExpand));
   GW_CO_ASSIGN_OR_RETURN(CheckpointStore::Writer write,
                          co_await OpenWriter(backend, call, order.model));
+  // A partial push takes its other tensors from the server's copy, so it would undo any step that
+  // the workers took after sending that.
+  std::shared_ptr<void> pause;
+  if (const auto model = backend.models.FindModel(order.model); model.ok() && order.partial)
+    pause = backend.reducers.TrainerOf(*model)->PauseWorkers();
   // A partial push, a compare-and-swap and the kept optimizer state all need the run's newest step.
   GW_CO_RETURN_IF_ERROR(co_await AwaitCurrentCopy(backend, call, order.model));
   Model::Saver save;
@@ -72,27 +78,31 @@ Task<absl::Status> ServePush(Backend& backend, ReadCall<v1::PushRequest>& call,
 class SubscriberFetch {
  public:
   SubscriberFetch(std::shared_ptr<Model> model, const v1::PullRequest& request)
-      : model_(std::move(model)), worker_(request.worker()) {
-    model_->readers().BeginFetch({worker_, request.holds(), Moment::Now().wall});
+      : model_(std::move(model)), worker_(request.worker()), holds_(request.holds()) {
+    model_->readers().BeginFetch({worker_, holds_, Moment::Now().wall});
   }
   SubscriberFetch(const SubscriberFetch&) = delete;
-  ~SubscriberFetch() { model_->readers().EndFetch(worker_, Moment::Now().wall); }
+  ~SubscriberFetch() { model_->readers().EndFetch(worker_, holds_, Moment::Now().wall); }
+
+  const std::shared_ptr<Model>& model() const { return model_; }
 
  private:
   const std::shared_ptr<Model> model_;
   const std::string worker_;
+  const uint64_t holds_;
 };
 
 // Waits, for as long as the request allows, until the model exists and has tensors to send.
-Task<absl::StatusOr<Pulled>> AwaitProgressOrTick(ModelStore& models, Call& call,
-                                                 const v1::PullRequest& request,
-                                                 std::optional<SubscriberFetch>& fetch) {
+Task<absl::StatusOr<Pulled>> AwaitPulled(ModelStore& models, Call& call,
+                                         const v1::PullRequest& request,
+                                         std::optional<SubscriberFetch>& fetch) {
   const bool takes_deltas = request.has_base() && request.encoding() == v1::ENCODING_UNSPECIFIED;
   const PullOrder order{wire::VersionIf(request.has_version(), request.version()),
                         wire::VersionIf(request.has_have(), request.have()),
                         wire::ToVector(request.names()),
                         wire::VersionIf(takes_deltas, request.base())};
-  const Time deadline = After(Clock::now(), wire::FromProto(request.wait()));
+  const bool is_subscriber = request.holds() > 0 && !request.worker().empty();
+  const Time deadline = DeadlineOf(request.wait());
   const Signal::Subscription creations = models.created().Subscribe(call.waker());
   Signal::Subscription changes;
   while (true) {
@@ -102,7 +112,8 @@ Task<absl::StatusOr<Pulled>> AwaitProgressOrTick(ModelStore& models, Call& call,
       changes = found->model->changed().Subscribe(call.waker());
       if (found->snapshot != found->model->current()) continue;
       if (order.base) found->model->ExpectDeltaReader(request.worker(), order.base->number);
-      if (request.holds() > 0 && !request.worker().empty()) fetch.emplace(found->model, request);
+      if (is_subscriber && (!fetch || fetch->model() != found->model))
+        fetch.emplace(found->model, request);
       absl::StatusOr<Pulled> pulled = Pull(*found, order);
       if (!pulled.ok() || pulled->tensors || order.version || waited_enough) co_return pulled;
       found->snapshot.reset();
@@ -139,8 +150,7 @@ Task<absl::Status> ServePull(Backend& backend, WriteCall<v1::PullResponse>& call
                              const v1::PullRequest& request) {
   if (!request.worker().empty()) GW_CO_RETURN_IF_ERROR(CheckName("worker", request.worker()));
   std::optional<SubscriberFetch> fetch;
-  GW_CO_ASSIGN_OR_RETURN(Pulled pulled,
-                         co_await AwaitProgressOrTick(backend.models, call, request, fetch));
+  GW_CO_ASSIGN_OR_RETURN(Pulled pulled, co_await AwaitPulled(backend.models, call, request, fetch));
   *call.response().mutable_model() = wire::ToProto(pulled.model);
   // A client returns at the last message, and may ask for the list of readers at once.
   const std::function<void()> note_reader = [&] {
@@ -172,9 +182,9 @@ Task<absl::Status> ServeWatch(Backend& backend, WriteCall<v1::WatchResponse>& ca
   }
 }
 
-Task<absl::Status> ServeList(Backend& backend, UnaryCall& call,
-                             const v1::ListModelsRequest& request,
-                             v1::ListModelsResponse& response) {
+Task<absl::Status> ServeListModels(Backend& backend, UnaryCall& call,
+                                   const v1::ListModelsRequest& request,
+                                   v1::ListModelsResponse& response) {
   const size_t page_size = request.page_size() > 0 ? request.page_size() : SIZE_MAX;
   size_t bytes = 0;
   for (const ModelStore::Found& found : backend.models.List(request.page_token())) {
@@ -188,9 +198,9 @@ Task<absl::Status> ServeList(Backend& backend, UnaryCall& call,
   co_return absl::OkStatus();
 }
 
-Task<absl::Status> ServeDelete(Backend& backend, UnaryCall& call,
-                               const v1::DeleteModelRequest& request,
-                               v1::DeleteModelResponse& /*response*/) {
+Task<absl::Status> ServeDeleteModel(Backend& backend, UnaryCall& call,
+                                    const v1::DeleteModelRequest& request,
+                                    v1::DeleteModelResponse& /*response*/) {
   GW_CO_ASSIGN_OR_RETURN(const bool done, backend.admin_requests.WasDone(request.attempt()));
   if (done) co_return co_await AwaitSaved(backend, call, request.model());
   ModelStore::DeleteVeto is_in_use;
@@ -215,8 +225,8 @@ struct WeightsService final : ServiceOf<v1::Weights> {
   GW_UPLOAD_METHOD(Push, kContribute, ServePush)
   GW_DOWNLOAD_METHOD(Pull, kRead, ServePull)
   GW_DOWNLOAD_METHOD(Watch, kRead, ServeWatch)
-  GW_UNARY_METHOD(ListModels, kRead, ServeList)
-  GW_UNARY_METHOD(DeleteModel, kContribute, ServeDelete)
+  GW_UNARY_METHOD(ListModels, kRead, ServeListModels)
+  GW_UNARY_METHOD(DeleteModel, kContribute, ServeDeleteModel)
 };
 
 }  // namespace

@@ -17,8 +17,9 @@ constexpr size_t kRememberedPushes = 1024;
 // The remembered answer to a push omits metadata, a schedule or a list of kept versions that is
 // larger than this, to keep the request log small.
 constexpr size_t kRememberedMetadataBytes = kKiB;
-// For how many versions a model finds deltas after a reader has asked for some, and on trial: after
-// a reader's first pull, and for the pushes that follow its creation.
+// A model finds deltas for kVersionsWithDeltas versions after a reader has asked for some. While a
+// reader is only likely to ask, it finds them for kVersionsOnTrial: after a reader's first pull,
+// and for the pushes that follow the model's creation.
 constexpr uint64_t kVersionsWithDeltas = 64;
 constexpr uint64_t kVersionsOnTrial = 16;
 
@@ -144,7 +145,7 @@ void Model::DropDeltaLog() {
 }
 
 void Model::ExpectDeltaReader(const std::string& worker, uint64_t base) {
-  // A reader that comes back without a version does not keep one.
+  // A known reader that again names no version keeps none, and so has no use for deltas.
   if (base == 0 && readers_.Has(worker)) return;
   absl::MutexLock lock(mutex_);
   if (kept_.empty()) return;
@@ -235,7 +236,7 @@ absl::StatusOr<Model::Pending> Model::DraftPush(const PushOrder& order, Bundle b
   for (const auto& [key, value] : order.metadata) next.info.metadata[key] = value;
   GW_RETURN_IF_ERROR(CheckMetadata(next.info.metadata));
   SetPosition(order, next.info);
-  if (order.starts_epoch) next.info.version.epoch = EpochAfterCrash(next.info.version.epoch);
+  if (order.starts_epoch) next.info.version.epoch = NextEpoch(next.info.version.epoch);
   if (bundle.layout->size() > max_tensors) {
     return Error(Reason::kLimitExceeded, "the model would have ", bundle.layout->size(),
                  " tensors: raise the server's --max-tensors, which is ", max_tensors);
@@ -244,8 +245,7 @@ absl::StatusOr<Model::Pending> Model::DraftPush(const PushOrder& order, Bundle b
   // and stay valid only while the model still uses it.
   if (base && *bundle.layout == base->layout()) bundle.layout = base->bundle->contents().layout;
   next.all = SelectAll(*bundle.layout);
-  next.bundle = std::make_shared<SharedBundle>(std::move(bundle));
-  next.bundle->Advance(next.bundle->end());
+  next.bundle = SharedBundle::Finished(std::move(bundle));
   const uint64_t current = next.info.version.number;
   const std::shared_ptr<Observer> observer = observer_.lock();
   next.pushed_at = order.number > 0 ? order.number
@@ -316,8 +316,7 @@ void Model::Renumber(uint64_t number, uint64_t steps) {
   Snapshot next = *current();
   // Each version needs its own SharedBundle, because cutting off a version's slow readers withdraws
   // that object. The tensors are still shared.
-  next.bundle = std::make_shared<SharedBundle>(next.bundle->contents());
-  next.bundle->Advance(next.bundle->end());
+  next.bundle = SharedBundle::Finished(next.bundle->contents());
   next.own_bytes = 0;
   next.info.version.number = number - 1;
   next.info.steps = std::max(next.info.steps, steps);
@@ -350,8 +349,7 @@ absl::Status Model::Restore(const Saved& saved, Bundle bundle, Reservation reser
                     .pushed_at = saved.info.version.number,
                     .own_bytes = bundle.layout->plain_bytes()};
   snapshot.info.kept_versions = {saved.info.version.number};
-  snapshot.bundle = std::make_shared<SharedBundle>(std::move(bundle));
-  snapshot.bundle->Advance(snapshot.bundle->end());
+  snapshot.bundle = SharedBundle::Finished(std::move(bundle));
   Kept kept = {std::make_shared<const Snapshot>(std::move(snapshot))};
   reservation.MoveTo(account_);
   GW_RETURN_IF_ERROR(SetFloor(kept, saved.keep, 0));

@@ -51,7 +51,7 @@ absl::StatusOr<Admission> Trainer::AdmitWorkerStep(uint64_t number, Contribution
   }
   const Group::Order order{.policy = workers->policy,
                            .after_round = history_->last_number(),
-                           .claim = {.step = number, .is_version = true}};
+                           .request = {.step = number, .is_version = true}};
   return workers->group->Admit(order, std::move(contribution), std::move(caller));
 }
 
@@ -64,7 +64,8 @@ Future<absl::StatusOr<Trainer::Refreshed>> Trainer::Refresh(const RefreshOrder& 
     const uint64_t wanted = order.wanted > 0 ? order.wanted : std::max(run.head(), order.holds);
     if (copy.version.number >= wanted || run.AskForCopy(wanted, order.worker, order.holds))
       co_return Refreshed{copy, wanted};
-    // Only a worker that is about to train takes the run back. Its other workers may yet return.
+    // Only a worker that is about to train takes the run back to the copy. For any other caller the
+    // run stays, because its workers may yet return.
     if (!order.worker.empty() && !environment_.stopping && run.head() > copy.version.number) {
       spdlog::warn(
           "model {}: no worker that holds version {} is left, so the run goes back to step {}",
@@ -79,6 +80,11 @@ Future<absl::StatusOr<Trainer::Refreshed>> Trainer::Refresh(const RefreshOrder& 
 std::shared_ptr<void> Trainer::BeginRefresh() const {
   const std::shared_ptr<const Workers> workers = this->workers();
   return workers ? workers->run->receiving().Track(workers->run) : nullptr;
+}
+
+std::shared_ptr<void> Trainer::PauseWorkers() const {
+  const std::shared_ptr<const Workers> workers = this->workers();
+  return workers ? workers->run->pauses().Track(workers->run) : nullptr;
 }
 
 uint64_t Trainer::NumberAfter(uint64_t current) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "gradwire/error.h"
 #include "server/reduce/training/settings_vote.h"
 
 namespace gradwire::server {
@@ -15,24 +16,14 @@ constexpr std::chrono::seconds kJoinFollowsWithin{3};
 // Workers are never this many steps ahead of the server's copy.
 constexpr uint64_t kMostUnknownVersions = 1'000'000;
 
-// Returns the most senior contribution with the checksum that most of `voters` sent. Seats are in
-// name order, so the first name wins a tie.
-const Contribution& Leader(const std::vector<const Contribution*>& voters) {
+// Returns a contribution with the checksum that most of `voters` sent. The highest `rank` wins a
+// tie, and then the first name, because seats are in name order.
+const Contribution& Leader(const std::vector<const Contribution*>& voters,
+                           absl::FunctionRef<uint64_t(const Contribution&)> rank) {
   absl::flat_hash_map<uint64_t, size_t> votes;
   for (const Contribution* voter : voters) ++votes[voter->checksum];
   return **std::ranges::max_element(voters, {}, [&](const Contribution* voter) {
-    return std::pair(votes.at(voter->checksum), voter->seniority);
-  });
-}
-
-// Returns a contribution with the checksum that most of `voters` sent. In a tie, a worker in
-// `trusted` wins, and then the first name. Seniority is a worker's own word, and so plays no part.
-const Contribution& LeaderByVote(const std::vector<const Contribution*>& voters,
-                                 const absl::flat_hash_set<std::string>& trusted) {
-  absl::flat_hash_map<uint64_t, size_t> votes;
-  for (const Contribution* voter : voters) ++votes[voter->checksum];
-  return **std::ranges::max_element(voters, {}, [&](const Contribution* voter) {
-    return std::pair(votes.at(voter->checksum), trusted.contains(voter->who.worker));
+    return std::pair(votes.at(voter->checksum), rank(*voter));
   });
 }
 
@@ -61,22 +52,31 @@ bool WorkerRun::Admit(const std::string& worker, uint64_t number, bool guarded) 
   return true;
 }
 
-Agreement WorkerRun::CloseRound(const Round& round, uint64_t number) {
+absl::StatusOr<Agreement> WorkerRun::CloseRound(const Round& round, uint64_t number) {
   const std::shared_ptr<const Members> members = roster_->members();
   absl::MutexLock lock(mutex_);
+  if (number < first_ || pauses_.in_use()) {
+    return Error(Reason::kResultGone, "the round of version ", number,
+                 " has not counted, because the model is getting other weights: call Refresh, and "
+                 "load the model again");
+  }
   std::vector<const Contribution*> all;
+  // In the order of the seats, which is also that of their addresses.
   std::vector<const Contribution*> trusted;
   for (const Round::Seat& seat : round.seats()) {
     all.push_back(&seat.contribution);
     if (agreeing_.contains(seat.contribution.who.worker)) trusted.push_back(all.back());
   }
-  // Newcomers and workers that have drifted cannot outvote those that have been in step, unless the
-  // round is guarded: the one worker that is left of those might be the bad one.
+  // Usually only the workers that agreed in the last round vote. In a guarded round all do, because
+  // the only one left of those might be the bad one. Seniority then breaks no tie, because a worker
+  // can claim any.
   const bool votes = VotesOnSettings(round);
-  const Contribution& leader =
-      votes ? LeaderByVote(all, agreeing_) : Leader(trusted.empty() ? all : trusted);
+  const auto rank = [&](const Contribution& each) -> uint64_t {
+    if (!votes) return each.seniority;
+    return std::ranges::binary_search(trusted, &each) ? 1 : 0;
+  };
+  const Contribution& leader = Leader(votes || trusted.empty() ? all : trusted, rank);
   Agreement agreement{leader.checksum, votes ? VoteOnSchedule(round) : leader.schedule};
-  if (number < first_) return agreement;
 
   closed_ = std::max(closed_, number + 1);
   const auto others = std::ranges::stable_partition(
@@ -122,7 +122,8 @@ bool WorkerRun::CanRefresh(uint64_t number) const {
 
 void WorkerRun::NoteCopy(uint64_t number) {
   absl::MutexLock lock(mutex_);
-  // A worker from before the server started may be ahead of its first copy, but not behind.
+  // The run starts at the first copy. A worker that outlived a restart of the server may be ahead
+  // of that, but never behind it.
   if (first_ == 0) first_ = number;
   copy_ = number;
   copied_at_ = environment_.now().steady;
