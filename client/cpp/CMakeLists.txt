@@ -1,5 +1,5 @@
 gradwire_library(client
-  SOURCES activity_calls.cc all_reduce.cc batches.cc checksum.cc client.cc collate.cc connection.cc
+  SOURCES activity_calls.cc all_reduce.cc batches.cc checksum_decoder.cc client.cc collate.cc connection.cc
     credentials.cc destination.cc incoming.cc local_optimizer.cc local_steps.cc membership.cc
     merge_shards.cc optimizer.cc outgoing.cc
     patch.cc pending_version.cc pull.cc pull_each.cc puller.cc queue.cc received_rows.cc reduce_calls.cc

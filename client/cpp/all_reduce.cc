@@ -2,9 +2,9 @@
 // and keeps the group's step number and error feedback up to date.
 #include <algorithm>
 
-#include "client/cpp/checksum.h"
 #include "client/cpp/exchange.h"
 #include "common/base/text.h"
+#include "common/codec/checksum.h"
 #include "common/wire/chunks.h"
 #include "gradwire/client.h"
 
@@ -32,7 +32,7 @@ class AllReduceCall {
       : shards_(shards), group_(group), options_(options), destination_(shards.first().pool()) {}
 
   absl::StatusOr<Reduced> Run(std::span<const TensorView> tensors) {
-    internal::StepCounter& steps = memory().steps;
+    internal::StepCounter& steps = state().steps;
     if (has_step()) place_ = steps.Next([&] { return ChecksumOf(tensors); });
     absl::StatusOr<Reduced> reduced = Reduce(tensors);
     if (has_step()) {
@@ -45,30 +45,30 @@ class AllReduceCall {
       }
     }
     if (feeds_back())
-      memory().residuals.Note(reduced.ok() ? std::optional(reduced->outcome) : std::nullopt);
+      state().residuals.Note(reduced.ok() ? std::optional(reduced->outcome) : std::nullopt);
     return reduced;
   }
 
  private:
-  using Exchanges = internal::Exchanges<v1::AllReduceRequest, v1::AllReduceResponse>;
+  using Exchanges = internal::AllReduceExchanges;
 
   absl::StatusOr<Reduced> Reduce(std::span<const TensorView> tensors) {
     internal::Outgoing outgoing({.compression = options_.compression,
                                  .shards = shards_.size(),
                                  .overlap = options_.round.overlap,
-                                 .residuals = feeds_back() ? &memory().residuals : nullptr});
+                                 .residuals = feeds_back() ? &state().residuals : nullptr});
     if (options_.weight != 0) GW_RETURN_IF_ERROR(outgoing.Add(tensors));
     const v1::AllReduceRequest request = RequestFor(options_.weight, place_);
     GW_ASSIGN_OR_RETURN(answers_,
                         Exchange(request, outgoing, [](uint32_t /*shard*/) { return true; }));
-    for (const Exchanges::Answer& answer : answers_) results_.push_back(answer.result());
+    results_ = Exchanges::ResultsOf(answers_);
     if (has_step() && options_.round.size != 1) GW_RETURN_IF_ERROR(AlignShardSteps());
     Reduced reduced{internal::MergeShards(results_, /*of_step=*/false)};
-    GW_ASSIGN_OR_RETURN(reduced.tensors, Exchanges::TakeResult(answers_));
+    GW_ASSIGN_OR_RETURN(reduced.tensors, Exchanges::TakeTensors(answers_));
     return reduced;
   }
 
-  internal::GroupState& memory() const { return shards_.GroupStateFor(group_); }
+  internal::GroupState& state() const { return shards_.GroupStateFor(group_); }
   bool feeds_back() const {
     return options_.compression == Encoding::kTopK ||
            (options_.error_feedback && options_.compression == Encoding::kInt8);
@@ -102,7 +102,7 @@ class AllReduceCall {
     auto calls = std::make_shared<Exchanges>(shards_, "Reduce/AllReduce");
     GW_ASSIGN_OR_RETURN(auto answers, calls->Run(header_for, outgoing, destination_));
     calls->EndSending();
-    internal::GroupState& remembered = memory();
+    internal::GroupState& remembered = state();
     absl::MutexLock lock(remembered.ending);
     remembered.last_calls = std::move(calls);
     return answers;

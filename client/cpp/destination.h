@@ -71,7 +71,6 @@ class Destination {
  private:
   Places Allocate(const BufferPool& pool, const Layout& layout)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Places> MatchToTargets(const Layout& layout) const;
 
   const std::optional<BufferPool> pool_;
   const Chooser choose_;
@@ -82,5 +81,9 @@ class Destination {
   const bool fill_all_ = false;
   absl::flat_hash_map<std::pair<std::string, uint64_t>, Buffer> allocated_ ABSL_GUARDED_BY(mutex_);
 };
+
+// Copies tensors that have already been received into `targets`. Nothing is copied unless they
+// match as a Destination requires.
+absl::Status CopyInto(const Targets& targets, bool fill_all, std::span<const Tensor> tensors);
 
 }  // namespace gradwire::internal

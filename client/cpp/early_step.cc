@@ -38,9 +38,7 @@ absl::StatusOr<std::unique_ptr<EarlyStep>> EarlyStep::Begin(
   step->residuals_.CopyFrom(residuals);
   step->gradient_count_ = order.size();
   for (uint32_t i = 0; i < weights.layout.size(); ++i) {
-    const Layout::Entry& entry = weights.layout[i];
-    if (entry.spec.is_buffer && !entry.is_alias() && IsReducible(entry.spec.dtype))
-      order.push_back(i);
+    if (IsSentWithGradients(weights.layout[i].spec)) order.push_back(i);
   }
   for (const uint32_t tensor : order) {
     GW_RETURN_IF_ERROR(

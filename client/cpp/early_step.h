@@ -12,8 +12,6 @@
 
 namespace gradwire::internal {
 
-using StepExchanges = Exchanges<v1::StepRequest, v1::StepResponse>;
-
 // One provisional exchange. Destroying it withdraws the contribution, unless that has counted.
 //
 // Each weight has a spare. Its gradient is copied there and sent from there, and its new values

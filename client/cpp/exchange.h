@@ -2,15 +2,19 @@
 // contribution to a round and downloads the result, over a bidirectional stream to each shard.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <memory>
 #include <optional>
 #include <thread>
 #include <vector>
 
+#include "client/cpp/errors.h"
 #include "client/cpp/incoming.h"
 #include "client/cpp/outgoing.h"
 #include "client/cpp/shards.h"
+#include "common/wire/chunks.h"
+#include "common/wire/messages.h"
 #include "common/wire/training_messages.h"
 
 namespace gradwire::internal {
@@ -23,6 +27,24 @@ inline v1::Contributor NewContributor(Connection& connection, double weight,
   contributor.set_weight(weight);
   contributor.mutable_metrics()->insert(metrics.begin(), metrics.end());
   return contributor;
+}
+
+// Returns the first message of a step to one shard, for gradients that were computed on `held`.
+// `step.reply` takes the place of `reply` if it is set.
+inline v1::StepRequest NewStepRequest(const Shards& shards, uint32_t shard, const ModelInfo& held,
+                                      const v1::Contributor& contributor, const StepOptions& step,
+                                      Reply reply, Encoding reply_encoding) {
+  v1::StepRequest request;
+  v1::StepHeader& header = *request.mutable_header();
+  header.set_model(shards.NameOnShard(shard, held.name));
+  header.set_model_id(shards.IdOn(shard, held.id));
+  *header.mutable_contributor() = contributor;
+  *header.mutable_base() = wire::ToProto(shards.VersionOn(shard, held.version));
+  header.set_reply(static_cast<v1::Reply>(step.reply.value_or(reply)));
+  header.set_reply_encoding(wire::AskFor(reply_encoding));
+  *header.mutable_groups() = wire::ToProto(step.groups);
+  header.mutable_schedule()->insert(step.schedule.begin(), step.schedule.end());
+  return request;
 }
 
 // A Step or AllReduce stream to one server. The stream is reused for consecutive exchanges, and is
@@ -82,7 +104,7 @@ class ExchangeStream {
     sent.Update(received);
     sent.Update(call.Finish());
     call_.reset();
-    return sent.ok() ? absl::UnavailableError("the server ended the call early") : sent;
+    return sent.ok() ? EndedEarly() : sent;
   }
 
  private:
@@ -144,8 +166,15 @@ class Exchanges {
     return status;
   }
 
+  // Returns each shard's outcome and round, for MergeShards.
+  static std::vector<AllReduceResult> ResultsOf(const std::vector<Answer>& answers) {
+    std::vector<AllReduceResult> results(answers.size());
+    std::ranges::transform(answers, results.begin(), &Answer::result);
+    return results;
+  }
+
   // Returns the tensors of an all-reduce's answers, or none if any shard skipped its round.
-  static absl::StatusOr<std::vector<Tensor>> TakeResult(const std::vector<Answer>& answers) {
+  static absl::StatusOr<std::vector<Tensor>> TakeTensors(const std::vector<Answer>& answers) {
     std::vector<const Incoming*> replies;
     for (const Answer& answer : answers) {
       const Incoming& reply = *replies.emplace_back(answer.tensors.get());
@@ -164,5 +193,8 @@ class Exchanges {
   std::unique_ptr<CancelScope> scope_;
   std::deque<ExchangeStream<Request, Response>> streams_;
 };
+
+using StepExchanges = Exchanges<v1::StepRequest, v1::StepResponse>;
+using AllReduceExchanges = Exchanges<v1::AllReduceRequest, v1::AllReduceResponse>;
 
 }  // namespace gradwire::internal

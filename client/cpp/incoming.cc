@@ -107,11 +107,7 @@ absl::Status Incoming::Place() {
   }
   const bool is_whole = &whole() == &layout_;
   for (size_t i = 0; !is_whole && i < layout_.size(); ++i) {
-    if (!IsPlaced(i)) continue;
-    TensorSpec spec = DenseSpec(layout_[i].spec);
-    if (const std::optional<TensorPart> part = std::exchange(spec.part, std::nullopt))
-      spec.shape = part->shape;
-    GW_RETURN_IF_ERROR(whole_.Add(std::move(spec)));
+    if (IsPlaced(i)) GW_RETURN_IF_ERROR(whole_.Add(WholeSpec(layout_[i].spec)));
   }
   GW_ASSIGN_OR_RETURN(places_, destination_.Place(whole(), version_));
   if (is_whole) return absl::OkStatus();

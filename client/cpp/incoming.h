@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "client/cpp/checksum.h"
+#include "client/cpp/checksum_decoder.h"
 #include "client/cpp/destination.h"
 #include "client/cpp/merge_shards.h"
 #include "client/cpp/received_rows.h"

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <iostream>
 
-#include "client/cpp/checksum.h"
 #include "client/cpp/exchange.h"
 #include "client/cpp/start.h"
 #include "client/cpp/state_calls.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/codec/checksum.h"
 #include "common/wire/errors.h"
 #include "common/wire/messages.h"
 
@@ -84,7 +84,7 @@ class LocalOptimizer::State {
     if (const uint64_t limit = options_.training.max_steps; limit > 0 && held_.steps >= limit)
       return StepResult{Outcome::kFinished, "training ended at max_steps", held_};
     const uint64_t checksum = Checksum();
-    const absl::StatusOr<Combined> combined = Combine(gradients, step, checksum);
+    const absl::StatusOr<Combined> combined = Exchange(gradients, step, checksum);
     residuals_.Note(combined.ok() ? std::optional(combined->outcome) : std::nullopt);
     if (ReasonOf(combined.status()) == Reason::kResultGone) {
       GW_RETURN_IF_ERROR(Load());
@@ -124,6 +124,8 @@ class LocalOptimizer::State {
   const ModelInfo& held() const { return held_; }
 
  private:
+  using Exchanges = internal::AllReduceExchanges;
+
   struct Combined : Reduced {
     uint64_t checksum = 0;
     Schedule schedule;
@@ -147,8 +149,8 @@ class LocalOptimizer::State {
     return checksum;
   }
 
-  absl::StatusOr<Combined> Combine(std::span<const TensorView> gradients, const StepOptions& step,
-                                   uint64_t checksum) {
+  absl::StatusOr<Combined> Exchange(std::span<const TensorView> gradients, const StepOptions& step,
+                                    uint64_t checksum) {
     residuals_.Follow(held_);
     internal::Outgoing outgoing({.compression = options_.compression,
                                  .shards = shards_->size(),
@@ -158,9 +160,7 @@ class LocalOptimizer::State {
     if (step.weight != 0) {
       GW_RETURN_IF_ERROR(outgoing.Add(gradients));
       for (const MutableTensorView& weight : weights_) {
-        const TensorSpec& spec = weight.spec;
-        if (spec.is_buffer && spec.alias_of.empty() && IsReducible(spec.dtype))
-          GW_RETURN_IF_ERROR(outgoing.Add(weight));
+        if (internal::IsSentWithGradients(weight.spec)) GW_RETURN_IF_ERROR(outgoing.Add(weight));
       }
     }
     v1::AllReduceRequest request;
@@ -181,14 +181,11 @@ class LocalOptimizer::State {
     };
     internal::Destination destination(shards_->first().pool());
     GW_ASSIGN_OR_RETURN(const auto answers, calls_.Run(header_for, outgoing, destination));
-    std::vector<AllReduceResult> results;
-    results.reserve(answers.size());
-    for (const auto& answer : answers) results.push_back(answer.result());
     const v1::AllReduceResult& first = answers[0].last.result();
-    Combined combined{{internal::MergeShards(results, /*of_step=*/false)},
+    Combined combined{{internal::MergeShards(Exchanges::ResultsOf(answers), /*of_step=*/false)},
                       first.checksum(),
                       {first.schedule().begin(), first.schedule().end()}};
-    GW_ASSIGN_OR_RETURN(combined.tensors, decltype(calls_)::TakeResult(answers));
+    GW_ASSIGN_OR_RETURN(combined.tensors, Exchanges::TakeTensors(answers));
     return combined;
   }
 
@@ -223,8 +220,9 @@ class LocalOptimizer::State {
                         internal::GetState(*shards_, held_.name,
                                            rounds_ > 0 ? Version{} : held_.version, &pushed_since));
     if (found.model.id != held_.id) return wire::ModelReplaced(held_.name);
+    GW_ASSIGN_OR_RETURN(const internal::Targets targets, internal::Targets::Of(weights_));
     absl::MutexLock lock(mutex_);
-    GW_RETURN_IF_ERROR(internal::TakeValues(found.tensors, weights_));
+    GW_RETURN_IF_ERROR(internal::TakeValues(found.tensors, targets));
     if (was_ahead && pushed_since) {
       found.model.steps = held_.steps;
       found.model.schedule = held_.schedule;
@@ -253,8 +251,7 @@ class LocalOptimizer::State {
   uint64_t since_load_ = 0;
   uint64_t pause_ = 0;
   internal::Residuals residuals_;
-  internal::Exchanges<v1::AllReduceRequest, v1::AllReduceResponse> calls_{*shards_,
-                                                                          "Reduce/AllReduce"};
+  Exchanges calls_{*shards_, "Reduce/AllReduce"};
   // Its threads call SendCopy, so it is destroyed first.
   std::unique_ptr<Membership> membership_;
 };

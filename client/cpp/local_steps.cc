@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
-#include "client/cpp/checksum.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/codec/checksum.h"
 #include "gradwire/client.h"
 
 namespace gradwire {

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "client/cpp/errors.h"
 #include "client/cpp/shards.h"
 #include "client/cpp/transport/call.h"
 #include "common/base/status_macros.h"
@@ -66,7 +67,7 @@ class Membership::State {
         internal::Call call(*connection_, "Reduce/Join", &scope_);
         request_.set_training(training_);
         GW_RETURN_IF_ERROR(call.ReadAll<v1::JoinResponse>(request_, on_message));
-        return absl::UnavailableError("the server ended the call early");
+        return internal::EndedEarly();
       });
       if (may_pass()) scope_.Sleep(Seconds(0.1));
       connection_->RenewToken();
@@ -135,24 +136,24 @@ absl::StatusOr<Membership> Client::JoinModel(
 }
 
 absl::StatusOr<Membership> Client::JoinGroup(std::string_view group) const {
-  internal::GroupState& memory = shards_->GroupStateFor(group);
-  absl::MutexLock lock(memory.joining);
+  internal::GroupState& state = shards_->GroupStateFor(group);
+  absl::MutexLock lock(state.joining);
   GW_ASSIGN_OR_RETURN(Membership joined, Membership::Join(*shards_, RequestToJoinGroup(group)));
-  memory.callers_own = joined.states_[0];
-  memory.steps.Reset();
-  memory.membership.reset();
+  state.callers_own = joined.states_[0];
+  state.steps.Reset();
+  state.membership.reset();
   return joined;
 }
 
 absl::Status Client::EnsureGroupMembership(std::string_view group) const {
-  internal::GroupState& memory = shards_->GroupStateFor(group);
-  absl::MutexLock lock(memory.joining);
-  if (!memory.callers_own.expired()) return absl::OkStatus();
-  if (!memory.membership) {
-    GW_ASSIGN_OR_RETURN(memory.membership, Membership::Join(*shards_, RequestToJoinGroup(group)));
+  internal::GroupState& state = shards_->GroupStateFor(group);
+  absl::MutexLock lock(state.joining);
+  if (!state.callers_own.expired()) return absl::OkStatus();
+  if (!state.membership) {
+    GW_ASSIGN_OR_RETURN(state.membership, Membership::Join(*shards_, RequestToJoinGroup(group)));
   }
-  absl::Status status = memory.membership->status();
-  if (!status.ok()) memory.membership.reset();
+  absl::Status status = state.membership->status();
+  if (!status.ok()) state.membership.reset();
   return status;
 }
 

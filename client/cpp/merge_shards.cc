@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/names.h"
 #include "common/base/text.h"
+#include "common/tensor/layout.h"
 
 namespace gradwire::internal {
 namespace {
@@ -108,6 +109,13 @@ absl::Status ShardsDiffer(std::span<const ModelInfo> parts) {
                absl::StrJoin(parts, ", ", number),
                ": try again between rounds. If one has crashed, a worker that trains the model "
                "will make it catch up");
+}
+
+TensorSpec WholeSpec(const TensorSpec& spec) {
+  TensorSpec whole = DenseSpec(spec);
+  if (std::optional<TensorPart> part = std::exchange(whole.part, std::nullopt))
+    whole.shape = std::move(part->shape);
+  return whole;
 }
 
 ModelInfo MergeShards(std::span<const ModelInfo> parts) {

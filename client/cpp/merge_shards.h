@@ -22,6 +22,9 @@ bool AreSameVersion(std::span<const ModelInfo> parts);
 // Returns the SHARDS_DIFFER error that explains why `parts` do not match.
 absl::Status ShardsDiffer(std::span<const ModelInfo> parts);
 
+// Returns the spec of the whole, dense tensor of which `spec` is a part, or some elements.
+TensorSpec WholeSpec(const TensorSpec& spec);
+
 // Describes the whole model. Its id and epoch are comma-separated lists of the shards' own.
 ModelInfo MergeShards(std::span<const ModelInfo> parts);
 // Merges the outcomes and round records of an all-reduce or, with `of_step`, of an optimizer step.

@@ -8,7 +8,6 @@
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
-#include "client/cpp/checksum.h"
 #include "client/cpp/early_step.h"
 #include "client/cpp/exchange.h"
 #include "client/cpp/pull.h"
@@ -17,6 +16,7 @@
 #include "client/cpp/writes.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/codec/checksum.h"
 #include "common/wire/chunks.h"
 #include "common/wire/errors.h"
 #include "common/wire/messages.h"
@@ -77,9 +77,6 @@ struct Optimizer::State {
     writes.NoteAllCurrent();
   }
 
-  // Copies each tensor named `prefix` + NAME into the weight NAME, and ignores other tensors.
-  // Nothing is copied if a name, type or shape does not match.
-  absl::Status Take(std::span<const Tensor> tensors, std::string_view prefix);
   // Fills in the worker, the phase and the request id of `order`, and sends it.
   absl::StatusOr<internal::Restored> Restore(internal::RestoreOrder order, v1::Phase phase);
   // Loads the weights of a run that other workers are already training, and warns about it.
@@ -150,7 +147,7 @@ absl::Status Optimizer::State::AddContribution(std::span<const TensorView> gradi
   }
   for (uint32_t i = 0; i < layout.size(); ++i) {
     const TensorSpec& spec = layout[i].spec;
-    if (!spec.is_buffer || !spec.alias_of.empty() || !IsReducible(spec.dtype)) continue;
+    if (!internal::IsSentWithGradients(spec)) continue;
     sent.emplace_back(i, std::span(&buffers.emplace_back(spec, weights.bytes[i]), 1));
   }
   std::ranges::stable_sort(sent, {}, [&](const auto& each) {
@@ -161,23 +158,6 @@ absl::Status Optimizer::State::AddContribution(std::span<const TensorView> gradi
     GW_RETURN_IF_ERROR(outgoing.Add(
         tensor, index ? std::string_view(layout[layout[*index].owner].spec.name) : ""));
   }
-  return absl::OkStatus();
-}
-
-absl::Status Optimizer::State::Take(std::span<const Tensor> tensors, std::string_view prefix) {
-  std::vector<std::pair<std::span<std::byte>, std::span<std::byte>>> copies;
-  for (const Tensor& tensor : tensors) {
-    if (!tensor.spec.name.starts_with(prefix)) continue;
-    const std::string name = tensor.spec.name.substr(prefix.size());
-    const std::optional<uint32_t> index = weights.layout.Find(name);
-    const TensorSpec* ours = index ? &weights.layout[*index].spec : nullptr;
-    if (!index || ours->dtype != tensor.spec.dtype || ours->shape != tensor.spec.shape) {
-      return Error(Reason::kTensorMismatch, "the server's model now has ", Quoted(name), " as ",
-                   FormatType(tensor.spec), ", and this one does not: build the same model");
-    }
-    copies.emplace_back(tensor.bytes, weights.bytes[weights.layout[*index].owner]);
-  }
-  for (const auto& [from, to] : copies) std::ranges::copy(from, to.begin());
   return absl::OkStatus();
 }
 
@@ -279,7 +259,7 @@ absl::StatusOr<Optimizer> Client::NewOptimizer(std::string_view model,
     GW_ASSIGN_OR_RETURN(
         const std::vector<Tensor> written,
         internal::GetWrites(*shards_, model, state->held.version, kPatienceForWrites));
-    GW_RETURN_IF_ERROR(state->Take(written, ""));
+    GW_RETURN_IF_ERROR(CopyInto(state->weights, /*fill_all=*/false, written));
   }
   state->writes.NoteAllCurrent();
   return Optimizer(std::move(state));
@@ -292,21 +272,14 @@ Optimizer::~Optimizer() = default;
 
 v1::StepRequest Optimizer::State::RequestFor(uint32_t shard, const v1::Contributor& contributor,
                                              const StepOptions& step) const {
-  v1::StepRequest request;
+  v1::StepRequest request = NewStepRequest(*shards, shard, held, contributor, step, options.reply,
+                                           WeightsEncoding(options));
   v1::StepHeader& header = *request.mutable_header();
-  header.set_model(shards->NameOnShard(shard, held.name));
-  header.set_model_id(shards->IdOn(shard, held.id));
-  *header.mutable_contributor() = contributor;
-  *header.mutable_base() = wire::ToProto(shards->VersionOn(shard, held.version));
-  header.set_reply(static_cast<v1::Reply>(step.reply.value_or(options.reply)));
-  header.set_reply_encoding(wire::AskFor(WeightsEncoding(options)));
-  *header.mutable_groups() = wire::ToProto(step.groups);
   header.set_seniority(rounds + 1);
   header.set_takes_deltas(options.training.sparse_steps);
   for (const uint32_t tensor : sparse) {
     if (!changed_here.contains(tensor)) header.add_takes_rows(weights.layout[tensor].spec.name);
   }
-  header.mutable_schedule()->insert(step.schedule.begin(), step.schedule.end());
   return request;
 }
 
@@ -476,12 +449,9 @@ absl::StatusOr<std::vector<Tensor>> Optimizer::FetchState() {
   GW_ASSIGN_OR_RETURN(Snapshot found,
                       internal::GetState(*state.shards, state.held.name, state.held.version));
   if (found.model.id != state.held.id) return wire::ModelReplaced(state.held.name);
-  if (found.model.version != state.held.version) {
-    GW_RETURN_IF_ERROR(state.Take(found.tensors, kValuePrefix));
+  GW_RETURN_IF_ERROR(TakeValues(found.tensors, state.weights));
+  if (found.model.version != state.held.version)
     state.NoteLoaded(std::move(found.model), Encoding::kNone);
-  }
-  std::erase_if(found.tensors,
-                [](const Tensor& tensor) { return tensor.spec.name.starts_with(kValuePrefix); });
   return std::move(found.tensors);
 }
 

@@ -28,6 +28,11 @@ absl::Status AddChecked(const TensorSpec& spec, size_t bytes, Encoding compressi
 // Returns the header of a new push, without the model's name.
 v1::PushHeader NewPushHeader(Connection& connection, const PushOptions& options);
 
+// Returns true for a buffer whose values go with every step's gradients.
+inline bool IsSentWithGradients(const TensorSpec& spec) {
+  return spec.is_buffer && spec.alias_of.empty() && IsReducible(spec.dtype);
+}
+
 // Returns the views that make up the first of `tensors`: two if it is sparse, and otherwise one.
 inline std::span<const TensorView> FirstTensor(std::span<const TensorView> tensors) {
   return tensors.first(tensors.size() > 1 && IsRows(tensors[1].spec) ? 2 : 1);

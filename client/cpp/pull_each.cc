@@ -3,6 +3,7 @@
 #include <deque>
 #include <numeric>
 
+#include "client/cpp/errors.h"
 #include "client/cpp/puller.h"
 #include "common/wire/chunks.h"
 #include "gradwire/client.h"
@@ -56,7 +57,7 @@ class TensorCursor {
 
   absl::Status ReadChunk(uint32_t shard) {
     Part& part = parts_[shard];
-    if (part.has_ended) return absl::UnavailableError("the server ended the call early");
+    if (part.has_ended) return internal::EndedEarly();
     const absl::StatusOr<bool> more = puller_.ReadChunk(shard, [&](const v1::TensorChunk& chunk) {
       if (!part.reader) {
         GW_RETURN_IF_ERROR(wire::AddSpecs(chunk, part.layout));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/cpp/errors.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/tensor/topk_specs.h"
@@ -32,7 +33,7 @@ class Puller::Reader {
   absl::StatusOr<ModelInfo> ReadModel() {
     if (call_.Read(response_)) return wire::FromProto(response_.model());
     GW_RETURN_IF_ERROR(call_.Finish());
-    return absl::UnavailableError("the server ended the call early");
+    return EndedEarly();
   }
 
   bool has_tensors() const { return response_.has_chunk(); }
@@ -60,12 +61,7 @@ Retries RetriesOf(const Shards& shards) {
 absl::StatusOr<Layout> WholeLayout(const Shards& shards, const Layout& sent) {
   Layout whole;
   for (const Layout::Entry& entry : sent) {
-    TensorSpec spec = DenseSpec(entry.spec);
-    if (shards.several() && spec.part) {
-      spec.shape = spec.part->shape;
-      spec.part.reset();
-    }
-    GW_RETURN_IF_ERROR(whole.Add(std::move(spec)));
+    GW_RETURN_IF_ERROR(whole.Add(shards.several() ? WholeSpec(entry.spec) : DenseSpec(entry.spec)));
   }
   return whole;
 }
@@ -110,8 +106,7 @@ absl::Status Puller::ReadTensors(uint32_t shard, Incoming& incoming) {
   for (bool more = true; more;) {
     GW_ASSIGN_OR_RETURN(more, ReadChunk(shard, add));
   }
-  return incoming.complete() ? absl::OkStatus()
-                             : absl::UnavailableError("the server ended the call early");
+  return incoming.complete() ? absl::OkStatus() : EndedEarly();
 }
 
 const ModelInfo& Puller::ahead() const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/cpp/errors.h"
 #include "client/cpp/incoming.h"
 #include "client/cpp/outgoing.h"
 #include "client/cpp/table_calls.h"
@@ -33,7 +34,7 @@ struct Loan::State {
       if (incoming->complete()) items.back().tensors = incoming->TakeTensors();
     }
     GW_RETURN_IF_ERROR(Close());
-    return absl::UnavailableError("the server ended the call early");
+    return internal::EndedEarly();
   }
 
   absl::Status Close() {
@@ -88,7 +89,7 @@ absl::Status Loan::AddFields(uint64_t id, std::span<const TensorView> fields,
   }
   if (v1::DrainResponse response; state.call.Read(response)) return absl::OkStatus();
   GW_RETURN_IF_ERROR(Close());
-  return absl::UnavailableError("the server ended the call early");
+  return internal::EndedEarly();
 }
 
 absl::Status Loan::Ack(std::span<const uint64_t> ids) { return Settle(ids, /*acknowledge=*/true); }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/cpp/merge_shards.h"
 #include "common/tensor/row_grid.h"
 #include "gradwire/rows.h"
 
@@ -47,9 +48,7 @@ std::array<Tensor, 2> MergeRows(std::span<const ReceivedRows* const> shards) {
     all.insert(all.end(), rows->indices.begin(), rows->indices.end());
   std::ranges::sort(all);
   all.erase(std::ranges::unique(all).begin(), all.end());
-  TensorSpec whole = DenseSpec(shards[0]->spec);
-  if (const std::optional<TensorPart> part = std::exchange(whole.part, std::nullopt))
-    whole.shape = part->shape;
+  const TensorSpec whole = WholeSpec(shards[0]->spec);
   const uint64_t width = shards[0]->spec.shape[1];
   const size_t size = SizeOf(whole.dtype);
   const std::array<TensorSpec, 2> specs = RowSpecs(whole, all.size(), width);

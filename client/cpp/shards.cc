@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "absl/strings/str_split.h"
+#include "client/cpp/errors.h"
 #include "client/cpp/merge_shards.h"
 #include "common/base/limits.h"
 #include "common/base/text.h"
@@ -100,9 +101,7 @@ absl::StatusOr<ModelInfo> Shards::AtOneVersion(
 
 absl::Status Shards::From(uint32_t shard, const absl::Status& status) const {
   if (status.ok() || !several()) return status;
-  const std::string message = absl::StrCat("shard ", shard, ": ", status.message());
-  const std::optional<Reason> reason = ReasonOf(status);
-  return reason ? MakeError(*reason, message) : absl::Status(status.code(), message);
+  return Reworded(status, absl::StrCat("shard ", shard, ": ", status.message()));
 }
 
 GroupState& Shards::GroupStateFor(std::string_view group) {

@@ -1,6 +1,8 @@
 #include "client/cpp/state_calls.h"
 
-#include "absl/strings/strip.h"
+#include <algorithm>
+#include <iterator>
+
 #include "client/cpp/incoming.h"
 #include "client/cpp/outgoing.h"
 #include "client/cpp/pull.h"
@@ -83,29 +85,16 @@ absl::StatusOr<Snapshot> GetState(const Shards& shards, std::string_view model,
   return Snapshot{std::move(whole), std::move(tensors)};
 }
 
-absl::Status TakeValues(std::vector<Tensor>& tensors, std::span<const MutableTensorView> weights) {
-  absl::flat_hash_map<std::string_view, const Tensor*> values;
-  for (const Tensor& tensor : tensors) {
-    if (std::string_view name = tensor.spec.name; absl::ConsumePrefix(&name, kValuePrefix))
-      values[name] = &tensor;
+absl::Status TakeValues(std::vector<Tensor>& tensors, const Targets& weights) {
+  const auto is_value = [](const Tensor& each) { return each.spec.name.starts_with(kValuePrefix); };
+  std::vector<Tensor> values;
+  std::ranges::copy_if(tensors, std::back_inserter(values), is_value);
+  std::erase_if(tensors, is_value);
+  for (Tensor& value : values) {
+    value.spec.name.erase(0, kValuePrefix.size());
+    value.spec.alias_of.erase(0, kValuePrefix.size());
   }
-  if (values.empty()) return absl::OkStatus();
-  for (const MutableTensorView& weight : weights) {
-    const Tensor* value = values[weight.spec.name];
-    if (value == nullptr || value->spec.dtype != weight.spec.dtype ||
-        value->spec.shape != weight.spec.shape) {
-      return Error(Reason::kTensorMismatch, "the server's model now lacks ",
-                   Quoted(weight.spec.name), " as ", FormatType(weight.spec),
-                   ": build the same model on every worker");
-    }
-  }
-  for (const MutableTensorView& weight : weights) {
-    if (weight.spec.alias_of.empty())
-      std::ranges::copy(values[weight.spec.name]->bytes, weight.bytes.begin());
-  }
-  std::erase_if(tensors,
-                [](const Tensor& each) { return each.spec.name.starts_with(kValuePrefix); });
-  return absl::OkStatus();
+  return values.empty() ? absl::OkStatus() : CopyInto(weights, /*fill_all=*/true, values);
 }
 
 absl::StatusOr<std::vector<Tensor>> GetWrites(const Shards& shards, std::string_view model,

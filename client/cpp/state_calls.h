@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "client/cpp/destination.h"
 #include "client/cpp/shards.h"
 #include "gradwire/client.h"
 
@@ -18,9 +19,9 @@ namespace gradwire::internal {
 absl::StatusOr<Snapshot> GetState(const Shards& shards, std::string_view model,
                                   const std::optional<Version>& have, bool* pushed_since = nullptr);
 
-// Moves each "value/NAME" of `tensors` into the weight NAME. Nothing changes unless there are none,
-// or they match every weight.
-absl::Status TakeValues(std::vector<Tensor>& tensors, std::span<const MutableTensorView> weights);
+// Moves each "value/NAME" of `tensors` into the weight NAME. If there are any, they must match all
+// the weights, or no weight is changed.
+absl::Status TakeValues(std::vector<Tensor>& tensors, const Targets& weights);
 
 // Returns the weights that other workers have changed outside the optimizer, as by clamping, since
 // version `base`. Waits up to `wait` for a worker to send them. Empty if there are none.

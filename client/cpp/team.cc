@@ -255,17 +255,10 @@ absl::StatusOr<Membership> Team::JoinModel(std::string_view model) {
 absl::StatusOr<StepResult> Team::Step(const ModelInfo& held, std::span<const TensorView> gradients,
                                       std::span<const MutableTensorView> weights,
                                       const StepOptions& options) {
-  v1::StepRequest request;
-  v1::StepHeader& header = *request.mutable_header();
-  header.set_model(held.name);
-  header.set_model_id(held.id);
-  *header.mutable_contributor() =
-      NewContributor(state_->connection(), options.weight, options.metrics);
-  *header.mutable_base() = wire::ToProto(held.version);
-  header.set_reply(static_cast<v1::Reply>(options.reply.value_or(Reply::kWait)));
-  header.set_reply_encoding(wire::AskFor(state_->compression()));
-  *header.mutable_groups() = wire::ToProto(options.groups);
-  header.mutable_schedule()->insert(options.schedule.begin(), options.schedule.end());
+  const v1::StepRequest request =
+      NewStepRequest(state_->shards(), 0, held,
+                     NewContributor(state_->connection(), options.weight, options.metrics), options,
+                     Reply::kWait, state_->compression());
   GW_ASSIGN_OR_RETURN(const auto response,
                       state_->Run<v1::StepResponse>("Reduce/Step", request, gradients,
                                                     state_->compression(), weights));

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "client/cpp/checksum.h"
+#include "client/cpp/outgoing.h"
 #include "common/base/names.h"
+#include "common/codec/checksum.h"
 
 namespace gradwire::internal {
 
@@ -17,8 +18,7 @@ TensorView Writes::Written::ForStep(const Layout& layout) const {
 
 Writes::Writes(const Targets& weights, bool masks) : weights_(weights), masks_(masks) {
   for (const Layout::Entry& entry : weights.layout) {
-    const bool is_sent = entry.spec.is_buffer && IsReducible(entry.spec.dtype);
-    tensors_.push_back({.watched = !is_sent && entry.plain_bytes() > 0});
+    tensors_.push_back({.watched = !IsSentWithGradients(entry.spec) && entry.plain_bytes() > 0});
   }
   std::vector<std::span<std::byte>> owned;
   for (size_t i = 0; i < weights.layout.size(); ++i) {

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "client/cpp/checksum.h"
+#include "client/cpp/checksum_decoder.h"
 #include "client/native/python.h"
 #include "client/native/rpc.h"
 #include "common/tensor/bundle_reader.h"

@@ -1,4 +1,4 @@
-#include "client/cpp/checksum.h"
+#include "client/cpp/checksum_decoder.h"
 
 #include <algorithm>
 
