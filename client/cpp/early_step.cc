@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/base/text.h"
 #include "common/codec/checksum.h"
 #include "google/protobuf/util/message_differencer.h"
 
@@ -19,7 +20,7 @@ EarlyStep::EarlyStep(const Shards& shards, const Targets& weights,
                  .overlap = true,
                  .residuals = &residuals_,
                  .await_tensor = [this](size_t position) { return AwaitTensor(position); },
-                 .afterword = [this](Call& call) { return SendConfirmation(call); }}),
+                 .after_last_chunk = [this](Call& call) { return SendConfirmation(call); }}),
       answers_(shards.size()),
       due_(weights.layout.size()),
       checksums_(weights.layout.size()) {
@@ -28,6 +29,21 @@ EarlyStep::EarlyStep(const Shards& shards, const Targets& weights,
     spares_.bytes.emplace_back(memory_[entry.owner].get(),
                                weights.layout[entry.owner].plain_bytes());
   }
+}
+
+absl::StatusOr<std::vector<uint32_t>> EarlyStep::OrderOf(const Layout& layout,
+                                                         std::span<const std::string> gradients) {
+  std::vector<uint32_t> order;
+  std::vector<bool> named(layout.size());
+  for (const std::string& name : gradients) {
+    const std::optional<uint32_t> index = layout.Find(name);
+    if (!index || layout[*index].spec.is_buffer || named[layout[*index].owner]) {
+      return Error(Reason::kTensorMismatch, "BeginStep names ", Quoted(name),
+                   ", which is no parameter of this model, or is named twice: name each one once");
+    }
+    named[order.emplace_back(layout[*index].owner)] = true;
+  }
+  return order;
 }
 
 absl::StatusOr<std::unique_ptr<EarlyStep>> EarlyStep::Begin(
@@ -107,15 +123,19 @@ bool EarlyStep::HasSent(std::span<const TensorView> gradients, v1::StepRequest r
   return ready_ == order_.size() && now == checksums_;
 }
 
-absl::StatusOr<std::vector<StepExchanges::Answer>> EarlyStep::Confirm(const Metrics& metrics,
+absl::StatusOr<std::vector<StepExchanges::Answer>> EarlyStep::Confirm(v1::Contributor& step,
                                                                       Residuals& residuals) {
   {
     absl::MutexLock lock(mutex_);
-    confirmation_.emplace().mutable_confirmation()->mutable_metrics()->insert(metrics.begin(),
-                                                                              metrics.end());
+    *confirmation_.emplace().mutable_confirmation()->mutable_metrics() = step.metrics();
   }
   thread_.join();
-  GW_RETURN_IF_ERROR(status_);
+  if (!status_.ok()) {
+    step.set_request_id(contributor().request_id());
+    *step.mutable_attempt() = contributor().attempt();
+    MarkAsRetry(step);
+    return status_;
+  }
   residuals.CopyFrom(residuals_);
   std::vector<bool> copied(weights_.layout.size());
   for (const Layout::Entry& entry : answers_.front().tensors->whole()) {

@@ -1,5 +1,5 @@
 // The provisional exchange behind Optimizer::BeginStep. It runs on a thread of its own while the
-// caller computes its gradients, and touches the caller's weights only once it has counted.
+// caller computes its gradients, and changes the caller's weights only once the step has counted.
 #pragma once
 
 #include <memory>
@@ -14,10 +14,15 @@ namespace gradwire::internal {
 
 // One provisional exchange. Destroying it withdraws the contribution, unless that has counted.
 //
-// Each weight has a spare. Its gradient is copied there and sent from there, and its new values
-// arrive there, which is safe because the server steps no element before it has its gradient.
+// Each weight has a spare, which is a buffer of the same size. The gradient is copied to the spare
+// and sent from there, and the new weights then arrive in it. That is safe because the server steps
+// no element before it has that element's gradient.
 class EarlyStep {
  public:
+  // Returns the index in `layout` of each gradient's weight. Fails if a name is unknown or
+  // repeated.
+  static absl::StatusOr<std::vector<uint32_t>> OrderOf(const Layout& layout,
+                                                       std::span<const std::string> gradients);
   // Starts to send `order`, the indices in `weights` of the gradients, and then the buffers.
   // `requests` has each shard's first message. `shards` and `weights` must outlive the result.
   static absl::StatusOr<std::unique_ptr<EarlyStep>> Begin(
@@ -25,22 +30,23 @@ class EarlyStep {
       std::vector<v1::StepRequest> requests, Encoding compression, Residuals& residuals);
   ~EarlyStep();
 
-  // Copies the gradient and lets it leave. One that was not announced, or comes twice, is ignored.
-  // Thread-safe.
+  // Copies the gradient, so that it can be sent. Ignores one that is not in `order`, or that has
+  // been offered before. Thread-safe.
   void Offer(const TensorView& gradient);
-  // Returns whether what has left is exactly `gradients`, the buffers as they are now, and
+  // Returns whether what has been sent is exactly `gradients`, the buffers as they are now, and
   // `request`, apart from its contributor's id and metrics.
   bool HasSent(std::span<const TensorView> gradients, v1::StepRequest request);
-  // Lets the contribution count, and waits for the result. If that comes, it copies the new weights
-  // to the caller's tensors, and updates `residuals`.
-  absl::StatusOr<std::vector<StepExchanges::Answer>> Confirm(const Metrics& metrics,
+  // Lets the contribution count, with the metrics of `step`, and waits for the result. If that
+  // comes, it copies the new weights to the caller's tensors, and updates `residuals`. The answers
+  // refer to this object. If it fails, `step` is made a retry, because a shard may have counted it.
+  absl::StatusOr<std::vector<StepExchanges::Answer>> Confirm(v1::Contributor& step,
                                                              Residuals& residuals);
-  const v1::Contributor& contributor() const { return requests_.front().header().contributor(); }
 
  private:
   EarlyStep(const Shards& shards, const Targets& weights, std::vector<v1::StepRequest> requests,
             Encoding compression);
 
+  const v1::Contributor& contributor() const { return requests_.front().header().contributor(); }
   // Returns the index in `weights_` of the tensor that `gradient` is for, if it fits the spare.
   std::optional<uint32_t> OwnerOf(const TensorView& gradient) const;
   void Snapshot(uint32_t tensor, std::span<const std::byte> values)

@@ -78,7 +78,7 @@ class Incoming {
   // Rows are received here, and not in `places_`.
   std::map<std::string, ReceivedRows> rows_;
   bool writes_rows_ = false;
-  // So are the top-k tensors and deltas that are to be expanded, by index.
+  // The top-k tensors and deltas that are to be expanded are received here, by index.
   std::map<size_t, std::vector<std::byte>> packed_;
   bool expands_packed_ = false;
   bool missed_delta_ = false;

@@ -3,9 +3,9 @@
 #include "gradwire/local_optimizer.h"
 
 #include <algorithm>
-#include <iostream>
 
 #include "client/cpp/exchange.h"
+#include "client/cpp/notices.h"
 #include "client/cpp/start.h"
 #include "client/cpp/state_calls.h"
 #include "common/base/status_macros.h"
@@ -61,9 +61,10 @@ class LocalOptimizer::State {
 
   ~State() {
     if (!IsAhead()) return;
-    if (const absl::Status saved = AwaitCopy(*shards_, held_.name, held_.version.number, false);
+    if (const absl::Status saved =
+            AwaitCopy(*shards_, held_.name, held_.version.number, /*retry=*/false);
         !saved.ok()) {
-      Warn(saved);
+      WarnNotRefreshed(saved);
     }
   }
 
@@ -92,7 +93,8 @@ class LocalOptimizer::State {
     }
     GW_RETURN_IF_ERROR(combined.status());
     Apply(*combined);
-    // Unlike processors drift again in every step, so the pause between two loads doubles.
+    // A worker whose processor rounds differently from the others' drifts again in every step. So
+    // the pause between two loads doubles, and is reset only once the worker has stayed level.
     if (++since_load_ > pause_ && combined->checksum != checksum) {
       pause_ = since_load_ > pause_ + 2 ? 2 : std::min(2 * pause_ + 2, kLongestDrift);
       since_load_ = 0;
@@ -106,7 +108,7 @@ class LocalOptimizer::State {
     const auto is_ready = [&] { return held_.version.number >= wanted; };
     absl::MutexLock lock(mutex_);
     if (!mutex_.AwaitWithTimeout(absl::Condition(&is_ready), kPatienceForStep)) return;
-    // Each shard asks, and one refresh answers them all.
+    // Every shard asks for the same refresh, and one is enough for all of them.
     if (wanted <= sent_ && absl::Now() - sent_at_ < absl::Seconds(1)) return;
     const std::vector<TensorView> state = algorithm_.state();
     const std::vector<TensorView> values(weights_.begin(), weights_.end());
@@ -116,7 +118,7 @@ class LocalOptimizer::State {
     order.fields.set_steps(held_.steps);
     order.fields.mutable_schedule()->insert(held_.schedule.begin(), held_.schedule.end());
     const absl::StatusOr<internal::Restored> sent = internal::Restore(*shards_, held_.name, order);
-    if (!sent.ok()) return Warn(sent.status());
+    if (!sent.ok()) return WarnNotRefreshed(sent.status());
     sent_ = held_.version.number;
     sent_at_ = absl::Now();
   }
@@ -131,11 +133,12 @@ class LocalOptimizer::State {
     Schedule schedule;
   };
 
-  void Warn(const absl::Status& failure) const {
-    std::clog << absl::StrCat("gradwire: the server's copy of model ", Quoted(held_.name),
-                              " was not refreshed: ", failure.message(), "\n");
+  void WarnNotRefreshed(const absl::Status& failure) const {
+    internal::Warn(absl::StrCat("the server's copy of model ", Quoted(held_.name),
+                                " was not refreshed: ", failure.message()));
   }
 
+  // Returns true if this worker has stepped since it last loaded the server's copy.
   bool IsAhead() const {
     absl::MutexLock lock(mutex_);
     return held_.version.number > loaded_;
@@ -212,10 +215,11 @@ class LocalOptimizer::State {
   // Loads the weights and the state of the run's newest version.
   absl::Status Load() {
     const bool was_ahead = IsAhead();
-    GW_RETURN_IF_ERROR(AwaitCopy(*shards_, held_.name, was_ahead ? held_.version.number : 0, true));
+    GW_RETURN_IF_ERROR(
+        AwaitCopy(*shards_, held_.name, was_ahead ? held_.version.number : 0, /*retry=*/true));
     bool pushed_since = false;
-    // A worker that has stepped asks for the weights even if it has their number, as it may have
-    // drifted.
+    // A worker that has stepped may have drifted, so it asks for the weights even if it holds their
+    // version.
     GW_ASSIGN_OR_RETURN(Snapshot found,
                         internal::GetState(*shards_, held_.name,
                                            rounds_ > 0 ? Version{} : held_.version, &pushed_since));

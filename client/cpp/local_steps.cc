@@ -195,8 +195,8 @@ class LocalSteps::State {
                                       const StepOptions& step) {
     GW_ASSIGN_OR_RETURN(StepResult result, outer_->Step(drifts, step));
     const RoundPolicy& round = options_.outer.training.round;
-    // The others' next round waits for a worker that has fallen behind. If it came only with its
-    // own next sync, they would all stand idle until then.
+    // The others' next round waits for a worker that has fallen behind. It fills its seat now, with
+    // weight 0, so that they do not stand idle until its next sync.
     for (Outcome last = result.outcome;
          last == Outcome::kStale && (round.size == 0 || round.min_size > 0);) {
       GW_ASSIGN_OR_RETURN(StepResult idle, outer_->Step({}, {.weight = 0}));

@@ -201,7 +201,7 @@ absl::Status Outgoing::WriteTo(Call& call, Message& request, const BufferPool& p
     progress_.Report(shard, sender.bytes_sent() + data.size(), upload.layout.wire_bytes());
     if (!sender.Write(std::move(data))) return absl::OkStatus();
   }
-  return options_.afterword ? options_.afterword(call) : absl::OkStatus();
+  return options_.after_last_chunk ? options_.after_last_chunk(call) : absl::OkStatus();
 }
 
 }  // namespace gradwire::internal

@@ -59,7 +59,7 @@ class Outgoing {
     // may block until they have their values. An error ends the upload.
     std::function<absl::Status(size_t)> await_tensor;
     // If set, it is called after a shard's last chunk, and may write further messages.
-    std::function<absl::Status(Call&)> afterword;
+    std::function<absl::Status(Call&)> after_last_chunk;
   };
 
   explicit Outgoing(const Options& options)

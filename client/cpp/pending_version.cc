@@ -9,8 +9,8 @@
 namespace gradwire::internal {
 namespace {
 
-// Beside deltas, this many bytes of whole tensors are held back too. A pull that fails then usually
-// changes nothing.
+// If a bundle has deltas, up to this many bytes of its whole tensors wait in the client's memory
+// with them. A pull that fails then usually leaves the caller's tensors unchanged.
 constexpr uint64_t kMostHeldBack = 16 * kMiB;
 
 bool WritesDirectly(const Layout& sent) {

@@ -31,7 +31,7 @@ class PendingVersion {
  private:
   // What one shard has sent.
   struct Part {
-    // The whole tensors that it is a part of.
+    // The whole tensors, of which this shard has sent its parts.
     Layout whole;
     std::vector<Buffer> staged;
     Patch patch;

@@ -1,11 +1,8 @@
 #include "client/cpp/pull.h"
 
-#include <algorithm>
-
 #include "client/cpp/pending_version.h"
 #include "client/cpp/puller.h"
 #include "common/base/status_macros.h"
-#include "common/wire/messages.h"
 
 namespace gradwire::internal {
 namespace {
@@ -41,8 +38,8 @@ class PullCall {
     Puller puller(shards_, model_, options_, aim_, base_);
     GW_ASSIGN_OR_RETURN(const std::optional<ModelInfo> model, puller.Agree(have_, wait_.Left()));
     if (!model) return std::nullopt;
-    // The version is about to be overwritten, so a retry must get tensors. They may still be
-    // deltas, whose checksums show which tensors they no longer fit.
+    // The caller's tensors are about to change, so a retry must not claim to hold `have`. It may
+    // still ask for deltas, because their checksums show which tensors they no longer fit.
     have_.reset();
     Destination destination = DestinationFor(*model);
     if (!base_ || base_->number == 0) return Receive(puller, *model, destination);
@@ -123,31 +120,6 @@ absl::StatusOr<ModelInfo> Load(const Shards& shards, const PendingVersion& pendi
   GW_ASSIGN_OR_RETURN(const std::optional<Snapshot> loaded,
                       PullCall(shards, pending.model().name, options, aim).Run(&pending));
   return loaded ? loaded->model : pending.model();
-}
-
-absl::StatusOr<ModelInfo> CatchUp(Connection& connection, std::string_view name,
-                                  const ModelInfo& ahead) {
-  v1::CatchUpRequest request;
-  request.set_model(name);
-  request.set_number(ahead.version.number);
-  request.set_steps(ahead.steps);
-  GW_ASSIGN_OR_RETURN(
-      const v1::CatchUpResponse response,
-      CallUnary(connection, connection.reduce(), &v1::Reduce::Stub::CatchUp, request));
-  return wire::FromProto(response.model());
-}
-
-absl::Status CatchUpLaggingShards(const Shards& shards, std::vector<ModelInfo>& parts) {
-  const ModelInfo ahead =
-      std::ranges::max(parts, {}, [](const ModelInfo& part) { return part.version.number; });
-  return shards.ForEach([&](uint32_t shard) {
-    ModelInfo& part = parts[shard];
-    if (part.version.number == ahead.version.number) return absl::OkStatus();
-    // A shard that is receiving a worker's upload stays behind, until that worker asks it to catch
-    // up.
-    GW_ASSIGN_OR_RETURN(part, CatchUp(shards[shard], part.name, ahead));
-    return absl::OkStatus();
-  });
 }
 
 }  // namespace gradwire::internal

@@ -32,19 +32,10 @@ struct PullTarget {
 absl::StatusOr<std::optional<Snapshot>> Pull(const Shards& shards, std::string_view model,
                                              const PullOptions& options, const PullTarget& aim);
 
-// Writes a fetched version into `targets`, which should hold version `held`, and pulls those that
-// do not. Returns the version that they then hold. It is a later one if the server's was gone by
-// then.
+// Writes a fetched version into `targets`, which should hold version `held`. A tensor that its
+// delta does not fit is pulled whole. Returns the version that the targets then hold, which is a
+// later one if the server no longer keeps the fetched one.
 absl::StatusOr<ModelInfo> Load(const Shards& shards, const PendingVersion& pending,
                                const Targets& targets, const Version& held);
-
-// Asks a lagging shard to advance to the version number and step count of `ahead`. Returns the
-// shard's model info afterwards, which may still be behind.
-absl::StatusOr<ModelInfo> CatchUp(Connection& connection, std::string_view name,
-                                  const ModelInfo& ahead);
-
-// Asks the lagging shards to catch up to the highest version number in `parts`, and updates
-// `parts`. A push adds one to every shard's number, so it does not close an existing gap by itself.
-absl::Status CatchUpLaggingShards(const Shards& shards, std::vector<ModelInfo>& parts);
 
 }  // namespace gradwire::internal

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/cpp/catch_up.h"
 #include "client/cpp/errors.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"

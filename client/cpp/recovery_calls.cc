@@ -4,8 +4,8 @@
 #include <atomic>
 #include <ranges>
 
+#include "client/cpp/catch_up.h"
 #include "client/cpp/merge_shards.h"
-#include "client/cpp/pull.h"
 #include "client/cpp/shards.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"

@@ -11,7 +11,7 @@ std::vector<SentCopy::Update> SentCopy::Advance(const Layout& layout, size_t fir
                                                 std::span<const std::byte* const> tensors,
                                                 bool copies_all) {
   absl::MutexLock lock(mutex_);
-  // The pool gives huge pages. It ends with its last buffer, so it keeps few spares.
+  // A pool gives huge pages. This one ends with its last buffer, so it keeps no spares for long.
   const BufferPool pool;
   std::vector<std::pair<size_t, Copy*>> work;
   uint64_t bytes = 0;

@@ -34,8 +34,8 @@ class SentCopy {
   void KeepOnly(const Layout& layout);
 
  private:
-  // Copying would slow down a tensor that never has a delta. So after two pushes in a row with
-  // none, only the samples that FewDiffer reads are kept up to date, until they differ less.
+  // Copying is wasted on a tensor that always changes too much for a delta. After two such pushes
+  // in a row, only the samples that FewDiffer reads are copied, until few of them differ again.
   enum class State : uint8_t { kEmpty, kComplete, kCompleteAfterNoDelta, kSamples };
 
   struct Copy {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <iterator>
 
+#include "client/cpp/catch_up.h"
 #include "client/cpp/incoming.h"
 #include "client/cpp/outgoing.h"
-#include "client/cpp/pull.h"
 #include "client/cpp/transport/call.h"
 #include "common/base/text.h"
 #include "common/wire/messages.h"

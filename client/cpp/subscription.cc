@@ -9,8 +9,8 @@
 namespace gradwire {
 namespace {
 
-// How long one background pull waits for a new version. Each pull also reports the version held,
-// and a cancelled one may undo that, so the wait is short.
+// How long one background pull waits for a new version. Each pull tells the server which version is
+// held, and a cancelled one may arrive late with an old number. The next pull soon corrects that.
 constexpr Seconds kFetchWait{5};
 constexpr Seconds kPauseAfterFailedFetch{1};
 
@@ -48,8 +48,8 @@ class Subscription::State {
       if (!pending_) GW_RETURN_IF_ERROR(failure_);
       pending = pending_;
     }
-    // After a failure the version stays pending, so no Update succeeds until the weights are whole.
     if (!pending) return model_->version;
+    // After a failure the version stays pending, so no Update succeeds until the weights are whole.
     GW_ASSIGN_OR_RETURN(const ModelInfo loaded,
                         internal::Load(*shards_, *pending, weights_, model_->version));
     pending.reset();
@@ -65,7 +65,7 @@ class Subscription::State {
     absl::MutexLock lock(mutex_);
     held_ = loaded.version;
     pending_.reset();
-    // The open pull asks for deltas from the version before. Only whole tensors are still of use.
+    // The open pull asks for deltas from the old version, so it is of use only if it has none.
     if (puller_ != nullptr && !(arriving_ != nullptr && arriving_->is_whole())) puller_->Cancel();
   }
 

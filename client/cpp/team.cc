@@ -14,17 +14,17 @@
 namespace gradwire {
 namespace {
 
-// Each attempt may transfer a whole model.
+// Each attempt may transfer a whole model, so only a few are made.
 constexpr int kTeamAttempts = 5;
 
 // Writes a rank's value or error as "CODE REASON TEXT".
-std::string TellRanks(const absl::StatusOr<std::string>& outcome) {
+std::string EncodeOutcome(const absl::StatusOr<std::string>& outcome) {
   const std::optional<Reason> reason = ReasonOf(outcome.status());
   return absl::StrCat(outcome.status().raw_code(), " ", reason ? NameOf(*reason) : "", " ",
                       outcome.ok() ? *outcome : outcome.status().message());
 }
 
-absl::StatusOr<std::string> HearRank(std::string_view message) {
+absl::StatusOr<std::string> DecodeOutcome(std::string_view message) {
   const std::vector<std::string_view> fields = absl::StrSplit(message, absl::MaxSplits(' ', 2));
   int code = 0;
   if (fields.size() != 3 || !absl::SimpleAtoi(fields[0], &code))
@@ -78,14 +78,14 @@ class Team::State {
 
   // Returns rank 0's value, or the error of the first rank that has one.
   absl::StatusOr<std::string> Agree(const absl::StatusOr<std::string>& own) {
-    GW_ASSIGN_OR_RETURN(const std::vector<std::string> all, options_.gather(TellRanks(own)));
+    GW_ASSIGN_OR_RETURN(const std::vector<std::string> all, options_.gather(EncodeOutcome(own)));
     size_ = all.size();
     if (options_.rank >= size_) {
       return Error(Reason::kInvalidRequest, "this is rank ", options_.rank,
                    ", but gather returned ", size_, " messages: return one for each rank");
     }
-    for (const std::string& message : all) GW_RETURN_IF_ERROR(HearRank(message).status());
-    return HearRank(all[0]);
+    for (const std::string& message : all) GW_RETURN_IF_ERROR(DecodeOutcome(message).status());
+    return DecodeOutcome(all[0]);
   }
   absl::Status AgreeOnStatus(const absl::Status& own) {
     return (own.ok() ? Agree(std::string()) : Agree(own)).status();

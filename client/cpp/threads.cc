@@ -13,7 +13,7 @@ namespace {
 
 // A pass over this many bytes takes several times longer than starting a thread.
 constexpr uint64_t kBytesPerThread = 8 * kMiB;
-// Memory has no more bandwidth to give beyond this many.
+// This many threads use all of the memory's bandwidth.
 constexpr uint64_t kMaxThreads = 16;
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <map>
 
+#include "client/cpp/catch_up.h"
 #include "client/cpp/outgoing.h"
 #include "client/cpp/pull.h"
 #include "client/cpp/transport/call.h"
@@ -145,6 +146,13 @@ absl::StatusOr<PushResult> Create(const Shards& shards, std::string_view model, 
                "state: push the whole model again, or delete it");
 }
 
+absl::StatusOr<std::optional<ModelInfo>> InfoOfPull(
+    absl::StatusOr<std::optional<Snapshot>> pulled) {
+  GW_ASSIGN_OR_RETURN(std::optional<Snapshot> snapshot, std::move(pulled));
+  if (!snapshot) return std::nullopt;
+  return std::move(snapshot->model);
+}
+
 }  // namespace
 
 v1::PushHeader internal::NewPushHeader(Connection& connection, const PushOptions& options) {
@@ -220,19 +228,13 @@ absl::StatusOr<std::optional<ModelInfo>> Client::PullInto(
     std::string_view model, std::span<const MutableTensorView> tensors,
     const PullOptions& options) const {
   GW_ASSIGN_OR_RETURN(const internal::Targets targets, internal::Targets::Of(tensors));
-  GW_ASSIGN_OR_RETURN(std::optional<Snapshot> pulled,
-                      internal::Pull(*shards_, model, options, {.targets = &targets}));
-  if (!pulled) return std::nullopt;
-  return std::move(pulled->model);
+  return InfoOfPull(internal::Pull(*shards_, model, options, {.targets = &targets}));
 }
 
 absl::StatusOr<std::optional<ModelInfo>> Client::PullTo(std::string_view model,
                                                         const Placement& place,
                                                         const PullOptions& options) const {
-  GW_ASSIGN_OR_RETURN(std::optional<Snapshot> pulled,
-                      internal::Pull(*shards_, model, options, {.place = place}));
-  if (!pulled) return std::nullopt;
-  return std::move(pulled->model);
+  return InfoOfPull(internal::Pull(*shards_, model, options, {.place = place}));
 }
 
 absl::Status Client::Watch(std::string_view model,

@@ -25,8 +25,8 @@ struct OptimizerOptions {
   // except for the parameter groups' numeric values, such as learning rates.
   bool replace = false;
   // The encoding of the gradients, and also of the returned weights unless `reply_encoding` is set.
-  // With INT8, each gradient's rounding error is added to the next gradient (error feedback).
-  // So is all that kTopK leaves out. For the returned weights, kTopK sets Training::sparse_steps.
+  // What INT8 or kTopK leaves out of a gradient is added to the next gradient (error feedback). For
+  // the returned weights, kTopK sets Training::sparse_steps.
   Encoding compression = Encoding::kNone;
   std::optional<Encoding> reply_encoding;
   // Whether Step waits for its round to close, and which weights it receives.
@@ -35,8 +35,8 @@ struct OptimizerOptions {
   // model.
   Metadata metadata;
   uint32_t keep_versions = 0;
-  // True if the gradients are the drifts of local steps. kTopK then lets what it has left out fade,
-  // because the next local steps find much of it again.
+  // True if the gradients are the drifts of local steps, as with LocalSteps. kTopK then carries
+  // only a part of its residual forward, because the next drift repeats much of what it left out.
   bool sends_drifts = false;
 };
 

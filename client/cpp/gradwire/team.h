@@ -28,7 +28,7 @@ struct TeamOptions {
 };
 
 // One rank of a team, on one server. Every rank must make the same calls in the same order, and
-// then gets the same results and errors. Of the options, rank 0's count. Not thread-safe.
+// then gets the same results and errors. Only rank 0's options apply. Not thread-safe.
 //
 // A share is a view whose `spec.part` says which elements of the whole tensor it holds. The ranks
 // list the same tensors, and their shares must leave no gap. Only rank 0 sends a tensor that has no

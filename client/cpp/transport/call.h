@@ -1,6 +1,6 @@
 // A streaming call. It is the one seam for how tensors' bytes move: its users see only
 // TensorChunk.data, whether the bytes came in the message, through shared memory or on a stripe.
-// The C++ client and Python's native transport both use it. BundleSender is the way up.
+// The C++ client and Python's native transport both use it. BundleSender uploads on it.
 #pragma once
 
 #include <functional>
