@@ -188,6 +188,7 @@ absl::Status Optimizer::BeginStep(std::span<const std::string> gradients,
       options.weight == 0 || order.empty()) {
     return absl::OkStatus();
   }
+  state.residuals.Follow(state.held);
   const v1::Contributor who = internal::NewContributor(state.shards->first(), options.weight, {});
   std::vector<v1::StepRequest> requests;
   requests.reserve(state.shards->size());

@@ -21,11 +21,14 @@ struct TwoLayers {
   std::vector<TensorView> gradients() const {
     return {View("last", {kLayerSize}, gradient), View("first", {kLayerSize}, gradient)};
   }
+  void Compute(float value) {
+    ++count[0];
+    for (size_t i = 0; i < kLayerSize; ++i) gradient[i] = value / static_cast<float>(1 + i % 7);
+  }
   void Backward(Optimizer& optimizer, float value) {
     const std::vector<std::string> order{"last", "first"};
     ASSERT_TRUE(optimizer.BeginStep(order).ok());
-    ++count[0];
-    for (size_t i = 0; i < kLayerSize; ++i) gradient[i] = value / static_cast<float>(1 + i % 7);
+    Compute(value);
     for (const TensorView& each : gradients()) optimizer.Offer(each);
   }
 
@@ -89,6 +92,29 @@ TEST_F(EarlyStepTest, ChangesAfterOfferGiveTheBitsOfOrdinarySteps) {
     }
     EXPECT_TRUE(runs[0] == runs[1]);
   }
+}
+
+TEST_F(EarlyStepTest, ResidualsFromBeforeAPushAreDroppedAsInAnOrdinaryStep) {
+  const auto train = [&](const std::string& name, bool early) {
+    TwoLayers model;
+    const std::vector<MutableTensorView> weights = model.weights();
+    OptimizerOptions options = PlainSgd({.size = 1, .overlap = true});
+    options.compression = Encoding::kInt8;
+    options.reply_encoding = Encoding::kNone;
+    Optimizer optimizer = client_.NewOptimizer(name, weights, options).value();
+    EXPECT_TRUE(client_.Push(name, std::vector<TensorView>(weights.begin(), weights.end())).ok());
+    // This step leaves large residuals, and its reply is the first to show the push.
+    model.Compute(64);
+    EXPECT_TRUE(optimizer.Step(model.gradients()).value().applied());
+    if (early) {
+      model.Backward(optimizer, 1);
+    } else {
+      model.Compute(1);
+    }
+    EXPECT_TRUE(optimizer.Step(model.gradients()).value().applied());
+    return model.first;
+  };
+  EXPECT_TRUE(train("early", true) == train("ordinary", false));
 }
 
 }  // namespace
