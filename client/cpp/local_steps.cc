@@ -183,6 +183,8 @@ class LocalSteps::State {
 
   const std::optional<StepResult>& last_result() const { return last_result_; }
   uint64_t steps() const { return steps_; }
+  // Safe during a sync, because the membership has a lock of its own.
+  std::vector<std::string> members() const { return outer_->members(); }
 
   static absl::Status CheckWaits(Reply reply) {
     if (reply == Reply::kWait) return absl::OkStatus();
@@ -241,6 +243,7 @@ absl::Status LocalSteps::Settle() { return state_->Settle(); }
 absl::Status LocalSteps::Pull() { return state_->Pull(); }
 const std::optional<StepResult>& LocalSteps::last_result() const { return state_->last_result(); }
 uint64_t LocalSteps::steps() const { return state_->steps(); }
+std::vector<std::string> LocalSteps::members() const { return state_->members(); }
 
 absl::StatusOr<LocalSteps> Client::NewLocalSteps(std::string_view model,
                                                  std::vector<MutableTensorView> weights,

@@ -20,7 +20,6 @@
 #include "absl/status/statusor.h"
 #include "gradwire/activity.h"
 #include "gradwire/error.h"
-#include "gradwire/local_optimizer.h"
 #include "gradwire/local_steps.h"
 #include "gradwire/membership.h"
 #include "gradwire/model.h"
@@ -33,6 +32,7 @@
 #include "gradwire/team.h"
 #include "gradwire/tensor.h"
 #include "gradwire/training.h"
+#include "gradwire/worker_optimizer.h"
 
 namespace gradwire {
 
@@ -228,10 +228,10 @@ class Client {
                                          const OptimizerOptions& options) const;
   // The same for an optimizer that each worker runs for itself. Name it in
   // `options.training.worker_optimizer`, and leave `options.training.groups` empty.
-  absl::StatusOr<LocalOptimizer> NewLocalOptimizer(std::string_view model,
-                                                   std::vector<MutableTensorView> weights,
-                                                   LocalAlgorithm algorithm,
-                                                   const OptimizerOptions& options) const;
+  absl::StatusOr<WorkerOptimizer> NewWorkerOptimizer(std::string_view model,
+                                                     std::vector<MutableTensorView> weights,
+                                                     WorkerAlgorithm algorithm,
+                                                     const OptimizerOptions& options) const;
   // The same for training in which each worker takes steps of its own, and syncs now and then. The
   // parameters must be float32, float64 or complex.
   absl::StatusOr<LocalSteps> NewLocalSteps(std::string_view model,

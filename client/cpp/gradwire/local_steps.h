@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "gradwire/optimizer.h"
 
@@ -43,6 +45,8 @@ class LocalSteps {
   const std::optional<StepResult>& last_result() const;
   // Returns the run's step count. Each fragment's sync is a step, even while it is under way.
   uint64_t steps() const;
+  // Returns the names of the model's members as the server last reported them, in sorted order.
+  std::vector<std::string> members() const;
 
  private:
   friend class Client;

@@ -34,6 +34,7 @@ using LocalStepsTest = ServerTest;
 TEST_F(LocalStepsTest, FragmentsTakeTurnsAndAreMixedInAfterTheDelay) {
   Island slow(NewClient({.worker = "a"}), 2);
   Island fast(NewClient({.worker = "b"}), 2);
+  EXPECT_EQ(fast.outer->members(), (std::vector<std::string>{"a", "b"}));
   const auto train = [&] {
     slow.Train(2);
     fast.Train(6);

@@ -1,10 +1,12 @@
-// LocalOptimizer, which trains a model with an optimizer that the server lacks: the server combines
-// the gradients, and each worker takes the step itself. Get one from Client::NewLocalOptimizer.
+// WorkerOptimizer, which trains a model with an optimizer that the server lacks: the server
+// combines the gradients, and each worker takes the step itself. Get one from
+// Client::NewWorkerOptimizer.
 #pragma once
 
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "gradwire/optimizer.h"
@@ -12,7 +14,7 @@
 namespace gradwire {
 
 // The caller's own optimizer. No two of these functions run at the same time.
-struct LocalAlgorithm {
+struct WorkerAlgorithm {
   // Updates the weights with the combined gradients, which have their parameters' names. It
   // must multiply them by `scale`, which is below 1 if Training::clip_norm applies.
   std::function<void(std::span<const Tensor> gradients, double scale)> step;
@@ -25,13 +27,13 @@ struct LocalAlgorithm {
 
 // The workers hold the newest weights and state. When the server needs them, for a checkpoint or
 // for a worker that joins, one worker sends them from a background thread. So change the weights
-// only in LocalAlgorithm::step. Not thread-safe.
-class LocalOptimizer {
+// only in WorkerAlgorithm::step. Not thread-safe.
+class WorkerOptimizer {
  public:
-  LocalOptimizer(LocalOptimizer&&) noexcept;
-  LocalOptimizer& operator=(LocalOptimizer&&) noexcept;
+  WorkerOptimizer(WorkerOptimizer&&) noexcept;
+  WorkerOptimizer& operator=(WorkerOptimizer&&) noexcept;
   // Makes sure that the server has this worker's steps, and leaves the model.
-  ~LocalOptimizer();
+  ~WorkerOptimizer();
 
   // Sends `gradients` and the model's buffers, and takes the step on their mean. A worker that has
   // fallen behind, or whose weights differ from the others', loads their weights and state. Of the
@@ -41,12 +43,14 @@ class LocalOptimizer {
 
   // Describes the version that this worker holds, with its step count and schedule.
   const ModelInfo& model() const;
+  // Returns the names of the model's members as the server last reported them, in sorted order.
+  std::vector<std::string> members() const;
 
  private:
   friend class Client;
   class State;
 
-  explicit LocalOptimizer(std::unique_ptr<State> state);
+  explicit WorkerOptimizer(std::unique_ptr<State> state);
 
   std::unique_ptr<State> state_;
 };

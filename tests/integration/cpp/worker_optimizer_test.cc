@@ -10,7 +10,7 @@ namespace {
 struct Momentum {
   Momentum(const Client& client, float weight, Training training = {}) : model(weight) {
     training.worker_optimizer = "Momentum";
-    const LocalAlgorithm algorithm{
+    const WorkerAlgorithm algorithm{
         .step =
             [this](std::span<const Tensor> gradients, double scale) {
               velocity[0] =
@@ -23,8 +23,8 @@ struct Momentum {
               velocity[0] = state.empty() ? 0 : state[0].values<float>()[0];
               return absl::OkStatus();
             }};
-    optimizer = std::make_unique<LocalOptimizer>(
-        client.NewLocalOptimizer("m", model.targets(), algorithm, {.training = training}).value());
+    optimizer = std::make_unique<WorkerOptimizer>(
+        client.NewWorkerOptimizer("m", model.targets(), algorithm, {.training = training}).value());
   }
 
   Outcome Step(float gradient) const {
@@ -33,7 +33,7 @@ struct Momentum {
 
   OneTensor model;
   std::vector<float> velocity{0};
-  std::unique_ptr<LocalOptimizer> optimizer;
+  std::unique_ptr<WorkerOptimizer> optimizer;
 };
 
 void StepBoth(Momentum& first, float its_gradient, Momentum& second, float gradient) {
@@ -42,14 +42,15 @@ void StepBoth(Momentum& first, float its_gradient, Momentum& second, float gradi
   EXPECT_EQ(other.get(), Outcome::kApplied);
 }
 
-using LocalOptimizerTest = ServerTest;
+using WorkerOptimizerTest = ServerTest;
 
-TEST_F(LocalOptimizerTest, ALateWorkerAndARestartedJobGetTheWeightsAndTheState) {
+TEST_F(WorkerOptimizerTest, ALateWorkerAndARestartedJobGetTheWeightsAndTheState) {
   {
     Momentum first(NewClient({.worker = "a"}), 0);
     first.Step(4);
     Momentum late(NewClient({.worker = "b"}), 99);
     EXPECT_EQ(late.optimizer->model().steps, 1);
+    EXPECT_EQ(late.optimizer->members(), (std::vector<std::string>{"a", "b"}));
     StepBoth(first, 1, late, 3);
     EXPECT_TRUE(first.model.Holds(-8) && late.model.Holds(-8));
   }
@@ -59,7 +60,7 @@ TEST_F(LocalOptimizerTest, ALateWorkerAndARestartedJobGetTheWeightsAndTheState) 
   EXPECT_EQ(client_.History("m").value().size(), 3);
 }
 
-TEST_F(LocalOptimizerTest, AWorkerThatHasDriftedTakesTheSeniorOnesWeights) {
+TEST_F(WorkerOptimizerTest, AWorkerThatHasDriftedTakesTheSeniorOnesWeights) {
   Momentum senior(NewClient({.worker = "b"}), 0);
   senior.Step(4);
   Momentum junior(NewClient({.worker = "a"}), 0);
@@ -68,7 +69,7 @@ TEST_F(LocalOptimizerTest, AWorkerThatHasDriftedTakesTheSeniorOnesWeights) {
   EXPECT_TRUE(senior.model.Holds(-8) && junior.model.Holds(-8));
 }
 
-TEST_F(LocalOptimizerTest, AWorkerThatMissesRoundsCatchesUpAndGradientsAreClipped) {
+TEST_F(WorkerOptimizerTest, AWorkerThatMissesRoundsCatchesUpAndGradientsAreClipped) {
   const Training training{.round = {.size = 1}, .clip_norm = 1};
   const Momentum fast(NewClient({.worker = "a"}), 0, training);
   const Momentum slow(NewClient({.worker = "b"}), 0, training);

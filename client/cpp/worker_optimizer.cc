@@ -1,6 +1,6 @@
-// Implements LocalOptimizer and Client::NewLocalOptimizer. docs/protocol.md describes the calls
+// Implements WorkerOptimizer and Client::NewWorkerOptimizer. docs/protocol.md describes the calls
 // that a worker which steps for itself makes.
-#include "gradwire/local_optimizer.h"
+#include "gradwire/worker_optimizer.h"
 
 #include <algorithm>
 
@@ -50,10 +50,10 @@ absl::Status AwaitCopy(const internal::Shards& shards, std::string_view model, u
 
 }  // namespace
 
-class LocalOptimizer::State {
+class WorkerOptimizer::State {
  public:
   State(std::shared_ptr<internal::Shards> shards, std::vector<MutableTensorView> weights,
-        LocalAlgorithm algorithm, OptimizerOptions options)
+        WorkerAlgorithm algorithm, OptimizerOptions options)
       : shards_(std::move(shards)),
         weights_(std::move(weights)),
         algorithm_(std::move(algorithm)),
@@ -124,6 +124,7 @@ class LocalOptimizer::State {
   }
 
   const ModelInfo& held() const { return held_; }
+  std::vector<std::string> members() const { return membership_->members(); }
 
  private:
   using Exchanges = internal::AllReduceExchanges;
@@ -240,7 +241,7 @@ class LocalOptimizer::State {
 
   const std::shared_ptr<internal::Shards> shards_;
   const std::vector<MutableTensorView> weights_;
-  const LocalAlgorithm algorithm_;
+  const WorkerAlgorithm algorithm_;
   const OptimizerOptions options_;
   // Held while the weights, the optimizer's state or the next four members are changed or sent.
   mutable absl::Mutex mutex_;
@@ -260,35 +261,36 @@ class LocalOptimizer::State {
   std::unique_ptr<Membership> membership_;
 };
 
-LocalOptimizer::LocalOptimizer(std::unique_ptr<State> state) : state_(std::move(state)) {}
-LocalOptimizer::LocalOptimizer(LocalOptimizer&&) noexcept = default;
-LocalOptimizer& LocalOptimizer::operator=(LocalOptimizer&&) noexcept = default;
-LocalOptimizer::~LocalOptimizer() = default;
+WorkerOptimizer::WorkerOptimizer(std::unique_ptr<State> state) : state_(std::move(state)) {}
+WorkerOptimizer::WorkerOptimizer(WorkerOptimizer&&) noexcept = default;
+WorkerOptimizer& WorkerOptimizer::operator=(WorkerOptimizer&&) noexcept = default;
+WorkerOptimizer::~WorkerOptimizer() = default;
 
-absl::StatusOr<StepResult> LocalOptimizer::Step(std::span<const TensorView> gradients,
-                                                const StepOptions& options) {
+absl::StatusOr<StepResult> WorkerOptimizer::Step(std::span<const TensorView> gradients,
+                                                 const StepOptions& options) {
   return state_->Step(gradients, options);
 }
 
-const ModelInfo& LocalOptimizer::model() const { return state_->held(); }
+const ModelInfo& WorkerOptimizer::model() const { return state_->held(); }
+std::vector<std::string> WorkerOptimizer::members() const { return state_->members(); }
 
-absl::StatusOr<LocalOptimizer> Client::NewLocalOptimizer(std::string_view model,
-                                                         std::vector<MutableTensorView> weights,
-                                                         LocalAlgorithm algorithm,
-                                                         const OptimizerOptions& options) const {
+absl::StatusOr<WorkerOptimizer> Client::NewWorkerOptimizer(std::string_view model,
+                                                           std::vector<MutableTensorView> weights,
+                                                           WorkerAlgorithm algorithm,
+                                                           const OptimizerOptions& options) const {
   if (!options.training.steps_on_workers() || options.reply != Reply::kWait || !algorithm.step ||
       !algorithm.state || !algorithm.load) {
     return Error(Reason::kInvalidRequest,
-                 "a local optimizer needs training.worker_optimizer, all three functions of its "
+                 "a worker optimizer needs training.worker_optimizer, all three functions of its "
                  "algorithm, and the default reply");
   }
-  auto state = std::make_unique<LocalOptimizer::State>(shards_, std::move(weights),
-                                                       std::move(algorithm), options);
+  auto state = std::make_unique<WorkerOptimizer::State>(shards_, std::move(weights),
+                                                        std::move(algorithm), options);
   GW_ASSIGN_OR_RETURN(
       Membership membership,
-      JoinModel(model, std::bind_front(&LocalOptimizer::State::SendCopy, state.get())));
+      JoinModel(model, std::bind_front(&WorkerOptimizer::State::SendCopy, state.get())));
   GW_RETURN_IF_ERROR(state->Start(*this, model, std::move(membership)));
-  return LocalOptimizer(std::move(state));
+  return WorkerOptimizer(std::move(state));
 }
 
 }  // namespace gradwire
