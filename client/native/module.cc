@@ -64,10 +64,18 @@ constexpr PyMethodDef Define(const char* name) noexcept {
   return {name, [](PyObject*, PyObject* given) { return Apply(kFunction, given); }, METH_VARARGS};
 }
 
-// Runs `work` without the GIL, and returns None.
-PyObject* Perform(absl::FunctionRef<absl::Status()> work) {
-  return WithoutGil(work) ? Py_NewRef(Py_None) : nullptr;
+// Like WithoutGil, for work that returns no status. It can still run out of memory.
+bool RunWithoutGil(absl::FunctionRef<void()> work) {
+  return WithoutGil([&] {
+    work();
+    return absl::OkStatus();
+  });
 }
+
+PyObject* NoneIf(bool ok) { return ok ? Py_NewRef(Py_None) : nullptr; }
+
+// Runs `work` without the GIL, and returns None.
+PyObject* Perform(absl::FunctionRef<absl::Status()> work) { return NoneIf(WithoutGil(work)); }
 
 // Runs `work` without the GIL, and returns a handle to what it makes.
 template <typename T>
@@ -157,12 +165,11 @@ PyObject* Checksums(const std::shared_ptr<Layout>& layout, PyObject* list) {
   Addresses tensors;
   if (!AddressesOf(list, layout.get(), 0, tensors)) return nullptr;
   std::vector<uint64_t> sums(tensors.size());
-  const bool ok = WithoutGil([&] {
+  const bool ok = RunWithoutGil([&] {
     for (size_t i = 0; i < tensors.size(); ++i) {
       const Layout::Entry& entry = (*layout)[i];
       sums[i] = TensorChecksum(entry.spec.dtype, {tensors[i], entry.plain_bytes()});
     }
-    return absl::OkStatus();
   });
   return ok ? NewList(sums.size(), [&](size_t i) { return sums[i]; }) : nullptr;
 }
@@ -185,10 +192,7 @@ PyObject* Write(const std::shared_ptr<Rpc>& rpc, std::string_view bytes, bool la
 }
 
 PyObject* EndSending(const std::shared_ptr<Rpc>& rpc) {
-  return Perform([&] {
-    rpc->call().EndSending();
-    return absl::OkStatus();
-  });
+  return NoneIf(RunWithoutGil([&] { rpc->call().EndSending(); }));
 }
 
 PyObject* Finish(const std::shared_ptr<Rpc>& rpc) {
@@ -227,10 +231,7 @@ PyObject* WriteTensors(const std::shared_ptr<Upload>& upload, size_t first, PyOb
 
 PyObject* WriteChunks(const std::shared_ptr<Upload>& upload, const std::shared_ptr<Chunks>& chunks,
                       PyObject* meter) {
-  return Perform([&] {
-    upload->WriteChunks(*chunks, meter);
-    return absl::OkStatus();
-  });
+  return NoneIf(RunWithoutGil([&] { upload->WriteChunks(*chunks, meter); }));
 }
 
 PyObject* WriteBytes(const std::shared_ptr<Upload>& upload, PyObject* buffer, PyObject* meter) {
@@ -290,10 +291,7 @@ PyObject* EndDownload(const std::shared_ptr<Download>& download, PyObject* meter
 PyObject* NewSentCopy() { return Wrap(std::make_shared<SentCopy>()); }
 
 PyObject* KeepOnly(const std::shared_ptr<SentCopy>& copy, const std::shared_ptr<Layout>& layout) {
-  return Perform([&] {
-    copy->KeepOnly(*layout);
-    return absl::OkStatus();
-  });
+  return NoneIf(RunWithoutGil([&] { copy->KeepOnly(*layout); }));
 }
 
 PyObject* NewUpdate(const SentCopy::Update& update, bool copies_all) {
@@ -309,10 +307,8 @@ PyObject* AdvanceCopy(const std::shared_ptr<SentCopy>& copy, const std::shared_p
   Addresses tensors;
   if (!AddressesOf(tensor_list, layout.get(), first, tensors)) return nullptr;
   std::vector<SentCopy::Update> updates;
-  const bool ok = WithoutGil([&] {
-    updates = copy->Advance(*layout, first, tensors, copies_all);
-    return absl::OkStatus();
-  });
+  const bool ok =
+      RunWithoutGil([&] { updates = copy->Advance(*layout, first, tensors, copies_all); });
   PyObject* list = ok ? PyList_New(std::ssize(updates)) : nullptr;
   for (Py_ssize_t i = 0; list != nullptr && i < std::ssize(updates); ++i) {
     PyObject* update = NewUpdate(updates[i], copies_all);
@@ -335,14 +331,11 @@ PyObject* ApplyPatch(const std::shared_ptr<Patch>& patch, size_t first, PyObject
   Addresses tensors;
   if (!AddressesOf(list, &patch->layout(), first, tensors)) return nullptr;
   std::vector<uint32_t> mismatched;
-  const bool ok = WithoutGil([&] {
-    mismatched = patch->Apply(first, tensors);
-    return absl::OkStatus();
-  });
+  const bool ok = RunWithoutGil([&] { mismatched = patch->Apply(first, tensors); });
   return ok ? NewList(mismatched.size(), [&](size_t i) { return mismatched[i]; }) : nullptr;
 }
 
-// `layout` has one dense tensor, here and below.
+// In this function and the next, `layout` has one dense tensor.
 PyObject* PackLargest(const std::shared_ptr<Layout>& layout, PyObject* tensor_list,
                       PyObject* residual_list, bool is_drift) {
   Addresses tensor;
@@ -352,10 +345,9 @@ PyObject* PackLargest(const std::shared_ptr<Layout>& layout, PyObject* tensor_li
     return nullptr;
   }
   std::string packed;
-  const bool ok = WithoutGil([&] {
+  const bool ok = RunWithoutGil([&] {
     packed = PackTopK((*layout)[0].spec.dtype, tensor.at(0), (*layout)[0].elements,
                       reinterpret_cast<float*>(residual.at(0)), is_drift ? kDecayOfDrifts : 1);
-    return absl::OkStatus();
   });
   return ok ? NewBytes(packed) : nullptr;
 }

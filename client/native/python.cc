@@ -11,7 +11,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// It is below the 50 ms after which a waiting call checks, so that no such check is skipped.
+// The least time between two checks for signals. A waiting call checks every 50 ms, and this is
+// shorter, so that none of those checks is skipped.
 constexpr std::chrono::milliseconds kSignalPause{40};
 
 // A WithoutGil in progress. They nest when a signal handler or a meter uses the client.

@@ -26,7 +26,7 @@ absl::Status Ended();
 // Python code that it called has raised.
 bool WithoutGil(absl::FunctionRef<absl::Status()> work);
 
-// Runs Python's signal handlers, if this is the main thread and they have not run for 50 ms.
+// Runs Python's signal handlers, if this is the main thread and they have not run lately.
 // Returns false once Python code has raised during the current WithoutGil, and true outside one.
 bool CheckSignals();
 // Calls the Python function `meter`, unless it is None, and then acts like CheckSignals.
