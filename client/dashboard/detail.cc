@@ -240,7 +240,6 @@ Json DescribeModel(const Subject& subject) {
           {"steps", first.model.steps},
           {"bytes", bytes},
           {"configured", first.configured},
-          {"keptVersions", first.model.kept_versions.size()},
           {"heldVersions", held},
           {"subscribers", first.subscribers},
           {"savedVersion", least_saved->saved_version},

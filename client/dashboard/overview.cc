@@ -45,6 +45,10 @@ Json DescribeTable(const TableInfo& table, const std::string& name) {
           {"added", table.added},
           {"taken", queue != nullptr ? table.removed : table.sampled},
           {"dropped", table.dropped},
+          {"droppedOverflow", table.dropped_overflow},
+          {"droppedStale", table.dropped_stale},
+          {"droppedExpired", table.dropped_expired},
+          {"incomplete", table.incomplete},
           {"lent", table.lent},
           {"setAside", table.set_aside}};
 }

@@ -41,9 +41,7 @@ Subjects SubjectsIn(const std::vector<Reading>& readings) {
     if (!reading.status.ok() || !reading.client) continue;
     const auto add = [&](std::string_view kind, const std::string& name, const auto& status,
                          const std::optional<OpenRound>& open, const ModelStatus* model) {
-      const std::string shown = ShownName(name, readings, server);
-      Subject& subject = subjects[absl::StrCat(kind, "/", shown)];
-      subject.name = shown;
+      Subject& subject = subjects[absl::StrCat(kind, "/", ShownName(name, readings, server))];
       subject.parts.push_back({server, &*reading.client, name, status.members,
                                open ? &*open : nullptr, status.closed_rounds, model});
     };

@@ -35,7 +35,6 @@ struct Subject {
   // The open round that has waited longest on any shard, or null.
   const OpenRound* OldestOpenRound() const;
 
-  std::string name;
   // The parts on the servers that answered, in the order of --server. There is at least one.
   std::vector<Part> parts;
 };

@@ -78,11 +78,16 @@ function runNotices({ servers, subjects, detail }, run) {
         `Only ${shardsHere} of the ${shards} parts of ${name} are here.`,
         "Either --server does not list every shard, or one has lost its state.",
       ],
-    rollback &&
-      time - rollback.time < ANNOUNCE_FOR && [
-        "warn",
-        `The server came back from a crash ${ago(time - rollback.time)}.`,
-        `It rolled ${name} back to its checkpoint. The last version seen before was ${whole(rollback.from)}.`,
-      ],
+    rollback && time - rollback.time < ANNOUNCE_FOR && rollbackNotice(name, rollback, time),
   ].filter(Boolean);
+}
+
+function rollbackNotice(name, { from, time, isCrash }, now) {
+  const before = `The last version seen before was ${whole(from)}.`;
+  if (!isCrash) return ["warn", `The ${name} was rolled back ${ago(now - time)}.`, before];
+  return [
+    "warn",
+    `The server came back from a crash ${ago(now - time)}.`,
+    `It rolled ${name} back to its checkpoint. ${before}`,
+  ];
 }

@@ -9,7 +9,8 @@ export class Run {
   outliers = new Outliers();
   // The last poll's `detail`, as client/dashboard/detail.cc makes it. Null before the first.
   detail = null;
-  // The last rollback that the page saw, with the versions before and after it.
+  // The last rollback that the page saw: its `time`, the version that it went back `from`, and
+  // whether it is known to have come from a crash.
   rollback = null;
 
   // `key` is such as "model/resnet".
@@ -33,7 +34,9 @@ export class Run {
       this.curves.keep(0, (detail.rounds.numbers[0] ?? detail.closedRounds + 1) - 1);
       this.attendance.forgetRounds();
       this.outliers = new Outliers();
-      this.rollback = { from: before.model.version, time: detail.time };
+      // Only a crash uses version numbers again. `gradwire rollback` makes a new version.
+      const from = before.model.version;
+      this.rollback = { from, time: detail.time, isCrash: detail.model.version <= from };
     } else if (startsOver || before?.next.id !== detail.next.id) {
       this.curves = new Curves();
       this.attendance = new Attendance();

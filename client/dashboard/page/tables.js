@@ -5,7 +5,14 @@ import { bytes, count, number, short, whole } from "./format.js";
 // Rates are measured over about this many seconds.
 const RATE_WINDOW = 5;
 const MAX_ROWS = 50;
-const COUNTERS = ["added", "taken", "dropped"];
+const FLOWS = ["added", "taken", "dropped"];
+// What the page says of each cause for which a queue drops items.
+const DROPS = {
+  droppedOverflow: ["is dropping items", "Its consumers do not keep up."],
+  droppedStale: ["is dropping stale items", "They are older than a drain's not_older_than."],
+  droppedExpired: ["is dropping incomplete groups", "They had no new item within group_timeout."],
+};
+const COUNTERS = [...FLOWS, ...Object.keys(DROPS)];
 
 // The counters of the last few polls, for each table.
 let samples = new Map();
@@ -35,8 +42,9 @@ export function measureTables(tables) {
   });
 }
 
-// A replay is meant to be full, and to overwrite its oldest rows.
-function findingOf({ name, kind, size, bytes, capacity, maxBytes, dropsOldest, setAside, rates }) {
+function findingOf(table) {
+  const { name, kind, size, bytes, capacity, maxBytes, dropsOldest, lent, setAside, rates } = table;
+  // A replay is meant to be full, and to overwrite its oldest rows.
   if (kind === "replay") return null;
   const warn = (words, note) => ({
     level: "warn",
@@ -46,8 +54,12 @@ function findingOf({ name, kind, size, bytes, capacity, maxBytes, dropsOldest, s
   });
   if (setAside > 0)
     return warn(`has set ${count(setAside, "item")} aside`, "Their delivery failed too often.");
-  if (rates?.dropped > 0) return warn("is dropping items", "Its consumers do not keep up.");
-  const isFull = size >= capacity || (maxBytes > 0 && bytes + bytes / size > maxBytes);
+  if (rates?.dropped > 0) {
+    const [mainCause] = Object.keys(DROPS).sort((a, b) => rates[b] - rates[a]);
+    return warn(...DROPS[mainCause]);
+  }
+  // Lent items count toward the bytes, but not toward the capacity.
+  const isFull = size - lent >= capacity || (maxBytes > 0 && bytes + bytes / size > maxBytes);
   return isFull && !dropsOldest ? warn("is full", "Its producers have to wait.") : null;
 }
 
@@ -73,6 +85,10 @@ function rowOf(table) {
   const { rates, finding } = table;
   const kind = `${table.durable ? "durable " : ""}${table.kind}`;
   const filled = `${whole(table.size)} of ${whole(table.capacity)}`;
+  const remarks = [
+    table.lent > 0 && `${whole(table.lent)} lent`,
+    table.incomplete > 0 && `${whole(table.incomplete)} in incomplete groups`,
+  ];
   return element(
     "tr",
     element("td", element("div pair", clipped("span", table.name), element("span muted", kind))),
@@ -81,9 +97,9 @@ function rowOf(table) {
       element("div pair", clipped("span", filled), element("span muted", bytes(table.bytes))),
       meter(table.share, finding?.level ?? ""),
     ),
-    COUNTERS.map((counter) => element("td number", rates ? number(rates[counter]) : "–")),
+    FLOWS.map((counter) => element("td number", rates ? number(rates[counter]) : "–")),
     finding
       ? element(`td flagged ${finding.level}`, finding.words.replace(/^(is|has) /, ""))
-      : element("td muted", table.lent > 0 && `${whole(table.lent)} lent`),
+      : element("td muted", remarks.filter(Boolean).join(", ")),
   );
 }

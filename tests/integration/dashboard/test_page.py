@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from support.dashboard import Browser
-from support.server import eventually
+from support.server import eventually, run
 from support.stubs import Stream, seconds
 from support.tables import queue, replay
 
@@ -204,6 +204,37 @@ def test_asynchronous_models_groups_readers_and_tables(start, dashboard, page):
     page.shows(LEARNING, "reward is rising")
     page.shows("#worker-rows", "rank-0")
     assert [title.split()[0] for title in page.texts(CHARTS)] == ["reward", "rounds"]
+
+
+def test_lent_items_leave_room_and_drops_have_their_cause(start, dashboard, page):
+    api = start()
+    table = queue(api, capacity=3)
+    for _ in range(3):
+        table.put({})
+    page.open(dashboard(api).url)
+    page.shows(HEALTH, "Queue q is full")
+    loan = table.drain()
+    table.put({}, group="g", group_size=2)
+    page.shows("#tables", "3 lent, 1 in incomplete groups")
+    page.shows(HEALTH, "Nothing is close to a limit")
+
+    def names_the_cause():
+        table.put({}, produced_by={"number": 1})
+        table.drain(not_older_than={"number": 2})
+        return "Queue q is dropping stale items" in " ".join(page.texts(HEALTH))
+
+    eventually(names_the_cause)
+    loan.cancel()
+
+
+def test_a_rollback_by_hand_is_not_called_a_crash(start, dashboard, page, tmp_path):
+    api = start(f"--state-dir={tmp_path}", "--checkpoint-seconds=0")
+    api.train(W)
+    api.step(W)
+    page.open(dashboard(api).url)
+    page.shows("#heading", "m version 2")
+    assert run("gradwire", "rollback", "m", "--version=1", "--server", api.address).returncode == 0
+    page.shows("#notices", "The model m was rolled back", "before was 2")
 
 
 def test_it_says_what_is_away_and_follows_a_rollback(start, dashboard, page, tmp_path):
