@@ -77,6 +77,7 @@ Json ToJson(const ServerStatus& status) {
            {"version", {{"number", model.version.number}, {"epoch", model.version.epoch}}},
            {"kept_versions", model.kept_versions},
            {"steps", model.steps},
+           {"schedule", model.schedule},
            {"tensor_count", model.tensor_count},
            {"size_bytes", model.size_bytes},
            {"metadata", model.metadata}}},

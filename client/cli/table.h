@@ -1,4 +1,4 @@
-// Formats rows of text as aligned columns or as CSV, for `gradwire status` and `history`.
+// Formats rows of text as aligned columns or as CSV, for the commands that print lists.
 #pragma once
 
 #include <string>
