@@ -220,7 +220,7 @@ def test_lent_items_leave_room_and_drops_have_their_cause(start, dashboard, page
 
     def names_the_cause():
         table.put({}, produced_by={"number": 1})
-        table.drain(not_older_than={"number": 2})
+        table.drain(not_older_than={"number": 2}).end()
         return "Queue q is dropping stale items" in " ".join(page.texts(HEALTH))
 
     eventually(names_the_cause)
