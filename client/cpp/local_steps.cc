@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
-#include "client/cpp/checksum.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/codec/checksum.h"
 #include "gradwire/client.h"
 
 namespace gradwire {
@@ -183,6 +183,8 @@ class LocalSteps::State {
 
   const std::optional<StepResult>& last_result() const { return last_result_; }
   uint64_t steps() const { return steps_; }
+  // Safe during a sync, because the membership has a lock of its own.
+  std::vector<std::string> members() const { return outer_->members(); }
 
   static absl::Status CheckWaits(Reply reply) {
     if (reply == Reply::kWait) return absl::OkStatus();
@@ -195,8 +197,8 @@ class LocalSteps::State {
                                       const StepOptions& step) {
     GW_ASSIGN_OR_RETURN(StepResult result, outer_->Step(drifts, step));
     const RoundPolicy& round = options_.outer.training.round;
-    // The others' next round waits for a worker that has fallen behind. If it came only with its
-    // own next sync, they would all stand idle until then.
+    // The others' next round waits for a worker that has fallen behind. It fills its seat now, with
+    // weight 0, so that they do not stand idle until its next sync.
     for (Outcome last = result.outcome;
          last == Outcome::kStale && (round.size == 0 || round.min_size > 0);) {
       GW_ASSIGN_OR_RETURN(StepResult idle, outer_->Step({}, {.weight = 0}));
@@ -241,6 +243,7 @@ absl::Status LocalSteps::Settle() { return state_->Settle(); }
 absl::Status LocalSteps::Pull() { return state_->Pull(); }
 const std::optional<StepResult>& LocalSteps::last_result() const { return state_->last_result(); }
 uint64_t LocalSteps::steps() const { return state_->steps(); }
+std::vector<std::string> LocalSteps::members() const { return state_->members(); }
 
 absl::StatusOr<LocalSteps> Client::NewLocalSteps(std::string_view model,
                                                  std::vector<MutableTensorView> weights,

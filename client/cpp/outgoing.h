@@ -28,6 +28,11 @@ absl::Status AddChecked(const TensorSpec& spec, size_t bytes, Encoding compressi
 // Returns the header of a new push, without the model's name.
 v1::PushHeader NewPushHeader(Connection& connection, const PushOptions& options);
 
+// Returns true for a buffer whose values go with every step's gradients.
+inline bool IsSentWithGradients(const TensorSpec& spec) {
+  return spec.is_buffer && spec.alias_of.empty() && IsReducible(spec.dtype);
+}
+
 // Returns the views that make up the first of `tensors`: two if it is sparse, and otherwise one.
 inline std::span<const TensorView> FirstTensor(std::span<const TensorView> tensors) {
   return tensors.first(tensors.size() > 1 && IsRows(tensors[1].spec) ? 2 : 1);
@@ -54,7 +59,7 @@ class Outgoing {
     // may block until they have their values. An error ends the upload.
     std::function<absl::Status(size_t)> await_tensor;
     // If set, it is called after a shard's last chunk, and may write further messages.
-    std::function<absl::Status(Call&)> afterword;
+    std::function<absl::Status(Call&)> after_last_chunk;
   };
 
   explicit Outgoing(const Options& options)

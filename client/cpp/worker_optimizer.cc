@@ -1,16 +1,16 @@
-// Implements LocalOptimizer and Client::NewLocalOptimizer. docs/protocol.md describes the calls
+// Implements WorkerOptimizer and Client::NewWorkerOptimizer. docs/protocol.md describes the calls
 // that a worker which steps for itself makes.
-#include "gradwire/local_optimizer.h"
+#include "gradwire/worker_optimizer.h"
 
 #include <algorithm>
-#include <iostream>
 
-#include "client/cpp/checksum.h"
 #include "client/cpp/exchange.h"
+#include "client/cpp/notices.h"
 #include "client/cpp/start.h"
 #include "client/cpp/state_calls.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
+#include "common/codec/checksum.h"
 #include "common/wire/errors.h"
 #include "common/wire/messages.h"
 
@@ -50,10 +50,10 @@ absl::Status AwaitCopy(const internal::Shards& shards, std::string_view model, u
 
 }  // namespace
 
-class LocalOptimizer::State {
+class WorkerOptimizer::State {
  public:
   State(std::shared_ptr<internal::Shards> shards, std::vector<MutableTensorView> weights,
-        LocalAlgorithm algorithm, OptimizerOptions options)
+        WorkerAlgorithm algorithm, OptimizerOptions options)
       : shards_(std::move(shards)),
         weights_(std::move(weights)),
         algorithm_(std::move(algorithm)),
@@ -61,9 +61,10 @@ class LocalOptimizer::State {
 
   ~State() {
     if (!IsAhead()) return;
-    if (const absl::Status saved = AwaitCopy(*shards_, held_.name, held_.version.number, false);
+    if (const absl::Status saved =
+            AwaitCopy(*shards_, held_.name, held_.version.number, /*retry=*/false);
         !saved.ok()) {
-      Warn(saved);
+      WarnNotRefreshed(saved);
     }
   }
 
@@ -84,7 +85,7 @@ class LocalOptimizer::State {
     if (const uint64_t limit = options_.training.max_steps; limit > 0 && held_.steps >= limit)
       return StepResult{Outcome::kFinished, "training ended at max_steps", held_};
     const uint64_t checksum = Checksum();
-    const absl::StatusOr<Combined> combined = Combine(gradients, step, checksum);
+    const absl::StatusOr<Combined> combined = Exchange(gradients, step, checksum);
     residuals_.Note(combined.ok() ? std::optional(combined->outcome) : std::nullopt);
     if (ReasonOf(combined.status()) == Reason::kResultGone) {
       GW_RETURN_IF_ERROR(Load());
@@ -92,7 +93,8 @@ class LocalOptimizer::State {
     }
     GW_RETURN_IF_ERROR(combined.status());
     Apply(*combined);
-    // Unlike processors drift again in every step, so the pause between two loads doubles.
+    // A worker whose processor rounds differently from the others' drifts again in every step. So
+    // the pause between two loads doubles, and is reset only once the worker has stayed level.
     if (++since_load_ > pause_ && combined->checksum != checksum) {
       pause_ = since_load_ > pause_ + 2 ? 2 : std::min(2 * pause_ + 2, kLongestDrift);
       since_load_ = 0;
@@ -106,7 +108,7 @@ class LocalOptimizer::State {
     const auto is_ready = [&] { return held_.version.number >= wanted; };
     absl::MutexLock lock(mutex_);
     if (!mutex_.AwaitWithTimeout(absl::Condition(&is_ready), kPatienceForStep)) return;
-    // Each shard asks, and one refresh answers them all.
+    // Every shard asks for the same refresh, and one is enough for all of them.
     if (wanted <= sent_ && absl::Now() - sent_at_ < absl::Seconds(1)) return;
     const std::vector<TensorView> state = algorithm_.state();
     const std::vector<TensorView> values(weights_.begin(), weights_.end());
@@ -116,24 +118,28 @@ class LocalOptimizer::State {
     order.fields.set_steps(held_.steps);
     order.fields.mutable_schedule()->insert(held_.schedule.begin(), held_.schedule.end());
     const absl::StatusOr<internal::Restored> sent = internal::Restore(*shards_, held_.name, order);
-    if (!sent.ok()) return Warn(sent.status());
+    if (!sent.ok()) return WarnNotRefreshed(sent.status());
     sent_ = held_.version.number;
     sent_at_ = absl::Now();
   }
 
   const ModelInfo& held() const { return held_; }
+  std::vector<std::string> members() const { return membership_->members(); }
 
  private:
+  using Exchanges = internal::AllReduceExchanges;
+
   struct Combined : Reduced {
     uint64_t checksum = 0;
     Schedule schedule;
   };
 
-  void Warn(const absl::Status& failure) const {
-    std::clog << absl::StrCat("gradwire: the server's copy of model ", Quoted(held_.name),
-                              " was not refreshed: ", failure.message(), "\n");
+  void WarnNotRefreshed(const absl::Status& failure) const {
+    internal::Warn(absl::StrCat("the server's copy of model ", Quoted(held_.name),
+                                " was not refreshed: ", failure.message()));
   }
 
+  // Returns true if this worker has stepped since it last loaded the server's copy.
   bool IsAhead() const {
     absl::MutexLock lock(mutex_);
     return held_.version.number > loaded_;
@@ -147,8 +153,8 @@ class LocalOptimizer::State {
     return checksum;
   }
 
-  absl::StatusOr<Combined> Combine(std::span<const TensorView> gradients, const StepOptions& step,
-                                   uint64_t checksum) {
+  absl::StatusOr<Combined> Exchange(std::span<const TensorView> gradients, const StepOptions& step,
+                                    uint64_t checksum) {
     residuals_.Follow(held_);
     internal::Outgoing outgoing({.compression = options_.compression,
                                  .shards = shards_->size(),
@@ -158,9 +164,7 @@ class LocalOptimizer::State {
     if (step.weight != 0) {
       GW_RETURN_IF_ERROR(outgoing.Add(gradients));
       for (const MutableTensorView& weight : weights_) {
-        const TensorSpec& spec = weight.spec;
-        if (spec.is_buffer && spec.alias_of.empty() && IsReducible(spec.dtype))
-          GW_RETURN_IF_ERROR(outgoing.Add(weight));
+        if (internal::IsSentWithGradients(weight.spec)) GW_RETURN_IF_ERROR(outgoing.Add(weight));
       }
     }
     v1::AllReduceRequest request;
@@ -181,14 +185,11 @@ class LocalOptimizer::State {
     };
     internal::Destination destination(shards_->first().pool());
     GW_ASSIGN_OR_RETURN(const auto answers, calls_.Run(header_for, outgoing, destination));
-    std::vector<AllReduceResult> results;
-    results.reserve(answers.size());
-    for (const auto& answer : answers) results.push_back(answer.result());
     const v1::AllReduceResult& first = answers[0].last.result();
-    Combined combined{{internal::MergeShards(results, /*of_step=*/false)},
+    Combined combined{{internal::MergeShards(Exchanges::ResultsOf(answers), /*of_step=*/false)},
                       first.checksum(),
                       {first.schedule().begin(), first.schedule().end()}};
-    GW_ASSIGN_OR_RETURN(combined.tensors, decltype(calls_)::TakeResult(answers));
+    GW_ASSIGN_OR_RETURN(combined.tensors, Exchanges::TakeTensors(answers));
     return combined;
   }
 
@@ -215,16 +216,18 @@ class LocalOptimizer::State {
   // Loads the weights and the state of the run's newest version.
   absl::Status Load() {
     const bool was_ahead = IsAhead();
-    GW_RETURN_IF_ERROR(AwaitCopy(*shards_, held_.name, was_ahead ? held_.version.number : 0, true));
+    GW_RETURN_IF_ERROR(
+        AwaitCopy(*shards_, held_.name, was_ahead ? held_.version.number : 0, /*retry=*/true));
     bool pushed_since = false;
-    // A worker that has stepped asks for the weights even if it has their number, as it may have
-    // drifted.
+    // A worker that has stepped may have drifted, so it asks for the weights even if it holds their
+    // version.
     GW_ASSIGN_OR_RETURN(Snapshot found,
                         internal::GetState(*shards_, held_.name,
                                            rounds_ > 0 ? Version{} : held_.version, &pushed_since));
     if (found.model.id != held_.id) return wire::ModelReplaced(held_.name);
+    GW_ASSIGN_OR_RETURN(const internal::Targets targets, internal::Targets::Of(weights_));
     absl::MutexLock lock(mutex_);
-    GW_RETURN_IF_ERROR(internal::TakeValues(found.tensors, weights_));
+    GW_RETURN_IF_ERROR(internal::TakeValues(found.tensors, targets));
     if (was_ahead && pushed_since) {
       found.model.steps = held_.steps;
       found.model.schedule = held_.schedule;
@@ -238,7 +241,7 @@ class LocalOptimizer::State {
 
   const std::shared_ptr<internal::Shards> shards_;
   const std::vector<MutableTensorView> weights_;
-  const LocalAlgorithm algorithm_;
+  const WorkerAlgorithm algorithm_;
   const OptimizerOptions options_;
   // Held while the weights, the optimizer's state or the next four members are changed or sent.
   mutable absl::Mutex mutex_;
@@ -253,41 +256,41 @@ class LocalOptimizer::State {
   uint64_t since_load_ = 0;
   uint64_t pause_ = 0;
   internal::Residuals residuals_;
-  internal::Exchanges<v1::AllReduceRequest, v1::AllReduceResponse> calls_{*shards_,
-                                                                          "Reduce/AllReduce"};
+  Exchanges calls_{*shards_, "Reduce/AllReduce"};
   // Its threads call SendCopy, so it is destroyed first.
   std::unique_ptr<Membership> membership_;
 };
 
-LocalOptimizer::LocalOptimizer(std::unique_ptr<State> state) : state_(std::move(state)) {}
-LocalOptimizer::LocalOptimizer(LocalOptimizer&&) noexcept = default;
-LocalOptimizer& LocalOptimizer::operator=(LocalOptimizer&&) noexcept = default;
-LocalOptimizer::~LocalOptimizer() = default;
+WorkerOptimizer::WorkerOptimizer(std::unique_ptr<State> state) : state_(std::move(state)) {}
+WorkerOptimizer::WorkerOptimizer(WorkerOptimizer&&) noexcept = default;
+WorkerOptimizer& WorkerOptimizer::operator=(WorkerOptimizer&&) noexcept = default;
+WorkerOptimizer::~WorkerOptimizer() = default;
 
-absl::StatusOr<StepResult> LocalOptimizer::Step(std::span<const TensorView> gradients,
-                                                const StepOptions& options) {
+absl::StatusOr<StepResult> WorkerOptimizer::Step(std::span<const TensorView> gradients,
+                                                 const StepOptions& options) {
   return state_->Step(gradients, options);
 }
 
-const ModelInfo& LocalOptimizer::model() const { return state_->held(); }
+const ModelInfo& WorkerOptimizer::model() const { return state_->held(); }
+std::vector<std::string> WorkerOptimizer::members() const { return state_->members(); }
 
-absl::StatusOr<LocalOptimizer> Client::NewLocalOptimizer(std::string_view model,
-                                                         std::vector<MutableTensorView> weights,
-                                                         LocalAlgorithm algorithm,
-                                                         const OptimizerOptions& options) const {
+absl::StatusOr<WorkerOptimizer> Client::NewWorkerOptimizer(std::string_view model,
+                                                           std::vector<MutableTensorView> weights,
+                                                           WorkerAlgorithm algorithm,
+                                                           const OptimizerOptions& options) const {
   if (!options.training.steps_on_workers() || options.reply != Reply::kWait || !algorithm.step ||
       !algorithm.state || !algorithm.load) {
     return Error(Reason::kInvalidRequest,
-                 "a local optimizer needs training.worker_optimizer, all three functions of its "
+                 "a worker optimizer needs training.worker_optimizer, all three functions of its "
                  "algorithm, and the default reply");
   }
-  auto state = std::make_unique<LocalOptimizer::State>(shards_, std::move(weights),
-                                                       std::move(algorithm), options);
+  auto state = std::make_unique<WorkerOptimizer::State>(shards_, std::move(weights),
+                                                        std::move(algorithm), options);
   GW_ASSIGN_OR_RETURN(
       Membership membership,
-      JoinModel(model, std::bind_front(&LocalOptimizer::State::SendCopy, state.get())));
+      JoinModel(model, std::bind_front(&WorkerOptimizer::State::SendCopy, state.get())));
   GW_RETURN_IF_ERROR(state->Start(*this, model, std::move(membership)));
-  return LocalOptimizer(std::move(state));
+  return WorkerOptimizer(std::move(state));
 }
 
 }  // namespace gradwire
