@@ -1,15 +1,20 @@
 import gc
+import signal
 import sys
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 from support.server import Server
+from support.shared_servers import SharedServers
 from support.stubs import Stubs
 
-from gradwire.v1.data_pb2 import DeleteTableRequest
-from gradwire.v1.data_pb2_grpc import DataStub
+from gradwire._transport.connection import Connection
 
 torch.set_num_threads(1)
+# A run in the background starts with Ctrl-C ignored, and so would every process that it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 _frozen_modules = 0
@@ -48,21 +53,39 @@ def start():
         stubs.channel.close()
 
 
+@pytest.fixture(autouse=True)
+def _leave_nothing_behind(_shared):
+    """Ends what a test leaves open. Its clients would otherwise rejoin, retry and log for ever."""
+    made, connect = [], Connection.__init__
+
+    def note(connection, *arguments):
+        connect(connection, *arguments)
+        made.append(weakref.ref(connection))
+
+    with mock.patch.object(Connection, "__init__", note):
+        yield
+    for reference in made:
+        if connection := reference():
+            connection.close()
+    _shared.reset()
+
+
 @pytest.fixture(scope="session")
-def _shared_server():
-    server = Server()
-    yield server
-    server.stop()
+def _shared():
+    servers = SharedServers()
+    yield servers
+    servers.stop()
 
 
 @pytest.fixture
-def api(_shared_server):
+def api(_shared):
     """Stubs for a server with default flags and no models."""
-    stubs = Stubs(_shared_server.address)
-    yield stubs
-    for part in stubs.status():
-        if part.HasField("model"):
-            stubs.delete(part.model.model.name)
-        if part.HasField("table"):
-            DataStub(stubs.channel).DeleteTable(DeleteTableRequest(table=part.table.name))
-    stubs.channel.close()
+    stubs = Stubs(_shared.first(1)[0].address)
+    with stubs.channel:
+        yield stubs
+
+
+@pytest.fixture
+def addresses(_shared):
+    """Returns the addresses of so many servers like that of `api`, which is the first."""
+    return lambda count: [server.address for server in _shared.first(count)]

@@ -12,6 +12,7 @@ from urllib.parse import urlencode, urlsplit
 import pytest
 from selenium import webdriver
 
+from support.ports import reserve_port
 from support.server import BIN, eventually
 
 
@@ -19,7 +20,7 @@ class Dashboard:
     def __init__(self, *flags, port=0):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [BIN / "gradwire", "dashboard", f"--port={port}", *flags],
+            [BIN / "gradwire", "dashboard", f"--port={port or reserve_port()}", *flags],
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,

@@ -9,7 +9,7 @@ def http_address(server):
 
 
 def get(server, path):
-    with contextlib.closing(http.client.HTTPConnection(http_address(server), timeout=20)) as link:
+    with contextlib.closing(http.client.HTTPConnection(http_address(server), timeout=60)) as link:
         link.request("GET", path)
         response = link.getresponse()
         return response.status, response.read().decode()

@@ -20,14 +20,17 @@ class Relay:
         family, own = _family_and_address(listen)
         self._listener = socket.create_server(own, family=family)
         self._allowance = [math.inf, math.inf]
+        self._lock, self._later_cuts = threading.Lock(), []
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.cuts = 0
         self._may_cut = threading.Event()
         self._may_cut.set()
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def cut_after(self, direction, size):
-        self._allowance[direction] = size
+    def cut_after(self, direction, size, then=()):
+        """`then` has further directions and sizes. Each counts from the cut before it."""
+        with self._lock:
+            self._allowance[direction], self._later_cuts = size, list(then)
 
     def stall_after(self, direction, size):
         self._may_cut.clear()
@@ -54,13 +57,22 @@ class Relay:
                 for direction in (UP, DOWN):
                     threading.Thread(target=self._pass, args=(direction, ends), daemon=True).start()
 
+    def _is_cut_due(self, direction, size):
+        with self._lock:
+            self._allowance[direction] -= size
+            if self._allowance[direction] >= 0:
+                return False
+            self._allowance[direction] = math.inf
+            if self._later_cuts:
+                direction, size = self._later_cuts.pop(0)
+                self._allowance[direction] = size
+            self.cuts += 1
+            return True
+
     def _pass(self, direction, ends):
         with contextlib.suppress(OSError):
             while data := ends[direction].recv(65536):
-                self._allowance[direction] -= len(data)
-                if self._allowance[direction] < 0:
-                    self._allowance[direction] = math.inf
-                    self.cuts += 1
+                if self._is_cut_due(direction, len(data)):
                     self._may_cut.wait()
                     break
                 ends[1 - direction].sendall(data)

@@ -178,7 +178,14 @@ class Stubs:
     def status(self):
         return list(self.admin.GetStatus(admin_pb2.GetStatusRequest(), timeout=TIMEOUT))
 
+    def await_calls(self, count):
+        """Waits until the server has this many open calls, not counting the one that asks."""
+        eventually(lambda: self.status()[0].server.open_streams == count + 1)
+
     def memory(self):
+        # A push or a round frees memory just after its answer. A status waits for those to end,
+        # but has reported the memory by then.
+        self.status()
         return self.status()[0].server.host_memory
 
     def model_status(self, model="m"):

@@ -6,6 +6,7 @@ import io
 import torch
 from torch import nn
 
+from support.server import eventually
 from support.stubs import together
 
 
@@ -32,6 +33,14 @@ def loss_of(model, batch):
 
 def each(work, *lists):
     return together(*(lambda row=row: work(*row) for row in zip(*lists, strict=True)))
+
+
+def await_members(client, *workers):
+    """Waits until every model, on every shard, has just these members.
+
+    A server learns that a worker has left only after its `close` has returned.
+    """
+    eventually(lambda: all(each.members == list(workers) for each in client.status().models))
 
 
 def copies(model, count=2):

@@ -124,8 +124,8 @@ def assortment(device, make=torch.randn):
 @pytest.mark.parametrize(
     ("compression", "shards"), [*((each, 1) for each in COMPRESSIONS), ("int8", 2)]
 )
-def test_a_push_and_a_pull_give_the_hosts_bits(device, connect, api, start, compression, shards):
-    client = connect([api.address, start().server.address]) if shards == 2 else connect()
+def test_a_push_and_a_pull_give_the_hosts_bits(device, connect, addresses, compression, shards):
+    client = connect(addresses(shards))
     tensors, into = assortment(device), assortment(device, torch.zeros)
     client.push("device", tensors, compression=compression)
     client.pull("device", into=into, compression=compression)
@@ -295,8 +295,8 @@ def test_the_checksum_sees_every_kind_of_change(device, dtype, monkeypatch):
 
 @needs_cuda
 @pytest.mark.parametrize("shards", [1, 2])
-def test_calls_follow_the_work_on_the_callers_stream(connect, api, start, group, shards):
-    client = connect([api.address, start().server.address]) if shards == 2 else connect()
+def test_calls_follow_the_work_on_the_callers_stream(connect, addresses, group, shards):
+    client = connect(addresses(shards))
     value = torch.zeros(1 << 22, device="cuda")
 
     def fill_later(number):

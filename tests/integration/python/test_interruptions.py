@@ -52,8 +52,8 @@ def once_written(model, number):
 
 @pytest.mark.parametrize("call", ["step", "optimizer's pull", "client's pull"])
 @pytest.mark.parametrize("shards", [1, 2])
-def test_ctrl_c_waits_for_the_weights_to_be_whole(api, start, connect, call, shards):
-    client = connect([api.address, *(start().address for _ in range(shards - 1))])
+def test_ctrl_c_waits_for_the_weights_to_be_whole(addresses, connect, call, shards):
+    client = connect(addresses(shards))
     model, optimizer = counting(client)
     if call != "step":
         client.push("m", {"0": torch.ones(SEVERAL_CHUNKS)})

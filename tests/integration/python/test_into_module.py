@@ -93,8 +93,8 @@ def tensors_of(module):
 
 @pytest.mark.parametrize(("source", "target"), CASES.values(), ids=CASES)
 @pytest.mark.parametrize("shards", [1, 2])
-def test_a_pull_does_what_load_state_dict_does(api, start, connect, source, target, shards):
-    client = connect([api.address, *(start().address for _ in range(shards - 1))])
+def test_a_pull_does_what_load_state_dict_does(addresses, connect, source, target, shards):
+    client = connect(addresses(shards))
     sent, expected = source(), target()
     pulled = copy.deepcopy(expected)
     expected.load_state_dict(sent if isinstance(sent, dict) else sent.state_dict())

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from support.server import Server, eventually
-from support.training import assert_same, each, network, through_a_file, train_on
+from support.training import assert_same, await_members, each, network, through_a_file, train_on
 from torch import nn, optim
 
 import gradwire
@@ -29,7 +29,7 @@ def fresh(seed=0, kind="adamw"):
 
 def wrapped(client, seed=0, kind="adamw", **options):
     model, local = fresh(seed, kind)
-    return model, client.optimizer("m", model, local, **{"workers": 1, "timeout": 20, **options})
+    return model, client.optimizer("m", model, local, **{"workers": 1, "timeout": 60, **options})
 
 
 def save(model, optimizer):
@@ -45,7 +45,7 @@ def resumed(client, saved, order, seed=9, kind="adamw", **options):
             optimizer.load_state_dict(copy.deepcopy(saved[1]))
         else:
             optimizer = client.optimizer(
-                "m", model, optimizer, **{"workers": 1, "timeout": 20, **options}
+                "m", model, optimizer, **{"workers": 1, "timeout": 60, **options}
             )
     return model, optimizer
 
@@ -83,18 +83,18 @@ def test_loads_in_any_order_are_one_restore(client, order, kind, server_has, sav
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("shards", [1, 2])
-def test_all_workers_of_a_restarted_job_load_the_same_file(api, start, connect, order, shards):
-    address = [api.address, *(start().address for _ in range(shards - 1))]
+def test_all_workers_of_a_restarted_job_load_the_same_file(addresses, connect, order, shards):
+    address = addresses(shards)
     first = [wrapped(connect(address), workers=2) for _ in range(2)]
     train_pair(first, 0, 4)
     saved = save(*first[0])
     train_pair(first, 4, 6)
     for _, optimizer in first:
         optimizer.close()
-    eventually(lambda: not api.status()[1].model.members)
+    await_members(connect(address, worker="watcher"))
 
     def work(client, rank):
-        model, optimizer = resumed(client, saved, order, seed=rank + 1, workers=2, timeout=20)
+        model, optimizer = resumed(client, saved, order, seed=rank + 1, workers=2)
         assert optimizer.steps == 4
         return train_on(model, optimizer, DATA[4:, rank::2]), optimizer.steps
 
@@ -110,7 +110,7 @@ def test_one_restarted_worker_joins_where_the_run_is(connect, order, caplog):
     saved = save(*workers[1])
     train_pair(workers, 4, 6)
     workers[1][1].close()
-    workers[1] = resumed(connect(worker="b"), saved, order, workers=2, timeout=20)
+    workers[1] = resumed(connect(worker="b"), saved, order, workers=2)
     assert (workers[1][1].steps, "at step 6" in caplog.text) == (6, True)
     train_pair(workers, 6, 8)
     for model, _ in workers:
@@ -197,11 +197,12 @@ def test_every_worker_goes_back_to_a_checkpoint_in_the_middle_of_a_run(pair, ord
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_the_state_is_of_the_step_of_the_weights(api, start, connect, shards):
-    address = [api.address, *(start().address for _ in range(shards - 1))]
+def test_the_state_is_of_the_step_of_the_weights(addresses, connect, shards):
+    address = addresses(shards)
     behind = wrapped(connect(address), workers=None)
     train_on(*behind, DATA[:2])
     behind[1].close()
+    await_members(connect(address, worker="watcher"))
     train_on(*wrapped(connect(address), workers=None), DATA[2:5])
     saved = behind[1].state_dict()
     assert (behind[1].steps, saved["state"][0]["step"]) == (5, 5)

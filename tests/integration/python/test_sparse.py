@@ -6,7 +6,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from support.server import Server
 from support.training import assert_same, each, through_a_file
 from torch import nn, optim
 from torch.testing import assert_close
@@ -21,22 +20,9 @@ KINDS = {
 }
 
 
-@pytest.fixture(scope="module")
-def _second_server():
-    server = Server()
-    yield server
-    server.stop()
-
-
-@pytest.fixture(params=["one server", "shards"])
-def pair(request, api, connect):
-    if request.param == "one server":
-        yield connect(), connect()
-        return
-    second = request.getfixturevalue("_second_server").address
-    yield [connect([api.address, second]) for _ in range(2)]
-    for model in (alone := connect(second)).list_models():
-        alone.delete_model(model.name)
+@pytest.fixture(params=[1, 2], ids=["one server", "shards"])
+def pair(request, addresses, connect):
+    return [connect(addresses(request.param)) for _ in range(2)]
 
 
 def table(rows=300, width=7, **options):

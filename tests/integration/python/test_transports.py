@@ -184,11 +184,10 @@ def test_both_transports_feed_back_the_same_errors(connect_on, group):
 
 @pytest.mark.parametrize("shards", [1, 3])
 def test_a_reply_gives_the_checksums_that_a_pass_over_the_weights_would(
-    api, start, connect_on, shards
+    addresses, connect_on, shards
 ):
-    addresses = [api.address, *(start().address for _ in range(shards - 1))]
     for shared, encoding in zip([False, True] * 2, ENCODINGS, strict=True):
-        client = connect_on("native", addresses, shared_memory=shared)
+        client = connect_on("native", addresses(shards), shared_memory=shared)
         sizes = {torch.float32: 700_001, torch.bfloat16: 5000, torch.float64: 3}
         model = nn.ParameterList(torch.randn(size, dtype=dtype) for dtype, size in sizes.items())
         sgd = optim.SGD(model.parameters(), 0.1)

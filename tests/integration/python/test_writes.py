@@ -64,8 +64,8 @@ def sgd(model):
 
 @pytest.mark.parametrize(("make", "after"), MODELS.values(), ids=MODELS)
 @pytest.mark.parametrize("way", ["plain", "overlap", "shards"])
-def test_writes_take_effect_and_outlast_the_workers(api, start, connect, make, after, way):
-    address = [api.address, start().address] if way == "shards" else api.address
+def test_writes_take_effect_and_outlast_the_workers(addresses, connect, make, after, way):
+    address = addresses(2 if way == "shards" else 1)
     alone = make()
 
     def work(client, model, rank):
@@ -81,8 +81,8 @@ def test_writes_take_effect_and_outlast_the_workers(api, start, connect, make, a
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_a_late_workers_first_gradient_is_of_the_written_weights(api, start, connect, shards):
-    address = [api.address, *(start().address for _ in range(shards - 1))]
+def test_a_late_workers_first_gradient_is_of_the_written_weights(addresses, connect, shards):
+    address = addresses(shards)
     alone = SelfDistilling()
     early, late = copy.deepcopy(alone), SelfDistilling()
     first = connect(address).optimizer("m", early, optim.SGD(early.student.parameters(), 9))

@@ -33,11 +33,6 @@ def ranks(tmp_path):
         each.kill()
 
 
-@pytest.fixture
-def addresses(start):
-    return lambda count: [start().address for _ in range(count)]
-
-
 def assert_bits(results):
     for other in results[1:]:
         assert_close(other["weights"], results[0]["weights"], rtol=0, atol=0)
@@ -120,8 +115,8 @@ def test_each_rank_pushes_and_pulls_only_its_share(ranks, addresses, layout, siz
 
 
 @pytest.mark.parametrize(("layout", "delay"), [("fsdp", 1), ("tp", 0)])
-def test_a_team_streams_fragments_as_a_plain_worker_does(ranks, start, layout, delay):
-    options, (mixed, plain) = {"fragments": 2, "delay": delay}, (start().address for _ in "ab")
+def test_a_team_streams_fragments_as_a_plain_worker_does(ranks, addresses, layout, delay):
+    options, (mixed, plain) = {"fragments": 2, "delay": delay}, addresses(2)
     team = ranks(2, scripts.local_steps, mixed, layout, 0, options)
     scripts.local_steps(0, mixed, None, 1, options)
     results = team.results()
