@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support.server import eventually
+from support.server import STALL, eventually
 from support.tables import queue
 
 CONSUMER = """
@@ -27,9 +27,14 @@ threading.Event().wait()
 """
 
 
+def keepalive_for(fault):
+    """A kill must be noticed with no help from the keepalive."""
+    return f"--keepalive={STALL if fault == signal.SIGSTOP else 3600}"
+
+
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_scorers_unfinished_group_comes_again_whole_and_unscored(start, fault):
-    api = start("--keepalive=0.5")
+    api = start(keepalive_for(fault))
     table = queue(api)
     for value in range(4):
         table.put({"x": value}, group=str(value // 2), group_size=2)
@@ -43,13 +48,13 @@ def test_a_scorers_unfinished_group_comes_again_whole_and_unscored(start, fault)
         finally:
             scorer.kill()
     assert (loan.values, [list(each) for each in loan.tensors]) == ([2, 3], [["x"], ["x"]])
-    assert api.memory().table_bytes == 0
+    eventually(lambda: api.memory().table_bytes == 0)
 
 
 @pytest.mark.parametrize("acknowledged", [0, 1])
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_its_items_come_again_in_order(start, fault, acknowledged):
-    api = start("--keepalive=0.5")
+    api = start(keepalive_for(fault))
     table = queue(api)
     for value in 1, 2, 3:
         table.put({"x": value})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.server import eventually
+from support.server import STALL, eventually
 from support.stubs import background, seconds
 
 SIZE = 3 * 2**19
@@ -67,7 +67,7 @@ def survive(api, process, moment, fault):
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_the_round_closes_long_before_its_timeout(start, victim, moment, fault, size):
     # A kill must be noticed with no help from the keepalive, and neither from the timeout.
-    api = start("--keepalive=1" if fault == signal.SIGSTOP else "--keepalive=3600")
+    api = start(f"--keepalive={STALL}" if fault == signal.SIGSTOP else "--keepalive=3600")
     api.train(gradient(0.0), round={"size": size, "min_size": 2, "timeout": seconds(3600)})
     members = [api.join("a"), api.join("b")]
     mean = survive(api, victim(api, moment), moment, fault)
@@ -83,15 +83,15 @@ def test_the_round_closes_long_before_its_timeout(start, victim, moment, fault, 
 @pytest.mark.parametrize("moment", ["before", "during"])
 def test_the_timeout_closes_a_round_that_a_frozen_member_holds_up(start, victim, moment):
     api = start("--keepalive=3600")
-    api.train(gradient(0.0), round={"size": 3, "min_size": 2, "timeout": seconds(2)})
+    api.train(gradient(0.0), round={"size": 3, "min_size": 2, "timeout": seconds(STALL)})
     _members = [api.join("a"), api.join("b")]
     survive(api, victim(api, moment), moment, signal.SIGSTOP)
     assert "victim" in api.model_status().members
 
 
 def test_a_frozen_upload_cannot_keep_the_rounds_memory(start, victim):
-    api = start("--keepalive=3600", "--idle-timeout=1", "--memory-limit=26MiB")
+    api = start("--keepalive=3600", f"--idle-timeout={STALL}", "--memory-limit=26MiB")
     api.train(gradient(0.0), round={"size": 2})
     strike(victim(api, "during"), signal.SIGSTOP)
     assert api.round(gradient(1.0), gradient(3.0))[0].tensors["w"].unique().tolist() == [-2]
-    assert "--idle-timeout" in api.server.log()
+    eventually(lambda: "--idle-timeout" in api.server.log())

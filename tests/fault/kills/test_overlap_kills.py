@@ -48,6 +48,8 @@ def test_the_survivors_finish_and_hold_the_same_bits(start, delivered):
     with subprocess.Popen([sys.executable, "-c", VICTIM, api.address, *numbers]) as victim:
         try:
             eventually(lambda: "victim" in api.model_status().members)
+            if delivered:
+                eventually(lambda: api.model_status().open_round.arrived == ["victim"])
             steps = [background(optimizer.step) for optimizer in optimizers]
             eventually(lambda: scrape(api.server)["received_bytes_total"] == expected)
             eventually(

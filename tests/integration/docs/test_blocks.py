@@ -8,7 +8,6 @@ import re
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import types
@@ -20,6 +19,7 @@ import yaml
 from integration.docs.manual import BLOCKS, find
 from safetensors.torch import load_file, save_file
 from support.bundles import spec
+from support.ports import reserve_address
 from support.server import BIN, BUILD, ROOT, Server, eventually
 from support.stubs import background
 from support.training import assert_same, counter, each, loss_of, network
@@ -270,9 +270,9 @@ def test_the_data_pages_groups(blocks):
 
 @runs("docs/from-one-process.md", "import gradwire", "python train.py")
 def test_the_guides_script_trains_with_four_workers(blocks, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        for name in "GRADWIRE_LISTEN", "GRADWIRE_SERVER":
-            monkeypatch.setenv(name, f"127.0.0.1:{unused.getsockname()[1]}")
+    address = reserve_address()
+    for name in "GRADWIRE_LISTEN", "GRADWIRE_SERVER":
+        monkeypatch.setenv(name, address)
     Path("train.py").write_text(blocks[0])
     output = shell(blocks[1] + "gradwire history line --json >history; kill %1; wait")
     assert [float(loss) < 1e-3 for loss in re.findall(r"200: loss ([\d.]+)", output)] == [True] * 4
@@ -282,8 +282,7 @@ def test_the_guides_script_trains_with_four_workers(blocks, monkeypatch):
 
 @runs("README.md", "data_parallel.py")
 def test_the_readmes_start(blocks, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    address = reserve_address()
     for name in "GRADWIRE_LISTEN", "GRADWIRE_SERVER":
         monkeypatch.setenv(name, address)
     # The installing page's test runs pip.
@@ -474,8 +473,7 @@ def test_a_secure_server_and_its_token_file(blocks, monkeypatch):
 
 @contextlib.contextmanager
 def nginx(settings, upstream):
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    address = reserve_address()
     settings = replaced(settings, {"50052": address, "127.0.0.1:50051": upstream})
     folders = "".join(
         f"{kind}_temp_path .;" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]

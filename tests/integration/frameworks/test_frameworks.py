@@ -52,10 +52,16 @@ class Cases:
         # The names sort against the ranks, to show that rank 0 is the first main worker.
         return [self.worker("z", 0, **settings), self.worker("y", 1, **settings)]
 
-    def members(self):
+    def _members_by_shard(self, name):
         models = self.client.status().models
-        parts = [each.members for each in models if each.model.name.split("@")[0] == self.name]
-        return min(parts, key=len, default=[])
+        return [each.members for each in models if each.model.name.split("@")[0] == name]
+
+    def members(self):
+        return min(self._members_by_shard(self.name), key=len, default=[])
+
+    def await_leaving(self, name):
+        """Workers that seem to be training still would keep new ones from restoring a run."""
+        eventually(lambda: not any(self._members_by_shard(name)))
 
     def equal(self, tolerance=1e-3, **settings):
         alone, workers = self.alone(**settings), self.pair(**settings)
@@ -111,6 +117,7 @@ class Cases:
         expected, workers = self.alone(**settings).result(), self.pair(**settings)
         for worker in workers:
             worker.result()
+        self.await_leaving(self.name)
         for worker in self.pair(resume=workers[0].folder / "saved/checkpoint-8", **settings):
             assert_same_end(worker.result(), expected)
             assert worker.result()["seen"][:3] == [8, 9, 10]
@@ -273,6 +280,7 @@ def test_the_usual_cases(cases, subtests, start):
             workers = [cases.start("manual", address=cases.address, options=options) for _ in "ab"]
             assert_same_end(workers[0].result(), workers[1].result())
             assert {len(each.workers) for each in cases.client.history("lm")} == {2}
+            cases.await_leaving("lm")
             cases.client.delete_model("lm")
 
 

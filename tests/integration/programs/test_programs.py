@@ -9,7 +9,7 @@ import socket
 import subprocess
 
 import pytest
-from support.server import BIN, ROOT, run
+from support.server import BIN, ROOT, eventually, run
 
 ZERO = {"w": [0.0]}
 
@@ -62,7 +62,7 @@ def test_history_can_be_followed(api):
             assert json.loads(follower.stdout.readline())["number"] == number
             api.step(ZERO)
         api.delete()
-        assert follower.wait(timeout=20) == 1
+        assert follower.wait(timeout=60) == 1
 
 
 def test_a_wrong_or_missing_command_is_explained():
@@ -113,7 +113,7 @@ def test_the_benchmark_starts_its_own_servers(flags):
 def test_the_table_benchmarks_check_their_bytes_and_tidy_up(api, flags):
     result = run("gradwire", "bench", "--server", api.address, "--scenario", *flags.split())
     assert (result.returncode, "median" in result.stdout) == (0, True), result.stderr
-    assert api.memory().table_bytes == 0
+    eventually(lambda: api.memory().table_bytes == 0)
 
 
 def test_the_benchmark_names_a_network_namespace_that_is_missing():

@@ -10,9 +10,9 @@ import pytest
 import torch
 from google.protobuf import message_factory
 from support.bundles import Buffer, chunks
-from support.server import Server, eventually, run
+from support.server import Server, eventually, rewrite, run
 from support.stubs import background, reply_of, requests
-from support.training import assert_same, batches, counter, each, loss_of, network
+from support.training import assert_same, await_members, batches, counter, each, loss_of, network
 
 import gradwire
 from gradwire.v1 import admin_pb2, data_pb2, reduce_pb2, transport_pb2, weights_pb2
@@ -128,6 +128,7 @@ def site(start, tmp_path):
 
 def set_up(site, **options):
     counter(site.owner, **options)[1].close()
+    await_members(site.owner)
 
 
 def step(site, tensors, token=ALICE, worker="alice", **header):
@@ -306,7 +307,7 @@ def test_a_contributor_fills_one_seat_of_a_round(site):
 def test_open_calls_follow_changes_of_their_token(site):
     def change(limits):
         reloads = site.server.log().count("tokens are in force")
-        site.tokens.write_text(f"{OWNER}\n{EDITOR} {limits}")
+        rewrite(site.tokens, f"{OWNER}\n{EDITOR} {limits}")
         eventually(lambda: site.server.log().count("tokens are in force") > reloads)
 
     client = site.connect(EDITOR)
@@ -365,6 +366,7 @@ def test_contributors_train_on_shards_and_the_command_line_sees_only_theirs(tmp_
             owner.push("hidden", {"w": 1.0})
         for number in 1, 2:
             with gradwire.connect(address, token=ALICE) as alice:
+                await_members(alice)
                 weight, optimizer = counter(alice, 4096)
                 assert (optimizer.step().applied, weight["w"].unique()) == (True, number)
         environment = {**os.environ, "GRADWIRE_TOKEN": ALICE, "GRADWIRE_SERVER": address}
@@ -382,9 +384,12 @@ def test_a_contributor_waits_for_the_owner_to_bring_shards_level(start, tmp_path
     addresses = [api.address for api in apis]
     with gradwire.connect(addresses, token=OWNER) as owner:
         counter(owner, 4096)[1].close()
+        await_members(owner)
         apis[0].reduce.CatchUp(reduce_pb2.CatchUpRequest(model="m@0of2", number=2), **as_(OWNER))
         with gradwire.connect(addresses, token=ALICE, retry_timeout=0.1) as alice:
             with pytest.raises(gradwire.ConflictError, match="at versions 2, 1"):
                 counter(alice, 4096)
+            await_members(owner)
             counter(owner, 4096)[1].close()
+            await_members(owner)
             assert counter(alice, 4096)[1].step().applied

@@ -8,7 +8,7 @@ import grpc
 import pytest
 from grpc import StatusCode
 from support.metrics import get
-from support.server import BIN, Server, eventually, run
+from support.server import BIN, Server, eventually, rewrite, run
 from support.stubs import background
 from support.training import counter
 
@@ -96,10 +96,10 @@ def test_both_clients_send_tokens_and_the_file_is_reloaded(start, tokens):
     as_reader = {"env": {**os.environ, "GRADWIRE_TOKEN": READER}}
     assert "needs a token" in run("gradwire", "status", "--server", api.address).stderr
     assert run("gradwire", "status", "--server", api.address, **as_reader).returncode == 0
-    tokens.write_text("new\n")
+    rewrite(tokens, "new\n")
     eventually(lambda: code_of(api, METHODS[0], "new") == StatusCode.OK)
     assert code_of(api, METHODS[0], WRITER) == StatusCode.UNAUTHENTICATED
-    tokens.write_text("secret read-onyl\n")
+    rewrite(tokens, "secret read-onyl\n")
     eventually(lambda: "line 1 of --token-file" in api.server.log())
     assert code_of(api, METHODS[0], "new") == StatusCode.OK
     assert "secret" not in api.server.log()
@@ -112,7 +112,7 @@ def test_revoking_a_token_ends_its_open_calls(start, tokens, remaining):
     _, optimizer = counter(client)
     optimizer.step()
     waiting = background(client.pull, "m", have=optimizer.version, wait=50)
-    tokens.unlink() if remaining is None else tokens.write_text(remaining)
+    tokens.unlink() if remaining is None else rewrite(tokens, remaining)
     with pytest.raises(gradwire.AccessError):
         waiting.result()
     with pytest.raises(gradwire.AccessError):
@@ -152,7 +152,7 @@ def test_a_run_outlasts_a_rotation_of_its_token_and_of_every_certificate(
         try:
             for number in 1, 2, 3:
                 if number == 2:
-                    Path("token").write_text("second")
+                    rewrite("token", "second")
                     eventually(lambda log=server.log: log().count("tokens are in force") == 2)
                 if number == 3:
                     server.stop()
@@ -173,9 +173,13 @@ def test_beyond_loopback_only_health_is_open(start, flags, code):
     assert (get(server, "/healthz")[0], get(server, "/metrics")[0]) == (200, code)
 
 
-def connects(address, tls):
+def connects(address, tls, seconds=1):
     try:
-        return gradwire.connect(address, tls=tls, connect_timeout=1).push("m", {"w": [1]}).accepted
+        return (
+            gradwire.connect(address, tls=tls, connect_timeout=seconds)
+            .push("m", {"w": [1]})
+            .accepted
+        )
     except gradwire.UnavailableError:
         return False
 
@@ -207,7 +211,8 @@ def test_mutual_tls_takes_only_its_own_clients(start, pem):
         gradwire.Tls(pem / "ca.crt", pem / f"{ca}-client.crt", pem / f"{ca}-client.key")
         for ca in ("ca", "other-ca")
     )
-    assert [connects(address, tls) for tls in (ours, theirs, ours.ca)] == [True, False, False]
+    assert connects(address, ours, seconds=60)
+    assert not any(connects(address, tls) for tls in (theirs, ours.ca))
     status = ["gradwire", "status", "--server", address, "--tls-ca", ours.ca]
     assert run(*status, "--client-cert", ours.cert, "--client-key", ours.key).returncode == 0
     assert "agree on TLS" in run(*status).stderr

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.metrics import get
+from support.ports import reserve_address
 from support.server import eventually
 
 import gradwire
@@ -30,7 +31,7 @@ def script(text, **options):
 def test_keywords_are_flags_and_the_block_saves_the_state(tmp_path):
     folder = tmp_path / "a b=$(c) é"
     flags = {"state_dir": folder, "lazy_pushes": True, "insecure": False, "token_file": None}
-    with gradwire.serve(memory_limit=1e9, threads=3, keepalive=2.5, **flags) as server:
+    with gradwire.serve(memory_limit=1e9, threads=3, keepalive=30.5, **flags) as server:
         with gradwire.connect(server.address) as client:
             client.push("m", {"w": np.arange(3)})
             assert (client.status().threads, client.status().host_memory.limit_bytes) == (3, 10**9)
@@ -122,12 +123,10 @@ def test_the_module_is_the_command_line(api):
 
 
 def test_without_the_programs_each_error_says_how_to_install_them(monkeypatch, tmp_path):
-    with gradwire.serve() as gone:
-        pass
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(gradwire.Error, match="pip install"):
         gradwire.serve()
     with pytest.raises(gradwire.UnavailableError, match="pip install"):
-        gradwire.connect(gone.address, connect_timeout=0.1)
+        gradwire.connect(reserve_address(), connect_timeout=0.1)
     ended = subprocess.run([sys.executable, "-m", "gradwire"], capture_output=True, text=True)
     assert (ended.returncode, "pip install" in ended.stderr) == (1, True)

@@ -9,8 +9,8 @@ import grpc
 import pytest
 import torch
 from support.bundles import chunks
-from support.server import BIN, SANITIZED, eventually, run
-from support.stubs import Stream, Stubs, background, refused, reply_of, requests
+from support.server import BIN, SANITIZED, STALL, eventually, run
+from support.stubs import Stream, Stubs, refused, reply_of, requests
 
 from gradwire.v1 import reduce_pb2, weights_pb2
 
@@ -82,6 +82,7 @@ def test_sigterm_ends_every_call_and_exits_cleanly(start):
     stalled = Stubs(api.address, [("grpc.http2.bdp_probe", 0)]).start_pull()
     next(stalled)
     member = api.join("c")
+    api.await_calls(4)
     api.server.stop()
     for call in (waiting.result, lambda: list(half_sent.call), lambda: list(member)):
         with refused("UNAVAILABLE", "SHUTTING_DOWN"):
@@ -90,7 +91,8 @@ def test_sigterm_ends_every_call_and_exits_cleanly(start):
 
 
 def test_waiting_and_idling_outlast_many_keepalives(start):
-    api = start("--keepalive=0.5", "--idle-timeout=1")
+    api = start(f"--keepalive={STALL}", f"--idle-timeout={STALL}")
+    api.train({"w": [0.0]}, model="alone")
     api.train({"w": [0.0]}, round={"size": 2})
     pings = {
         "keepalive_time_ms": 100,
@@ -98,15 +100,16 @@ def test_waiting_and_idling_outlast_many_keepalives(start):
         "http2.max_pings_without_data": 0,
     }
     pinger = Stubs(api.address, [(f"grpc.{name}", value) for name, value in pings.items()])
-    stream = Stream(pinger.reduce.Step).send(*api.step_requests({"w": [1.0]}))
-    time.sleep(2.5)
+    step = api.step_requests({"w": [1.0]}, model="alone")
+    idle = Stream(pinger.reduce.Step).send(*step)
+    assert reply_of(idle.call).outcome == "APPLIED"
+    waiting = Stream(pinger.reduce.Step).send(*api.step_requests({"w": [1.0]}))
+    eventually(lambda: api.model_status().open_round.arrived)
+    time.sleep(3 * STALL)
     api.step({"w": [1.0]}, "b")
-    assert reply_of(stream.call).outcome == "APPLIED"
-    time.sleep(2.5)
-    stream.send(*api.step_requests({"w": [1.0]}))
-    background(api.step, {"w": [1.0]}, "b")
-    assert reply_of(stream.call).tensors["w"].item() == -2
-    stream.close()
+    assert reply_of(waiting.call).outcome == "APPLIED"
+    assert reply_of(idle.send(*step).call).tensors["w"].item() == -2
+    waiting.close(), idle.close()
 
 
 def test_a_second_server_on_the_same_port_fails(api):

@@ -85,7 +85,7 @@ def cli_refusal(*arguments):
 
 
 def with_python(address=None):
-    with gradwire.connect(address, connect_timeout=3) as client:
+    with gradwire.connect(address) as client:
         return client.status().release
 
 
@@ -141,7 +141,7 @@ def test_server_flags_in_other_spellings(start):
         "--table-memory=1.5gb",
         "--threads=010",
         "--idle-timeout=1e3",
-        "--keepalive=500ms",
+        "--keepalive=30000ms",
         "--state-dir=state/",
         "--checkpoint-seconds=0.0",
         listen="localhost:0",
@@ -343,7 +343,7 @@ def test_an_index_that_cannot_be_read_says_where(api, index, save, words):
 
 
 def test_pythons_strings_in_other_spellings(api):
-    with gradwire.connect(api.address, worker=3, connect_timeout="5") as client:
+    with gradwire.connect(api.address, worker=3, connect_timeout="50") as client:
         client.push("m", {"w": torch.tensor([1 + 2**-12])})
         assert client.pull("m", compression="FP16").tensors["w"] == 1
         assert client.all_reduce("typed", {"x": 1.0}, workers=1.0).workers == ["3"]

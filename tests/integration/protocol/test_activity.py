@@ -101,8 +101,8 @@ def test_with_overlap_a_slow_upload_counts_as_late(api, client):
     slow = Stream(api.reduce.Step).send(first)
     eventually(lambda: api.model_status().open_round.arrived)
     quick = background(api.step, values, "quick")
-    next(slow.call)
-    # The round now has both seats, and has sent its first slices.
+    next(slow.call), next(slow.call)
+    # The round now has both seats, and has sent every slice that it can.
     eventually(lambda: api.model_status().open_round.arrived == ["quick"])
     stalled_at = api.model_status().open_round.age.ToNanoseconds()
     eventually(lambda: api.model_status().open_round.age.ToNanoseconds() > stalled_at + 4e8)

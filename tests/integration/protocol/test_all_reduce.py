@@ -83,8 +83,13 @@ def test_a_late_caller_and_a_retry_get_the_result_uncounted(api):
     ]
     for tag in range(70):
         api.all_reduce({}, "a", 1, tag=str(tag))
+
+    def ask_again():
+        return background(api.all_reduce, {"x": [1.0]}, "later", tag="t").exception()
+
+    # The result is kept until the server has seen its callers' calls end.
     with refused("FAILED_PRECONDITION", "RESULT_GONE"):
-        api.all_reduce({"x": [1.0]}, "later", tag="t")
+        raise eventually(ask_again)
 
 
 def test_a_caller_who_disagrees_is_refused_and_the_round_goes_on(api):

@@ -87,7 +87,7 @@ def test_half_an_upload_at_a_stop_leaves_no_trace_in_adam(start, tmp_path):
     waiting = data_pb2.DrainRequest(header={"table": "q", "wait": {"seconds": 60}})
     drain = Stream(queue(api).stub.Drain).send(waiting)
     half = Stream(api.reduce.Step).send(*api.step_requests(None, pieces=chunks(filled(9))[:2]))
-    eventually(lambda: api.status()[0].server.open_streams == 3)
+    api.await_calls(2)
     api.server.stop()
     for stream in drain, half:
         with refused("UNAVAILABLE", "SHUTTING_DOWN"):

@@ -5,8 +5,7 @@ import torch
 from support import deltas
 from support.bundles import BF16, Alias, any_bits, same_bits
 from support.deltas import chunk_of, nudge
-from support.server import eventually
-from support.stubs import background, refused
+from support.stubs import refused
 
 from gradwire.v1 import tensor_pb2 as pb
 
@@ -116,7 +115,7 @@ def test_deltas_count_against_the_limit_once_and_give_way(start):
     logged = api.memory().reserved_bytes
     size = len(received(api, base)[1])
     assert 100_000 < size < logged - empty < 2 * size
-    merged = eventually(lambda: api.memory().reserved_bytes)
+    merged = api.memory().reserved_bytes
     assert size <= merged - logged < size + 2000
     assert {len(received(api, base)[1]) for _ in range(3)} == {size}
     assert api.memory().reserved_bytes == merged
@@ -144,6 +143,6 @@ def test_a_slow_reader_of_deltas_is_cut_off_with_its_version(start):
     slow = type(api)(api.address, [("grpc.http2.bdp_probe", 0)]).start_pull(base=base)
     assert next(slow).chunk.tensors[0].HasField("sparse")
     push(3.0)
-    background(push, 4.0).result(timeout=20)
+    push(4.0)
     with pytest.raises(Exception, match=r"READER_TOO_SLOW|CANCELLED|no longer kept"):
         list(slow)

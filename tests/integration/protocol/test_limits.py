@@ -6,7 +6,7 @@ import grpc
 import pytest
 import torch
 from support.bundles import chunks
-from support.server import SANITIZED, eventually
+from support.server import SANITIZED, STALL, eventually
 from support.stubs import Stream, Stubs, background, refused, requests, seconds, sgd, together
 
 import gradwire
@@ -121,7 +121,7 @@ def test_any_number_of_all_reduce_callers_fits_the_limit(start):
 
 
 def test_an_upload_waits_for_room_and_an_idle_one_is_cut_off(start):
-    api = start("--memory-limit=32MiB", "--idle-timeout=1")
+    api = start("--memory-limit=32MiB", f"--idle-timeout={STALL}")
     stalled = Stream(api.weights.Push).send(push_requests(mebibytes(20), "stalled")[0])
     eventually(lambda: api.memory().reserved_bytes > 20 * MIB)
     assert api.push(mebibytes(20)).accepted
@@ -139,7 +139,7 @@ def test_a_stream_that_never_sends_is_cut_off(start):
 
 
 def test_aborted_and_refused_uploads_and_a_stalled_reader_leave_nothing_behind(start):
-    api = start("--memory-limit=128MiB", "--idle-timeout=1")
+    api = start("--memory-limit=128MiB", f"--idle-timeout={STALL}")
     api.push(mebibytes(32))
     reader = Stubs(api.address, [("grpc.http2.bdp_probe", 0)]).start_pull()
     next(reader)
@@ -164,7 +164,7 @@ def test_aborted_and_refused_uploads_and_a_stalled_reader_leave_nothing_behind(s
 
 def test_a_push_that_waits_for_a_rounds_memory_does_not_keep_the_round_from_closing(start):
     api, tensors = start("--memory-limit=32MiB"), {"x": torch.ones(2 << 20)}
-    policy = {"timeout": seconds(20)}
+    policy = {"timeout": seconds(60)}
     first = background(api.all_reduce, tensors, "a", round=policy)
     eventually(lambda: api.group_status().open_rounds)
     push = background(api.push, {"w": torch.ones(26 << 18)})

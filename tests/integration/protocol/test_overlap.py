@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.bundles import FP16, INT8, Buffer, chunks, same_bits
 from support.metrics import scrape
-from support.server import eventually
+from support.server import STALL, eventually
 from support.stubs import Stream, Stubs, background, refused, reply_of, requests, seconds, sgd
 
 from gradwire.v1 import reduce_pb2 as pb
@@ -64,7 +64,8 @@ def test_weights_come_down_while_gradients_go_up_and_status_says_who_is_awaited(
     a, b = begin(api, "a", filled(1), SLICES), begin(api, "b", filled(3), 4)
     first = next(b.call)
     assert first.chunk.data[:4] == torch.tensor(-2.0).numpy().tobytes()
-    assert (open_round(api).arrived, open_round(api).awaited) == (["a"], ["b"])
+    eventually(lambda: open_round(api).arrived == ["a"])
+    assert open_round(api).awaited == ["b"]
     assert api.pull().model.version.number == 1
     b.send(*b.rest)
     for reply in reply_of(a.call), reply_of(itertools.chain([first], b.call)):
@@ -101,29 +102,32 @@ def test_any_cuts_order_and_subset_give_the_bits_of_a_round_without_overlap(api,
 @pytest.mark.parametrize("comes_back", [True, False])
 def test_an_upload_that_is_ahead_rests_but_never_waits_out_the_timeout(api, comes_back):
     ones = torch.ones(40 * SLICE)
-    policy = {"size": 2, "overlap": True, "timeout": seconds(3600 if comes_back else 6)}
+    policy = {"size": 2, "overlap": True, "timeout": seconds(3600 if comes_back else 2 * STALL)}
     api.train({"w": 0 * ones}, round=policy)
-    a, b = begin(api, "a", ones, 2), begin(api, "b", ones, 2)
-    eventually(lambda: open_round(api).awaited == ["a", "b"])
+    a, b = begin(api, "a", ones, 4), begin(api, "b", ones, 4)
+    # The round paces the uploads before it replies.
+    first = next(a.call)
+    assert open_round(api).awaited == ["a", "b"]
     before = scrape(api.server)["received_bytes_total"]
     a.send(*a.rest)
     if comes_back:
         time.sleep(0.5)
         assert scrape(api.server)["received_bytes_total"] - before < 4 * SLICE * 20
         b.send(*b.rest)
-    reply = reply_of(a.call)
+    reply = reply_of(itertools.chain([first], a.call))
     assert (reply.outcome, reply.round.partial_workers) == ("APPLIED", [] if comes_back else ["b"])
     assert same_bits(reply.tensors["w"], -ones)
 
 
 def test_a_caller_may_write_all_before_it_reads(start):
-    api = start("--idle-timeout=1")
+    api = start(f"--idle-timeout={STALL}")
     api.train({"w": torch.zeros(100 * SLICE)}, round={"size": 1, "overlap": True})
     messages = Stubs.step_requests({"w": torch.ones(100 * SLICE)})
     stream = Stream(api.reduce.Step)
+    # Each pause is well within the idle timeout, and together they are twice as long.
     for message in messages:
         stream.send(message)
-        time.sleep(0.2)
+        time.sleep(2 * STALL / len(messages))
     assert reply_of(stream.call).tensors["w"].eq(-1).all()
 
 
@@ -183,7 +187,7 @@ def test_once_a_slice_is_stepped_a_retry_only_fetches_and_a_push_waits(api):
 
 
 def test_the_timeout_ends_a_stalled_upload_whose_worker_still_gets_the_same_weights(api):
-    train(api, timeout=seconds(2))
+    train(api, timeout=seconds(STALL))
     a, b = begin(api, "a", filled(1), SLICES), begin(api, "b", filled(3), 3)
     expected = filled(-2, -2, -2, -1)
     assert same_bits(reply_of(a.call).tensors["w"], expected)
@@ -194,11 +198,11 @@ def test_the_timeout_ends_a_stalled_upload_whose_worker_still_gets_the_same_weig
 
 
 def test_the_worker_who_completes_an_abandoned_round_gets_the_whole_timeout(api):
-    train(api, timeout=seconds(2))
+    train(api, timeout=seconds(STALL))
     gone = begin(api, "a", filled(1), SLICES)
     eventually(lambda: open_round(api).arrived == ["a"])
     gone.cancel()
-    eventually(lambda: open_round(api).age.seconds >= 2)
+    eventually(lambda: open_round(api).age.seconds >= STALL)
     late = begin(api, "b", filled(3), 2)
     reply = reply_of(late.send(*late.rest).call)
     assert reply.outcome == "APPLIED"
@@ -298,15 +302,18 @@ def test_an_all_reduce_leaves_out_what_only_a_worker_who_lost_its_seat_had_sent(
 def test_a_tag_whose_workers_came_in_time_outlasts_another_rounds_uploads(api):
     def contribute(worker):
         return background(
-            api.all_reduce, {"x": [1.0]}, worker, 3, tag="t", round={"timeout": seconds(1)}
+            api.all_reduce, {"x": [1.0]}, worker, 3, tag="t", round={"timeout": seconds(STALL)}
         )
 
     first = contribute("a")
     eventually(lambda: api.group_status().open_rounds == 1)
     slow = all_reduce(api, "s", {"w": filled(1)}, 4, size=1)
     next(slow.call)
+    timeout_ends = time.monotonic() + STALL
+    expected = scrape(api.server)["received_bytes_total"] + 2 * 4
     others = [contribute("b"), contribute("c")]
-    time.sleep(1.2)
+    eventually(lambda: scrape(api.server)["received_bytes_total"] == expected)
+    eventually(lambda: time.monotonic() > timeout_ends)
     slow.send(*slow.rest)
     assert [each.result().outcome for each in (first, *others)] == ["APPLIED"] * 3
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.bundles import Alias, Buffer, chunks, same_bits, unpack
 from support.metrics import scrape
-from support.server import eventually
+from support.server import STALL, eventually
 from support.stubs import TIMEOUT, Stream, Stubs, refused, reply_of, seconds, sgd
 
 from gradwire.v1 import reduce_pb2 as pb
@@ -107,7 +107,7 @@ def test_a_withdrawn_round_leaves_no_trace(api, group, steps, dtype):
 
 @pytest.mark.parametrize("cause", ["cut off", "not finite", "another call", "timeout"])
 def test_one_contribution_that_fails_withdraws_the_others(api, cause):
-    base = train(api, timeout=seconds(2 if cause == "timeout" else 60))
+    base = train(api, timeout=seconds(STALL if cause == "timeout" else 60))
     a = offer(api, "a", filled(1), base)
     b = offer(api, "b", filled(1, "zy") | filled(math.nan, "x"), base, 2)
     next(b.call)

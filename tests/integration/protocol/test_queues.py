@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.bundles import FP16, Alias, chunks, same_bits, spec
 from support.metrics import scrape
-from support.server import SANITIZED, Server, eventually, run
+from support.server import SANITIZED, STALL, Server, eventually, run
 from support.stubs import Stream, Stubs, background, refused, together
 from support.tables import Table, queue, replay
 
@@ -43,7 +43,8 @@ def test_items_of_any_shape_come_back_whole_and_in_order(api):
     assert loan.tensors[1] == {}
     assert loan.tensors[2]["tie"].item() == pytest.approx(70000, rel=1e-3)
     assert not loan.items[2].chunks[0].tensors[0].encoding
-    assert (table.info().removed, table.info().size_bytes, api.memory().table_bytes) == (3, 0, 0)
+    assert (table.info().removed, table.info().size_bytes) == (3, 0)
+    eventually(lambda: api.memory().table_bytes == 0)
 
 
 def test_a_drain_waits_for_its_minimum_and_then_takes_what_there_is(api):
@@ -76,7 +77,7 @@ def test_what_is_not_acknowledged_goes_back_to_the_front_in_order(api):
 def test_a_lease_ends(api):
     table = queue(api)
     fill(table, 1)
-    loan = table.drain(lease=0.1)
+    loan = table.drain(lease=STALL)
     assert table.drain(wait=60).end().values == loan.values == [1]
     with refused("ABORTED", "LEASE_EXPIRED", "longer lease"):
         loan.end()
@@ -165,7 +166,7 @@ def test_fields_that_are_sent_wrongly_change_nothing(start):
         with refused(code, reason, words):
             list(loan.call)
         assert list(table.drain().end().tensors[0]) == ["x"]
-        assert api.memory().table_bytes == 0
+        eventually(lambda: api.memory().table_bytes == 0)
     with refused("INVALID_ARGUMENT", "INVALID_REQUEST", "is a replay"):
         replay(api).put({"x": [1]}, group="a", group_size=1)
 
@@ -189,7 +190,7 @@ def test_metrics_and_status_tell_the_causes_of_drops_apart(start):
             == count
         )
     assert metrics['table_incomplete{table="q"}'] == shown["incomplete"] == 0
-    assert 'group "a" has expired with 1 of its 2 items' in api.server.log()
+    eventually(lambda: 'group "a" has expired with 1 of its 2 items' in api.server.log())
 
 
 def test_a_repeated_put_adds_nothing_even_to_a_full_queue(api):
@@ -233,11 +234,11 @@ def test_a_full_table_stops_no_push_and_no_round(start, drop_oldest):
     table.drain().end()
     blocked.result()
     table.delete()
-    assert api.memory().table_bytes == 0
+    eventually(lambda: api.memory().table_bytes == 0)
 
 
 def test_aborted_and_refused_uploads_and_a_stuck_reader_hold_nothing(start):
-    api = start("--idle-timeout=0.5")
+    api = start(f"--idle-timeout={STALL}")
     table = queue(api, capacity=3)
     for _ in range(200):
         Stream(table.stub.Put).send(table.put_requests(blob(3))[0]).cancel()
@@ -250,7 +251,8 @@ def test_aborted_and_refused_uploads_and_a_stuck_reader_hold_nothing(start):
     stuck = Stream(table.stub.Drain).send(pb.DrainRequest(header={"table": "q"}))
     assert next(stuck.call).item.deliveries == 1
     assert table.drain(wait=60).end().items[0].info.deliveries == 2
-    assert (table.info().added, api.memory().reserved_bytes) == (1, 0)
+    assert table.info().added == 1
+    eventually(lambda: api.memory().reserved_bytes == 0)
 
 
 def test_deleting_a_table_ends_its_calls_and_its_ids_are_never_used_again(start):
@@ -263,7 +265,7 @@ def test_deleting_a_table_ends_its_calls_and_its_ids_are_never_used_again(start)
         background(table.put, {"x": 3}, wait=60),
         background(table.drain, min_items=2, wait=60),
     ]
-    eventually(lambda: api.status()[0].server.open_streams == 4)
+    api.await_calls(3)
     table.delete()
     for call in *(call.result for call in calls), lambda: list(loan.call), table.get:
         with refused("NOT_FOUND", "TABLE_NOT_FOUND", '"q"'):

@@ -376,7 +376,7 @@ def test_every_call_gets_a_documented_status_and_the_server_stays_sound(start, t
     # The calls got past the first checks, and met many different ones.
     assert {method for method, got in outcomes if got == "OK"} >= METHODS.keys() - {"Watch", "Join"}
     assert len({got for _, got in outcomes}) >= 15, outcomes
-    eventually(lambda: api.status()[0].server.open_streams == 1)
+    api.await_calls(0)
     if not SANITIZED:
         assert api.memory().peak_resident_bytes <= at_rest + LIMIT + BEYOND_LIMIT
     assert_a_round_is_right(api)

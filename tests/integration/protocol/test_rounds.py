@@ -43,7 +43,7 @@ def test_an_unfinished_upload_counts_for_nothing(api, ending):
     api.train({name: torch.zeros(size) for name, size in sizes.items()})
     ones = {name: torch.ones(size) for name, size in sizes.items()}
     stream = Stream(api.reduce.Step).send(*api.step_requests(None, pieces=chunks(ones)[:2]))
-    eventually(lambda: api.status()[0].server.open_streams == 2)
+    api.await_calls(1)
     if ending == "cancel":
         stream.cancel()
     else:
@@ -85,7 +85,9 @@ def test_a_retry_in_an_open_round_shares_its_seat(api):
 
 def test_a_round_closes_at_its_timeout_with_enough(api):
     api.train(ZERO, round={"size": 3, "min_size": 2, "timeout": seconds(0.5)})
-    reply, _ = api.round(ONE, {"w": [3.0]})
+    # A contribution whose caller does not wait outlasts the timeout, however late the other is.
+    api.step(ONE, "a", reply="REPLY_NONE")
+    reply = api.step({"w": [3.0]}, "b")
     assert (weight_of(reply), reply.round.workers) == (-2, ["a", "b"])
     assert reply.round.duration.ToTimedelta() >= seconds(0.5)
 
@@ -95,6 +97,7 @@ def test_a_round_with_too_few_expires_and_names_who_is_missing(api):
     _member = api.join("sleeper")
     with refused("ABORTED", "ROUND_TIMED_OUT", "Came: a", "Missing: sleeper"):
         api.step({"w": [100.0]})
+    api.configure(round={"size": 2}, replace=True)
     assert weight_of(api.round(ONE, ONE)[0]) == -1
 
 

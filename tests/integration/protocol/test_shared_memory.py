@@ -8,7 +8,7 @@ import os
 import pytest
 import torch
 from support.bundles import raw, unpack
-from support.server import eventually
+from support.server import eventually, rewrite
 from support.sessions import Session, regions_of
 from support.stubs import TIMEOUT, Stream, refused, reply_of, sgd
 
@@ -189,7 +189,7 @@ def test_a_revoked_token_sees_no_later_version(start, tmp_path):
         with refused("PERMISSION_DENIED", "READ_ONLY"):
             theirs.open(api.weights.Push).send(asking).call.result()
         theirs.file(region_in(held))
-        tokens.write_text("w" * 20)
+        rewrite(tokens, "w" * 20)
         with refused("UNAUTHENTICATED", "BAD_TOKEN"):
             next(theirs.stream.call)
         for value in range(2, 6):

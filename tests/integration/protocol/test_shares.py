@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.bundles import chunks, raw, spec, unpack
-from support.server import eventually
+from support.server import STALL, eventually
 from support.stubs import TIMEOUT, refused, requests
 
 from gradwire.v1 import reduce_pb2 as reduce
@@ -83,7 +83,7 @@ def test_shares_that_do_not_fit_change_nothing(api, other, words):
 
 
 def test_a_dead_team_leaves_no_memory_behind(start):
-    api, large = start("--idle-timeout=0.3"), torch.zeros(400_000)
+    api, large = start(f"--idle-timeout={STALL}"), torch.zeros(400_000)
     empty = api.memory().reserved_bytes
     put(api, 0, 0, len(large), whole=large)
     api.push({"w": large})
@@ -93,7 +93,7 @@ def test_a_dead_team_leaves_no_memory_behind(start):
 
 
 def test_what_has_no_room_beside_a_teams_shares_is_refused(start):
-    api, large = start("--idle-timeout=0.3", "--memory-limit=3MiB"), torch.zeros(500_000)
+    api, large = start(f"--idle-timeout={STALL}", "--memory-limit=3MiB"), torch.zeros(500_000)
     put(api, 0, 0, len(large), size=1, whole=large)
     with refused("RESOURCE_EXHAUSTED", "MEMORY_FULL", "--memory-limit"):
         push(api)

@@ -5,6 +5,8 @@ import secrets
 import pytest
 import torch
 from support.bundles import chunks
+from support.metrics import scrape
+from support.server import eventually
 from support.stubs import Stream, refused
 
 from gradwire.v1 import transport_pb2_grpc
@@ -13,11 +15,18 @@ from gradwire.v1.weights_pb2 import PushRequest
 
 
 @pytest.fixture
+def api(start):
+    return start("--http-listen=127.0.0.1:0")
+
+
+@pytest.fixture
 def upload(api):
     """A push whose first chunk has been sent, with an open stripe and the other two chunks."""
     first, *rest = chunks({"w": torch.arange(3.0)}, chunk_bytes=4)
     first.stripe_key = secrets.token_bytes(16)
     push = Stream(api.weights.Push).send(PushRequest(header={"model": "m"}, chunk=first))
+    # A stripe waits only briefly for its key to arrive.
+    eventually(lambda: scrape(api.server)["received_bytes_total"])
     stripe = Stream(transport_pb2_grpc.TransportStub(api.channel).Stripe)
     next(stripe.send(StripeRequest(key=first.stripe_key, number=2)).call)
     yield push, stripe, rest

@@ -30,7 +30,8 @@ def test_one_of_two_pushes_that_expect_the_same_version_wins(api):
     assert values(api.pull()) == {"w": 1 if replies[0].accepted else 2}
 
 
-def test_a_compare_and_swap_that_is_overtaken_during_its_upload_loses(api):
+def test_a_compare_and_swap_that_is_overtaken_during_its_upload_loses(start):
+    api = start()
     version = api.push({"w": [0.0]}).model.version
     header = pb.PushHeader(model="m", expected=version)
     first, rest = requests(pb.PushRequest, header, chunks({"w": torch.ones(2**19 + 1)}))
@@ -76,7 +77,7 @@ def test_a_waiting_pull_gets_the_first_version_and_then_the_next(api):
     have = None
     for value in (1.0, 2.0):
         waiting = background(api.pull, have=have, wait=seconds(30))
-        eventually(lambda: api.status()[0].server.open_streams == 2)
+        api.await_calls(1)
         have = api.push({"w": [value]}).model.version
         assert values(waiting.result()) == {"w": value}
 

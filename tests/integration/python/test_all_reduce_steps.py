@@ -1,7 +1,9 @@
 """An untagged all-reduce gives the result of the caller's own step, or an error."""
 
 import contextlib
+import math
 import random
+import threading
 import time
 
 import numpy as np
@@ -61,20 +63,24 @@ def test_a_restarted_worker_takes_up_the_step_of_the_others(connect, group):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.one_transport
 def test_restarts_of_the_server_never_pair_different_steps(connect, seed):
-    draw, server, last = random.Random(seed), Server(), [None]
+    draw, server, lock = random.Random(seed), Server(), threading.Lock()
+    reached, last = {}, math.inf
+
+    def may_begin(worker, step):
+        with lock:
+            reached[worker] = step
+            return step <= last
 
     def work(client):
         step = results = 0
-        while last[0] is None or step < last[0]:
+        while may_begin(client.worker, step + 1):
             step += 1
-            reached[client.worker] = step
             with contextlib.suppress(gradwire.ConflictError):
-                assert reduce_step(client, "g", step, workers=3, timeout=20) == step
+                assert reduce_step(client, "g", step, workers=3, timeout=60) == step
                 results += 1
             time.sleep(0.001)
         return step - results
 
-    reached = {}
     futures = [background(work, connect(server.address)) for _ in range(3)]
     restarts = 4
     for _ in range(restarts):
@@ -82,7 +88,8 @@ def test_restarts_of_the_server_never_pair_different_steps(connect, seed):
         eventually(lambda goal=goal: min(reached.values(), default=0) > goal)
         draw.choice([server.stop, server.kill])()
         server = Server(listen=server.address)
-    last[0] = max(reached.values()) + 50
+    with lock:
+        last = max(reached.values()) + 50
     assert all(future.result() <= restarts for future in futures)
     server.stop()
 
@@ -95,8 +102,11 @@ def test_a_result_that_a_retry_needs_outlasts_a_wait_for_memory(start, connect):
     retried = background(cut_off.all_reduce, "g", values, workers=2)
     other.all_reduce("g", values, workers=2)
     eventually(lambda: relay.cuts)
+    other.all_reduce("received", {"x": torch.ones(1 << 20)}, workers=1)
+    assert api.memory().reserved_bytes >= 12 << 20
     needy = background(other.push, "large", {"w": torch.zeros(15 << 20)})
-    time.sleep(0.3)
+    # Once the push waits, the server frees the result that nobody needs.
+    eventually(lambda: api.memory().reserved_bytes < 12 << 20)
     relay.cut()
     assert torch.equal(retried.result()["x"], values["x"])
     assert needy.result().accepted

@@ -117,7 +117,7 @@ def test_an_unreachable_server_is_named(start, connect):
 def test_close_ends_a_blocked_call(api, client):
     before = api.status()[0].server.open_streams
     blocked = background(client.pull, "m", wait=60)
-    eventually(lambda: api.status()[0].server.open_streams > before or blocked.running())
+    eventually(lambda: api.status()[0].server.open_streams > before)
     client.close()
     for call in blocked.result, client.list_models:
         with pytest.raises(gradwire.ClosedError):

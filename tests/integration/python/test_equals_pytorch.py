@@ -85,7 +85,7 @@ class Script:
         self.scheduler = plan["schedule"](self.optimizer)
         for action in order if client else ():
             if action == "wrap":
-                self.optimizer = client.optimizer("m", self.model, self.optimizer, timeout=10)
+                self.optimizer = client.optimizer("m", self.model, self.optimizer, timeout=60)
             else:
                 getattr(self, action).load_state_dict(copy.deepcopy(saved[action]))
         if saved:

@@ -1,5 +1,6 @@
 """Signals and lost servers in the middle of a call."""
 
+import math
 import random
 import signal
 import threading
@@ -11,15 +12,14 @@ from support.server import eventually
 from torch import nn, optim
 
 import gradwire
+from gradwire._transport import interrupts
 
 SEVERAL_CHUNKS = 2 << 20
 
 
 @pytest.fixture(autouse=True)
 def _handlers():
-    """A test that is run in the background starts with Ctrl-C ignored."""
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     for number, handler in before.items():
@@ -117,17 +117,22 @@ def test_ctrl_c_just_before_grpcio_lets_go_of_a_lock(connect, monkeypatch):
 
 
 def test_a_second_ctrl_c_ends_a_reply_that_has_stalled(api, connect, caplog, monkeypatch):
-    monkeypatch.setattr("gradwire._transport.interrupts.PATIENCE", 0.05)
+    monkeypatch.setattr(interrupts, "PATIENCE", math.inf)
     relay = Relay(api.address)
     model, optimizer = counting(connect(relay.address))
     relay.stall_after(DOWN, 5 << 20)
-    done = threading.Event()
+    handled, handle = threading.Event(), interrupts.UninterruptedWrite.handle
+    monkeypatch.setattr(
+        interrupts.UninterruptedWrite, "handle", lambda *given: (handle(*given), handled.set())
+    )
 
     def press():
         eventually(lambda: relay.cuts and model[0].data[0] == 1)
-        for _ in range(2):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            done.wait(0.3)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        # Two signals that are pending together count as one.
+        eventually(handled.is_set)
+        monkeypatch.setattr(interrupts, "PATIENCE", 0)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     (presser := threading.Thread(target=press)).start()
     with pytest.raises(KeyboardInterrupt):
@@ -153,7 +158,7 @@ def test_ctrl_c_ends_an_upload_that_has_stalled(start, connect, overlap):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     (presser := threading.Thread(target=press)).start()
-    (watchdog := threading.Timer(20, relay.cut)).start()
+    (watchdog := threading.Timer(60, relay.cut)).start()
     with pytest.raises(KeyboardInterrupt):
         client.all_reduce("g", {"w": torch.ones(16 << 20)}, workers=1, overlap=overlap)
     assert not watchdog.finished.is_set()

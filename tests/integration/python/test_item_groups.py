@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.relay import UP, Relay
-from support.server import eventually
+from support.server import STALL, eventually
 from support.stubs import background
 
 import gradwire
@@ -81,7 +81,8 @@ def test_a_stage_adds_fields_and_a_consumer_waits_for_them(client):
             assert item.tensors["reward"] == item.tensors["large"].unique() == number
             assert (item.bytes("note"), item.metadata, item.deliveries) == (b"other", {"k": "v"}, 1)
     queue.drain().ack()
-    assert (queue.info().removed, client.status().host_memory.table_bytes) == (4, 0)
+    assert queue.info().removed == 4
+    eventually(lambda: client.status().host_memory.table_bytes == 0)
 
 
 def test_a_stage_that_fails_leaves_nothing_half_done(client):
@@ -113,7 +114,7 @@ def test_a_group_that_keeps_failing_is_set_aside_whole_until_a_stage_mends_it(cl
 def test_a_stage_whose_lease_has_ended_cannot_overwrite_its_successor(client):
     queue = client.queue("q", 20)
     put_group(queue, "a", 1)
-    late = queue.drain(lacking="reward", lease=0.2)
+    late = queue.drain(lacking="reward", lease=STALL)
     with queue.drain(lacking="reward", wait=60) as items:
         score(items)
     with pytest.raises(gradwire.TimedOutError, match="lease"):

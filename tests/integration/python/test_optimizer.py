@@ -1,5 +1,6 @@
 import copy
 import gc
+import warnings
 
 import pytest
 import torch
@@ -277,6 +278,8 @@ def test_training_goes_on_after_a_state_dict_is_pushed(client, partial):
 
 
 def test_local_changes_are_followed(client, recwarn):
+    # The collector may free an earlier test's files and sockets at any time.
+    warnings.simplefilter("ignore", ResourceWarning)
     model = nn.ParameterList([torch.zeros(1)])
     model[0].grad, local = torch.ones(1), optim.SGD(model.parameters(), 1)
     optimizer = client.optimizer("m", model, client.optimizer("m", model, local))

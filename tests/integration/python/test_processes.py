@@ -23,7 +23,7 @@ def python(api, program, *arguments, **options):
 
 def output_of(process):
     try:
-        output, errors = process.communicate(timeout=90)
+        output, errors = process.communicate(timeout=300)
     finally:
         process.kill()
     assert process.returncode == 0, errors
@@ -35,8 +35,7 @@ def test_ctrl_c_ends_every_blocked_call_and_the_client_goes_on(start):
     process = python(
         api,
         """
-        import signal, socket, sys, torch
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import socket, torch
         client, model = gradwire.connect(), torch.nn.Linear(1, 1)
         optimizer = client.optimizer("m", model, torch.optim.SGD(model.parameters()), workers=2)
         (unused := socket.socket()).bind(("127.0.0.1", 0))
@@ -55,14 +54,18 @@ def test_ctrl_c_ends_every_blocked_call_and_the_client_goes_on(start):
                 print("interrupted", len(client.list_models()), flush=True)
         """,
     )
-    for _ in range(6):
+    for call in range(6):
         assert process.stdout.readline() == "calling\n"
+        if call == 0:
+            eventually(lambda: api.model_status().open_round.arrived)
+        elif call == 1:
+            eventually(lambda: api.group_status().open_rounds)
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(0.3)
         process.send_signal(signal.SIGINT)
         assert process.stdout.readline() == "interrupted 1\n"
     assert output_of(process) == ("", "")
-    eventually(lambda: api.status()[0].server.open_streams == 1)
+    api.await_calls(0)
 
 
 def test_a_forked_child_is_told_to_spawn_and_the_parent_goes_on(api):

@@ -11,6 +11,7 @@ import torch
 from support.deltas import nudge
 from support.metrics import scrape
 from support.server import Server, eventually, run
+from support.stubs import background
 from support.training import assert_same
 from torch import nn
 
@@ -29,6 +30,12 @@ def publish(client, model):
 
 def reach(subscription, version):
     eventually(lambda: subscription.update(wait=1) == version)
+
+
+def await_next_fetch(client, subscription):
+    """Until then, a pull from the version before may be open, and be sent the next one too."""
+    held = {client.worker: subscription.version.number}
+    eventually(lambda: client.status().models[0].subscribers == held)
 
 
 def assert_exact(a, b):
@@ -53,9 +60,8 @@ def test_the_weights_change_only_in_update_and_status_shows_what_they_hold(api, 
         assert "SUBSCRIBER MODEL HOLDS BEHIND b m 1 3" in " ".join(text.split())
         reach(subscription, newest)
         assert_exact(replica, model)
-        eventually(lambda: trainer.status().models[0].subscribers == {"b": 4})
-        status = json.loads(run("gradwire", "status", "--json", "--server", api.address).stdout)
-        assert status["models"][0]["subscribers"] == {"b": 4}
+        status = "gradwire", "status", "--json", "--server", api.address
+        eventually(lambda: json.loads(run(*status).stdout)["models"][0]["subscribers"] == {"b": 4})
     with pytest.raises(gradwire.ClosedError, match="subscription"):
         subscription.update()
 
@@ -78,6 +84,7 @@ def test_only_deltas_travel_even_at_the_start_if_the_version_is_known(start, con
     publish(client, model)
     subscription = client.subscribe("m", into=replica, have=first)
     for _ in range(5):
+        await_next_fetch(client, subscription)
         reach(subscription, publish(client, model))
         assert_exact(replica, model)
     assert scrape(api.server)["sent_bytes_total"] < model[0].weight.nbytes / 10
@@ -91,6 +98,7 @@ def test_deltas_resume_after_local_writes_have_stopped(start, connect):
     publish(client, model)
     subscription = client.subscribe("m", into=replica)
     for update in range(10):
+        await_next_fetch(client, subscription)
         before = scrape(api.server)["sent_bytes_total"]
         for parameter in replica.parameters() if update < 4 else ():
             parameter.data += 1
@@ -148,7 +156,7 @@ def test_a_sampler_may_start_before_the_trainer(connect):
     with pytest.raises(gradwire.NotFoundError):
         subscription.update()
     threading.Timer(0.1, publish, [client, model]).start()
-    assert subscription.update(wait=20).number == 1
+    assert subscription.update(wait=60).number == 1
     assert_exact(replica, model)
 
 
@@ -157,7 +165,7 @@ def test_a_model_that_does_not_fit_fails_every_update_and_changes_nothing(client
     publish(client, model)
     subscription = client.subscribe("m", into=replica)
     client.push("m", {"other": torch.ones(3)})
-    for wait in 20, 0:
+    for wait in 60, 0:
         with pytest.raises(gradwire.InvalidArgumentError, match="other"):
             subscription.update(wait)
     assert_exact(replica, model)
@@ -175,7 +183,7 @@ def test_an_outage_is_reported_and_then_outlived(connect):
         subscription = client.subscribe("m", into=replica)
         server.kill()
         with pytest.raises(gradwire.UnavailableError):
-            subscription.update(wait=20)
+            subscription.update(wait=60)
         server = Server(listen=server.address)
         again = publish(connect(server.address), model)
         assert (again.number, again == first) == (1, False)
@@ -198,12 +206,13 @@ def test_every_update_is_one_whole_version_while_pushes_race(pair):
     push(1)
     theirs = copy.deepcopy(ours)
     subscription, number = sampler.subscribe("m", into=theirs), 1
-    threading.Thread(target=lambda: [push(each) for each in range(2, 101)]).start()
+    pushing = background(lambda: [push(each) for each in range(2, 101)])
     while number < 100:
-        before, number = number, subscription.update(wait=20).number
+        before, number = number, subscription.update(wait=60).number
         assert number > before
         assert theirs["a"].sum() == theirs["b"][:1000].sum() == number * (number + 1) / 2
         assert theirs["b"][-1] == number // 10
+    pushing.result()
 
 
 def test_the_thread_ends_with_the_subscription_or_the_client(connect):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.relay import DOWN, UP, Relay
-from support.server import eventually
+from support.server import STALL, eventually
 from support.stubs import background
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -59,7 +59,7 @@ def test_only_a_normal_end_or_ack_removes_items(client):
 def test_an_acknowledgement_that_did_not_count_raises(client):
     queue = client.queue("q", capacity=1)
     queue.put({"x": 1})
-    items = queue.drain(lease=0.05)
+    items = queue.drain(lease=STALL)
     eventually(lambda: queue.info().lent == 0)
     with pytest.raises(gradwire.TimedOutError, match="lease"):
         items.ack()
@@ -215,4 +215,4 @@ def test_batches_wait_for_rows_pass_on_errors_and_end_with_their_client(api, cli
     eventually(lambda: api.status()[0].server.open_streams > 1)
     client.close()
     with pytest.raises(gradwire.ClosedError):
-        blocked.result(20)
+        blocked.result(60)

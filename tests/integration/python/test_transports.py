@@ -114,10 +114,14 @@ def test_the_interpreter_may_exit_while_daemon_threads_are_in_calls(api):
 
 def test_any_signal_whose_handler_raises_ends_a_wait(api):
     program = """
-        import os, signal, threading, gradwire
+        import os, signal, threading, time, gradwire
         signal.signal(signal.SIGHUP, lambda *_: 1 / 0)
         client = gradwire.connect()
-        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGHUP]).start()
+        def hang_up():
+            while not any(g.name == "hangup" and g.open_rounds for g in client.status().groups):
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGHUP)
+        threading.Thread(target=hang_up).start()
         try:
             client.all_reduce("hangup", {"x": 1.0}, workers=2)
         except ZeroDivisionError:

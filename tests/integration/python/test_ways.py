@@ -127,7 +127,8 @@ def test_a_killed_client_leaves_nothing_on_the_server(server, connect):
     assert subprocess.run([sys.executable, "-c", script, server.address]).returncode == -9
     assert moved(server, "shared") > 0
     eventually(lambda: not regions_of(server.process.pid))
-    assert connect(server.address).status().host_memory.reserved_bytes == 0
+    client = connect(server.address)
+    eventually(lambda: client.status().host_memory.reserved_bytes == 0)
 
 
 def in_namespaces(flags, script):

@@ -1,5 +1,6 @@
 """A worker's default name under the usual launchers."""
 
+import os
 import re
 import subprocess
 import sys
@@ -8,23 +9,29 @@ import pytest
 
 import gradwire
 
-TORCHRUN = {"RANK": "3", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
-SLURM = {"SLURM_JOB_ID": "41", "SLURM_STEP_ID": "0", "SLURM_PROCID": "3"}
+# A name is claimed on the whole host, where other processes may be running these tests.
+JOB = str(os.getpid())
+TORCHRUN = {"RANK": "3", "MASTER_ADDR": f"host-{JOB}", "MASTER_PORT": "29500"}
+SLURM = {"SLURM_JOB_ID": JOB, "SLURM_STEP_ID": "0", "SLURM_PROCID": "3"}
 # A launch, what differs when its worker is restarted, and what differs in another launch.
 LAUNCHES = {
     "torchrun": (
-        TORCHRUN | {"TORCHELASTIC_RUN_ID": "a b/é"},
+        TORCHRUN | {"TORCHELASTIC_RUN_ID": f"{JOB} b/é"},
         {"MASTER_PORT": "4", "TORCHELASTIC_RESTART_COUNT": "1"},
-        {"TORCHELASTIC_RUN_ID": "a b/è"},
+        {"TORCHELASTIC_RUN_ID": f"{JOB} b/è"},
     ),
     "torchrun with no id": (TORCHRUN | {"TORCHELASTIC_RUN_ID": "none"}, {}, {"MASTER_PORT": "4"}),
     "slurm": (SLURM, {"SLURM_RESTART_COUNT": "1"}, {"SLURM_STEP_ID": "1"}),
     "torchrun in slurm": (
         SLURM | TORCHRUN | {"SLURM_PROCID": "0", "TORCHELASTIC_RUN_ID": "x"},
         {},
-        {"SLURM_JOB_ID": "42"},
+        {"SLURM_JOB_ID": f"{JOB}00000000"},
     ),
-    "kubernetes": ({"JOB_COMPLETION_INDEX": "3", "HOSTNAME": "one-3"}, {}, {"HOSTNAME": "two-3"}),
+    "kubernetes": (
+        {"JOB_COMPLETION_INDEX": "3", "HOSTNAME": f"one-{JOB}-3"},
+        {},
+        {"HOSTNAME": f"two-{JOB}-3"},
+    ),
 }
 
 

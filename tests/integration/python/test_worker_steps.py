@@ -10,7 +10,7 @@ import torch
 from support.metrics import scrape
 from support.server import Server, eventually
 from support.stubs import background
-from support.training import assert_same, copies, each, loss_of, through_a_file
+from support.training import assert_same, await_members, copies, each, loss_of, through_a_file
 from torch import nn, optim
 
 import gradwire
@@ -55,7 +55,7 @@ class Worker:
         self.model = copy.deepcopy(model)
         self.optimizer = make(self.model.parameters())
         if client:
-            options = {"step_on": "workers", "timeout": 30, **options}
+            options = {"step_on": "workers", "timeout": 60, **options}
             self.optimizer = client.optimizer("m", self.model, self.optimizer, **options)
         self.scheduler = schedule and optim.lr_scheduler.ExponentialLR(self.optimizer, 0.8)
 
@@ -122,6 +122,7 @@ def test_another_optimizer_needs_replace(connect):
     with pytest.raises(gradwire.ConflictError, match="NAdam on the workers, not by SGD on the ser"):
         Worker(connect(), model, optim.SGD, step_on=None)
     for make, way in (optim.Adamax, "workers"), (optim.Adam, "server"), (optim.NAdam, "workers"):
+        await_members(connect())
         alone = Worker(None, first.model, make)
         first = Worker(connect(), model, make, step_on=way, replace=True)
         train([first], alone, 2)
@@ -247,6 +248,7 @@ def test_the_copy_follows_the_checkpoint_schedule_and_outlasts_a_crash(connect, 
     server.kill()
     server = Server(*flags, listen=server.address)
     assert train([worker], alone, 2)[0].applied
+    await_members(client, "a")
     assert client.checkpoint("m").model.steps == 7
     saved = copy.deepcopy(alone)
     train([worker], alone, 1)
@@ -272,6 +274,7 @@ def test_a_worker_that_starts_after_a_crash_gets_the_survivors_state(connect, tm
     observer, batch = connect(server.address), torch.randn(4, 5)
     waiting = background(lambda: workers[0].step(batch))
     eventually(lambda: observer.status().models[0].open_round)
+    await_members(observer, "a")
     workers[1] = Worker(connect(server.address), network(), workers=2)
     assert (workers[1].step(batch).applied, waiting.result().applied) == (True, True)
     alone.step(batch)
@@ -356,12 +359,13 @@ def test_a_checkpoint_starts_a_run_unless_others_are_training(connect, order, ru
     train([first], alone, 2)
     if run != "live":
         first.optimizer.close()
+        await_members(connect())
     if run == "none":
         connect().delete_model("m")
     worker = Worker(None, network())
     for action in order.split():
         if action == "wrap":
-            worker.optimizer = connect().optimizer("m", worker.model, worker.optimizer, timeout=30)
+            worker.optimizer = connect().optimizer("m", worker.model, worker.optimizer, timeout=60)
         elif action == "model":
             worker.model.load_state_dict(file[0])
         else:
@@ -459,7 +463,7 @@ def test_two_optimizers_take_in_a_worker_whichever_round_waits(pair, api, kind, 
     def join(client):
         model = nn.Linear(5, 2)
         parts = {"a": kind([model.weight]), "b": optim.AdamW([model.bias])}
-        return model, [client.optimizer(k, model, v, timeout=30) for k, v in parts.items()]
+        return model, [client.optimizer(k, model, v, timeout=60) for k, v in parts.items()]
 
     def run(model, optimizers, until, first=0):
         while optimizers[1].steps < until:

@@ -1,13 +1,16 @@
 """Models whose weights something other than the optimizer writes to, beside plain PyTorch."""
 
 import copy
-import time
+from unittest import mock
 
 import pytest
 import torch
+from support.server import eventually
 from support.stubs import background
 from support.training import assert_same, copies, each, network, train_on
 from torch import nn, optim
+
+from gradwire._torch import server_state
 
 DATA = torch.randn(8, 4, 5, generator=torch.Generator().manual_seed(1))
 
@@ -81,15 +84,18 @@ def test_writes_take_effect_and_outlast_the_workers(addresses, connect, make, af
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_a_late_workers_first_gradient_is_of_the_written_weights(addresses, connect, shards):
+def test_a_late_workers_first_gradient_is_of_the_written_weights(
+    addresses, connect, monkeypatch, shards
+):
     address = addresses(shards)
     alone = SelfDistilling()
     early, late = copy.deepcopy(alone), SelfDistilling()
     first = connect(address).optimizer("m", early, optim.SGD(early.student.parameters(), 9))
     train_on(early, first, DATA[:4], follow)
     second = connect(address).optimizer("m", late, optim.SGD(late.student.parameters(), 9))
+    monkeypatch.setattr(server_state, "fetch_writes", mock.Mock(wraps=server_state.fetch_writes))
     waiting = background(train_on, late, second, DATA[4:, 1::2], follow)
-    time.sleep(0.1)
+    eventually(lambda: server_state.fetch_writes.called)
     train_on(early, first, DATA[4:, ::2], follow)
     train_on(alone, optim.SGD(alone.student.parameters(), 9), DATA, follow)
     assert_same(waiting.result(), alone)

@@ -4,7 +4,7 @@ import threading
 import pytest
 import torch
 from support.bundles import same_bits
-from support.server import eventually, run
+from support.server import STALL, eventually, run
 from support.stubs import Stubs, background
 from support.training import assert_same, copies, each
 from torch import nn
@@ -156,7 +156,7 @@ def test_a_worker_that_died_between_shards_restarts_and_frees_a_fixed_round(clus
 
 def test_if_it_stays_dead_the_round_times_out_and_a_pull_says_that_the_shards_differ(cluster):
     client = cluster.connect(retry_timeout=0.2)
-    survivor = wrap([client], [one_weight()], kind=plain_sgd, workers=2, timeout=1)[0]
+    survivor = wrap([client], [one_weight()], kind=plain_sgd, workers=2, timeout=STALL)[0]
     die_between_shards(cluster)
     with pytest.raises(gradwire.TimedOutError, match=r"shard [12]"):
         survivor.step()
@@ -215,13 +215,19 @@ def test_after_a_shard_crashes_readers_are_refused_and_workers_are_told_and_agre
 
 def test_one_shards_error_or_ctrl_c_ends_the_wait_on_the_others(cluster):
     optimizer = wrap([cluster.connect()], [one_weight()], workers=2)[0]
-    threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+    watcher, earlier = cluster.connect(), set(threading.enumerate())
+
+    def press():
+        eventually(lambda: all(part.open_round for part in watcher.status().models))
+        signal.raise_signal(signal.SIGINT)
+
+    background(press)
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
     Stubs(cluster.addresses[2]).delete("m@2of3")
     with pytest.raises(gradwire.NotFoundError, match="a shard no longer has"):
         optimizer.step()
-    assert not [thread for thread in threading.enumerate() if thread.name == "gradwire-shard"]
+    assert "gradwire-shard" not in {thread.name for thread in set(threading.enumerate()) - earlier}
 
 
 @pytest.mark.one_transport

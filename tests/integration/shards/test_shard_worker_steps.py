@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from support.training import assert_same, each, loss_of
+from support.training import assert_same, await_members, each, loss_of
 from torch import nn, optim
 
 
@@ -13,7 +13,7 @@ def network():
 
 def join(cluster, model):
     local = optim.NAdam(model.parameters(), 0.01)
-    return model, cluster.connect().optimizer("m", model, local, clip_norm=0.1, timeout=30)
+    return model, cluster.connect().optimizer("m", model, local, clip_norm=0.1, timeout=60)
 
 
 def train(workers, alone, steps):
@@ -37,6 +37,7 @@ def test_workers_join_and_a_shard_and_the_whole_job_restart(durable):
     workers.append(join(durable, network()))
     train(workers, alone, 2)
     durable.restart(1, crash=True)
+    await_members(durable.connect(), "a", "b")
     train(workers, alone, 2)
     durable.disconnect()
     for shard in range(3):

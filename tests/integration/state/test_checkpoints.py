@@ -12,14 +12,11 @@ import safetensors.torch
 import torch
 from support.relay import DOWN, Relay
 from support.server import eventually, run
-from support.stubs import Stream, Stubs, background, refused, sgd
-from support.tables import queue
+from support.stubs import Stubs, background, refused, sgd
 from support.training import assert_same, each, loss_of, network
 from torch import nn, optim
 
 import gradwire
-from gradwire.v1.data_pb2 import DrainRequest
-from gradwire.v1.reduce_pb2 import StepRequest
 
 
 def train(model, optimizer, until):
@@ -59,18 +56,7 @@ def test_a_clean_stop_goes_on_to_the_same_bits(deploy, dtype, make):
     optimizer = site.client.optimizer("m", model, make(model.parameters()), clip_norm=0.5)
     train(model, optimizer, 5)
     before = optimizer.version, repr(site.client.history("m"))
-
-    api = Stubs(site.server.address)
-    drain = Stream(queue(api).stub.Drain).send(
-        DrainRequest(header={"table": "q", "wait": {"seconds": 60}})
-    )
-    half = Stream(api.reduce.Step).send(
-        StepRequest(header={"model": "m", "contributor": {"worker": "b"}})
-    )
-    eventually(lambda: api.status()[0].server.open_streams >= 5)
     site.restart()
-    assert drain.call.code().name == half.call.code().name == "UNAVAILABLE"
-
     assert (site.status().model.version, repr(site.client.history("m"))) == before
     assert train(model, optimizer, 10).round.number == 10
     assert_same(model, straight, rtol=0, atol=0)

@@ -8,7 +8,7 @@ import traceback
 
 import torch
 import torch.distributed as dist
-from support.server import ROOT
+from support.server import ROOT, eventually
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -37,26 +37,40 @@ class Ranks:
             process.start()
         os.environ["PYTHONPATH"] = before
 
+    def outcome(self, rank):
+        """Waits for a rank to end its work. Returns its "result" or its "error", unless it died."""
+        file, process = self._files[rank], self.processes[rank]
+        eventually(lambda: file.exists() or not process.is_alive(), seconds=300)
+        return torch.load(file) if file.exists() else {}
+
     def results(self):
-        for process in self.processes:
-            process.join(60)
-        results = [torch.load(file) if file.exists() else {} for file in self._files]
-        assert all("result" in each for each in results), [each.get("error") for each in results]
-        return [each["result"] for each in results]
+        outcomes = [self.outcome(rank) for rank in range(len(self.processes))]
+        self.kill()
+        assert all("result" in each for each in outcomes), [each.get("error") for each in outcomes]
+        return [each["result"] for each in outcomes]
 
     def kill(self):
         for process in self.processes:
             process.kill()
+            process.join()
 
 
 def _run(file, rank, size, work, arguments):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{file.parent}/store", rank=rank, world_size=size)
     try:
-        torch.save({"result": work(rank, *arguments)}, file)
+        _save({"result": work(rank, *arguments)}, file)
     except Exception:
-        torch.save({"error": traceback.format_exc()}, file)
+        _save({"error": traceback.format_exc()}, file)
         traceback.print_exc()
+        return
+    # If this rank exited, Gloo could fail the last collective on a rank that is still in it.
+    multiprocessing.parent_process().join()
+
+
+def _save(outcome, file):
+    torch.save(outcome, part := file.with_suffix(".part"))
+    part.rename(file)
 
 
 def divided(model, layout):

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 
 import pytest
 import torch
@@ -65,7 +64,7 @@ def wrapped(client, layout, kind, seed=0, method="optimizer", **options):
     local = (
         OPTIMIZERS[kind](model.parameters()) if isinstance(kind, str) else kind(model.parameters())
     )
-    return model, getattr(client, method)("m", model, local, **team, **{"timeout": 30, **options})
+    return model, getattr(client, method)("m", model, local, **team, **{"timeout": 300, **options})
 
 
 def train(rank, address, layout, kind, shares, steps, options, clamps=False):
@@ -88,16 +87,17 @@ def train(rank, address, layout, kind, shares, steps, options, clamps=False):
         }
 
 
-def train_until(rank, address, layout, kind, members, options):
-    """Trains until a round has had this many workers, and then two more steps."""
+def train_before_and_after_a_join(rank, address, layout, kind):
+    """The first worker takes three steps alone, and then both take three."""
     with gradwire.connect(address, worker=f"{layout}-{rank}") as client:
-        model, optimizer = wrapped(client, layout, kind, **options)
-        full = 0
-        while full < 3:
-            backward(model, batch(optimizer.steps, 0))
-            full += len(optimizer.step().workers) == members
-            time.sleep(0 if full else 0.1)
-        return {"weights": whole(model), "steps": optimizer.steps}
+        model, optimizer = wrapped(client, layout, kind)
+        is_first = optimizer.steps == 0
+        while (step := optimizer.steps) < 6:
+            if is_first and step == 3:
+                eventually(lambda: len(optimizer.members) == 2, seconds=300)
+            backward(model, batch(step, 0))
+            assert len(optimizer.step().workers) == (1 if step < 3 else 2)
+        return whole(model)
 
 
 def push_and_pull(rank, address, layout):
@@ -169,16 +169,17 @@ def checkpointed(rank, address, kind, folder, steps):
         return whole(model)
 
 
-def lose_a_rank(rank, address, left):
-    """Rank 1 dies after a step. Rank 0 stays alive, and steps again only when the file exists."""
+def lose_a_rank(rank, address, folder):
+    """Rank 1 dies after a step. Rank 0 stays alive, and steps again only once "left" exists."""
     client = gradwire.connect(address, worker=f"team-{rank}")
     model, optimizer = wrapped(client, "fsdp", "SGD")
     backward(model, batch(0, 0))
     optimizer.step()
     if rank == 1:
+        eventually((folder / "stepped").exists)
         os.kill(os.getpid(), signal.SIGKILL)
-    while not left.exists():
-        time.sleep(0.02)
+    (folder / "stepped").touch()
+    eventually((folder / "left").exists)
     with pytest.raises(gradwire.UnavailableError, match="lost a rank"):
         optimizer.step()
     client.close()

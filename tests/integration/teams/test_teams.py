@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from integration.docs.manual import find
 from integration.teams import scripts
 from integration.teams.ranks import Ranks
@@ -85,22 +84,20 @@ def test_teams_of_different_sizes_train_together_with_compression(ranks, api):
 @pytest.mark.parametrize("first", ["fsdp", None])
 def test_a_late_worker_gets_the_state_from_or_for_a_team(ranks, api, kind, first):
     def begin(layout):
-        arguments = api.address, layout, kind, 2, {}
+        work, arguments = scripts.train_before_and_after_a_join, (api.address, layout, kind)
         if layout:
-            team = ranks(2, scripts.train_until, *arguments)
+            team = ranks(2, work, *arguments)
             return lambda: team.results()[1]
-        return background(scripts.train_until, 0, *arguments).result
+        return background(work, 0, *arguments).result
 
     early = begin(first)
-    eventually(lambda: any(each.model.closed_rounds > 2 for each in api.status()), seconds=60)
+    eventually(lambda: any(each.model.closed_rounds == 3 for each in api.status()), seconds=300)
     late, early = begin(None if first else "fsdp")(), early()
-    assert early["steps"] == late["steps"]
     # Muon works in bfloat16, which a sharded product rounds differently.
     tolerance = {"rtol": 0, "atol": 1e-3} if kind == "Muon" else {}
-    assert_close(late["weights"], early["weights"], **tolerance)
+    assert_close(late, early, **tolerance)
     if kind != "Muon":
-        expected = scripts.alone(kind, [0], late["steps"])[0].state_dict()
-        assert_close(late["weights"], expected, rtol=0, atol=1e-3)
+        assert_close(late, scripts.alone(kind, [0], 6)[0].state_dict())
 
 
 @pytest.mark.parametrize(("layout", "size", "shards"), [("fsdp", 3, 2), ("hsdp", 4, 1)])
@@ -157,15 +154,14 @@ def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(ranks, star
 def test_a_team_that_loses_a_rank_leaves_as_one(ranks, api, tmp_path):
     with gradwire.connect(api.address, worker="plain") as client:
         model, optimizer = scripts.wrapped(client, None, "SGD")
-        team = ranks(2, scripts.lose_a_rank, api.address, tmp_path / "left")
-        eventually(lambda: optimizer.members == ["plain", "team-0"], seconds=60)
+        team = ranks(2, scripts.lose_a_rank, api.address, tmp_path)
+        eventually(lambda: optimizer.members == ["plain", "team-0"], seconds=300)
         scripts.backward(model, scripts.batch(0, 0))
         assert optimizer.step().workers == ["plain", "team-0"]
         assert optimizer.step().workers == ["plain"]
         assert team.processes[0].is_alive()
     (tmp_path / "left").touch()
-    team.processes[0].join(60)
-    assert torch.load(team._files[0]) == {"result": None}
+    assert team.outcome(0) == {"result": None}
 
 
 def test_what_goes_wrong_on_one_rank_is_raised_on_all(ranks, api):
@@ -175,13 +171,12 @@ def test_what_goes_wrong_on_one_rank_is_raised_on_all(ranks, api):
 @pytest.mark.parametrize("kind", ["AdamW", "NAdam"])
 def test_no_step_is_lost_or_repeated_when_connections_are_cut(ranks, api, kind):
     with contextlib.closing(Relay(api.address)) as relay:
-        team = ranks(2, scripts.train, relay.address, "fsdp", kind, [0, 1], 30, {"workers": 1})
         draw = random.Random(0)
-        while relay.cuts < 12:
-            relay.cut_after((cuts := relay.cuts) % 2, draw.randrange(1, 60_000))
-            eventually(lambda before=cuts: relay.cuts > before, seconds=60)
+        first, *later = [(number % 2, draw.randrange(1, 60_000)) for number in range(12)]
+        relay.cut_after(*first, then=later)
+        team = ranks(2, scripts.train, relay.address, "fsdp", kind, [0, 1], 30, {"workers": 1})
         results = team.results()
-    assert len(api.history()) == 30
+    assert (relay.cuts, len(api.history())) == (12, 30)
     assert_close(results[0]["weights"], scripts.alone(kind, [0, 1], 30)[0].state_dict())
 
 

@@ -47,7 +47,9 @@ def run(*command, cwd=None):
 def scratch(tmp_path_factory):
     """A repository of the package as it stands now, and a virtual environment."""
     folder = tmp_path_factory.mktemp("pip")
-    shutil.copytree(ROOT / "client/python", folder / "repository/client/python")
+    # Other tests' imports create and rename files there meanwhile.
+    caches = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "client/python", folder / "repository/client/python", ignore=caches)
     git = ["git", "-C", folder / "repository", "-c", "user.name=test", "-c", "user.email="]
     for command in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=package"]:
         run(*git, *command)
