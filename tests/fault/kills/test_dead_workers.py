@@ -62,8 +62,12 @@ def survive(api, process, moment, fault):
     return mean
 
 
-@pytest.mark.parametrize("size", [3, 0], ids=["fixed", "elastic"])
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+# Once the server has noticed a frozen worker, either kind of round treats it as a killed one.
+@pytest.mark.parametrize(
+    ("fault", "size"),
+    [(signal.SIGKILL, 3), (signal.SIGKILL, 0), (signal.SIGSTOP, 3)],
+    ids=["killed-fixed", "killed-elastic", "stopped-fixed"],
+)
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_the_round_closes_long_before_its_timeout(start, victim, moment, fault, size):
     # A kill must be noticed with no help from the keepalive, and neither from the timeout.

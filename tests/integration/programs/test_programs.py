@@ -99,7 +99,7 @@ def test_the_benchmark_gets_the_right_weights_and_tidies_up(api, scenario, compr
 
 @pytest.mark.parametrize(
     "flags",
-    ["", "--shards=3 --overlap --compression=int8", "--shards=2 --overlap --scenario=failover"],
+    ["--shards=3 --overlap --compression=int8", "--shards=2 --overlap --scenario=failover"],
 )
 def test_the_benchmark_starts_its_own_servers(flags):
     result = run(

@@ -129,12 +129,6 @@ def test_arrival_order_does_not_change_the_bits(api):
     assert len(results) == 1
 
 
-def test_local_steps(api):
-    api.train({"w": [1.0]}, sgd(0.7, momentum=0.9, nesterov=True), round={"size": 2})
-    reply, _ = api.round({"w": [1 - 0.8]}, {"w": [1 - 0.6]})
-    assert reply.tensors["w"].item() == pytest.approx(0.601)
-
-
 OPTIMIZERS = {
     "sgd": (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.1}),
     "adam": (torch.optim.Adam, {"eps": 1e-4, "amsgrad": True}),

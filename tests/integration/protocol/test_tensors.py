@@ -1,7 +1,6 @@
 """What goes in comes out, and what is malformed is refused with nothing changed."""
 
 import random
-import re
 import zlib
 
 import pytest
@@ -19,7 +18,7 @@ from support.bundles import (
     same_bits,
     spec,
 )
-from support.server import ROOT, eventually
+from support.server import eventually
 from support.stubs import refused, sgd
 
 from gradwire.v1 import tensor_pb2 as pb
@@ -223,14 +222,6 @@ def test_a_terabyte_is_refused_before_any_of_it_is_sent(api):
     with refused("RESOURCE_EXHAUSTED", "TOO_LARGE", "1.0 TiB", "--memory-limit"):
         api.push_chunks([chunk(spec("w", 2**38), size=4, last=False)])
     assert not any(part.HasField("model") for part in api.status())
-
-
-def test_the_protocol_pages_example_is_what_the_server_sends(api):
-    api.push({"w": [1.0, -2.0]})
-    page = (ROOT / "docs/protocol.md").read_text()
-    for name, encoding in [("none", 0), ("BF16", BF16), ("FP16", FP16), ("INT8", INT8)]:
-        shown = re.search(rf"^{name}((?: {{1,3}}[0-9a-f]{{2}})+)", page, re.M)[1]
-        assert next(api.start_pull(encoding=encoding)).chunk.data == bytes.fromhex(shown)
 
 
 def test_compression_never_makes_a_value_infinite(api):

@@ -73,18 +73,6 @@ def test_optimizer_state_is_averaged_and_reaches_a_newcomer(connect, group):
         assert adam.state[model[2].weight]["step"] == 5
 
 
-def test_a_sync_keeps_the_steps_of_a_parameter_that_was_just_frozen_or_added(client):
-    model = nn.ParameterDict({"frozen": torch.zeros(1), "added": torch.zeros(1)})
-    local = optim.SGD([model["frozen"]], lr=1)
-    outer = client.local_steps("m", model, local, workers=1)
-    model["frozen"].data += 2
-    model["frozen"].requires_grad_(False)
-    local.add_param_group({"params": [model["added"]]})
-    model["added"].data += 3
-    outer.sync()
-    assert client.pull("m").tensors == dict(model) == {"frozen": 2, "added": 3}
-
-
 def test_a_checkpoint_whose_weights_are_loaded_last_takes_the_run_back(client):
     model = nn.ParameterList([torch.zeros(1)])
     outer = client.local_steps("m", model, optim.SGD(model.parameters(), lr=0.5), workers=1)

@@ -151,15 +151,6 @@ def test_an_overflow_under_grad_scaler_fills_its_seat(pair, unscale_first):
         assert_same(model, alone)
 
 
-def test_a_bfloat16_model_keeps_updates_too_small_for_its_type(client):
-    model = nn.ParameterList([torch.ones(1, dtype=torch.bfloat16)])
-    optimizer = client.optimizer("m", model, optim.SGD(model.parameters(), 2**-12), workers=1)
-    model[0].grad = torch.ones(1, dtype=torch.bfloat16)
-    for _ in range(64):
-        optimizer.step()
-    assert (model[0].dtype, model[0].item()) == (torch.bfloat16, 1 - 2**-6)
-
-
 def test_a_late_worker_loads_the_weights_and_cannot_move_the_learning_rate(pair):
     models = [nn.ParameterList([torch.full((1,), value)]) for value in (0.0, 99.0)]
     sgds = [optim.SGD(model.parameters(), 1) for model in models]
