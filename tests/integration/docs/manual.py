@@ -20,6 +20,7 @@ class Block(NamedTuple):
 
 
 BLOCKS = [Block(page, *found) for page, text in PAGES.items() for found in FENCE.findall(text)]
+DIAGRAMS = [block for block in BLOCKS if block.language == "mermaid"]
 
 
 def find(page, words):
