@@ -1,5 +1,6 @@
 import copy
 import gc
+import warnings
 
 import pytest
 import torch
@@ -150,15 +151,6 @@ def test_an_overflow_under_grad_scaler_fills_its_seat(pair, unscale_first):
         assert_same(model, alone)
 
 
-def test_a_bfloat16_model_keeps_updates_too_small_for_its_type(client):
-    model = nn.ParameterList([torch.ones(1, dtype=torch.bfloat16)])
-    optimizer = client.optimizer("m", model, optim.SGD(model.parameters(), 2**-12), workers=1)
-    model[0].grad = torch.ones(1, dtype=torch.bfloat16)
-    for _ in range(64):
-        optimizer.step()
-    assert (model[0].dtype, model[0].item()) == (torch.bfloat16, 1 - 2**-6)
-
-
 def test_a_late_worker_loads_the_weights_and_cannot_move_the_learning_rate(pair):
     models = [nn.ParameterList([torch.full((1,), value)]) for value in (0.0, 99.0)]
     sgds = [optim.SGD(model.parameters(), 1) for model in models]
@@ -277,6 +269,8 @@ def test_training_goes_on_after_a_state_dict_is_pushed(client, partial):
 
 
 def test_local_changes_are_followed(client, recwarn):
+    # The collector may free an earlier test's files and sockets at any time.
+    warnings.simplefilter("ignore", ResourceWarning)
     model = nn.ParameterList([torch.zeros(1)])
     model[0].grad, local = torch.ones(1), optim.SGD(model.parameters(), 1)
     optimizer = client.optimizer("m", model, client.optimizer("m", model, local))

@@ -114,10 +114,14 @@ def test_the_interpreter_may_exit_while_daemon_threads_are_in_calls(api):
 
 def test_any_signal_whose_handler_raises_ends_a_wait(api):
     program = """
-        import os, signal, threading, gradwire
+        import os, signal, threading, time, gradwire
         signal.signal(signal.SIGHUP, lambda *_: 1 / 0)
         client = gradwire.connect()
-        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGHUP]).start()
+        def hang_up():
+            while not any(g.name == "hangup" and g.open_rounds for g in client.status().groups):
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGHUP)
+        threading.Thread(target=hang_up).start()
         try:
             client.all_reduce("hangup", {"x": 1.0}, workers=2)
         except ZeroDivisionError:
@@ -184,11 +188,10 @@ def test_both_transports_feed_back_the_same_errors(connect_on, group):
 
 @pytest.mark.parametrize("shards", [1, 3])
 def test_a_reply_gives_the_checksums_that_a_pass_over_the_weights_would(
-    api, start, connect_on, shards
+    addresses, connect_on, shards
 ):
-    addresses = [api.address, *(start().address for _ in range(shards - 1))]
     for shared, encoding in zip([False, True] * 2, ENCODINGS, strict=True):
-        client = connect_on("native", addresses, shared_memory=shared)
+        client = connect_on("native", addresses(shards), shared_memory=shared)
         sizes = {torch.float32: 700_001, torch.bfloat16: 5000, torch.float64: 3}
         model = nn.ParameterList(torch.randn(size, dtype=dtype) for dtype, size in sizes.items())
         sgd = optim.SGD(model.parameters(), 0.1)
