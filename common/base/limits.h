@@ -44,7 +44,7 @@ inline constexpr size_t kMaxScheduleBytes = 256 * kKiB;
 inline constexpr size_t kMaxShards = 256;
 // The longest epoch in a queue item's `produced_by`. A sharded model's epoch is a comma-separated
 // list of every shard's epoch.
-inline constexpr size_t kMaxEpochBytes = 32 * kMaxShards;
+inline constexpr size_t kMaxEpochBytes = 64 * kMaxShards;
 // The largest version or round number that a caller may set. It is far from overflow, and JSON
 // represents it exactly.
 inline constexpr uint64_t kMaxNumber = uint64_t{1} << 53;

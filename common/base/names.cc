@@ -108,20 +108,6 @@ absl::Status CheckSchedule(const Schedule& schedule) {
   return absl::OkStatus();
 }
 
-// After a crash or a rollback, an epoch is the model's first epoch, a dot and a random suffix.
-std::string NextEpoch(std::string_view epoch) {
-  return absl::StrCat(epoch.substr(0, epoch.find('.')), ".", RandomId().substr(0, 12));
-}
-
-bool EpochsOfSameModel(std::string_view epoch, std::string_view other) {
-  const auto first_epochs = [](std::string_view joined) {
-    std::vector<std::string_view> parts = absl::StrSplit(joined, ',');
-    for (std::string_view& part : parts) part = part.substr(0, part.find('.'));
-    return parts;
-  };
-  return epoch == other || first_epochs(epoch) == first_epochs(other);
-}
-
 std::string RandomId() {
   absl::BitGen random;
   return absl::StrCat(absl::Hex(absl::Uniform<uint64_t>(random), absl::kZeroPad16));

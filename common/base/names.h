@@ -1,5 +1,5 @@
 // Validation of the names, labels and metadata that callers supply, and the formats of shard names,
-// ids and epochs. The server and the C++ client share these rules.
+// ids. The server and the C++ client share these rules.
 #pragma once
 
 #include <string>
@@ -69,12 +69,5 @@ inline constexpr std::string_view kValuePrefix = "value/";
 
 // Returns 16 random hexadecimal digits, for use as an epoch, a model id or a request id.
 std::string RandomId();
-
-// Returns a new epoch for a model that has gone back to a checkpoint taken in `epoch`. An epoch is
-// the string that tells apart versions whose numbers were used twice.
-std::string NextEpoch(std::string_view epoch);
-// Whether two epochs belong to the same model, even if it has gone back to a checkpoint in between.
-// For a sharded model, each argument is the comma-separated list of its shards' epochs.
-bool EpochsOfSameModel(std::string_view epoch, std::string_view other);
 
 }  // namespace gradwire

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "absl/container/flat_hash_map.h"
-#include "common/base/names.h"
+#include "common/base/epochs.h"
 
 namespace gradwire::server {
 namespace {
@@ -88,10 +88,7 @@ bool QueueEntry::Has(std::span<const std::string> fields) const {
 bool QueueEntry::IsStale(const Version& oldest) const {
   return std::ranges::any_of(items, [&](const QueueItem& item) {
     const std::optional<Version>& version = item.info.produced_by;
-    if (!version) return false;
-    const bool other_model = !version->epoch.empty() && !oldest.epoch.empty() &&
-                             !EpochsOfSameModel(version->epoch, oldest.epoch);
-    return other_model || version->number < oldest.number;
+    return version && (version->number < oldest.number || IsUndoneIn(oldest.epoch, *version));
   });
 }
 

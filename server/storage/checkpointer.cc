@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "common/base/epochs.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
@@ -172,7 +173,7 @@ absl::Status Checkpointer::Restore(CheckpointFolder::Found& found) {
   ModelInfo& info = checkpoint.model.info;
   // After a crash, the version numbers that follow this one may already have been used, so the
   // model gets a new epoch.
-  info.version.epoch = found.epoch.value_or(NextEpoch(info.version.epoch));
+  info.version.epoch = found.epoch.value_or(NextEpoch(info.version.epoch, info.version.number));
   GW_ASSIGN_OR_RETURN(const std::shared_ptr<const Layout> layout, LayoutOf(checkpoint.weights));
   GW_ASSIGN_OR_RETURN(Reservation room, WaitFor(environment_.memory.general().Reserve(
                                             layout->plain_bytes(), Claimant::kWriter, "it")));

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "common/base/epochs.h"
 #include "common/base/limits.h"
 #include "common/base/names.h"
 #include "common/base/status_macros.h"
@@ -236,7 +237,8 @@ absl::StatusOr<Model::Pending> Model::DraftPush(const PushOrder& order, Bundle b
   for (const auto& [key, value] : order.metadata) next.info.metadata[key] = value;
   GW_RETURN_IF_ERROR(CheckMetadata(next.info.metadata));
   SetPosition(order, next.info);
-  if (order.starts_epoch) next.info.version.epoch = NextEpoch(next.info.version.epoch);
+  if (order.goes_back_to)
+    next.info.version.epoch = NextEpoch(next.info.version.epoch, *order.goes_back_to);
   if (bundle.layout->size() > max_tensors) {
     return Error(Reason::kLimitExceeded, "the model would have ", bundle.layout->size(),
                  " tensors: raise the server's --max-tensors, which is ", max_tensors);

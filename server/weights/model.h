@@ -40,8 +40,8 @@ struct PushOrder {
   std::optional<TrainingPosition> position;
   // If not 0, the new version's number. It must be higher than the current one.
   uint64_t number = 0;
-  // If true, the new version is the first of a new epoch.
-  bool starts_epoch = false;
+  // For a rollback, the number of the version whose weights these are. It starts a new epoch.
+  std::optional<uint64_t> goes_back_to;
 };
 
 // Returns the MODEL_NOT_FOUND error for `name`.

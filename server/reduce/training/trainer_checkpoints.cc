@@ -147,7 +147,7 @@ Future<absl::StatusOr<ModelInfo>> Trainer::Rollback(RollbackOrder order, Checkpo
                    .metadata = saved.metadata,
                    .request = order.request,
                    .position = TrainingPosition{saved.steps, saved.schedule},
-                   .starts_epoch = true};
+                   .goes_back_to = saved.version.number};
     for (const auto& [key, value] : order.metadata) push.metadata[key] = value;
 
     // As after a push, a parameter has its state only if the optimizer is still the same.

@@ -131,3 +131,20 @@ def test_counters_start_from_0_with_the_process(deploy):
     optimizer.step()
     found = scrape(site.server)
     assert (found['model_rounds_total{model="m"}'], found['table_added_total{table="q"}']) == (1, 0)
+
+
+@pytest.mark.parametrize("undo", ["crash", "rollback"])
+def test_not_older_than_drops_the_items_of_undone_versions(deploy, undo):
+    site = deploy()
+    queue = site.client.queue("q", 100, durable=True)
+    _, optimizer = counter(site.client)
+    kept = site.client.checkpoint("m").model.version
+    optimizer.step()
+    for name, version in ("kept", kept), ("undone", optimizer.version):
+        queue.put({"n": 0}, metadata={"name": name}, produced_by=version)
+    optimizer.close()
+    site.crash() if undo == "crash" else site.client.rollback("m", version=kept.number)
+    now = site.client.pull("m").version
+    queue.put({"n": 0}, metadata={"name": "new"}, produced_by=now)
+    with queue.drain(10, not_older_than=gradwire.Version(1, now.epoch)) as items:
+        assert [item.metadata["name"] for item in items] == ["kept", "new"]
