@@ -3,8 +3,9 @@
 //
 // A seat is one contribution's place in a round. To fold a round is to add its staged contributions
 // into one running result, so that their memory can be freed. A write is a change that a worker
-// made to its weights outside the optimizer. The methods that measure contributions, bound them and
-// put them to a vote are defined in round_guards.cc.
+// made to its weights outside the optimizer. round_sums.cc defines the methods that gather and
+// fold contributions, round_guards.cc those that measure, bound and put them to a vote, and
+// saved_round.cc those that save and restore a round.
 #pragma once
 
 #include <algorithm>
@@ -198,7 +199,7 @@ class Round {
     double weight = 0;
   };
 
-  // Returns the number of workers whose contributions count.
+  // Returns the number of workers that have a vote.
   uint32_t CountVoters() const;
   // Sets up a guarded round's vote on one tensor, if it gets one. Returns false if no term is left.
   bool Guard(Reduction& reduction, bool is_write, uint32_t voters) const;

@@ -81,9 +81,14 @@ void Round::NoteSquares(const Pass& pass) {
 
 uint32_t Round::CountVoters() const {
   absl::flat_hash_set<std::string_view> voters;
+  bool has_fault = false;
   for (const Seat& seat : seats_) {
     if (seat.contribution.counts()) voters.insert(seat.contribution.who.worker);
+    has_fault |= !seat.contribution.fault.empty();
   }
+  // One worker could halt a run of three by sending NaNs, so it then votes for no change.
+  if (IsRobust(policy_) && has_fault && voters.size() + 1 == kFewestToOutvote)
+    return kFewestToOutvote;
   return voters.size();
 }
 

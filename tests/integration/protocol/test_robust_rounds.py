@@ -378,3 +378,10 @@ def test_a_worker_with_flipped_signs_is_named_and_votes_for_zero_until_it_agrees
 def test_no_direction_is_judged_under_a_mean_or_without_a_majority(start, combine, signs):
     for _, reply in _rounds_with(start(), combine, 17, lambda _: signs):
         assert reply.round.outliers == []
+
+
+@pytest.mark.parametrize(("other", "expected"), [(2.0, -1), (1e6, -1), (-1e6, 0)])
+def test_one_worker_that_sends_nans_cannot_halt_a_run_of_three(api, other, expected):
+    api.train(ZERO, round={"size": 3, "combine": MEDIAN})
+    reply = api.round(*({"w": [value]} for value in (1.0, other, math.nan)))[0]
+    assert (reply.outcome, reply.tensors["w"].item()) == ("APPLIED", expected)
