@@ -119,7 +119,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv) {
   add("tls-client-ca", options.tls_client_ca, "Require client certificates that this CA signed")
       ->type_name("FILE")
       ->needs(cert);
-  add("token-file", options.token_file, "Bearer tokens, one a line: TOKEN [read-only]")
+  add("token-file", options.token_file, "Bearer tokens, one a line: TOKEN [LIMIT...]")
       ->type_name("FILE");
   add("insecure", options.insecure,
       "Allow --listen beyond loopback without both TLS and client authentication");

@@ -155,9 +155,9 @@ void Server::Tick() {
   if (tokens_ && now - tokens_read_at_ >= kReadTokensEvery) {
     tokens_read_at_ = now;
     const bool changed = tokens_->Reload();
-    calls_.CheckAccess();
     // A client whose token is gone may keep its mappings, and must see nothing new in them.
     if (changed) memory_.regions().Retire(nullptr);
+    calls_.CheckAccess();
   }
   // A call that waits for a loan meets its own idle timeout first.
   sessions_.RevokeLoans(now, 2 * calls_.idle_timeout(), memory_.waiting() == Claimant::kWriter);
