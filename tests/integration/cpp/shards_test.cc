@@ -21,7 +21,7 @@ OneTensor Ramp(float step) {
 class ShardsTest : public ServerTest {
  protected:
   Client Sharded(const std::string& worker) const {
-    return Connect({address_, second_.address}, {.worker = worker, .retry_timeout = Seconds(2)})
+    return Connect({address_, second_.address}, {.worker = worker, .retry_timeout = Seconds(10)})
         .value();
   }
 

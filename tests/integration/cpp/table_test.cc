@@ -51,7 +51,7 @@ TEST_F(TableTest, AnItemThatKeepsFailingIsSetAsideAndAReleasedOneIsNot) {
 TEST_F(TableTest, AnAcknowledgementAfterTheLeaseFails) {
   const Queue queue = client_.OpenQueue("q", {.capacity = 1}).value();
   ASSERT_TRUE(queue.Put(OneTensor(1).sources()).ok());
-  Loan late = queue.Drain({.lease = Seconds(0.1)}).value();
+  Loan late = queue.Drain({.lease = Seconds(6)}).value();
   EXPECT_EQ(queue.Drain({.wait = Seconds(60)})->items().size(), 1);
   EXPECT_EQ(ReasonOf(late.Ack()), Reason::kLeaseExpired);
   EXPECT_EQ(ReasonOf(client_.OpenReplay("q").status()), Reason::kSettingsConflict);

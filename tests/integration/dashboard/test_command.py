@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import torch
+from support.ports import reserve_address
 from support.server import BIN, ROOT, eventually, run
 
 import gradwire
@@ -85,11 +86,9 @@ def test_a_read_only_token_is_enough_and_is_read_again(start, dashboard, tmp_pat
 
 
 def test_it_waits_for_a_server_that_has_not_started(start, dashboard):
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{held.getsockname()[1]}"
-        board = dashboard(address, flags=["--connect-timeout=0.1"])
-        assert ("no server answered" in board.log(), states(board)) == (True, ["away"])
+    address = reserve_address()
+    board = dashboard(address, flags=["--connect-timeout=0.1"])
+    assert ("no server answered" in board.log(), states(board)) == (True, ["away"])
     start(listen=address)
     eventually(lambda: states(board) == ["ok"])
 
