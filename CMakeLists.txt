@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Gradwire VERSION 0.1.0 LANGUAGES CXX)
+project(Gradwire VERSION 0.2.0 LANGUAGES CXX)
 
 option(GRADWIRE_SERVER "Build gradwire-server, which needs LibTorch" ON)
 option(GRADWIRE_TORCH_CLIENT "Build Gradwire::torch, which needs LibTorch" ON)

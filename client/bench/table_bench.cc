@@ -63,7 +63,10 @@ absl::StatusOr<double> TimeStream(const Options& options, const Queue& queue,
   const absl::Cleanup stop = [&] { other.Close(); };
   for (uint32_t step = 0; step < options.steps;) {
     GW_ASSIGN_OR_RETURN(Loan loan, queue.Drain({.wait = kPatience}));
-    if (loan.items().empty()) GW_RETURN_IF_ERROR(producer.get());
+    if (loan.items().empty()) {
+      GW_RETURN_IF_ERROR(producer.get());
+      return Wrong("the number of items");
+    }
     for (const Item& lent : loan.items()) {
       if (lent.tensors.at(0).values<uint8_t>().back() != static_cast<uint8_t>(step++))
         return Wrong("an item");

@@ -1,6 +1,4 @@
-// Implements Connect, and the Client methods for status, checkpoints and closing. The other methods
-// are in weights_calls.cc, reduce_calls.cc, table_calls.cc, activity_calls.cc, all_reduce.cc,
-// membership.cc and optimizer.cc.
+// Implements Connect, and the Client methods for status, checkpoints and closing.
 #include "gradwire/client.h"
 
 #include <algorithm>

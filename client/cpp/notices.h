@@ -14,11 +14,12 @@ void Warn(std::string_view message);
 // Warns of one worker's steps that were not taken as they were sent, without flooding the log.
 class StepNotices {
  public:
-  // Takes the result of a step that was sent with this `weight`.
-  void Note(std::string_view model, const StepResult& result, double weight);
+  // Takes the result of a step that `worker` sent with this `weight`.
+  void Note(std::string_view model, std::string_view worker, const StepResult& result,
+            double weight);
 
  private:
-  void NoteUncounted(std::string_view model, const StepResult& result);
+  void NoteUncounted(std::string_view model, std::string_view worker, const StepResult& result);
 
   std::chrono::steady_clock::time_point quiet_until_;
   // The number of uncounted steps whose warning was suppressed since the last warning.

@@ -172,7 +172,8 @@ absl::StatusOr<StepResult> Optimizer::Step(std::span<const TensorView> gradients
     ++state.rounds;
     state.membership.NoteTraining();
   }
-  state.notices.Note(state.held.name, result, options.weight);
+  state.notices.Note(state.held.name, state.shards->first().options().worker, result,
+                     options.weight);
   return result;
 }
 

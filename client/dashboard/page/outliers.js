@@ -37,10 +37,13 @@ export class Outliers {
     const { rounds, round, time, norm, weight, usualNorm, usualWeight } = recent[0];
     const sent = (size, share) => `norm ${number(Number(size))} and weight ${number(share)}`;
     const others = usualNorm === null ? "" : `, and the others ${sent(usualNorm, usualWeight)}`;
+    // The server has one other ground for naming a worker.
+    const isUsual = usualNorm !== null && norm <= 10 * usualNorm && weight <= 10 * usualWeight;
+    const hint = isUsual ? " Its gradients may be pointing against the others'." : "";
     return {
       level: "bad",
       headline: `${names(list)} ${list.length > 1 ? "are outliers" : "is an outlier"}`,
-      note: `In round ${whole(round)}, ${ago(now - time)}, ${names(list.slice(0, 1))} had ${sent(norm, weight)}${others}. It stood out in ${count(rounds, "round")}.`,
+      note: `In round ${whole(round)}, ${ago(now - time)}, ${names(list.slice(0, 1))} had ${sent(norm, weight)}${others}. It stood out in ${count(rounds, "round")}.${hint}`,
       workers: list,
     };
   }
