@@ -36,6 +36,17 @@ from gradwire.results import ModelInfo, Version
 from gradwire.v1 import reduce_pb2
 
 _ATTEMPTS_TO_START = 8
+# What a replica holds until it has created or loaded the model. The server counts from version 1.
+_NO_VERSION = ModelInfo(
+    name="",
+    version=Version(0),
+    metadata={},
+    tensor_count=0,
+    size_bytes=0,
+    kept_versions=[],
+    steps=0,
+    id="",
+)
 # All open replicas in this process, tracked because several optimizers may share a module.
 _open: weakref.WeakSet[Replica] = weakref.WeakSet()
 
@@ -46,8 +57,6 @@ class Replica:
     `stepped` maps the server's name of each parameter that the optimizer steps to that parameter.
     """
 
-    # The version that the module holds.
-    held: ModelInfo
     # True if `start` found weights left by an earlier run, rather than initial weights that were
     # pushed for this run.
     is_of_earlier_run: bool
@@ -62,6 +71,8 @@ class Replica:
         masks_writes: bool,
     ) -> None:
         self.shards, self.name, self.optimizer, self._options = shards, name, optimizer, options
+        # The version that the module holds.
+        self.held = _NO_VERSION
         self.tensors = ModuleTensors(module)
         self.writes = Writes(masks_writes, shards)
         # True if the weights arrived compressed, and so differ slightly from their version's.
@@ -70,7 +81,7 @@ class Replica:
         self.torn = False
         # The values that the script had put in the tensors that `start` overwrote.
         self.values_before_wrap: dict[str, torch.Tensor] = {}
-        # The entries of `replaced` that came from another replica of the same module.
+        # The entries of `values_before_wrap` that came from another replica of the same module.
         self._inherited: dict[str, torch.Tensor] = {}
         # Called after a load or a restore, outside a step, has synced the module with the server.
         self.after_load: Callable[[Replica], None] = lambda _: None
@@ -99,7 +110,7 @@ class Replica:
             with contextlib.suppress(NotFoundError):
                 return self._start(is_first)
             self.put_back()
-            vars(self).pop("held", None)
+            self.held = _NO_VERSION
         self._start(is_first)
 
     def put_back(self) -> None:
@@ -262,12 +273,11 @@ class Replica:
         `replaced` is given, it receives the old values of the tensors that change.
         """
         self.refresh()
-        held = getattr(self, "held", None)
         weights = IntoTensors(self.tensors, True, self.foreign_parameter_ids(), replaced)
         if self.torn:
             fields.pop("have", None)
-        order = pull_call.Order(self.name, model_id=held.id if held else "", trains=True, **fields)
-        with (write := UninterruptedWrite(held.version.number if held else None)):
+        order = pull_call.Order(self.name, model_id=self.held.id, trains=True, **fields)
+        with (write := UninterruptedWrite(self.held.version.number or None)):
             try:
                 model = team_weights.pull(self.shards, order, weights, write)
             finally:
@@ -336,7 +346,7 @@ class Replica:
         self.after_load(self)
 
     def _load_first(self, progress: Any) -> bool:
-        """Loads the existing model at the start, saving the overwritten values in `replaced`.
+        """Loads the existing model at the start, and keeps the values that this overwrites.
 
         Returns False if the model must be pushed again, in the form that training needs.
         """

@@ -69,7 +69,7 @@ class WorkerReplica(Replica):
     @property
     def is_ahead(self) -> bool:
         """Whether this worker has stepped since its last load, so that the server may be behind."""
-        return hasattr(self, "held") and self.held.version.number > self._loaded
+        return self.held.version.number > self._loaded
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
@@ -97,7 +97,7 @@ class WorkerReplica(Replica):
                 raise failure
 
         self._failure = None
-        holds = self.held.version.number if hasattr(self, "held") and not self.torn else 0
+        holds = 0 if self.torn else self.held.version.number
         # A timeout that suits a round may be too short for the model and its state to travel.
         wait = max(self._options.get("timeout") or 0, _LEAST_WAIT)
         self.shards.together(
@@ -116,7 +116,7 @@ class WorkerReplica(Replica):
                 self._try_to_send_copy(wanted)
 
     def _holds(self, wanted: int) -> bool:
-        return hasattr(self, "held") and not self.torn and self.held.version.number >= wanted
+        return not self.torn and self.held.version.number >= wanted
 
     def _is_copy_due(self, wanted: int) -> bool:
         # Each shard asks, and one refresh answers them all.
@@ -136,7 +136,7 @@ class WorkerReplica(Replica):
         attempts = _ATTEMPTS_TO_LOAD
         while True:
             # The push that creates the model may not have reached every shard. The pull waits.
-            with contextlib.suppress(*() if hasattr(self, "held") else [NotFoundError]):
+            with contextlib.suppress(*() if self.held.id else [NotFoundError]):
                 self.await_copy()
             try:
                 with self.changing():
