@@ -109,8 +109,11 @@ class Shards(tuple[Connection, ...]):
         """Like `together`, for calls that carry no tensors."""
         return self.together(what, lambda shards, _: work(shards), Transfer())
 
-    def gather(self, what: str, value: T) -> list[T]:
-        """Returns each rank's `value`, the leader's first, so that all can decide alike."""
+    def gather(self, what: str, value: T, patience: float | None = None) -> list[T]:
+        """Returns each rank's `value`, the leader's first, so that all can decide alike.
+
+        If some rank has not come within `patience` seconds, the team is broken up, and this raises.
+        """
         return [value]
 
     def at_one_version(self, work: Callable[[int], ModelInfo]) -> ModelInfo:

@@ -30,6 +30,8 @@ from gradwire.v1 import reduce_pb2
 
 # How many seconds a refresh waits for the step in progress. The server asks again after that.
 _PATIENCE = 2.0
+# How many seconds a rank whose optimizer has raised waits to hear the same from the others.
+_PATIENCE_WITH_RANKS = 10.0
 _LEAST_WAIT = 600.0
 _ATTEMPTS_TO_LOAD = 5
 
@@ -106,6 +108,23 @@ class WorkerReplica(Replica):
             Transfer(errand=self.errand),
         )
 
+    def save_failed_step(self) -> None:
+        """Keeps the earlier steps from being lost, after the optimizer has raised in a step.
+
+        The server takes its copy from a worker that got through the step. If there is none, it asks
+        this one, and the run goes on from what the optimizer has left, as one process would.
+        """
+        try:
+            self.shards.gather("failed step", None, _PATIENCE_WITH_RANKS)
+            self.torn = False
+            self.await_copy(retry=False)
+            self._loaded = self.held.version.number
+        except Exception as error:
+            notices.note_unrefreshed(self.held, error)
+        finally:
+            with self.changing():
+                self.torn = True
+
     def send_copy(self, wanted: int) -> None:
         """Refreshes the server's copy, once this worker holds version `wanted` or a later one."""
         if self.errand:
@@ -170,7 +189,7 @@ class WorkerReplica(Replica):
 
     def _load_state(self, before: ModelInfo | None) -> None:
         """Loads the state that goes with the weights. `before` is this worker's own last step."""
-        self.torn = True
+        self.torn, self._loaded = True, self.held.version.number
         try:
             fetched = server_state.fetch(self.shards, self.held, with_weights=True)
         except ConflictError as error:

@@ -124,7 +124,12 @@ class WorkerTrainee(Trainee):
                 error.reason,
             ) from None
         checksum, schedule = agreed
-        self._apply(request, reduced, schedule, closure)
+        try:
+            self._apply(request, reduced, schedule, closure)
+        except Exception:
+            if replica.torn and replica.is_ahead:
+                replica.save_failed_step()
+            raise
         self._rounds += 1
         self.membership._note_training()
         if self._rounds == 1:
