@@ -40,6 +40,16 @@ def match(parts: Sequence[ModelInfo]) -> bool:
     return of_one_push(parts) and len({part.version.number for part in parts}) == 1
 
 
+def mix_steps(parts: Sequence[ModelInfo]) -> bool:
+    """Returns whether a part lacks steps that another has, and no later version will bring them.
+
+    A part that is only waiting for its next version has the lower number too.
+    """
+    return of_one_push(parts) and any(
+        a.steps < b.steps and a.version.number >= b.version.number for a in parts for b in parts
+    )
+
+
 def shards_differ(parts: Sequence[ModelInfo]) -> ConflictError:
     """Returns the error for parts that do not belong to one version."""
     if of_one_push(parts):

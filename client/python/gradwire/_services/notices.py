@@ -82,6 +82,23 @@ def note_unrefreshed(model: ModelInfo, error: Exception) -> None:
     )
 
 
+def note_mixed_copy(model: ModelInfo, steps: list[int]) -> None:
+    """Warns that a worker which steps for itself has loaded parts of different copies."""
+    _log.warning(
+        f"gradwire: the shards' parts of model {model.name!r} are from steps "
+        f"{', '.join(map(str, steps))}, because its last worker was lost before all of them had "
+        "its copy. The run goes on from that mix, unless you load a checkpoint or roll back"
+    )
+
+
+def note_lost_state(model: ModelInfo) -> None:
+    """Warns that the shards' parts of the workers' optimizer state cannot be put together."""
+    _log.warning(
+        f"gradwire: the shards' parts of the optimizer's state of model {model.name!r} do not fit "
+        "together, so the state starts afresh"
+    )
+
+
 class UncountedSteps:
     """Logs the steps that the server did not count, at most once every `QUIET` seconds.
 

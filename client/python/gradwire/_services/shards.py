@@ -6,6 +6,7 @@ the rules.
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 # The limit is low, because each attempt may transfer a whole model.
 _ATTEMPTS_AT_ONE_VERSION = 5
+_LABEL = re.compile(r"shard \d+: ")
 
 
 class Shards(tuple[Connection, ...]):
@@ -128,7 +130,7 @@ class Shards(tuple[Connection, ...]):
 
     def label_error(self, shard: int, failure: BaseException) -> BaseException:
         """Returns `failure` with the shard's number in its message, if there are several shards."""
-        if isinstance(failure, Error) and self.several:
+        if isinstance(failure, Error) and self.several and not _LABEL.match(str(failure)):
             return type(failure)(f"shard {shard}: {failure}", failure.reason)
         return failure
 

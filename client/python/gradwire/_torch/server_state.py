@@ -221,15 +221,15 @@ def _restore(
 
 def await_copy(
     shards: Shards, name: str, holds: int, wait: float, check: Callable[[], None], retry: bool
-) -> int:
-    """Waits until the server's copy of a model is as new as its workers', and returns its number.
+) -> list[ModelInfo]:
+    """Waits until the server's copy of a model is as new as its workers'. Returns each shard's.
 
     `holds` is the number of this worker's version, or 0. `check` is called now and then, and may
     raise.
     """
     deadline, kind = time.monotonic() + wait, reduce_pb2.RefreshResponse
 
-    def await_part(shard: int) -> int:
+    def await_part(shard: int) -> ModelInfo:
         connection = shards[shard]
         request = reduce_pb2.RefreshRequest(
             model=shards.name_on(shard, name), worker=connection.worker, holds=holds
@@ -239,7 +239,8 @@ def await_copy(
         while True:
             response = connection.retry(attempt) if retry else attempt()
             if response.model.version.number >= response.wanted:
-                return response.model.version.number
+                part: ModelInfo = messages.result_of(response.model)
+                return part
             check()
             if time.monotonic() > deadline:
                 raise TimedOutError(
@@ -249,7 +250,7 @@ def await_copy(
                 )
             request.wanted = response.wanted
 
-    return min(shards.each(await_part))
+    return shards.each(await_part)
 
 
 def others_train(shards: Shards, name: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import xxhash
 
-from gradwire._services import configure, notices
+from gradwire._services import configure, merge_shards, notices
 from gradwire._services.options import TrainingOptions
 from gradwire._services.shards import Shards
 from gradwire._services.together import Errand, Transfer
@@ -91,8 +91,8 @@ class WorkerReplica(Replica):
         sums = [sum(parts) % 256**slot.value.real.itemsize for slot, *parts in ranks]
         return xxhash.xxh3_64_intdigest(repr([self.held.steps, sums]).encode())
 
-    def await_copy(self, retry: bool = True) -> None:
-        """Waits until the server's copy is as new as any worker's. This one may send it."""
+    def await_copy(self, retry: bool = True) -> list[ModelInfo]:
+        """Waits until each shard's copy is as new as any worker's. This one may send it."""
 
         def check() -> None:
             if failure := self._failure:
@@ -102,7 +102,7 @@ class WorkerReplica(Replica):
         holds = 0 if self.torn else self.held.version.number
         # A timeout that suits a round may be too short for the model and its state to travel.
         wait = max(self._options.get("timeout") or 0, _LEAST_WAIT)
-        self.shards.together(
+        return self.shards.together(
             "copy",
             lambda alone, _: server_state.await_copy(alone, self.name, holds, wait, check, retry),
             Transfer(errand=self.errand),
@@ -152,20 +152,25 @@ class WorkerReplica(Replica):
 
     def load(self, replaced: dict[str, torch.Tensor] | None = None, **fields: Any) -> bool:
         before = self.held if self.is_ahead and not self.torn else None
-        attempts = _ATTEMPTS_TO_LOAD
+        attempts, mixed_steps = _ATTEMPTS_TO_LOAD, []
         while True:
+            attempts -= 1
             # The push that creates the model may not have reached every shard. The pull waits.
             with contextlib.suppress(*() if self.held.id else [NotFoundError]):
-                self.await_copy()
+                if merge_shards.mix_steps(parts := self.await_copy()):
+                    mixed_steps = [part.steps for part in parts]
             try:
                 with self.changing():
                     loaded = super().load(replaced, **fields)
-                    self._load_state(before)
-                return loaded
+                    self._load_state(before, is_last_attempt=not attempts)
             except ConflictError as error:
                 # Shards differ for as long as a worker is refreshing them.
-                if error.reason != "SHARDS_DIFFER" or not (attempts := attempts - 1):
+                if error.reason != "SHARDS_DIFFER" or not attempts:
                     raise
+            else:
+                if mixed_steps:
+                    notices.note_mixed_copy(self.held, mixed_steps)
+                return loaded
 
     def update_server(self) -> None:
         # Inspecting the module may replace the slots that a refresh is reading.
@@ -187,13 +192,16 @@ class WorkerReplica(Replica):
         super().put_back()
         self.packer.unpack(self.state_before_wrap)
 
-    def _load_state(self, before: ModelInfo | None) -> None:
+    def _load_state(self, before: ModelInfo | None, is_last_attempt: bool) -> None:
         """Loads the state that goes with the weights. `before` is this worker's own last step."""
         self.torn, self._loaded = True, self.held.version.number
         try:
             fetched = server_state.fetch(self.shards, self.held, with_weights=True)
         except ConflictError as error:
-            if error.reason != "NOT_CONFIGURED":
+            # After a refresh that was cut short, only some shards may have any state.
+            if error.reason == "SHARDS_DIFFER" and is_last_attempt:
+                notices.note_lost_state(self.held)
+            elif error.reason != "NOT_CONFIGURED":
                 raise
             fetched = server_state.Fetched(self.held, {}, {})
         with DeferSignals():
