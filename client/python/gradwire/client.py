@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import sys
 import threading
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -43,6 +42,7 @@ from gradwire._transport import messages
 from gradwire._transport.interface import Divisible
 from gradwire._transport.messages import Combine, Compression, build
 from gradwire._transport.progress import Progress
+from gradwire._transport.weak_set import WeakSet
 from gradwire.results import (
     Activity,
     KeptCheckpoint,
@@ -85,7 +85,7 @@ class Client:
         self._connection = shards[0]
         self._lock = threading.Lock()
         self._groups: dict[str, Membership] = {}
-        self._trainees: weakref.WeakSet[Optimizer | LocalSteps] = weakref.WeakSet()
+        self._trainees: WeakSet[Optimizer | LocalSteps] = WeakSet()
         self._memories: dict[str, GroupState] = {}
         # The teams that have pushed or pulled DTensors, by their ranks.
         self._teams: dict[Any, Any] = {}

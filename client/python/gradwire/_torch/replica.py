@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -31,6 +30,7 @@ from gradwire._torch.state_dict import Parameters, digest_of
 from gradwire._torch.writes import Writes, is_sent_every_step
 from gradwire._transport.interface import Spec
 from gradwire._transport.interrupts import UninterruptedWrite
+from gradwire._transport.weak_set import WeakSet
 from gradwire.errors import ConflictError, Error, InvalidArgumentError, NotFoundError
 from gradwire.results import ModelInfo, Version
 from gradwire.v1 import reduce_pb2
@@ -48,7 +48,7 @@ _NO_VERSION = ModelInfo(
     id="",
 )
 # All open replicas in this process, tracked because several optimizers may share a module.
-_open: weakref.WeakSet[Replica] = weakref.WeakSet()
+_open: WeakSet[Replica] = WeakSet()
 
 
 class Replica:
@@ -386,7 +386,7 @@ class Replica:
 
     def _siblings(self) -> Iterable[Replica]:
         """Returns this process's open replicas of other models, which may share this module."""
-        return [other for other in list(_open) if other.name != self.name]
+        return [other for other in _open if other.name != self.name]
 
     def _replaced_by_siblings(self) -> dict[str, torch.Tensor]:
         """Returns the script's values of the tensors that another replica's `start` overwrote."""

@@ -12,7 +12,6 @@ import dataclasses
 import functools
 import sys
 import time
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -43,6 +42,7 @@ from gradwire._transport.finalizer import finalizer, is_collecting
 from gradwire._transport.interface import Divisible
 from gradwire._transport.interrupts import UninterruptedWrite
 from gradwire._transport.progress import Progress
+from gradwire._transport.weak_set import WeakSet
 from gradwire.errors import AccessError, Error
 from gradwire.results import ModelInfo, Outcome, StepResult
 from gradwire.v1 import reduce_pb2
@@ -52,7 +52,7 @@ Closure = tuple[Callable[[], Any], Any]
 
 _POLL = 0.02
 
-_open: weakref.WeakSet[Trainee] = weakref.WeakSet()
+_open: WeakSet[Trainee] = WeakSet()
 
 
 class Trainee:
@@ -218,6 +218,7 @@ class Trainee:
         except Error as error:
             notices.note_unsent(self.replica.held, error)
         finally:
+            _open.discard(self)
             self.resume.close()
             self.replica.close()
             self._leave()

@@ -12,7 +12,6 @@ import random
 import secrets
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -33,6 +32,7 @@ from gradwire._transport.interface import (
 )
 from gradwire._transport.interrupts import DeferSignals
 from gradwire._transport.settings import Settings
+from gradwire._transport.weak_set import WeakSet
 from gradwire.v1 import tensor_pb2
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ class Connection:
         self.address, self.worker = settings.address, settings.worker
         self.retry_timeout = settings.retry_timeout
         self.closed = threading.Event()
-        self._branches: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._branches: WeakSet[Connection] = WeakSet()
         self._lock = threading.Lock()
         self._client, self._sequence = secrets.randbits(64) | 1, 0
         self._token = settings.token
@@ -369,7 +369,7 @@ def _close(
             closed.set()
             for transport in transports[:]:
                 transport.close()
-            for branch in list(branches):
+            for branch in branches:
                 branch.close()
 
 

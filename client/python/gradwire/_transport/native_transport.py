@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
@@ -28,6 +27,7 @@ from gradwire._transport.native_bundles import Filler, Sender, layout_of, parse_
 from gradwire._transport.settings import Settings
 from gradwire._transport.status import error_for
 from gradwire._transport.tls import Tls
+from gradwire._transport.weak_set import WeakSet
 from gradwire.errors import UnavailableError
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class NativeTransport:
                 (tls.server_name or "").encode(),
             )
         )
-        self._streams: weakref.WeakValueDictionary[int, _Stream] = weakref.WeakValueDictionary()
+        self._streams: WeakSet[_Stream] = WeakSet()
         self.set_token(token)
 
     def probe(self, timeout: float) -> None:
@@ -70,9 +70,8 @@ class NativeTransport:
         if connection:
             _native.disconnect(connection)
         # A stream that someone still holds would keep the socket open.
-        for reference in self._streams.valuerefs():
-            if stream := reference():
-                stream.close()
+        for stream in self._streams:
+            stream.close()
 
     def checksums(self, sources: Sequence[Source]) -> list[int]:
         specs, addresses = tuple([source.spec for source in sources]), addresses_of(sources)
@@ -93,8 +92,7 @@ class NativeTransport:
     def open(self, method: str, headers: Headers = ()) -> _Stream:
         pairs = " ".join(map("=".join, headers)).encode()
         call = _translated(lambda: _native.start(_alive(self._connection), method.encode(), pairs))
-        stream = _Stream(call)
-        self._streams[id(stream)] = stream
+        self._streams.add(stream := _Stream(call))
         return stream
 
 

@@ -8,18 +8,18 @@ import platform
 import re
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from gradwire._transport.weak_set import WeakSet
 from gradwire.errors import ForkError
 
 T = TypeVar("T")
 
 # Parameters of mallopt, from glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-_handles: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+_handles: WeakSet[object] = WeakSet()
 _held_over_fork: list[object] = []
 _grpc_process: int | None = None
 
@@ -77,12 +77,12 @@ def keep_from_children(handle: T) -> T:
 
     Freeing it in a child would end it for the parent too.
     """
-    _handles[id(handle)] = handle
+    _handles.add(handle)
     return handle
 
 
 def _hold_handles() -> None:
-    _held_over_fork.extend(reference() for reference in _handles.valuerefs())
+    _held_over_fork.extend(_handles)
 
 
 if hasattr(os, "register_at_fork"):

@@ -9,7 +9,9 @@ from collections.abc import Callable, MutableMapping
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-_counters: weakref.WeakSet[InnerSteps] = weakref.WeakSet()
+from gradwire._transport.weak_set import WeakSet
+
+_counters: WeakSet[InnerSteps] = WeakSet()
 
 
 class InnerSteps:
@@ -42,7 +44,7 @@ class InnerSteps:
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    for counter in _counters.copy():
+    for counter in _counters:
         counter.note_step(optimizer)
 
 
