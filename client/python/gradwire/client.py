@@ -341,7 +341,7 @@ class Client:
                 "`dtype` to send a smaller type"
             )
         shards = self._shards_for(tensors)
-        sources: Sequence[Divisible] = slots_of(tensors, shards=shards.is_team)
+        sources: Sequence[Divisible] = slots_of(tensors, dtensors=shards.is_team)
         if dtype is not None:
             from gradwire._tensors.cast import cast_all
 
@@ -371,11 +371,11 @@ class Client:
     ) -> PushResult:
         """Like `push`, but loads the newest version into `tensors` if `expected` is not current."""
         shards = self._shards_for(tensors)
-        weights = _into(tensors, fill_all=True, shards=shards.is_team)
+        weights = _into(tensors, fill_all=True, dtensors=shards.is_team)
         pushed = self.push(model, tensors, expected=expected, **options)
         if pushed.accepted:
             return pushed
-        slots = slots_of(tensors, shards=shards.is_team) if options.get("partial") else []
+        slots = slots_of(tensors, dtensors=shards.is_team) if options.get("partial") else []
         names = [slot.spec.name for slot in slots]
         order = pull_call.Order(model, names=names, progress=options.get("progress", False))
         return PushResult(accepted=False, model=team_weights.pull(shards, order, weights))
@@ -436,7 +436,7 @@ class Client:
         elif framework is not None:
             raise messages.invalid("`framework` is for new tensors: leave it out with `into`")
         else:
-            destination = _into(into, fill_all=not names, shards=shards.is_team)
+            destination = _into(into, fill_all=not names, dtensors=shards.is_team)
         asked = messages.one_encoding(encoding, compression)
         base = None
         if has_deltas(shards) and not (asked or shards.is_team):
@@ -645,10 +645,10 @@ class Client:
         )
 
 
-def _into(tensors: Tensors, fill_all: bool, shards: bool = False) -> Destination:
+def _into(tensors: Tensors, *, fill_all: bool, dtensors: bool = False) -> Destination:
     """Returns a destination that writes a pulled model into the caller's module or dict."""
     if is_module(tensors):
         from gradwire._torch.into_module import IntoModule
 
-        return IntoModule(tensors, fill_all, shards=shards)
-    return Into(slots_of(tensors, writable=True, shards=shards), fill_all)
+        return IntoModule(tensors, fill_all=fill_all, dtensors=dtensors)
+    return Into(slots_of(tensors, writable=True, dtensors=dtensors), fill_all)

@@ -26,14 +26,14 @@ Framework = Literal["torch", "numpy"]
 
 
 def slots_of(
-    tensors: Tensors, *, writable: bool = False, tie_dicts: bool = True, shards: bool = False
+    tensors: Tensors, *, writable: bool = False, tie_dicts: bool = True, dtensors: bool = False
 ) -> list[Slot]:
     """Returns a slot for each tensor of a module or a dict, in order.
 
     writable: The slots will be filled, so refuse values that cannot be written in place.
     tie_dicts: Mark a dict's second name for the same elements as an alias, as is always done for a
         module. Turn it off for data, whose tensors share memory only by chance.
-    shards: Take this rank's shard of each DTensor, instead of refusing it.
+    dtensors: Take this rank's shard of each DTensor, instead of refusing it.
     """
     loaded = sys.modules.get("torch")
     if loaded:
@@ -51,7 +51,7 @@ def slots_of(
     def slot_of(name: str, value: Any) -> Slot:
         if loaded and isinstance(value, loaded.Tensor):
             slot = (torch_slots.slot_of_entry if of_module else torch_slots.slot_of)(name, value)
-            if isinstance(slot, torch_slots.ShardSlot) and not shards:
+            if isinstance(slot, torch_slots.ShardSlot) and not dtensors:
                 problem = f"tensor {name!r} {torch_slots.NOT_FOR_DTENSORS}"
                 raise InvalidArgumentError(problem, "INVALID_TENSOR")
             return slot

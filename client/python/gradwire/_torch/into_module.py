@@ -31,14 +31,14 @@ class IntoModule(Destination):
     tensors, which `finish` passes to `load_state_dict`.
 
     With `fill_all`, the bundle must cover every tensor of the module. With `convert`, a tensor of
-    another type is converted instead of refused. With `shards`, a DTensor receives this rank's
-    shard, and is otherwise refused.
+    another type is converted instead of refused. With `dtensors`, a DTensor receives this rank's
+    shard instead of being refused.
     """
 
     def __init__(
-        self, module: _Module, fill_all: bool, convert: bool = True, shards: bool = False
+        self, module: _Module, *, fill_all: bool, convert: bool = True, dtensors: bool = False
     ) -> None:
-        self._slot_of = slot_of if shards else TorchSlot
+        self._slot_of = slot_of if dtensors else TorchSlot
         self._module = torch_slots.unwrapped(module)
         self._fill_all, self._convert = fill_all, convert
 

@@ -360,11 +360,10 @@ class Replica:
                 "steps", lambda alone: next(weights_calls.watch(alone, self.name)).steps
             ):
                 raise
-            self.held = team_weights.pull(
-                self.shards,
-                order,
-                IntoModule(self.tensors.module, True, False, self.shards.is_team),
+            into = IntoModule(
+                self.tensors.module, fill_all=True, convert=False, dtensors=self.shards.is_team
             )
+            self.held = team_weights.pull(self.shards, order, into)
             self.refresh()
             return False
         before, slots = self.values_before_wrap, self.slots

@@ -156,7 +156,7 @@ def restore(shards: Shards, name: str, order: Restore, retry: bool = True) -> Re
 
     A refresh goes to all shards at once, because each asks for its own.
     """
-    state = slots_of(order.state or {}, tie_dicts=False, shards=shards.is_team)
+    state = slots_of(order.state or {}, tie_dicts=False, dtensors=shards.is_team)
     transfer = Transfer([*map(_as_value, order.values), *state], cut_as=_cut_as, retry=retry)
     return Restored(
         *shards.together("restore", functools.partial(_restore, name, order, retry), transfer)

@@ -187,7 +187,7 @@ def digest_of(state: State) -> str:
     moments = {
         name: value for name, value in state.items() if not name.startswith(_PREFIXES_BESIDE)
     }
-    return digest_of_all(slots_of(moments, tie_dicts=False, shards=True))
+    return digest_of_all(slots_of(moments, tie_dicts=False, dtensors=True))
 
 
 def settings_of(groups: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
