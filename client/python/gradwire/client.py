@@ -22,9 +22,9 @@ from gradwire._services.all_reduce import AllReduce, Buffers, GroupState
 from gradwire._services.configure import check_topk
 from gradwire._services.membership import Membership
 from gradwire._services.options import LocalStepsOptions, PullOptions, TrainingOptions
-from gradwire._services.pending_version import has_deltas
 from gradwire._services.queue import Queue
 from gradwire._services.replay import Replay
+from gradwire._services.sent_copies import SentCopies
 from gradwire._services.shards import Shards
 from gradwire._services.subscription import Subscription
 from gradwire._services.tensor_stream import TensorStream
@@ -65,7 +65,6 @@ if TYPE_CHECKING:
 
     from gradwire._torch.local_steps import LocalSteps
     from gradwire._torch.optimizer import Optimizer
-    from gradwire._transport.native_deltas import SentCopy
 
 
 class Client:
@@ -89,8 +88,7 @@ class Client:
         self._memories: dict[str, GroupState] = {}
         # The teams that have pushed or pulled DTensors, by their ranks.
         self._teams: dict[Any, Any] = {}
-        # What `push(delta=True)` last sent to each model.
-        self._sent: dict[str, list[SentCopy]] = {}
+        self._sent = SentCopies()
 
     @property
     def worker(self) -> str:
@@ -346,19 +344,13 @@ class Client:
             from gradwire._tensors.cast import cast_all
 
             sources = cast_all(sources, dtype)
-        # A name that is not text is refused later, with a better error than a dict gives.
-        key = str(model)
-        if delta and not shards.is_team and key not in self._sent:
-            self._sent[key] = weights_calls.new_copies(self._shards)
-        elif not (delta or partial):
-            self._sent.pop(key, None)
         return team_weights.push(
             shards,
             model,
             sources,
             expected=expected,
             encoding=encoding,
-            copies=self._sent.get(key, ()) if delta and not shards.is_team else (),
+            copies=self._sent.for_push(shards, model, delta, partial),
             progress=progress,
             request_id=request_id,
             metadata=metadata,
@@ -439,7 +431,7 @@ class Client:
             destination = _into(into, fill_all=not names, dtensors=shards.is_team)
         asked = messages.one_encoding(encoding, compression)
         base = None
-        if has_deltas(shards) and not (asked or shards.is_team):
+        if shards.has_deltas and not asked:
             base = 0 if into is None or have is None else have
         order = pull_call.Order(model, version, have, wait, names, asked, progress, base=base)
         info = team_weights.pull(shards, order, destination)
@@ -490,7 +482,7 @@ class Client:
 
     def delete_model(self, model: str) -> None:
         weights_calls.delete(self._shards, model)
-        self._sent.pop(model, None)
+        self._sent.drop(model)
 
     @overload
     def history(

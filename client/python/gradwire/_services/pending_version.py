@@ -29,11 +29,6 @@ if TYPE_CHECKING:
 _MOST_HELD_BACK = 16 << 20
 
 
-def has_deltas(shards: Shards) -> bool:
-    """Returns whether the client's transport can make and apply deltas."""
-    return shards[0].transport.name == "native"
-
-
 class PendingVersion:
     """Receives each shard's reply into memory of its own, and later writes it to the targets."""
 
@@ -69,7 +64,7 @@ class PendingVersion:
     def check(self, shard: int) -> None:
         """Unpacks a shard's deltas. Raises InvalidArgumentError if one is malformed."""
         part = self._parts[shard]
-        if has_deltas(self._shards) and any(part.staged):
+        if self._shards.has_deltas and any(part.staged):
             from gradwire._transport.native_deltas import Patch
 
             part.patch = Patch(part.sent, addresses_of(part.staged))

@@ -44,6 +44,11 @@ class Shards(tuple[Connection, ...]):
     def several(self) -> bool:
         return len(self) > 1
 
+    @property
+    def has_deltas(self) -> bool:
+        """Whether calls can move deltas. The grpcio transport cannot, and nor can a team."""
+        return self[0].transport.name == "native" and not self.is_team
+
     def name_on(self, shard: int, name: str) -> str:
         """Returns the name of a model or a group on one shard, such as "resnet@1of4"."""
         return f"{name}@{shard}of{len(self)}" if self.several and isinstance(name, str) else name

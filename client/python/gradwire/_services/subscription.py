@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gradwire._services import pull_call
-from gradwire._services.pending_version import PendingVersion, has_deltas, shared_specs
+from gradwire._services.pending_version import PendingVersion, shared_specs
 from gradwire._services.pull_call import Fetched, Order
 from gradwire._services.shards import Shards
 from gradwire._tensors.convert import Tensors
@@ -111,7 +111,7 @@ class Subscription:
         else:
             self._updates_without_deltas = self._backoff
             self._backoff = min(2 * self._backoff + 1, _MOST_UPDATES_WITHOUT_DELTAS)
-        self._fetcher.takes_deltas = has_deltas(self._shards) and not self._updates_without_deltas
+        self._fetcher.takes_deltas = self._shards.has_deltas and not self._updates_without_deltas
 
     def _start(self, wait: float) -> Version:
         """Loads the first version on the caller's thread, and starts to fetch the later ones."""
@@ -170,7 +170,7 @@ class _Fetcher:
 
     def __init__(self, shards: Shards, name: str) -> None:
         self._shards, self._name = shards, name
-        self.takes_deltas = has_deltas(shards)
+        self.takes_deltas = shards.has_deltas
         self.held: ModelInfo | None = None
         self._changed = threading.Condition()
         # The newest version that has been fetched. Its deltas start from `held`.

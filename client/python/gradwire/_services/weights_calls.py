@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradwire._services import merge_shards, pull_call
-from gradwire._services.pending_version import has_deltas
 from gradwire._services.shards import Shards
 from gradwire._tensors.device import packed
 from gradwire._tensors.parts import cut
@@ -97,15 +96,6 @@ def push(
     # The first shard had lost a model that another shard still holds. Undo the parts just created.
     shards.each(lambda shard: _delete_on(shards, shard, name) if results[shard].accepted else None)
     raise pull_call.part_missing(0, name)
-
-
-def new_copies(shards: Shards) -> list[SentCopy]:
-    """Returns the `copies` for a model's pushes. There are none on a transport without deltas."""
-    if not has_deltas(shards):
-        return []
-    from gradwire._transport.native_deltas import SentCopy
-
-    return [SentCopy() for _ in shards]
 
 
 def watch(shards: Shards, name: str) -> Iterator[ModelInfo]:
