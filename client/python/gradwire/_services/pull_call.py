@@ -12,7 +12,7 @@ import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from gradwire._services import merge_shards
 from gradwire._services.pending_version import PendingVersion
@@ -28,8 +28,6 @@ from gradwire._transport.progress import Progress, meters_for
 from gradwire.errors import AccessError, ConflictError, NotFoundError
 from gradwire.results import ModelInfo, Version
 from gradwire.v1 import reduce_pb2, weights_pb2
-
-T = TypeVar("T")
 
 # Seconds to wait for a shard that is behind. Shards finish a round at about the same time, so one
 # that lags for longer may be stuck.
@@ -88,7 +86,7 @@ def pull(
         return _Writer(shards, assembly, write, write.meter(meter)).pull(again, countdown)
 
     with meters_for(order.progress, down=f"pull {order.name}") as (_, meter):
-        model = _retry(shards, attempt)
+        model = shards.retry(attempt)
     if destination.specs is not None:
         write.begin(model.version.number)
         write.note_whole()
@@ -111,7 +109,7 @@ def fetch(
             puller.receive(pending.placement, on_received=pending.check)
             return Fetched(model, pending)
 
-    return _retry(shards, attempt)
+    return shards.retry(attempt)
 
 
 def load(
@@ -128,14 +126,10 @@ def load(
     if missed:
         specs = assembly.destination.specs or ()
         size = sum(size_in_bytes(spec) for spec in specs if spec.name in missed)
-        model = _retry(shards, lambda: writer.refill(order, fetched.model, sorted(missed)))
+        model = shards.retry(lambda: writer.refill(order, fetched.model, sorted(missed)))
     write.begin(model.version.number)
     write.note_whole()
     return model, size
-
-
-def _retry(shards: Shards, attempt: Callable[[], T]) -> T:
-    return shards[0].retry(attempt, "a shard" if shards.several else "")
 
 
 class _Writer(NamedTuple):

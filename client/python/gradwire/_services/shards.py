@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from gradwire._services import merge_shards
@@ -122,6 +122,23 @@ class Shards(tuple[Connection, ...]):
         If some rank has not come within `patience` seconds, the team is broken up, and this raises.
         """
         return [value]
+
+    def follow(self, tensors: Mapping[str, Any], parameters: Sequence[Any] = ()) -> None:
+        """Gives a team the model's tensors and the optimizer's parameters, for their layouts."""
+
+    def is_first_replica(self, name: str) -> bool:
+        """Returns whether no earlier rank has this rank's values of a tensor of the model."""
+        return True
+
+    def keep_to_channel(self) -> None:
+        """Makes a team avoid the script's process groups, so that its calls can run beside them."""
+
+    def abandon(self) -> None:
+        """Breaks up a team, even while a call is under way on another thread."""
+
+    def retry(self, attempt: Callable[[], T]) -> T:
+        """Like `Connection.retry`, for an attempt that calls every shard."""
+        return self[0].retry(attempt, "a shard" if self.several else "")
 
     def at_one_version(self, work: Callable[[int], ModelInfo]) -> ModelInfo:
         """Runs `work` on all shards until they return parts of one version, and merges those.

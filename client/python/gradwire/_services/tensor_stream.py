@@ -165,7 +165,7 @@ class _Feed(Destination):
 
         try:
             with self._scope.entered():
-                shards[0].retry(attempt, "a shard" if shards.several else "")
+                shards.retry(attempt)
         except BaseException as failure:
             with self._changed:
                 self._failure = self._failure or failure

@@ -185,9 +185,9 @@ class Replica:
                 for each in groups
             ]
             self._structure = param_groups.structure_of(optimizer)
-            if follow := getattr(self.shards, "follow", None):
+            if self.shards.is_team:
                 wholes = {name: getattr(s, "whole", s.value) for name, s in self.slots.items()}
-                follow(wholes, [each for _, each in self.parameters()])
+                self.shards.follow(wholes, [each for _, each in self.parameters()])
 
     def update_server(self) -> None:
         """Tells the server about tensors that were added, removed, reshaped or regrouped."""

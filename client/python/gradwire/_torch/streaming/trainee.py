@@ -64,8 +64,8 @@ class StreamingTrainee(Trainee):
                 f"the outer optimizer trains {trained} tensors, which cannot fill {self._count} "
                 "fragments: use fewer fragments"
             )
-        if self._delay and (keep_to_channel := getattr(shards, "keep_to_channel", None)):
-            keep_to_channel()
+        if self._delay:
+            shards.keep_to_channel()
         self._inner_steps = InnerSteps(module, self._delay, self.settle)
         self._hooks = StartHooks(module)
         # Tensors of the module, each with the run's values that it has yet to be mixed with.
@@ -119,8 +119,8 @@ class StreamingTrainee(Trainee):
             notices.note_unsent(self.replica.held, error)
         finally:
             abandoned, self._under_way = self._under_way, None
-            if abandoned and (abandon := getattr(self._shards, "abandon", None)):
-                abandon()
+            if abandoned:
+                self._shards.abandon()
             self._inner_steps.close()
             self._hooks.remove()
             super().close(send_changes and not abandoned, by_script)

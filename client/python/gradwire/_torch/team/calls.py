@@ -83,7 +83,7 @@ def joint_terms(
     return sum(share for share, _, _ in ranks), means, any(each for _, _, each in ranks)
 
 
-def agree_to_close(team: Any, send_changes: bool, is_planned: bool) -> bool:
+def agree_to_close(team: Shards, send_changes: bool, is_planned: bool) -> bool:
     """Waits for the other ranks to close too. Returns whether all of them would send changes.
 
     A rank that ends by itself must not wait for long, because the others may be waiting for it in

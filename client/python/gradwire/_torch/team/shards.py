@@ -46,9 +46,8 @@ class TeamShards(Shards):
         """All of `ranks` must call it. `group`, if given, gathers plain tensors on a GPU."""
         self._alone, self._group, self._channel = shards, group, Channel(ranks)
         self.leads = self._channel.rank == 0
-        self._secret, self.worker = self.gather("start", [secrets.token_hex(16), shards[0].worker])[
-            0
-        ]
+        own = [secrets.token_hex(16), shards[0].worker]
+        self._secret, self.worker = self.gather("start", own)[0]
         self._keys = itertools.count()
         self._tensors: Mapping[str, Any] = {}
         self._parameters: Sequence[torch.Tensor] = ()
@@ -64,7 +63,6 @@ class TeamShards(Shards):
         return other
 
     def follow(self, tensors: Mapping[str, Any], parameters: Sequence[torch.Tensor] = ()) -> None:
-        """Sets the model's tensors and the optimizer's parameters, whose layouts calls follow."""
         self._tensors, self._parameters = tensors, parameters
 
     def new_rank(self) -> tensor_pb2.TeamRank:
@@ -73,12 +71,10 @@ class TeamShards(Shards):
         return tensor_pb2.TeamRank(key=key, rank=channel.rank, size=channel.size)
 
     def is_first_replica(self, name: str) -> bool:
-        """Returns whether no earlier rank has this rank's values of a tensor of the model."""
         like = self._tensors[name]
         return self._division(tuple(like.shape), like).is_first_replica
 
     def keep_to_channel(self) -> None:
-        """Stops using the script's process groups, so that calls can run beside its collectives."""
         self._group = None
         for name, like in self._tensors.items():
             if self._division(tuple(like.shape), like).uses_mesh:
@@ -89,7 +85,6 @@ class TeamShards(Shards):
                 )
 
     def abandon(self) -> None:
-        """Leaves the team while a call may be under way on another thread."""
         self._channel.close()
 
     def gather(self, what: str, value: T, patience: float | None = None) -> list[T]:
@@ -135,9 +130,8 @@ class TeamShards(Shards):
         lead = functools.partial(self._lead, work, shares, repeats)
         result, replies = self._await_leader(what, lead, transfer.errand)
         if replies:
-            self._receive(
-                what, transfer, result, [*itertools.starmap(self._held, enumerate(replies))]
-            )
+            held = [self._held(shard, reply) for shard, reply in enumerate(replies)]
+            self._receive(what, transfer, result, held)
         return result  # type: ignore[no-any-return]
 
     def _lead(self, work: Callable[[Shards, Transfer], Any], shares: str, repeats: bool) -> Any:

@@ -85,7 +85,8 @@ class WorkerReplica(Replica):
         """Returns a checksum of the trained parameters, however sharded, and the step count."""
         slots = self.trained()
         own = sums_of_bits([self._of_run(each).value for each in slots])
-        if is_first := getattr(self.shards, "is_first_replica", None):
+        if self.shards.is_team:
+            is_first = self.shards.is_first_replica
             own = [total * is_first(s.spec.name) for total, s in zip(own, slots, strict=True)]
         ranks = zip(slots, *self.shards.gather("checksum", own), strict=True)
         sums = [sum(parts) % 256**slot.value.real.itemsize for slot, *parts in ranks]
