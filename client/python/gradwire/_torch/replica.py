@@ -83,6 +83,9 @@ class Replica:
         self.values_before_wrap: dict[str, torch.Tensor] = {}
         # The entries of `values_before_wrap` that came from another replica of the same module.
         self._inherited: dict[str, torch.Tensor] = {}
+        # The buffers as the last round left them, for the trainees that keep the run's weights. A
+        # forward pass may have changed the module's since.
+        self.buffers: dict[str, torch.Tensor] = {}
         # Called after a load or a restore, outside a step, has synced the module with the server.
         self.after_load: Callable[[Replica], None] = lambda _: None
         # The specs of the tensors that the server stores.
@@ -238,6 +241,14 @@ class Replica:
     def written(self) -> list[Slot]:
         """Returns the tensors that the script has changed, except buffers that every step sends."""
         return self.writes.find(self.slots.values())
+
+    def keep_buffers(self) -> None:
+        """Copies the module's buffers to `buffers`. Call it while they are the run's."""
+        self.buffers = {
+            slot.spec.name: host_copy(slot.value)
+            for slot, parameter in self.contributors
+            if parameter is None
+        }
 
     def reply_destination(self) -> Assembly:
         """Returns the destination that writes a step's reply into the module, reusing the last."""

@@ -98,7 +98,6 @@ class Trainee:
             options.get("workers") == 1 or self._reply or options.get("max_staleness")
         )
         has_stepped = param_groups.has_stepped(optimizer)
-        self.replica = self._new_replica(name, module)
         self._schedule = Schedule(optimizer)
         self.last_result: StepResult | None = None
         self._rows = ChangedRows()
@@ -108,6 +107,7 @@ class Trainee:
         self._calls = kind(shards, encoding, options.get("overlap", False))
         self._calls.synced = gradients.synced
         self._calls.residuals.of_drifts = gradients.trains_alone
+        self.replica = self._new_replica(name, module)
         sends_gradients = self.step_on == "server" and not gradients.trains_alone
         if options.get("overlap") and sends_gradients and not shards.is_team:
             self.early = EarlySteps(shards, self.replica, self._schedule, self._calls, encoding)

@@ -72,8 +72,8 @@ class StreamingTrainee(Trainee):
         self._unmixed: list[tuple[torch.Tensor, torch.Tensor]] = []
         super().__init__(shards, name, module, optimizer, options, gradients)
         self._turn = self.replica.held.steps
-        self._buffers = _RunsBuffers(gradients, self.replica)
-        self.replica.after_load = self._buffers.note_load
+        self.replica.keep_buffers()
+        self.replica.after_load = functools.partial(_note_load, gradients)
         # The drifts of each sync reuse this memory, because faulting it in would stall training.
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         # A result must not be mixed into weights that the script has loaded since.
@@ -236,8 +236,8 @@ class StreamingTrainee(Trainee):
                 replaced.append(name)
             if name in replica.stepped:
                 synced[name] = new
-            elif slot.spec.is_buffer and not replica.tensors.is_extra(name):
-                self._buffers.values[name] = new
+            elif slot.spec.is_buffer:
+                replica.buffers[name] = new
         replica.refresh()
         replica.writes.note_current(replica.slots[name] for name in replaced if name not in synced)
         replica.writes.forget(values.keys() & synced.keys())
@@ -246,28 +246,14 @@ class StreamingTrainee(Trainee):
         for name, values in self._gradients.synced.items():
             if name in self.replica.stepped:
                 assign(self.replica.stepped[name], values)
-        for name, values in self._buffers.values.items():
+        for name, values in self.replica.buffers.items():
             if name in self.replica.slots:
                 self.replica.tensors.set(name, values)
 
 
-class _RunsBuffers:
-    """Adds the buffers to the synced copy."""
-
-    def __init__(self, drifts: Drifts, replica: Replica) -> None:
-        self._drifts = drifts
-        self._copy(replica)
-
-    def note_load(self, replica: Replica) -> None:
-        self._drifts.note_sync(replica)
-        self._copy(replica)
-
-    def _copy(self, replica: Replica) -> None:
-        self.values = {
-            slot.spec.name: host_copy(slot.value)
-            for slot, parameter in replica.contributors
-            if parameter is None and not replica.tensors.is_extra(slot.spec.name)
-        }
+def _note_load(drifts: Drifts, replica: Replica) -> None:
+    drifts.note_sync(replica)
+    replica.keep_buffers()
 
 
 def _idle_header(connection: Connection, header: reduce_pb2.StepHeader) -> reduce_pb2.StepHeader:

@@ -59,8 +59,6 @@ class WorkerReplica(Replica):
         self.state_before_wrap = self.packer.pack() if has_stepped else {}
         # The numbers of the versions that this worker last loaded and last sent, and when it sent.
         self._loaded, self.sent, self._sent_at = 0, 0, 0.0
-        # The buffers as the last round left them. A forward pass may have changed the module's.
-        self.buffers: dict[str, torch.Tensor] = {}
         # The tensors that the optimizer does not step, and that the script has changed.
         self._written: set[str] = set()
         self._failure: Exception | None = None
@@ -220,7 +218,7 @@ class WorkerReplica(Replica):
 
     def _note_loaded(self) -> None:
         self._loaded = self.held.version.number
-        self.buffers = {s.spec.name: s.value.clone() for s, of in self.contributors if of is None}
+        self.keep_buffers()
 
     def _send_copy(self) -> None:
         held, slots = self.held, list(self.slots.values())

@@ -53,8 +53,7 @@ class WorkerTrainee(Trainee):
                 "fragments and delay need an outer optimizer that the server steps: use one that "
                 "it has, such as SGD with Nesterov momentum, and leave out step_on"
             )
-        self._group, self._drift = GroupState(), _DriftPolicy()
-        self._group.residuals.of_drifts = self._gradients.trains_alone
+        self._group, self._drift = GroupState(self._calls.residuals), _DriftPolicy()
         self._policy = configure.training_of(options, []).round
         synced = self._gradients.synced
         return WorkerReplica(self._shards, name, module, self.optimizer, options, synced)
@@ -105,7 +104,6 @@ class WorkerTrainee(Trainee):
             ),
         )
         self.resume.note_step()
-        self._group.residuals.follow(before)
         try:
             reduced, agreed = self._all_reduce(request, closure and closure[1], progress)
         except ConflictError as error:
