@@ -11,20 +11,19 @@ import contextlib
 import dataclasses
 import functools
 import sys
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
 
-from gradwire._services import configure, merge_shards, notices, reports
+from gradwire._services import configure, merge_shards, notices
 from gradwire._services.membership import Membership
 from gradwire._services.options import LocalStepsOptions, TrainingOptions
 from gradwire._services.shards import Shards
 from gradwire._tensors.rows import Rows
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import host_copy
-from gradwire._torch import combinations, param_groups, resume
+from gradwire._torch import combinations, param_groups, siblings
 from gradwire._torch.changed_rows import ChangedRows
 from gradwire._torch.early.steps import EarlySteps
 from gradwire._torch.gradients import Gradients
@@ -50,8 +49,6 @@ from gradwire.v1 import reduce_pb2
 # A step's closure, and the loss that its first call returned.
 Closure = tuple[Callable[[], Any], Any]
 
-_POLL = 0.02
-
 _open: WeakSet[Trainee] = WeakSet()
 
 
@@ -65,8 +62,8 @@ class Trainee:
     step_on: Literal["server", "workers"] = "server"
     # True if the trainee has started, is not closed, and is not in the middle of an exchange.
     _idle = False
-    # True if the next gradient must not count: see `_first_step`.
-    _missed = False
+    # True if the next gradient must not count. `siblings` sets it.
+    has_missed_step = False
     # Set if gradients may leave during `backward`.
     early: EarlySteps | None = None
 
@@ -94,7 +91,7 @@ class Trainee:
         )
         self._reply = messages.reply(options.get("reply", "wait"))
         # True if every worker takes part in every round, on the same weights.
-        self._synchronous = not (
+        self.synchronous = not (
             options.get("workers") == 1 or self._reply or options.get("max_staleness")
         )
         has_stepped = param_groups.has_stepped(optimizer)
@@ -124,7 +121,7 @@ class Trainee:
                 self.membership,
                 module,
                 gradients.trains_alone,
-                self._synchronous,
+                self.synchronous,
             )
             self.state = self._new_state()
             self.state.take_over(has_stepped)
@@ -142,7 +139,7 @@ class Trainee:
         _close_all_at_exit()
 
     def _new_replica(self, name: str, module: torch.nn.Module) -> Replica:
-        masks_writes = bool(self._reply_encoding) or not self._synchronous
+        masks_writes = bool(self._reply_encoding) or not self.synchronous
         return Replica(self._shards, name, module, self.optimizer, self._options, masks_writes)
 
     def _new_state(self) -> RemoteState | OwnState:
@@ -181,7 +178,7 @@ class Trainee:
         loaded = replica.load(have=before.version, wait=wait, progress=progress)
         if replica.rounded and not self._gradients.has_local_steps(replica):
             loaded = replica.load(progress=progress)
-        self._note_move(before, missed_rounds=self._synchronous)
+        self._note_move(before, missed_rounds=self.synchronous)
         return loaded
 
     def take(self, fetched: Fetched) -> None:
@@ -192,7 +189,7 @@ class Trainee:
             self.replica.take(fetched.model, fetched.values)
         else:
             self._gradients.take(self.replica, fetched)
-        self._note_move(before, missed_rounds=self._synchronous)
+        self._note_move(before, missed_rounds=self.synchronous)
 
     def __del__(self) -> None:
         if self._idle and not (sys.is_finalizing() or is_collecting()):
@@ -297,10 +294,11 @@ class Trainee:
                     self.early.forget()
                 held = self.replica.held
                 result = StepResult(outcome=Outcome.STALE, reason=reason, model=held, round=None)
-            elif self._missed:
-                result = self._miss_step()
+            elif self.has_missed_step:
+                result = siblings.miss_step(self)
             elif self.resume.starting:
-                result = self._first_step(header, progress, closure)
+                step = functools.partial(self._step, header, progress, closure)
+                result = siblings.first_step(self, _in_order(), step)
             else:
                 result = self._step(header, progress, closure)
         finally:
@@ -318,62 +316,12 @@ class Trainee:
         if weight or result.outcome is not Outcome.SKIPPED:
             self._uncounted.note(self.replica.name, result.outcome, result.reason)
 
-    def _first_step(
-        self, header: reduce_pb2.StepHeader, progress: Progress, closure: Closure | None
-    ) -> StepResult:
-        """Takes the first step, which needs care if the module has other wrapped optimizers.
-
-        The other workers may then be waiting for this one in any of their rounds. If it waited for
-        them in another, nobody could go on. So it fills its seats, without gradients, until they
-        wait in this optimizer's round.
-        """
-        ours = self._tensor_ids()
-        siblings = {
-            each.replica.name: each
-            for each in _in_order()
-            if each is not self and each._synchronous and not ours.isdisjoint(each._tensor_ids())
-        }
-        if not (self._synchronous and siblings):
-            return self._step(header, progress, closure)
-        name, deadline = self.replica.name, time.monotonic() + resume.PATIENCE
-        while not self._missed and self.resume.others_train():
-            awaiting = self._shards.lead(
-                "rounds",
-                lambda alone: (
-                    [*reports.models_awaiting(alone)] if time.monotonic() < deadline else [name]
-                ),
-            )
-            if name in awaiting:
-                break
-            for other in sorted(siblings.keys() & awaiting):
-                siblings[other]._fill_seat()
-                self._missed = True
-            time.sleep(_POLL)
-        result = None if self._missed else self._step(header, progress, closure)
-        if result and result.outcome not in (Outcome.STALE, Outcome.LATE):
-            return result
-        for each in siblings.values():
-            each._missed = True
-        return self._miss_step()
-
-    def _tensor_ids(self) -> set[int]:
-        return {id(slot.value) for slot in self.replica.slots.values()}
-
-    def _miss_step(self) -> StepResult:
-        """Takes a step without the gradient, which was computed on outdated weights."""
-        self._missed = False
-        self._fill_seat()
-        reason = "the gradient was computed before this worker had caught up with the others"
-        return StepResult(outcome=Outcome.STALE, reason=reason, model=self.replica.held, round=None)
-
-    def _fill_seat(self) -> None:
-        """Catches up with the other workers, and goes through their round with weight 0."""
-        while True:
-            self._prepare()
-            outcome = self._step(self._header(0, None, None, None), False, None).outcome
-            self._schedule.note_move("stale")
-            if outcome not in (Outcome.STALE, Outcome.LATE):
-                return
+    def step_without_gradient(self) -> Outcome:
+        """Contributes with weight 0, which fills this worker's seat and loads the new weights."""
+        self._prepare()
+        outcome = self._step(self._header(0, None, None, None), False, None).outcome
+        self._schedule.note_move("stale")
+        return outcome
 
     def _header(
         self,
@@ -415,7 +363,7 @@ class Trainee:
     ) -> tuple[dict[str, torch.Tensor], list[Slot]]:
         """Adds the settings to `header`. Returns the script's writes, and the slots to send."""
         replica, counts = self.replica, header.contributor.weight != 0
-        header.schedule.update(self._schedule.for_step(replica.held.schedule, self._synchronous))
+        header.schedule.update(self._schedule.for_step(replica.held.schedule, self.synchronous))
         header.groups.extend(param_groups.current_settings(self.optimizer))
         # The written values are copied, because the tensors may change before they have been sent.
         written = {
@@ -444,7 +392,7 @@ class Trainee:
         with (write := UninterruptedWrite(before.version.number)):
             try:
                 # A provisional round holds up the model, which other asynchronous workers need.
-                in_step = self._synchronous or len(self.membership.members) == 1
+                in_step = self.synchronous or len(self.membership.members) == 1
                 is_plain = in_step and not (values or progress)
                 if self.early and (reply := self.early.finish(header, sent, is_plain, write)):
                     responses, weights, checksums = reply

@@ -157,7 +157,7 @@ class StreamingTrainee(Trainee):
         written, values = self._settings_and_writes(header)
         sizes = {name: p.numel() if p.requires_grad else 0 for name, p in replica.stepped.items()}
         # Taking the turn from the run's step count keeps a worker that joins in phase.
-        turn = held.steps if self._synchronous else self._turn
+        turn = held.steps if self.synchronous else self._turn
         fragment = fragments.divide(sizes, self._count)[turn % self._count]
         is_elastic = options.get("workers") is None or options.get("min_workers")
         # This must not refer to the trainee, which leaves the run when the script drops it.
@@ -172,7 +172,7 @@ class StreamingTrainee(Trainee):
             synced=self._gradients.synced,
             arrivals=Arrivals(replica.tensors),
             progress=progress,
-            idle_header=idle if self._synchronous and is_elastic else None,
+            idle_header=idle if self.synchronous and is_elastic else None,
         )
 
     def _copies(self, fragment: set[str]) -> Iterator[Divisible]:
