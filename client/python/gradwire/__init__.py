@@ -10,8 +10,9 @@ from gradwire._connect import connect
 from gradwire._serve import Server, serve
 from gradwire._services.batches import Batches
 from gradwire._services.collate import collate
+from gradwire._services.loan import Item, Loan
 from gradwire._services.membership import Membership
-from gradwire._services.queue import Item, Loan, Queue
+from gradwire._services.queue import Queue
 from gradwire._services.replay import Replay
 from gradwire._services.replay_writer import ReplayWriter
 from gradwire._services.subscription import Subscription

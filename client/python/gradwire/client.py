@@ -11,17 +11,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from gradwire._services import (
+    all_reduce_tensors,
     merge_shards,
-    pull_call,
     recovery,
     reports,
     team_weights,
     weights_calls,
 )
-from gradwire._services.all_reduce import AllReduce, Buffers, GroupState
+from gradwire._services.all_reduce import AllReduce, GroupState
 from gradwire._services.configure import check_topk
 from gradwire._services.membership import Membership
 from gradwire._services.options import LocalStepsOptions, PullOptions, TrainingOptions
+from gradwire._services.puller import Order
 from gradwire._services.queue import Queue
 from gradwire._services.replay import Replay
 from gradwire._services.sent_copies import SentCopies
@@ -238,7 +239,7 @@ class Client:
             self.join(group)
         memory = self._memories.setdefault(group, GroupState())
         call = AllReduce(self._shards, header, memory, encoding, error_feedback)
-        return call.run(tensors, into, progress)
+        return all_reduce_tensors.run(call, tensors, into, progress)
 
     def join(self, group: str) -> Membership:
         """Makes this worker a member of an all-reduce group, so that elastic rounds wait for it.
@@ -294,7 +295,8 @@ class Client:
         """
         from gradwire._torch import flat_state
 
-        reduced = self.all_reduce(group, Buffers(flat_state.flatten(optimizer)), **options)
+        state = all_reduce_tensors.Buffers(flat_state.flatten(optimizer))
+        reduced = self.all_reduce(group, state, **options)
         flat_state.load(optimizer, reduced)
         return reduced
 
@@ -369,7 +371,7 @@ class Client:
             return pushed
         slots = slots_of(tensors, dtensors=shards.is_team) if options.get("partial") else []
         names = [slot.spec.name for slot in slots]
-        order = pull_call.Order(model, names=names, progress=options.get("progress", False))
+        order = Order(model, names=names, progress=options.get("progress", False))
         return PushResult(accepted=False, model=team_weights.pull(shards, order, weights))
 
     @overload
@@ -433,7 +435,7 @@ class Client:
         base = None
         if shards.has_deltas and not asked:
             base = 0 if into is None or have is None else have
-        order = pull_call.Order(model, version, have, wait, names, asked, progress, base=base)
+        order = Order(model, version, have, wait, names, asked, progress, base=base)
         info = team_weights.pull(shards, order, destination)
         if destination.tensors is None:
             return None
@@ -466,7 +468,7 @@ class Client:
         """
         names = [names] if isinstance(names, str) else list(names)
         chosen = choose_framework(framework)
-        order = pull_call.Order(model, version, wait=messages.seconds("wait", wait), names=names)
+        order = Order(model, version, wait=messages.seconds("wait", wait), names=names)
         return TensorStream(self._shards, order, lambda spec: new_slot(spec, chosen))
 
     def watch(self, model: str) -> Iterator[ModelInfo]:

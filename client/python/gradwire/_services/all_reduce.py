@@ -1,4 +1,4 @@
-"""Implements `Client.all_reduce`, on one server or on shards.
+"""Runs an all-reduce on one server or on shards.
 
 The server matches untagged calls by a step number that each client counts. This module keeps that
 count right across failures and retries.
@@ -8,28 +8,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from gradwire import errors
 from gradwire._services import merge_shards, notices
 from gradwire._services.shards import Shards
 from gradwire._tensors.convert import (
-    Tensors,
-    address_of,
     choose_framework,
-    copies_of,
-    framework_of,
-    new_slot,
-    slots_of,
 )
 from gradwire._tensors.device import packed
 from gradwire._tensors.error_feedback import Residuals
 from gradwire._tensors.parts import Assembly, cut
-from gradwire._tensors.placement import Destination, Into, NewTensors, mismatch
+from gradwire._tensors.placement import Destination
 from gradwire._tensors.rows import ReceivedRows, Rows
 from gradwire._tensors.slots import Slot
 from gradwire._transport import messages
@@ -44,10 +37,6 @@ from gradwire.v1 import reduce_pb2
 # After an error with one of these reasons, the server may have counted the contribution. Any other
 # reason means that it refused the call, which then does not use up a step.
 _MAY_HAVE_COUNTED = None, "ROUND_TIMED_OUT", "SHUTTING_DOWN", "IDLE", "TOO_OLD", "BAD_TOKEN"
-
-
-class Buffers(dict[str, Any]):
-    """Marks tensors as buffers, which are averaged over only the workers that send them."""
 
 
 @dataclasses.dataclass
@@ -69,7 +58,7 @@ class GroupState:
 
 @dataclasses.dataclass
 class AllReduce:
-    """One all-reduce call. Create it, and call `run` once."""
+    """One all-reduce call. Create it, and call `run` or `exchange` once."""
 
     shards: Shards
     header: reduce_pb2.AllReduceHeader
@@ -78,32 +67,10 @@ class AllReduce:
     error_feedback: bool
     # True once a result has begun to arrive.
     _answered = False
-    # For a WorkerStep, the first shard's checksum and schedule.
+    # If the workers step, the checksum and the schedule that most of them sent to the first shard.
     agreed: tuple[int, dict[str, float]] = dataclasses.field(default_factory=lambda: (0, {}))
 
-    def run(self, tensors: Tensors, into: Tensors | None, progress: Progress) -> Reduced:
-        slots, rows = slots_of(_dense_in(tensors), tie_dicts=False), _rows_in(tensors)
-        for slot in slots if isinstance(tensors, Buffers) else ():
-            slot.spec = slot.spec._replace(is_buffer=True)
-        new = _like([*slots, *rows])
-        if into is None:
-            reduced = self._run_as_step([*slots, *rows], new, progress)
-        else:
-            targets = slots_of(_dense_in(into), writable=True, tie_dicts=False)
-            with _copy_overwritten_inputs(targets, slots) as kept:
-                reduced = self._run_as_step([*kept, *rows], _IntoOrNew(targets, new), progress)
-            _fill_across_layouts({slot.spec.name: slot.value for slot in targets}, into, reduced)
-        if isinstance(into, MutableMapping):
-            into.update({name: each for name, each in reduced.items() if into.get(name) is None})
-        if isinstance(tensors, Mapping) and reduced.outcome is not Outcome.SKIPPED:
-            reduced.update(
-                {name: None for name in tensors.keys() - reduced.keys() if tensors[name] is None}
-            )
-        return reduced
-
-    def _run_as_step(
-        self, slots: list[Any], destination: Destination, progress: Progress
-    ) -> Reduced:
+    def run(self, slots: list[Any], destination: Destination, progress: Progress) -> Reduced:
         """Runs the call under the right step number, and records what a failure means for it."""
         memory, header = self.memory, self.header
         if header.tag:
@@ -141,10 +108,8 @@ class AllReduce:
             meters_for(progress, "up", "down") as (up, down),
             notices.in_round(shards, "model" if model else "group", model or header.group),
         ):
-            ups, downs = (
-                merge_shards.meters(up, len(shards)),
-                merge_shards.meters(down, len(shards)),
-            )
+            ups = merge_shards.meters(up, len(shards))
+            downs = merge_shards.meters(down, len(shards))
             results = shards.each(contribute)
         steps = [result.pop("step") for result in results]
         self.agreed, *_ = [(result.pop("checksum"), result.pop("schedule")) for result in results]
@@ -244,40 +209,6 @@ def _left_to_end(connection: Connection, memory: GroupState, shard: int) -> Iter
         earlier.close()
 
 
-class _IntoOrNew(Into):
-    """Receives into the caller's tensors, and allocates those that only other workers sent."""
-
-    def __init__(self, slots: list[Slot], new: NewTensors) -> None:
-        super().__init__(slots, fill_all=False)
-        self._new = new
-
-    def _place(self, specs: tuple[Spec, ...], tensors: dict[str, Any]) -> Sequence[Target | None]:
-        ours = tuple(spec for spec in specs if spec.name in self._slots)
-        others = tuple(spec for spec in specs if spec.name not in self._slots)
-        targets = dict(zip(ours, super()._place(ours, tensors), strict=True))
-        targets.update(zip(others, self._new._place(others, tensors), strict=True))
-        return [targets[spec] for spec in specs]
-
-
-def _is_sparse(value: object) -> bool:
-    return getattr(value, "is_sparse", False) is True
-
-
-def _dense_in(tensors: Tensors) -> Tensors:
-    if not isinstance(tensors, Mapping):
-        return tensors
-    return {name: v for name, v in tensors.items() if v is not None and not _is_sparse(v)}
-
-
-def _rows_in(tensors: Tensors) -> list[Any]:
-    named = tensors.items() if isinstance(tensors, Mapping) else ()
-    if not (sparse := [(name, value) for name, value in named if _is_sparse(value)]):
-        return []
-    from gradwire._tensors.torch_rows import SparseTensor
-
-    return [SparseTensor(*each) for each in sparse]
-
-
 def _sparse_results(rows: dict[str, list[ReceivedRows]], sent: Sequence[Any]) -> dict[str, Any]:
     """Returns a sparse tensor for each name, on the device of what was sent under that name."""
     choose_framework("torch")
@@ -287,61 +218,8 @@ def _sparse_results(rows: dict[str, list[ReceivedRows]], sent: Sequence[Any]) ->
     return {name: sparse_result(parts, own.get(name)) for name, parts in rows.items()}
 
 
-def _fill_across_layouts(dense: dict[str, Any], into: Tensors, reduced: Reduced) -> None:
-    """Copies the results that could not be received in place, because either side is sparse."""
-    for name, result in reduced.items():
-        target = dense.get(name, into.get(name) if isinstance(into, Mapping) else None)
-        if target is None or target is result:
-            continue
-        if tuple(target.shape) != tuple(result.shape):
-            raise mismatch(
-                f"tensor {name!r} has the shape {tuple(result.shape)}, and `into` differs"
-            )
-        if _is_sparse(target):
-            target.copy_(result if result.is_sparse else result.to_sparse(target.sparse_dim()))
-        elif isinstance(target, np.ndarray):
-            target[...] = result.cpu().to_dense().numpy()
-        else:
-            target.detach().copy_(result.to_dense())
-        reduced[name] = target
-
-
 def _checksum(slots: list[Slot]) -> int:
     hasher = xxhash.xxh3_64()
     for slot in slots:
         hasher.update(b"" if 0 in slot.spec.shape else slot.read())
     return hasher.intdigest()
-
-
-@contextlib.contextmanager
-def _copy_overwritten_inputs(targets: list[Slot], slots: list[Slot]) -> Iterator[list[Slot]]:
-    """Yields `slots`, with a copy in place of each one that the result will overwrite.
-
-    A retry must send the same values. After a failure the original values are restored, so that the
-    caller can retry too.
-    """
-    overwritten = {address_of(target) for target in targets}
-    copies = copies_of([s for s in slots if not s.spec.alias_of and address_of(s) in overwritten])
-    kept = [copies.get(slot.spec.name, slot) for slot in slots]
-    try:
-        yield kept
-    except BaseException:
-        for slot, copy in zip(slots, kept, strict=True):
-            if copy is not slot and 0 not in slot.spec.shape:
-                memory = slot.open()
-                memory[:] = copy.read()
-                slot.commit(memory)
-        raise
-
-
-def _like(slots: list[Slot]) -> NewTensors:
-    """Returns a destination that allocates each result in the framework and device of its input."""
-    by_name = {slot.spec.name: slot for slot in slots}
-
-    def allocate(spec: Spec) -> Slot:
-        if not slots:
-            return new_slot(spec, choose_framework(None))
-        model = by_name.get(spec.name, slots[0])
-        return new_slot(spec, framework_of(model), getattr(model.value, "device", "cpu"))
-
-    return NewTensors(allocate)

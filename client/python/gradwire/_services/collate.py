@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gradwire._services.queue import Item, Names, names_of
+from gradwire._services.loan import Item
+from gradwire._services.queue import Names, names_of
 from gradwire._tensors.placement import mismatch
 from gradwire._transport import messages
 from gradwire.results import Collated

@@ -14,7 +14,8 @@ from typing import Any
 
 from gradwire._services import pull_call
 from gradwire._services.pending_version import PendingVersion, shared_specs
-from gradwire._services.pull_call import Fetched, Order
+from gradwire._services.pull_call import Fetched
+from gradwire._services.puller import Order
 from gradwire._services.shards import Shards
 from gradwire._tensors.convert import Tensors
 from gradwire._tensors.parts import Assembly

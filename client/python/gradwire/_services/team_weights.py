@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradwire._services import pull_call, weights_calls
+from gradwire._services.puller import Order
 from gradwire._services.shards import Shards
 from gradwire._services.together import Transfer
 from gradwire._tensors.placement import Destination
@@ -42,7 +43,7 @@ def push(
 
 def pull(
     shards: Shards,
-    order: pull_call.Order,
+    order: Order,
     into: Destination,
     write: UninterruptedWrite | None = None,
 ) -> ModelInfo:

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from gradwire._services.pull_call import Order, Puller
+from gradwire._services.puller import Order, Puller
 from gradwire._services.shards import Shards
 from gradwire._tensors import extra_state
 from gradwire._tensors.parts import Assembly

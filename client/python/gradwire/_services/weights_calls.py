@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gradwire._services import merge_shards, pull_call
+from gradwire._services import merge_shards, puller
 from gradwire._services.shards import Shards
 from gradwire._tensors.device import packed
 from gradwire._tensors.parts import cut
@@ -95,7 +95,7 @@ def push(
         raise merge_shards.shards_differ([result.model for result in results])
     # The first shard had lost a model that another shard still holds. Undo the parts just created.
     shards.each(lambda shard: _delete_on(shards, shard, name) if results[shard].accepted else None)
-    raise pull_call.part_missing(0, name)
+    raise puller.part_missing(0, name)
 
 
 def watch(shards: Shards, name: str) -> Iterator[ModelInfo]:
@@ -205,6 +205,6 @@ def align_shard_versions(shards: Shards, parts: Sequence[ModelInfo]) -> ModelInf
         # A shard that is receiving a worker's upload stays behind, until that worker tells it to
         # catch up.
         behind = parts[shard].version.number < ahead.version.number
-        return pull_call.catch_up(shards, shard, parts[shard], ahead) if behind else parts[shard]
+        return puller.catch_up(shards, shard, parts[shard], ahead) if behind else parts[shard]
 
     return merge_shards.model(shards.each(level_one))

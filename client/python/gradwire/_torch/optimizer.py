@@ -23,7 +23,8 @@ from gradwire._torch.gradients import Gradients
 from gradwire._torch.redirect import redirect_state_methods
 from gradwire._torch.team.find import team_for
 from gradwire._torch.trainee import Trainee
-from gradwire._torch.workers.trainee import WorkerTrainee, step_without_hooks
+from gradwire._torch.workers.stepping import step_without_hooks
+from gradwire._torch.workers.trainee import WorkerTrainee
 from gradwire._transport.messages import Reply, choose, invalid
 from gradwire._transport.progress import Progress
 from gradwire.errors import UnsupportedError
@@ -241,7 +242,8 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         if self._only_creates_state():
-            return self._create_state()
+            # No round is needed. The next step sends the new state as an edit.
+            return step_without_hooks(self._trainee.optimizer)
         overflowed = bool(vars(self).get("found_inf", False))
         result = self._trainee.exchange(
             weight, metrics, reply, request_id, progress, overflowed, closure and (closure, loss)
@@ -261,10 +263,6 @@ class Optimizer(torch.optim.Optimizer):
             or any(each.grad is not None and each.grad.any() for each in group["params"])
             for group in self.param_groups
         )
-
-    def _create_state(self) -> None:
-        """Has the local optimizer create its state, with no round. This counts as a state edit."""
-        step_without_hooks(self._trainee.optimizer)
 
     @torch.no_grad()
     def _scale_gradients(self, factor: float) -> None:

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 import xxhash
 
-from gradwire._services import configure, pull_call, team_weights, weights_calls
+from gradwire._services import configure, team_weights, weights_calls
 from gradwire._services.options import TrainingOptions
+from gradwire._services.puller import Order
 from gradwire._services.shards import Shards
 from gradwire._tensors.parts import Assembly
 from gradwire._tensors.placement import owner_of
@@ -278,7 +279,7 @@ class Replica:
         self.writes.note_current(map(self.slots.__getitem__, destination.filled), checksums)
 
     def load(self, replaced: dict[str, torch.Tensor] | None = None, **fields: Any) -> bool:
-        """Pulls the model into the module. `fields` are options of `pull_call.Order`.
+        """Pulls the model into the module. `fields` are options of `Order`.
 
         Returns False if nothing was loaded, because the version `have` is still the newest. If
         `replaced` is given, it receives the old values of the tensors that change.
@@ -287,7 +288,7 @@ class Replica:
         weights = IntoTensors(self.tensors, True, self.foreign_parameter_ids(), replaced)
         if self.torn:
             fields.pop("have", None)
-        order = pull_call.Order(self.name, model_id=self.held.id, trains=True, **fields)
+        order = Order(self.name, model_id=self.held.id, trains=True, **fields)
         with (write := UninterruptedWrite(self.held.version.number or None)):
             try:
                 model = team_weights.pull(self.shards, order, weights, write)
@@ -366,7 +367,7 @@ class Replica:
         except InvalidArgumentError as error:
             # A model that was pushed as a `state_dict()` may have lost its weight ties, or been
             # changed by hooks. If it has not been trained yet, load it as `load_state_dict` would.
-            order = pull_call.Order(self.name, progress=progress, trains=True)
+            order = Order(self.name, progress=progress, trains=True)
             if error.reason != "TENSOR_MISMATCH" or self.shards.lead(
                 "steps", lambda alone: next(weights_calls.watch(alone, self.name)).steps
             ):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradwire._services import merge_shards, weights_calls
-from gradwire._services.pull_call import model_replaced
+from gradwire._services.puller import model_replaced
 from gradwire._services.shards import Shards
 from gradwire._services.together import Transfer
 from gradwire._tensors.convert import new_slot, slots_of

@@ -5,6 +5,7 @@ The workers then hold the newest version, and the server's model is a *copy* tha
 schedule, and when a worker leaves.
 
     trainee         `WorkerTrainee` all-reduces the gradients, steps, and notices drift.
+    stepping        runs the local optimizer on the gradients of a round.
     replica         `WorkerReplica` loads the copy, and refreshes it.
     own_state       `OwnState` gives the script the local optimizer's state, and notices loads.
     packing         converts any optimizer's state to named tensors and back, with no pickle.

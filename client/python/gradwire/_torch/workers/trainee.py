@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,9 +18,9 @@ from gradwire._services.shards import Shards
 from gradwire._services.together import Transfer
 from gradwire._tensors.placement import NewTensors
 from gradwire._tensors.torch_slots import TorchSlot, assign, local_of, new_slot
-from gradwire._torch.schedule import rate_of
 from gradwire._torch.start_hooks import StartHooks
 from gradwire._torch.trainee import Closure, Trainee
+from gradwire._torch.workers import stepping
 from gradwire._torch.workers.own_state import OwnState
 from gradwire._torch.workers.replica import WorkerReplica
 from gradwire._transport import messages, process
@@ -187,10 +185,13 @@ class WorkerTrainee(Trainee):
                 for name, value in self._gradients.synced.items():
                     if name in reduced:
                         assign(replica.stepped[name], value)
-                with self._at_rates(schedule), self._keeping_gradients():
+                with (
+                    stepping.at_rates(self.optimizer, schedule),
+                    stepping.keeping_gradients(replica.stepped.values()),
+                ):
                     loss = self._install(reduced)
                     again = closure and self._closure(request, reduced, closure, loss)
-                    step_without_hooks(self.optimizer, *filter(None, [again]))
+                    stepping.step_without_hooks(self.optimizer, *([again] if again else []))
                 held = dataclasses.replace(held, steps=held.steps + 1, schedule=schedule)
             else:
                 self._undo()
@@ -213,12 +214,12 @@ class WorkerTrainee(Trainee):
         for slot, parameter in replica.contributors:
             value = reduced.get(slot.spec.name)
             if parameter is not None:
-                parameter.grad = None if value is None else _as_gradient(value, parameter)
+                parameter.grad = None if value is None else stepping.as_gradient(value, parameter)
             elif value is not None:
                 replica.tensors.set(slot.spec.name, value)
                 replica.buffers[slot.spec.name] = local_of(value)
         if limit := self._options.get("clip_norm"):
-            _clip(list(replica.stepped.values()), limit)
+            stepping.clip(list(replica.stepped.values()), limit)
         return reduced.get(_LOSS)
 
     def _closure(
@@ -258,31 +259,6 @@ class WorkerTrainee(Trainee):
 
         return evaluate
 
-    @contextlib.contextmanager
-    def _at_rates(self, schedule: Mapping[str, float]) -> Iterator[None]:
-        """Uses the learning rates of the round's most senior worker, as the server would."""
-        own = {}
-        for number, group in enumerate(self.optimizer.param_groups):
-            rate = schedule.get(f"lr.{number}")
-            if rate is not None and rate != rate_of(group):
-                own[number] = lr = group["lr"]
-                group["lr"] = lr.new_tensor(rate) if torch.is_tensor(lr) else rate
-        try:
-            yield
-        finally:
-            for number, lr in own.items():
-                self.optimizer.param_groups[number]["lr"] = lr
-
-    @contextlib.contextmanager
-    def _keeping_gradients(self) -> Iterator[None]:
-        """Gives the parameters their own gradients back, which may be views that others hold."""
-        own = [(parameter, parameter.grad) for parameter in self.replica.stepped.values()]
-        try:
-            yield
-        finally:
-            for parameter, gradient in own:
-                parameter.grad = gradient
-
     def _load(self) -> None:
         before = self.replica.held
         self.replica.load()
@@ -310,39 +286,6 @@ class _DriftPolicy:
         self.loads += 1
         self._pause, self._since = min(max(2 * self._pause, 2), _LONGEST_DRIFT), 0
         return True
-
-
-def step_without_hooks(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-    """Runs the optimizer's own algorithm. Its wrapper has run the step hooks."""
-    step: Any = type(optimizer).step
-    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *arguments)
-
-
-def _as_gradient(value: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    dtype = getattr(parameter, "grad_dtype", parameter.dtype) or value.dtype
-    value = value.to(parameter.device, dtype)
-    if value.is_sparse or parameter.is_contiguous():
-        return value
-    # Fused optimizers need the gradient to have its parameter's strides.
-    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-def _clip(parameters: list[torch.Tensor], limit: float) -> None:
-    """Works like `clip_grad_norm_`, which takes no sparse gradient, and no mix of meshes."""
-    by_mesh = collections.defaultdict(list)
-    for parameter in parameters:
-        if parameter.grad is not None:
-            by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
-    norms = []
-    for mesh, group in by_mesh.items():
-        gradients: list[Any] = [each.grad for each in group]
-        norm: Any = torch.nn.utils.get_total_norm(
-            [g.values() if g.is_sparse else g for g in gradients]
-        )
-        norms.append(norm if mesh is None else norm.full_tensor())
-    total = torch.nn.utils.get_total_norm(norms)
-    for group in by_mesh.values():
-        torch.nn.utils.clip_grads_with_norm_(group, limit, total)
 
 
 def _check_waits(is_asynchronous: object) -> None:
