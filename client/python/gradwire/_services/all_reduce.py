@@ -28,7 +28,16 @@ from gradwire._tensors.slots import Slot
 from gradwire._transport import messages
 from gradwire._transport.codec import TOPK
 from gradwire._transport.connection import Connection, expect
-from gradwire._transport.interface import Divisible, Meter, Source, Spec, Stream, Target, Upload
+from gradwire._transport.interface import (
+    Divisible,
+    Meter,
+    Source,
+    Spec,
+    Stream,
+    Target,
+    Upload,
+    bytes_of,
+)
 from gradwire._transport.interrupts import DeferSignals
 from gradwire._transport.progress import Progress, meters_for
 from gradwire.results import Outcome, Reduced
@@ -221,5 +230,5 @@ def _sparse_results(rows: dict[str, list[ReceivedRows]], sent: Sequence[Any]) ->
 def _checksum(slots: list[Slot]) -> int:
     hasher = xxhash.xxh3_64()
     for slot in slots:
-        hasher.update(b"" if 0 in slot.spec.shape else slot.read())
+        hasher.update(bytes_of(slot))
     return hasher.intdigest()

@@ -14,7 +14,7 @@ from gradwire._tensors.device import packed
 from gradwire._transport import messages
 from gradwire._transport.connection import Connection, expect
 from gradwire._transport.finalizer import finalizer
-from gradwire._transport.interface import Stream, Upload
+from gradwire._transport.interface import Stream, Upload, bytes_of
 from gradwire.errors import ClosedError, Error
 from gradwire.results import Version
 from gradwire.v1 import data_pb2
@@ -42,7 +42,7 @@ class Item:
     def bytes(self, name: str) -> bytes:
         """Returns the tensor `name` as bytes. A value that was put as bytes arrives as uint8."""
         (slot,) = slots_of({name: self.tensors[name]})
-        return b"" if 0 in slot.spec.shape else slot.read().tobytes()
+        return bytes_of(slot).tobytes()
 
 
 class Loan(list[Item]):

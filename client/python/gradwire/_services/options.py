@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from gradwire._tensors.convert import Framework
 from gradwire._transport.messages import Combine, Compression, Reply
@@ -44,6 +44,11 @@ class LocalStepsOptions(TrainingOptions, total=False):
 
     fragments: int
     delay: int
+
+
+def streams(options: Mapping[str, Any]) -> bool:
+    """Returns whether these options of `Client.local_steps` ask for fragments or a delay."""
+    return bool(options.get("delay")) or options.get("fragments") not in (None, 1)
 
 
 class PullOptions(TypedDict, total=False):

@@ -11,7 +11,7 @@ import numpy as np
 from gradwire._services.table import Table
 from gradwire._tensors.convert import slots_of
 from gradwire._transport import dtypes, messages
-from gradwire._transport.interface import Spec
+from gradwire._transport.interface import Spec, bytes_of
 from gradwire.errors import Error, InvalidArgumentError
 
 
@@ -104,7 +104,7 @@ class ReplayWriter:
                 "the same columns, types and shapes, and write a float as 0.0, not 0",
                 "TENSOR_MISMATCH",
             )
-        return {s.spec.name: b"" if 0 in s.spec.shape else s.read().tobytes() for s in slots}
+        return {slot.spec.name: bytes_of(slot).tobytes() for slot in slots}
 
     def _widened(self, name: str, value: Any) -> Any:
         """Casts a Python number to its float column's type: a reward may be 0.5 and then 0."""

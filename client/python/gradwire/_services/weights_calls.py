@@ -59,9 +59,8 @@ def push(
 
         def send(sources: Sequence[Source]) -> PushResult:
             upload = Upload(request, packed(sources, encoding), encoding, meters[shard])
-            response = connection.retry(
-                lambda: connection.exchange("Weights/Push", upload, weights_pb2.PushResponse),
-                of=request.header.attempt,
+            response = connection.call(
+                "Weights/Push", upload, weights_pb2.PushResponse, of=request.header.attempt
             )
             return PushResult(**messages.fields_of(response))
 
@@ -201,10 +200,10 @@ def align_shard_versions(shards: Shards, parts: Sequence[ModelInfo]) -> ModelInf
     """
     ahead = max(parts, key=lambda part: part.version.number)
 
-    def level_one(shard: int) -> ModelInfo:
+    def align(shard: int) -> ModelInfo:
         # A shard that is receiving a worker's upload stays behind, until that worker tells it to
         # catch up.
         behind = parts[shard].version.number < ahead.version.number
         return puller.catch_up(shards, shard, parts[shard], ahead) if behind else parts[shard]
 
-    return merge_shards.model(shards.each(level_one))
+    return merge_shards.model(shards.each(align))

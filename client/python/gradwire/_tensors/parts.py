@@ -148,7 +148,7 @@ class Assembly:
             return ()
         # Training receives the same specs object at every step, so the targets are reused.
         if specs is not self._specs[shard]:
-            whole = tuple(s._replace(shape=s.part.shape, part=None) if s.part else s for s in specs)
+            whole = tuple(map(Spec.whole, specs))
             with self._lock:
                 known = self.destination.specs
                 targets = self.destination.place(None, known if known and known == whole else whole)

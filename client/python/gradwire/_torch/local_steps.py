@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 import torch
 
-from gradwire._services.options import LocalStepsOptions
+from gradwire._services.options import LocalStepsOptions, streams
 from gradwire._services.shards import Shards
 from gradwire._torch.gradients import Drifts
 from gradwire._torch.optimizer import join
 from gradwire._torch.redirect import redirect_state_methods
-from gradwire._torch.streaming.trainee import StreamingTrainee, streams
+from gradwire._torch.streaming.trainee import StreamingTrainee
 from gradwire._torch.trainee import Trainee
 from gradwire._transport.messages import Reply
 from gradwire._transport.progress import Progress

@@ -13,7 +13,7 @@ import torch
 
 from gradwire._tensors import extra_state, torch_slots
 from gradwire._tensors.convert import tied
-from gradwire._tensors.placement import Into
+from gradwire._tensors.placement import Into, owner_of
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import assign, host_copy, new_slot, plain_name, slot_of_entry
 from gradwire._torch import start_hooks
@@ -155,7 +155,7 @@ class IntoTensors(Into):
         return self._fill_all and not self._tensors.is_extra(slot.spec.name)
 
     def _target_for(self, spec: Spec, slot: Slot) -> Target | None:
-        name = slot.spec.alias_of or slot.spec.name
+        name = owner_of(slot.spec)
         if self._tensors.is_extra(name) or (slot.spec.is_buffer and slot.spec.shape != spec.shape):
             apart = new_slot(spec, "cpu")
             self._apart.setdefault(name, apart.value)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from gradwire._tensors.placement import owner_of
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import local_of
 from gradwire._transport import dtypes, messages
@@ -87,7 +88,7 @@ def parameter_groups(
                     "that is not the model's: put every trained parameter in one module, such as a "
                     "torch.nn.ModuleDict"
                 )
-            name = spec.alias_of or spec.name
+            name = owner_of(spec)
             if parameter.requires_grad and own.numel():
                 if (place := (own.device, own.data_ptr())) in trained_at:
                     raise messages.invalid(
@@ -106,7 +107,7 @@ def parameter_groups(
                     "only floats of 16 bits or more, and complex numbers: use one of those types"
                 )
     steppable = filter(dtypes.is_float_or_complex, specs.values())
-    if stepped.keys() >= {spec.alias_of or spec.name for spec in steppable}:
+    if stepped.keys() >= {owner_of(spec) for spec in steppable}:
         # The names of a very large model would not fit in one message, so the largest group is
         # described as "all remaining parameters" instead.
         largest = max(groups, key=lambda group: len(group.names))

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ from gradwire._services.together import Transfer
 from gradwire._tensors.convert import new_slot, slots_of
 from gradwire._tensors.device import packed
 from gradwire._tensors.parts import Assembly, cut
-from gradwire._tensors.placement import NewTensors
+from gradwire._tensors.placement import NewTensors, owner_of
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import TorchSlot, local_of
 from gradwire._torch.writes import VALUE
@@ -71,9 +71,7 @@ def _fetch(
             model=shards.name_on(shard, held.name),
             have=shards.version_on(shard, held.version if with_weights else None),
         )
-        response = connection.retry(
-            lambda: connection.exchange("Reduce/GetOptimizerState", Upload(request), kind, place)
-        )
+        response = connection.call("Reduce/GetOptimizerState", Upload(request), kind, place)
         pushed[shard] = response.pushed_since
         part: ModelInfo = messages.result_of(response.model)
         return part
@@ -114,10 +112,7 @@ def _fetch_writes(
             base=shards.version_on(shard, held.version),
         )
         countdown.set(request.wait)
-        connection, place = shards[shard], assembly.placement(shard)
-        connection.retry(
-            lambda: connection.exchange("Reduce/GetWrites", Upload(request), kind, place)
-        )
+        shards[shard].call("Reduce/GetWrites", Upload(request), kind, assembly.placement(shard))
 
     shards.each(fetch_part)
     assembly.check_same_tensors("their writes")
@@ -158,9 +153,9 @@ def restore(shards: Shards, name: str, order: Restore, retry: bool = True) -> Re
     """
     state = slots_of(order.state or {}, tie_dicts=False, dtensors=shards.is_team)
     transfer = Transfer([*map(_as_value, order.values), *state], cut_as=_cut_as, retry=retry)
-    return Restored(
-        *shards.together("restore", functools.partial(_restore, name, order, retry), transfer)
-    )
+    work = functools.partial(_restore, name, order, retry)
+    # A team's ranks get the result as a plain list.
+    return Restored(*shards.together("restore", work, transfer))
 
 
 def _restore(
@@ -168,7 +163,7 @@ def _restore(
 ) -> Restored:
     first_attempt, is_push = shards[0].new_attempt(), shards.several and not order.refreshes
 
-    def send(shard: int) -> Any:
+    def send(shard: int) -> reduce_pb2.SetOptimizerStateResponse:
         header = reduce_pb2.SetOptimizerStateHeader(
             model=shards.name_on(shard, name),
             # Once the first shard has accepted weights, the other shards must accept theirs too,
@@ -189,13 +184,10 @@ def _restore(
         )
         request = reduce_pb2.SetOptimizerStateRequest(header=header)
         parts = packed(cut(transfer.sent, shard, len(shards), _cut_as))
-        upload, connection = Upload(request, parts), shards[shard]
-
-        def attempt() -> Any:
-            kind = reduce_pb2.SetOptimizerStateResponse
-            return connection.exchange("Reduce/SetOptimizerState", upload, kind)
-
-        return connection.retry(attempt, of=request.header.restore.attempt) if retry else attempt()
+        kind, stamp = reduce_pb2.SetOptimizerStateResponse, request.header.restore.attempt
+        return shards[shard].call(
+            "Reduce/SetOptimizerState", Upload(request, parts), kind, of=stamp, retry=retry
+        )
 
     if order.refreshes:
         answers = shards.each(send)
@@ -235,9 +227,8 @@ def await_copy(
             model=shards.name_on(shard, name), worker=connection.worker, holds=holds
         )
         request.wait.seconds = 1
-        attempt = functools.partial(connection.exchange, "Reduce/Refresh", Upload(request), kind)
         while True:
-            response = connection.retry(attempt) if retry else attempt()
+            response = connection.call("Reduce/Refresh", Upload(request), kind, retry=retry)
             if response.model.version.number >= response.wanted:
                 part: ModelInfo = messages.result_of(response.model)
                 return part
@@ -279,5 +270,5 @@ def _cut_as(spec: Spec) -> str | None:
 
     Returns None for a step count or a description of the state, which every shard stores in full.
     """
-    key, _, parameter = (spec.alias_of or spec.name).partition("/")
+    key, _, parameter = owner_of(spec).partition("/")
     return None if key == "step" else parameter or None

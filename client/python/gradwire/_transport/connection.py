@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import random
 import secrets
 import threading
@@ -39,8 +40,8 @@ T = TypeVar("T")
 
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
-# These are no outage. After BUSY, the server has no room for the upload yet, and retrying takes the
-# place of waiting there. After NO_SESSION, the retry does without shared memory.
+# These reasons do not count toward `retry_timeout`, because the server is alive. BUSY means that it
+# has no room for the upload yet. After NO_SESSION, the retry does without shared memory.
 _REASONS_TO_REPEAT = {"BUSY", "NO_SESSION"}
 _RETRIED_REASONS = {"SHUTTING_DOWN", "READER_TOO_SLOW", "IDLE", *_REASONS_TO_REPEAT}
 
@@ -243,10 +244,24 @@ class Connection:
                 if of is not None and of.client:
                     of.is_retry = True
 
+    def call(
+        self,
+        method: str,
+        upload: Upload,
+        kind: type[Response],
+        place: Placement[Response] | None = None,
+        meter: Meter | None = None,
+        *,
+        of: tensor_pb2.Attempt | None = None,
+        retry: bool = True,
+    ) -> Response:
+        """Like `exchange`, but with retries unless `retry` is False. `of` is as in `retry`."""
+        attempt = functools.partial(self.exchange, method, upload, kind, place, meter)
+        return self.retry(attempt, of=of) if retry else attempt()
+
     def ask(self, method: str, request: Message, kind: type[Response]) -> Response:
         """Makes a call that carries no tensors, with retries, and returns its response."""
-        of = getattr(request, "attempt", None)
-        return self.retry(lambda: self.exchange(method, Upload(request), kind), of=of)
+        return self.call(method, Upload(request), kind, of=getattr(request, "attempt", None))
 
     def delete(self, method: str, request: Any, kind: type[Message]) -> None:
         """Makes a delete call, with retries. NotFoundError on a retry counts as success."""

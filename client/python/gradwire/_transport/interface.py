@@ -53,6 +53,10 @@ class Spec(NamedTuple):
     part: Part | None = None
     sparse: Sparse | None = None
 
+    def whole(self) -> Spec:
+        """Returns the spec of the whole tensor, if this one is a shard's part."""
+        return self._replace(shape=self.part.shape, part=None) if self.part else self
+
     def dense(self) -> Spec:
         """Returns the spec of the dense tensor that this one stands for."""
         if not (sparse := self.sparse):
@@ -68,6 +72,11 @@ class Source(Protocol):
 
     def read(self) -> memoryview:
         """Returns the row-major bytes in host memory. Not called for aliases or empty tensors."""
+
+
+def bytes_of(source: Source) -> memoryview:
+    """Like `source.read()`, but also for an empty tensor."""
+    return memoryview(b"") if 0 in source.spec.shape else source.read()
 
 
 class Divisible(Source, Protocol):

@@ -35,11 +35,6 @@ from gradwire.v1 import reduce_pb2
 _MIX = 0.5
 
 
-def streams(options: LocalStepsOptions) -> bool:
-    """Returns whether local steps with these options need a `StreamingTrainee`."""
-    return bool(options.get("delay")) or options.get("fragments", 1) != 1
-
-
 class StreamingTrainee(Trainee):
     """Keeps the run's weights in the synced copy, and at most one sync under way."""
 

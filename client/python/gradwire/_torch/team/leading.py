@@ -22,7 +22,7 @@ class Held(NamedTuple):
 
 
 class Leading(Connection):
-    """Serves one call of a team. To its user, every bundle is empty in both directions.
+    """The leader's connection for one call of a team. It sends and receives only empty bundles.
 
     shares: The key of the shares that replace an upload, or "" if there are none.
     repeats: True if the team has made this call before.
@@ -52,10 +52,9 @@ class Leading(Connection):
     def open(self, method: str, upload: Upload | None = None, headers: Headers = ()) -> Stream:
         # An abandoned call may still be answered, so each has a key of its own.
         key = secrets.token_hex(16)
-        own = [
-            ("gradwire-hold", key),
-            *([("gradwire-shares", self._shares)] if self._shares else ()),
-        ]
+        own = [("gradwire-hold", key)]
+        if self._shares:
+            own.append(("gradwire-shares", self._shares))
         return cast(Stream, _Holding(self._inner.open(method, upload, [*headers, *own]), self, key))
 
 
@@ -70,8 +69,7 @@ class _Holding:
 
     def receive(self, kind: Any, place: Placement[Any] | None, *_: object) -> Any:
         def note(response: Any, specs: tuple[Spec, ...]) -> Sequence[Target | None]:
-            whole = (s._replace(shape=s.part.shape, part=None) if s.part else s for s in specs)
-            self._connection.held = Held(self._key, tuple(whole))
+            self._connection.held = Held(self._key, tuple(map(Spec.whole, specs)))
             if place:
                 place(response, ())
             return [None] * len(specs)

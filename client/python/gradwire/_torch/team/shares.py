@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,12 +51,8 @@ class Outgoing:
             parts = packed(self._parts(shard, len(shards), team.rank == 0), transfer.encoding)
             with (residuals or Residuals()).fed_into(parts, fed_back) as fed:
                 request = transport_pb2.PutShareRequest(header=header)
-                upload, connection = (
-                    Upload(request, fed, transfer.encoding, ups[shard]),
-                    shards[shard],
-                )
-                attempt = functools.partial(connection.exchange, "Transport/PutShare", upload, kind)
-                connection.retry(attempt) if transfer.retry else attempt()
+                upload = Upload(request, fed, transfer.encoding, ups[shard])
+                shards[shard].call("Transport/PutShare", upload, kind, retry=transfer.retry)
 
         with meters_for(transfer.progress, up="up") as (up, _):
             ups = merge_shards.meters(up, len(shards))
@@ -141,10 +136,8 @@ class Incoming:
                 first=[first for first, _ in ranges],
                 stop=[stop for _, stop in ranges],
             )
-            connection, arguments = shards[shard], (kind, packing(self._place), downs[shard])
-            connection.retry(
-                lambda: connection.exchange("Transport/GetShare", Upload(request), *arguments)
-            )
+            place = packing(self._place)
+            shards[shard].call("Transport/GetShare", Upload(request), kind, place, downs[shard])
 
         with meters_for(self._transfer.progress, down="down") as (_, down):
             downs = merge_shards.meters(write.meter(down) if write else down, len(shards))

@@ -16,6 +16,7 @@ from gradwire._services import configure, merge_shards, notices
 from gradwire._services.options import TrainingOptions
 from gradwire._services.shards import Shards
 from gradwire._services.together import Errand, Transfer
+from gradwire._tensors.placement import owner_of
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import TorchSlot
 from gradwire._torch import param_groups, server_state
@@ -230,7 +231,7 @@ class WorkerReplica(Replica):
         values = [
             self._of_run(slot)
             for slot in slots
-            if whole or slot.spec.is_buffer or (slot.spec.alias_of or slot.spec.name) in changes
+            if whole or slot.spec.is_buffer or owner_of(slot.spec) in changes
         ]
         order = Restore(reduce_pb2.PHASE_UNSPECIFIED, None, values, whole, self.packer.pack())
         order.steps, order.schedule, order.refreshes = (
@@ -244,7 +245,7 @@ class WorkerReplica(Replica):
 
     def _of_run(self, slot: Slot) -> Slot:
         """Returns the slot, or one that has the run's value if the script has moved it since."""
-        name = slot.spec.alias_of or slot.spec.name
+        name = owner_of(slot.spec)
         value = self._synced.get(name, self.buffers.get(name))
         if value is None or (value.shape, value.dtype) != (slot.value.shape, slot.value.dtype):
             return slot

@@ -14,6 +14,7 @@ import torch
 from gradwire._services import configure, notices
 from gradwire._services.all_reduce import AllReduce, GroupState
 from gradwire._services.membership import Membership
+from gradwire._services.options import streams
 from gradwire._services.shards import Shards
 from gradwire._services.together import Transfer
 from gradwire._tensors.placement import NewTensors
@@ -46,7 +47,7 @@ class WorkerTrainee(Trainee):
     def _new_replica(self, name: str, module: torch.nn.Module) -> WorkerReplica:
         options = self._options
         _check_waits(self._reply or options.get("max_staleness"))
-        if options.get("delay") or options.get("fragments", 1) != 1:
+        if streams(options):
             raise UnsupportedError(
                 "fragments and delay need an outer optimizer that the server steps: use one that "
                 "it has, such as SGD with Nesterov momentum, and leave out step_on"
