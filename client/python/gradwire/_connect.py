@@ -85,9 +85,8 @@ def connect(
     if keep_freed_memory:
         process.keep_freed_memory()
     try:
-        deadline = time.monotonic() + (
-            timeout := messages.seconds("connect_timeout", connect_timeout)
-        )
+        timeout = messages.seconds("connect_timeout", connect_timeout)
+        deadline = time.monotonic() + timeout
         for connection in shards:
             connection.await_server(timeout)
             timeout = max(round(deadline - time.monotonic()), 1)

@@ -24,8 +24,8 @@ from gradwire._transport.interface import Placement, Spec, Target, addresses_of
 if TYPE_CHECKING:
     from gradwire._transport.native_deltas import Patch
 
-# Beside deltas, this many bytes of whole tensors are held back too. A pull that fails then usually
-# changes nothing.
+# If a reply has deltas and at most this many bytes of whole tensors, nothing is written until all
+# of it has arrived. A pull that fails then usually leaves the weights as they were.
 _MOST_HELD_BACK = 16 << 20
 
 
@@ -145,5 +145,5 @@ class _Part:
 
 @functools.lru_cache(256)
 def shared_specs(specs: tuple[Spec, ...]) -> tuple[Spec, ...]:
-    """Returns one object for equal specs, by which a destination knows that its targets fit."""
+    """Returns the same object for equal specs, because a destination reuses targets by identity."""
     return specs

@@ -24,7 +24,7 @@ from gradwire._transport.progress import meters_for
 from gradwire.errors import NotFoundError
 from gradwire.results import ModelInfo, Version
 
-# A request for more tensors than this by name might not fit in a message, so it asks for all.
+# More names than this might not fit in a request, so a refill then asks for every tensor.
 _MOST_NAMES_TO_REFILL = 2048
 
 

@@ -97,10 +97,8 @@ class Replay(Table):
 
     def update_priorities(self, ids: Any, priorities: Any) -> int:
         """Sets rows' priorities. Returns how many were skipped because they were overwritten."""
-        ids, priorities = (
-            _numbers("ids", ids, np.int64),
-            _numbers("priorities", priorities, np.float64),
-        )
+        ids = _numbers("ids", ids, np.int64)
+        priorities = _numbers("priorities", priorities, np.float64)
         if len(ids) != len(priorities):
             raise messages.invalid(
                 f"there are {len(priorities)} priorities for {len(ids)} rows: give one for each"

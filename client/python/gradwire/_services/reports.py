@@ -17,7 +17,8 @@ from gradwire.errors import Error
 from gradwire.results import Activity, ModelInfo, RoundRecord, SavedModel, ServerStatus
 from gradwire.v1 import admin_pb2, reduce_pb2
 
-# A follower waits this long for the other shards to close a round that the first one has.
+# The other shards may close a round a little after the first one. A caller that follows the history
+# therefore asks them this many times, with this many seconds in between.
 _READS_OF_NEW_ROUND, _BETWEEN_READS = 20, 0.025
 
 
@@ -27,9 +28,9 @@ def history(shards: Shards, name: str, after_round: int, follow: bool) -> Iterat
     request = messages.build(kind, model=model, after_round=after_round, follow=follow)
     for page in shards[0].follow("Reduce/History", request, reduce_pb2.HistoryResponse):
         rounds = [messages.result_of(record) for record in page.rounds]
-        for record in (
-            _with_other_shards(shards, name, rounds, follow) if shards.several else rounds
-        ):
+        if shards.several and rounds:
+            rounds = list(_with_other_shards(shards, name, rounds, follow))
+        for record in rounds:
             request.after_round = record.number
             yield record
 
@@ -42,7 +43,7 @@ def _with_other_shards(
     A round that some shard does not have, or cannot report now, gets no norms.
     """
     parts = {_identity(record): [record] for record in rounds}
-    for shard in range(1, len(shards)) if rounds else ():
+    for shard in range(1, len(shards)):
         for record in _same_rounds(shards[shard], shards.name_on(shard, name), rounds, follow):
             parts.get(_identity(record), []).append(record)
     for records in parts.values():
@@ -54,14 +55,14 @@ def _with_other_shards(
 
 
 def _identity(record: RoundRecord) -> str:
-    """A shard that has crashed gives its rounds other numbers, so a number alone proves nothing."""
+    """Identifies a round across shards by more than its number, which a crash of one may shift."""
     return repr((record.number, record.workers, sorted(record.metrics.items())))
 
 
 def _same_rounds(
     connection: Connection, model: str, rounds: list[RoundRecord], follow: bool
 ) -> Iterator[RoundRecord]:
-    """Yields one shard's records of `rounds`, or those that it has, and waits for no outage."""
+    """Yields those records of `rounds` that one shard has. It stops if the shard is down."""
     request = reduce_pb2.HistoryRequest(model=model, after_round=rounds[0].number - 1)
     for read in range(_READS_OF_NEW_ROUND if follow else 1):
         time.sleep(_BETWEEN_READS if read else 0)

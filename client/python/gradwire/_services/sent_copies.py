@@ -28,7 +28,9 @@ class SentCopies:
         from gradwire._transport.native_deltas import SentCopy
 
         # A name that is not text is refused later, with a better error than a dict gives.
-        return self._by_model.setdefault(str(model), [SentCopy() for _ in shards])
+        if (copies := self._by_model.get(str(model))) is None:
+            copies = self._by_model[str(model)] = [SentCopy() for _ in shards]
+        return copies
 
     def drop(self, model: str) -> None:
         self._by_model.pop(str(model), None)

@@ -27,8 +27,9 @@ from gradwire._transport.interrupts import DeferSignals, UninterruptedWrite
 from gradwire.errors import ClosedError, NotFoundError
 from gradwire.results import ModelInfo, Version
 
-# The seconds that one background pull waits for a new version, and the pause after a failed one.
-# Each pull also reports the version held, and a cancelled one may undo that, so the wait is short.
+# The seconds that one background pull waits for a new version. Each pull tells the server which
+# version the weights hold. A cancelled pull may arrive late with an older number, and the short wait
+# lets the next one correct that soon.
 _FETCH_WAIT = 5.0
 _PAUSE_AFTER_FAILURE = 1.0
 # While deltas keep failing to fit, as when the weights have a narrower type than the server's, more
@@ -208,7 +209,8 @@ class _Fetcher:
     def note_loaded(self, loaded: ModelInfo) -> None:
         with self._changed:
             self.held, self._spent, self._fetched = loaded, self._fetched, None
-            # The open pull asks for deltas from the version before. Only whole tensors are of use.
+            # The open pull asked for deltas from the version that the weights no longer hold, so it
+            # is cancelled unless it brings whole tensors.
             if not (self._arriving and self._arriving.is_whole):
                 self._scope.cancel()
 

@@ -47,9 +47,9 @@ class Table:
 
         `kind` is "queue" or "replay", and `own` has the settings that are specific to that kind.
         """
-        if capacity is None and not any(
-            [max_bytes, durable, *map(own.get, own.keys() - {"uniform"})]
-        ):
+        # `uniform` only repeats that alpha is 0, which does not count as a setting.
+        given = [max_bytes, durable, *(value for key, value in own.items() if key != "uniform")]
+        if capacity is None and not any(given):
             if (found := self._get().table.settings.WhichOneof("kind")) != kind:
                 raise ConflictError(
                     f"table {self.name!r} is a {found}: open it with client.{found}",

@@ -18,9 +18,10 @@ from gradwire._transport.progress import Progress
 
 
 class Errand:
-    """Work that the server asks of a team, and that its ranks do while they wait for a call.
+    """Holds the server's request for a refresh until a team's ranks can answer it together.
 
-    Only one thread of a rank may talk to the other ranks, so a request has to wait for that thread.
+    The request arrives on a background thread, but only the script's thread may talk to the other
+    ranks. That thread therefore calls `take` and `run` while it waits for one of its own calls.
     """
 
     def __init__(self, is_due: Callable[[int], bool], run: Callable[[int], None]) -> None:
@@ -28,7 +29,7 @@ class Errand:
         self.wakes = threading.Event()
 
     def ask(self, number: int) -> None:
-        """Any thread may call it."""
+        """Notes that the server wants version `number`. Any thread may call it."""
         self._number = number
         self.wakes.set()
 
@@ -50,7 +51,7 @@ class Transfer:
     encoding: int = 0
     progress: Progress = False
     write: UninterruptedWrite | None = None
-    # The other fields matter only to a team. `cut_as` is that of `parts.cut`.
+    # The remaining fields matter only to a team. `parts.cut` explains `cut_as`.
     cut_as: Callable[[Spec], str | None] = owner_of
     residuals: Residuals | None = None
     # Returns the number of the version that is received, given the call's result.

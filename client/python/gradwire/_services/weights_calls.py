@@ -40,7 +40,7 @@ def push(
     """Publishes `tensors` as a new version. `fields` are further fields of the PushHeader.
 
     With shards and `expected`, the first shard decides: the others get the push only if it accepts.
-    With `copies`, of which each shard has one, the tensors are sent as deltas from those.
+    `copies` has what was last sent to each shard. If it is given, the tensors go as deltas.
     """
     identity = shards[0].identify(request_id)
 

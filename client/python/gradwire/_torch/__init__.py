@@ -16,14 +16,21 @@ Both delegate to a `Trainee` (trainee), which is one worker's part in training o
     remote_state    `RemoteState` presents the server's optimizer state as the local optimizer's.
     schedule        `Schedule` keeps the learning rate schedulers at the run's current step.
 
-If the workers step for themselves, the package `workers` replaces some of these. If the worker
-is the ranks of a DDP or FSDP2 model, each has all of them, and the package `team` runs the calls.
+Four packages add to a trainee, or replace parts of it:
+
+    workers         has each worker's own optimizer take the steps.
+    streaming       syncs local steps in fragments, and in the background.
+    early           sends gradients during the backward pass.
+    team            makes the ranks of a DDP or FSDP2 model one worker.
 
 Those classes are built on:
 
+    combinations    refuses the settings that cannot work together.
+    siblings        brings a new worker into step, if its module has several optimizers.
     module_tensors  names the module's tensors, and fills them from the server's replies.
     writes          detects changes that the script makes to the weights outside the optimizer.
     changed_rows    asks for only the changed rows of sparse parameters, and writes them.
+    delta_reply     applies a reply that has deltas, as with topk.
     digest          computes checksums of tensors.
     param_groups    translates the local optimizer's settings into the protocol's messages.
     server_state    makes the calls that fetch and replace the server's optimizer state.

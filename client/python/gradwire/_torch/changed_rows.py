@@ -29,8 +29,8 @@ class ChangedRows:
         self._written.clear()
         rows = [each for parts in reply.rows().values() for each in parts]
         for each in rows:
-            for tensor in {
-                id(slots[name].value): slots[name].value for name in each.names
-            }.values():
+            # Tied names may share one tensor, which is written once.
+            tensors = {id(slots[name].value): slots[name].value for name in each.names}
+            for tensor in tensors.values():
                 write_rows(each, tensor)
         return bool(rows)

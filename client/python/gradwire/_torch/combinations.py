@@ -1,7 +1,7 @@
 """Refuses, when an optimizer is wrapped, the settings that cannot work together.
 
-The server refuses most of these too, but it learns of them only later. docs/combinations.md lists
-them all.
+The server refuses most of these too, but only at the first step: Configure carries neither `reply`
+nor the layout of the gradients. docs/combinations.md lists every refusal.
 """
 
 from __future__ import annotations
@@ -31,7 +31,9 @@ def check(
         if policy.overlap or shards.several:
             where = "with overlap" if policy.overlap else "on shards"
             raise messages.invalid(f"{where} every step waits for its round: leave `reply` unset")
-    for name, layer in module.named_modules() if sends_gradients else ():
+    if not sends_gradients:
+        return
+    for name, layer in module.named_modules():
         is_table = isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag)
         if not (is_table and layer.sparse and layer.weight.requires_grad):
             continue

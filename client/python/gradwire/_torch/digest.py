@@ -77,7 +77,7 @@ def _digest_of_bytes(source: Source) -> int:
 
 @torch.inference_mode()
 def digests_on_device(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Sums rows on the tensors' device, and waits once, for a 512th of their bytes."""
+    """Sums each row of words on the tensors' one device, so that only the sums cross the bus."""
     by_type = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
         by_type[tensor.dtype].append(index)

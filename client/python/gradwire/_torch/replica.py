@@ -95,7 +95,8 @@ class Replica:
         self._configured: list[object] = []
         self._layout_may_differ = False
         self._reply: tuple[set[int], Assembly] | None = None
-        # The version held after the last restore, and the count that the next request id includes.
+        # The version held after the last restore, and how many restores in a row have led to it. The
+        # count goes into the next request id, because a restore need not change the version.
         self._restores: tuple[Version | None, int] = None, 0
         self.refresh()
 
@@ -234,10 +235,7 @@ class Replica:
     def is_stored(self, slot: Slot) -> bool:
         """Returns whether the server has a tensor with this slot's name, type and shape."""
         known = self._layout.get(slot.spec.name)
-        return known is not None and (known.dtype, known.shape) == (
-            slot.spec.dtype,
-            slot.spec.shape,
-        )
+        return bool(known and known.dtype == slot.spec.dtype and known.shape == slot.spec.shape)
 
     def written(self) -> list[Slot]:
         """Returns the tensors that the script has changed, except buffers that every step sends."""

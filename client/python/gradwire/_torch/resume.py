@@ -353,21 +353,16 @@ class Resume:
             # Keep the initial weights that were pushed for this run.
             return
         replica.refresh()
-        foreign, written = (
-            replica.foreign_parameter_ids(),
-            {slot.spec.name for slot in replica.written()},
-        )
+        foreign = replica.foreign_parameter_ids()
+        written = {slot.spec.name for slot in replica.written()}
         for name, values in replica.values_before_wrap.items():
             slot = replica.slots.get(name)
             if not slot or name in written or id(slot.value) in foreign:
                 continue
-            if (
-                self._weights_loaded
-                if replica.tensors.is_extra(name)
-                else replica.writes.was_assigned(slot)
-            ):
-                continue
-            replica.tensors.set(name, values)
+            # Extra state has no version counter, so any load counts as having assigned it.
+            is_extra = replica.tensors.is_extra(name)
+            if not (self._weights_loaded if is_extra else replica.writes.was_assigned(slot)):
+                replica.tensors.set(name, values)
 
     def _check_belongs(self, saved: Saved) -> None:
         """Raises if the loaded state was saved with different weights from the server's."""

@@ -198,11 +198,12 @@ class Schedule:
                 self._take_rates(record)
             return
         moves = {key: pace.stride if pace.is_due() else 0 for key, pace in paces.items()}
-        for key, pace in paces.items() if cause == "start" else ():
+        for key, pace in paces.items():
             # The script has restored this scheduler itself, from a checkpoint that was saved after
             # the `scheduler.step()` that followed the recorded step.
-            if 0 < _position(self._schedulers[key]) - pace.position <= pace.stride:
-                moves[key] = _position(self._schedulers[key]) - pace.position
+            ahead = _position(self._schedulers[key]) - pace.position
+            if cause == "start" and 0 < ahead <= pace.stride:
+                moves[key] = ahead
         self._replay(record, paces, moves)
 
     def _check(self, record: Record, in_step: bool) -> None:

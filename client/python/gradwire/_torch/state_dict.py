@@ -23,8 +23,8 @@ from gradwire._transport import messages
 # The `state_dict` key for the float32 master weights of 16-bit parameters. It is a top-level key
 # beside "state", where torch.optim ignores it.
 MASTER_WEIGHTS = "master_weights"
-# The top-level key of each kind of state that torch.optim lacks. "unpublished" is how far the
-# master weights are ahead of the model, with topk.
+# The server has two kinds of state that torch.optim lacks. This maps each to its top-level key in a
+# `state_dict`. With topk, "unpublished" has the changes that the model has yet to get.
 _BESIDE = {"master": MASTER_WEIGHTS, "unpublished": "unpublished_changes"}
 _PREFIXES_BESIDE = tuple(f"{key}/" for key in _BESIDE)
 # The keys of a parameter's state that the server stores. Any other key belongs to the script, and
@@ -109,7 +109,9 @@ class LocalState:
 
     def move_to_devices(self) -> None:
         for owner, entries in self._optimizer.state.items():
-            for key in entries.keys() & _SERVERS_KEYS - {"step"} if torch.is_tensor(owner) else ():
+            if not torch.is_tensor(owner):
+                continue
+            for key in entries.keys() & (_SERVERS_KEYS - {"step"}):
                 if torch.is_tensor(entries[key]):
                     entries[key] = entries[key].to(owner.device)
 

@@ -76,9 +76,8 @@ class Trainee:
         options: TrainingOptions,
         gradients: Gradients,
     ) -> None:
-        keywords = (
-            LocalStepsOptions if gradients.trains_alone else TrainingOptions
-        ).__annotations__
+        accepted = LocalStepsOptions if gradients.trains_alone else TrainingOptions
+        keywords = accepted.__annotations__
         if unknown := options.keys() - keywords:
             known = ", ".join(keywords)
             raise TypeError(f"there is no keyword {min(unknown)!r}: the options are {known}")
@@ -247,7 +246,10 @@ class Trainee:
         carry it over to that model.
         """
         with contextlib.suppress(Error):
-            self.state.forget() if name == self.replica.name else self.state.read()
+            if name == self.replica.name:
+                self.state.forget()
+            else:
+                self.state.read()
         self.close(send_changes=False)
         return self.optimizer
 

@@ -21,8 +21,8 @@ from gradwire.v1 import tensor_pb2
 Array = NDArray[Any]
 
 BLOCK = 1024
-# Stands in for an Encoding. Top-k tensors are packed before they reach a transport, and the tensors
-# beside them are sent exactly.
+# The protocol has no Encoding for top-k, so the client uses this value in the place of one. Top-k
+# tensors are packed before they reach a transport, which then sends everything exactly.
 TOPK = 255
 # The number of elements processed at a time: few enough to stay in the cache between passes.
 _BATCH = 128 * BLOCK

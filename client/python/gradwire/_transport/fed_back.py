@@ -22,7 +22,8 @@ class FedBack(Encoded):
     retry sends them again. The native transport does all that itself, in place of `encoded`.
     """
 
-    # What the native transport has encoded, of the run of tensors in which this is the first.
+    # The native transport encodes consecutive tensors together. It keeps their chunks here, on the
+    # first of them, for a retry.
     kept: Any = None
 
     def __init__(self, source: Source, residual: codec.Array | None) -> None:

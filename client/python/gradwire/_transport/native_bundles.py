@@ -71,11 +71,8 @@ class Sender:
     """Sends the bundle of one upload."""
 
     def __init__(self, call: _native.Call, upload: Upload) -> None:
-        self._tensors, self._asked, self._meter = (
-            upload.tensors or (),
-            upload.encoding,
-            upload.meter,
-        )
+        self._tensors = upload.tensors or ()
+        self._asked, self._meter = upload.encoding, upload.meter
         self._specs = tuple([tensor.spec for tensor in self._tensors])
         self._await_tensor = upload.await_tensor
         request, layout = upload.request.SerializeToString(), layout_of(self._specs, self._asked)

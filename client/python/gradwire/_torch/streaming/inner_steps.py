@@ -26,7 +26,7 @@ class InnerSteps:
             _install_hook()
 
     def restart(self) -> None:
-        """Starts the count. It waits for the optimizers that have stepped since the last one."""
+        """Counts from 0 again, for the optimizers that have stepped since the last restart."""
         self._steps = weakref.WeakKeyDictionary({each: 0 for each, n in self._steps.items() if n})
 
     def close(self) -> None:

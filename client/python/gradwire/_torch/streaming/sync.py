@@ -62,7 +62,7 @@ class Sync:
     synced: Mapping[str, torch.Tensor]
     arrivals: Arrivals
     progress: Progress
-    # Returns the header with which to go through the next round without a contribution, or is None.
+    # Set if a stale worker must go through the next round with weight 0. It makes that header.
     idle_header: Callable[[], reduce_pb2.StepHeader] | None
     was_stale: bool = False
     # True if the replies do not make up one version, which must then be pulled.

@@ -212,6 +212,7 @@ class StreamingTrainee(Trainee):
         return result
 
     def _take(self, sync: Sync, values: dict[str, torch.Tensor], counted: bool) -> None:
+        """Puts the run's `values` into the synced copy, and into the module now or at the mix."""
         replica, synced = self.replica, self._gradients.synced
         replica.refresh()
         foreign, fragment, replaced = replica.foreign_parameter_ids(), set(sync.fragment), []

@@ -200,7 +200,7 @@ class TeamShards(Shards):
         return self._tensors.get(name, self._tensors.get(name.removeprefix(VALUE)))
 
     def _of_source(self, source: Any) -> Division:
-        """A source has a DTensor of its own, or is this rank's shard of the tensor of its name."""
+        """Divides a source as its own DTensor is, or else as the model's tensor of its name is."""
         if (like := getattr(source, "whole", None)) is None:
             like = self._of_model(source.spec.name)
         if like is None or local_of(like) is like:

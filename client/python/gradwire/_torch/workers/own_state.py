@@ -66,11 +66,10 @@ class OwnState:
                 steps = replica.held.steps if saved.steps is None else saved.steps
                 replica.held = dataclasses.replace(replica.held, steps=steps)
                 return
-        is_runs = saved.steps in (None, replica.held.steps) and digest_of(state) == digest_of(
-            before
-        )
-        is_runs = all(replica.shards.gather("load", is_runs))
-        if is_runs and not (resume.has_unsent_weights or resume.holds_own_weights_of(saved)):
+        is_same_step = saved.steps in (None, replica.held.steps)
+        is_same = is_same_step and digest_of(state) == digest_of(before)
+        is_same = all(replica.shards.gather("load", is_same))
+        if is_same and not (resume.has_unsent_weights or resume.holds_own_weights_of(saved)):
             # Frameworks call `load_state_dict(state_dict())` as they set up, which changes nothing.
             if saved.weights != replica.digest():
                 resume.note_same_state(saved)

@@ -108,7 +108,7 @@ class Packer:
         return list(zip(numbers, parameters, strict=True))
 
     def _replicate(self, saved: dict[str, Any]) -> None:
-        """A DTensor's state must be DTensors, even where its shape is another, as in Adafactor."""
+        """Makes all the state of a DTensor DTensors, even if its shape differs, as in Adafactor."""
         for number, parameter in self._numbered(saved):
             entries = saved["state"].get(number, {}) if local_of(parameter) is not parameter else {}
             for key, value in entries.items():
@@ -116,7 +116,7 @@ class Packer:
                     entries[key] = type(parameter).from_local(value, parameter.device_mesh)
 
     def _undo_casts(self, saved: dict[str, Any]) -> None:
-        """PyTorch gives loaded state its parameter's type, which would round float32 moments."""
+        """Restores the saved types, because PyTorch casts loaded state to its parameter's type."""
         for number, parameter in self._numbered(saved):
             loaded = self._optimizer.state.get(parameter, {})
             for key, value in saved["state"].get(number, {}).items():
@@ -179,7 +179,7 @@ def _copy_of(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_same(value: Any, first: Any) -> bool:
-    # A tensor may have been changed in place.
+    # A value that holds a tensor never counts as the same, because it may have changed in place.
     tensors = []
     _mapped(value, "", lambda _, each: tensors.append(torch.is_tensor(each)))
     return not any(tensors) and (value is first or (type(value) is type(first) and value == first))

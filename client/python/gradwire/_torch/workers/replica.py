@@ -33,6 +33,8 @@ from gradwire.v1 import reduce_pb2
 _PATIENCE = 2.0
 # How many seconds a rank whose optimizer has raised waits to hear the same from the others.
 _PATIENCE_WITH_RANKS = 10.0
+# A round's timeout may be too short for the model and its state to travel, so the wait for a copy
+# lasts at least this many seconds.
 _LEAST_WAIT = 600.0
 _ATTEMPTS_TO_LOAD = 5
 
@@ -100,7 +102,6 @@ class WorkerReplica(Replica):
 
         self._failure = None
         holds = 0 if self.torn else self.held.version.number
-        # A timeout that suits a round may be too short for the model and its state to travel.
         wait = max(self._options.get("timeout") or 0, _LEAST_WAIT)
         return self.shards.together(
             "copy",
@@ -138,7 +139,8 @@ class WorkerReplica(Replica):
         return not self.torn and self.held.version.number >= wanted
 
     def _is_copy_due(self, wanted: int) -> bool:
-        # Each shard asks, and one refresh answers them all.
+        # Every shard asks for the copy, and one refresh goes to all of them. A request that comes
+        # just after a refresh has therefore been answered already.
         was_sent = wanted <= self.sent and time.monotonic() - self._sent_at < 1
         return self._holds(wanted) and not was_sent
 
@@ -233,11 +235,14 @@ class WorkerReplica(Replica):
             for slot in slots
             if whole or slot.spec.is_buffer or owner_of(slot.spec) in changes
         ]
-        order = Restore(reduce_pb2.PHASE_UNSPECIFIED, None, values, whole, self.packer.pack())
-        order.steps, order.schedule, order.refreshes = (
-            held.steps,
-            held.schedule,
-            held.version.number,
+        order = Restore(
+            reduce_pb2.PHASE_UNSPECIFIED,
+            values=values,
+            whole=whole,
+            state=self.packer.pack(),
+            steps=held.steps,
+            schedule=held.schedule,
+            refreshes=held.version.number,
         )
         model = server_state.restore(self.shards, self.name, order, retry=False).model
         if model and model.version.number == held.version.number:
