@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from support.training import assert_same, each, network, train_on
 
 
@@ -55,6 +56,20 @@ def test_if_it_raises_on_all_workers_the_run_goes_on_as_one_process(connect, cou
     each(lambda worker: worker.train(batches[4:]), [alone, *workers])
     for worker in workers:
         assert_same(worker.model, alone.model)
+
+
+def test_a_team_saves_its_steps_too(pair):
+    model, batches = network(), torch.randn(4, 4, 5)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        team = Worker(pair[0], model, process_group=dist.group.WORLD)
+        team.train(batches[:3])
+        team.fail(batches[3], 0)
+        team.optimizer.close()
+    finally:
+        dist.destroy_process_group()
+    assert pair[1].pull("m", into=model).model.steps == 3
+    assert_same(model, team.model, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("unlucky", range(2))

@@ -28,8 +28,8 @@ from gradwire.errors import ClosedError, NotFoundError
 from gradwire.results import ModelInfo, Version
 
 # The seconds that one background pull waits for a new version. Each pull tells the server which
-# version the weights hold. A cancelled pull may arrive late with an older number, and the short wait
-# lets the next one correct that soon.
+# version the weights hold. A cancelled pull may arrive late with an older number, and the short
+# wait lets the next one correct that soon.
 _FETCH_WAIT = 5.0
 _PAUSE_AFTER_FAILURE = 1.0
 # While deltas keep failing to fit, as when the weights have a narrower type than the server's, more

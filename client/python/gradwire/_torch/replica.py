@@ -95,8 +95,8 @@ class Replica:
         self._configured: list[object] = []
         self._layout_may_differ = False
         self._reply: tuple[set[int], Assembly] | None = None
-        # The version held after the last restore, and how many restores in a row have led to it. The
-        # count goes into the next request id, because a restore need not change the version.
+        # The version held after the last restore, and how many restores in a row have led to it.
+        # The count goes into the next request id, because a restore need not change the version.
         self._restores: tuple[Version | None, int] = None, 0
         self.refresh()
 

@@ -110,8 +110,8 @@ class Incoming:
         local = tuple(s._replace(shape=self._divisions[n].local_shape) for n, s in wholes.items())
         known = transfer.into.specs
         targets = transfer.into.place(None, known if known and known == local else local)
-        # `_sinks` has the target of each share. A share that is not the rank's whole shard goes to a
-        # temporary tensor in `_apart`, from which `finish` builds the shard.
+        # `_sinks` has the target of each share. A share that is not the rank's whole shard goes to
+        # a temporary tensor in `_apart`, from which `finish` builds the shard.
         self._sinks: dict[str, Target] = {}
         self._apart: list[tuple[Division, TorchSlot, Target | None]] = []
         for spec, target in zip(local, targets, strict=True):
