@@ -7,25 +7,25 @@ from __future__ import annotations
 
 import sys
 import threading
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from gradwire._services import (
+    all_reduce_tensors,
     merge_shards,
-    pull_call,
     recovery,
     reports,
     team_weights,
     weights_calls,
 )
-from gradwire._services.all_reduce import AllReduce, Buffers, GroupState
+from gradwire._services.all_reduce import AllReduce, GroupState
 from gradwire._services.configure import check_topk
 from gradwire._services.membership import Membership
 from gradwire._services.options import LocalStepsOptions, PullOptions, TrainingOptions
-from gradwire._services.pending_version import has_deltas
+from gradwire._services.puller import Order
 from gradwire._services.queue import Queue
 from gradwire._services.replay import Replay
+from gradwire._services.sent_copies import SentCopies
 from gradwire._services.shards import Shards
 from gradwire._services.subscription import Subscription
 from gradwire._services.tensor_stream import TensorStream
@@ -43,6 +43,7 @@ from gradwire._transport import messages
 from gradwire._transport.interface import Divisible
 from gradwire._transport.messages import Combine, Compression, build
 from gradwire._transport.progress import Progress
+from gradwire._transport.weak_set import WeakSet
 from gradwire.results import (
     Activity,
     KeptCheckpoint,
@@ -65,7 +66,6 @@ if TYPE_CHECKING:
 
     from gradwire._torch.local_steps import LocalSteps
     from gradwire._torch.optimizer import Optimizer
-    from gradwire._transport.native_deltas import SentCopy
 
 
 class Client:
@@ -85,12 +85,11 @@ class Client:
         self._connection = shards[0]
         self._lock = threading.Lock()
         self._groups: dict[str, Membership] = {}
-        self._trainees: weakref.WeakSet[Optimizer | LocalSteps] = weakref.WeakSet()
+        self._trainees: WeakSet[Optimizer | LocalSteps] = WeakSet()
         self._memories: dict[str, GroupState] = {}
         # The teams that have pushed or pulled DTensors, by their ranks.
         self._teams: dict[Any, Any] = {}
-        # What `push(delta=True)` last sent to each model.
-        self._sent: dict[str, list[SentCopy]] = {}
+        self._sent = SentCopies()
 
     @property
     def worker(self) -> str:
@@ -240,7 +239,7 @@ class Client:
             self.join(group)
         memory = self._memories.setdefault(group, GroupState())
         call = AllReduce(self._shards, header, memory, encoding, error_feedback)
-        return call.run(tensors, into, progress)
+        return all_reduce_tensors.run(call, tensors, into, progress)
 
     def join(self, group: str) -> Membership:
         """Makes this worker a member of an all-reduce group, so that elastic rounds wait for it.
@@ -296,7 +295,8 @@ class Client:
         """
         from gradwire._torch import flat_state
 
-        reduced = self.all_reduce(group, Buffers(flat_state.flatten(optimizer)), **options)
+        state = all_reduce_tensors.Buffers(flat_state.flatten(optimizer))
+        reduced = self.all_reduce(group, state, **options)
         flat_state.load(optimizer, reduced)
         return reduced
 
@@ -341,24 +341,18 @@ class Client:
                 "`dtype` to send a smaller type"
             )
         shards = self._shards_for(tensors)
-        sources: Sequence[Divisible] = slots_of(tensors, shards=shards.is_team)
+        sources: Sequence[Divisible] = slots_of(tensors, dtensors=shards.is_team)
         if dtype is not None:
             from gradwire._tensors.cast import cast_all
 
             sources = cast_all(sources, dtype)
-        # A name that is not text is refused later, with a better error than a dict gives.
-        key = str(model)
-        if delta and not shards.is_team and key not in self._sent:
-            self._sent[key] = weights_calls.new_copies(self._shards)
-        elif not (delta or partial):
-            self._sent.pop(key, None)
         return team_weights.push(
             shards,
             model,
             sources,
             expected=expected,
             encoding=encoding,
-            copies=self._sent.get(key, ()) if delta and not shards.is_team else (),
+            copies=self._sent.for_push(shards, model, delta, partial),
             progress=progress,
             request_id=request_id,
             metadata=metadata,
@@ -371,13 +365,13 @@ class Client:
     ) -> PushResult:
         """Like `push`, but loads the newest version into `tensors` if `expected` is not current."""
         shards = self._shards_for(tensors)
-        weights = _into(tensors, fill_all=True, shards=shards.is_team)
+        weights = _into(tensors, fill_all=True, dtensors=shards.is_team)
         pushed = self.push(model, tensors, expected=expected, **options)
         if pushed.accepted:
             return pushed
-        slots = slots_of(tensors, shards=shards.is_team) if options.get("partial") else []
+        slots = slots_of(tensors, dtensors=shards.is_team) if options.get("partial") else []
         names = [slot.spec.name for slot in slots]
-        order = pull_call.Order(model, names=names, progress=options.get("progress", False))
+        order = Order(model, names=names, progress=options.get("progress", False))
         return PushResult(accepted=False, model=team_weights.pull(shards, order, weights))
 
     @overload
@@ -436,12 +430,12 @@ class Client:
         elif framework is not None:
             raise messages.invalid("`framework` is for new tensors: leave it out with `into`")
         else:
-            destination = _into(into, fill_all=not names, shards=shards.is_team)
+            destination = _into(into, fill_all=not names, dtensors=shards.is_team)
         asked = messages.one_encoding(encoding, compression)
         base = None
-        if has_deltas(shards) and not (asked or shards.is_team):
+        if shards.has_deltas and not asked:
             base = 0 if into is None or have is None else have
-        order = pull_call.Order(model, version, have, wait, names, asked, progress, base=base)
+        order = Order(model, version, have, wait, names, asked, progress, base=base)
         info = team_weights.pull(shards, order, destination)
         if destination.tensors is None:
             return None
@@ -474,7 +468,7 @@ class Client:
         """
         names = [names] if isinstance(names, str) else list(names)
         chosen = choose_framework(framework)
-        order = pull_call.Order(model, version, wait=messages.seconds("wait", wait), names=names)
+        order = Order(model, version, wait=messages.seconds("wait", wait), names=names)
         return TensorStream(self._shards, order, lambda spec: new_slot(spec, chosen))
 
     def watch(self, model: str) -> Iterator[ModelInfo]:
@@ -490,7 +484,7 @@ class Client:
 
     def delete_model(self, model: str) -> None:
         weights_calls.delete(self._shards, model)
-        self._sent.pop(model, None)
+        self._sent.drop(model)
 
     @overload
     def history(
@@ -645,10 +639,10 @@ class Client:
         )
 
 
-def _into(tensors: Tensors, fill_all: bool, shards: bool = False) -> Destination:
+def _into(tensors: Tensors, *, fill_all: bool, dtensors: bool = False) -> Destination:
     """Returns a destination that writes a pulled model into the caller's module or dict."""
     if is_module(tensors):
         from gradwire._torch.into_module import IntoModule
 
-        return IntoModule(tensors, fill_all, shards=shards)
-    return Into(slots_of(tensors, writable=True, shards=shards), fill_all)
+        return IntoModule(tensors, fill_all=fill_all, dtensors=dtensors)
+    return Into(slots_of(tensors, writable=True, dtensors=dtensors), fill_all)

@@ -6,8 +6,9 @@ the rules.
 
 from __future__ import annotations
 
+import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from gradwire._services import merge_shards
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 # The limit is low, because each attempt may transfer a whole model.
 _ATTEMPTS_AT_ONE_VERSION = 5
+_LABEL = re.compile(r"shard \d+: ")
 
 
 class Shards(tuple[Connection, ...]):
@@ -41,6 +43,11 @@ class Shards(tuple[Connection, ...]):
     @property
     def several(self) -> bool:
         return len(self) > 1
+
+    @property
+    def has_deltas(self) -> bool:
+        """Whether calls can move deltas. The grpcio transport cannot, and nor can a team."""
+        return self[0].transport.name == "native" and not self.is_team
 
     def name_on(self, shard: int, name: str) -> str:
         """Returns the name of a model or a group on one shard, such as "resnet@1of4"."""
@@ -109,9 +116,29 @@ class Shards(tuple[Connection, ...]):
         """Like `together`, for calls that carry no tensors."""
         return self.together(what, lambda shards, _: work(shards), Transfer())
 
-    def gather(self, what: str, value: T) -> list[T]:
-        """Returns each rank's `value`, the leader's first, so that all can decide alike."""
+    def gather(self, what: str, value: T, patience: float | None = None) -> list[T]:
+        """Returns each rank's `value`, the leader's first, so that all can decide alike.
+
+        If some rank has not come within `patience` seconds, the team is broken up, and this raises.
+        """
         return [value]
+
+    def follow(self, tensors: Mapping[str, Any], parameters: Sequence[Any] = ()) -> None:
+        """Gives a team the model's tensors and the optimizer's parameters, for their layouts."""
+
+    def is_first_replica(self, name: str) -> bool:
+        """Returns whether no earlier rank has this rank's values of a tensor of the model."""
+        return True
+
+    def keep_to_channel(self) -> None:
+        """Makes a team avoid the script's process groups, so that its calls can run beside them."""
+
+    def abandon(self) -> None:
+        """Breaks up a team, even while a call is under way on another thread."""
+
+    def retry(self, attempt: Callable[[], T]) -> T:
+        """Like `Connection.retry`, for an attempt that calls every shard."""
+        return self[0].retry(attempt, "a shard" if self.several else "")
 
     def at_one_version(self, work: Callable[[int], ModelInfo]) -> ModelInfo:
         """Runs `work` on all shards until they return parts of one version, and merges those.
@@ -125,7 +152,7 @@ class Shards(tuple[Connection, ...]):
 
     def label_error(self, shard: int, failure: BaseException) -> BaseException:
         """Returns `failure` with the shard's number in its message, if there are several shards."""
-        if isinstance(failure, Error) and self.several:
+        if isinstance(failure, Error) and self.several and not _LABEL.match(str(failure)):
             return type(failure)(f"shard {shard}: {failure}", failure.reason)
         return failure
 

@@ -13,8 +13,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gradwire._services import pull_call
-from gradwire._services.pending_version import PendingVersion, has_deltas, shared_specs
-from gradwire._services.pull_call import Fetched, Order
+from gradwire._services.pending_version import PendingVersion, shared_specs
+from gradwire._services.pull_call import Fetched
+from gradwire._services.puller import Order
 from gradwire._services.shards import Shards
 from gradwire._tensors.convert import Tensors
 from gradwire._tensors.parts import Assembly
@@ -26,8 +27,9 @@ from gradwire._transport.interrupts import DeferSignals, UninterruptedWrite
 from gradwire.errors import ClosedError, NotFoundError
 from gradwire.results import ModelInfo, Version
 
-# The seconds that one background pull waits for a new version, and the pause after a failed one.
-# Each pull also reports the version held, and a cancelled one may undo that, so the wait is short.
+# The seconds that one background pull waits for a new version. Each pull tells the server which
+# version the weights hold. A cancelled pull may arrive late with an older number, and the short
+# wait lets the next one correct that soon.
 _FETCH_WAIT = 5.0
 _PAUSE_AFTER_FAILURE = 1.0
 # While deltas keep failing to fit, as when the weights have a narrower type than the server's, more
@@ -111,7 +113,7 @@ class Subscription:
         else:
             self._updates_without_deltas = self._backoff
             self._backoff = min(2 * self._backoff + 1, _MOST_UPDATES_WITHOUT_DELTAS)
-        self._fetcher.takes_deltas = has_deltas(self._shards) and not self._updates_without_deltas
+        self._fetcher.takes_deltas = self._shards.has_deltas and not self._updates_without_deltas
 
     def _start(self, wait: float) -> Version:
         """Loads the first version on the caller's thread, and starts to fetch the later ones."""
@@ -170,7 +172,7 @@ class _Fetcher:
 
     def __init__(self, shards: Shards, name: str) -> None:
         self._shards, self._name = shards, name
-        self.takes_deltas = has_deltas(shards)
+        self.takes_deltas = shards.has_deltas
         self.held: ModelInfo | None = None
         self._changed = threading.Condition()
         # The newest version that has been fetched. Its deltas start from `held`.
@@ -207,7 +209,8 @@ class _Fetcher:
     def note_loaded(self, loaded: ModelInfo) -> None:
         with self._changed:
             self.held, self._spent, self._fetched = loaded, self._fetched, None
-            # The open pull asks for deltas from the version before. Only whole tensors are of use.
+            # The open pull asked for deltas from the version that the weights no longer hold, so it
+            # is cancelled unless it brings whole tensors.
             if not (self._arriving and self._arriving.is_whole):
                 self._scope.cancel()
 

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from gradwire._services.pull_call import Order, Puller
+from gradwire._services.puller import Order, Puller
 from gradwire._services.shards import Shards
 from gradwire._tensors import extra_state
 from gradwire._tensors.parts import Assembly
@@ -165,7 +165,7 @@ class _Feed(Destination):
 
         try:
             with self._scope.entered():
-                shards[0].retry(attempt, "a shard" if shards.several else "")
+                shards.retry(attempt)
         except BaseException as failure:
             with self._changed:
                 self._failure = self._failure or failure

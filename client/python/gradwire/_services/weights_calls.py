@@ -10,8 +10,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gradwire._services import merge_shards, pull_call
-from gradwire._services.pending_version import has_deltas
+from gradwire._services import merge_shards, puller
 from gradwire._services.shards import Shards
 from gradwire._tensors.device import packed
 from gradwire._tensors.parts import cut
@@ -41,7 +40,7 @@ def push(
     """Publishes `tensors` as a new version. `fields` are further fields of the PushHeader.
 
     With shards and `expected`, the first shard decides: the others get the push only if it accepts.
-    With `copies`, of which each shard has one, the tensors are sent as deltas from those.
+    `copies` has what was last sent to each shard. If it is given, the tensors go as deltas.
     """
     identity = shards[0].identify(request_id)
 
@@ -60,9 +59,8 @@ def push(
 
         def send(sources: Sequence[Source]) -> PushResult:
             upload = Upload(request, packed(sources, encoding), encoding, meters[shard])
-            response = connection.retry(
-                lambda: connection.exchange("Weights/Push", upload, weights_pb2.PushResponse),
-                of=request.header.attempt,
+            response = connection.call(
+                "Weights/Push", upload, weights_pb2.PushResponse, of=request.header.attempt
             )
             return PushResult(**messages.fields_of(response))
 
@@ -96,16 +94,7 @@ def push(
         raise merge_shards.shards_differ([result.model for result in results])
     # The first shard had lost a model that another shard still holds. Undo the parts just created.
     shards.each(lambda shard: _delete_on(shards, shard, name) if results[shard].accepted else None)
-    raise pull_call.part_missing(0, name)
-
-
-def new_copies(shards: Shards) -> list[SentCopy]:
-    """Returns the `copies` for a model's pushes. There are none on a transport without deltas."""
-    if not has_deltas(shards):
-        return []
-    from gradwire._transport.native_deltas import SentCopy
-
-    return [SentCopy() for _ in shards]
+    raise puller.part_missing(0, name)
 
 
 def watch(shards: Shards, name: str) -> Iterator[ModelInfo]:
@@ -211,10 +200,10 @@ def align_shard_versions(shards: Shards, parts: Sequence[ModelInfo]) -> ModelInf
     """
     ahead = max(parts, key=lambda part: part.version.number)
 
-    def level_one(shard: int) -> ModelInfo:
+    def align(shard: int) -> ModelInfo:
         # A shard that is receiving a worker's upload stays behind, until that worker tells it to
         # catch up.
         behind = parts[shard].version.number < ahead.version.number
-        return pull_call.catch_up(shards, shard, parts[shard], ahead) if behind else parts[shard]
+        return puller.catch_up(shards, shard, parts[shard], ahead) if behind else parts[shard]
 
-    return merge_shards.model(shards.each(level_one))
+    return merge_shards.model(shards.each(align))

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 import xxhash
 
-from gradwire._services import configure, pull_call, team_weights, weights_calls
+from gradwire._services import configure, team_weights, weights_calls
 from gradwire._services.options import TrainingOptions
+from gradwire._services.puller import Order
 from gradwire._services.shards import Shards
 from gradwire._tensors.parts import Assembly
 from gradwire._tensors.placement import owner_of
@@ -31,13 +31,25 @@ from gradwire._torch.state_dict import Parameters, digest_of
 from gradwire._torch.writes import Writes, is_sent_every_step
 from gradwire._transport.interface import Spec
 from gradwire._transport.interrupts import UninterruptedWrite
+from gradwire._transport.weak_set import WeakSet
 from gradwire.errors import ConflictError, Error, InvalidArgumentError, NotFoundError
 from gradwire.results import ModelInfo, Version
 from gradwire.v1 import reduce_pb2
 
 _ATTEMPTS_TO_START = 8
+# What a replica holds until it has created or loaded the model. The server counts from version 1.
+_NO_VERSION = ModelInfo(
+    name="",
+    version=Version(0),
+    metadata={},
+    tensor_count=0,
+    size_bytes=0,
+    kept_versions=[],
+    steps=0,
+    id="",
+)
 # All open replicas in this process, tracked because several optimizers may share a module.
-_open: weakref.WeakSet[Replica] = weakref.WeakSet()
+_open: WeakSet[Replica] = WeakSet()
 
 
 class Replica:
@@ -46,8 +58,6 @@ class Replica:
     `stepped` maps the server's name of each parameter that the optimizer steps to that parameter.
     """
 
-    # The version that the module holds.
-    held: ModelInfo
     # True if `start` found weights left by an earlier run, rather than initial weights that were
     # pushed for this run.
     is_of_earlier_run: bool
@@ -62,6 +72,8 @@ class Replica:
         masks_writes: bool,
     ) -> None:
         self.shards, self.name, self.optimizer, self._options = shards, name, optimizer, options
+        # The version that the module holds.
+        self.held = _NO_VERSION
         self.tensors = ModuleTensors(module)
         self.writes = Writes(masks_writes, shards)
         # True if the weights arrived compressed, and so differ slightly from their version's.
@@ -70,8 +82,11 @@ class Replica:
         self.torn = False
         # The values that the script had put in the tensors that `start` overwrote.
         self.values_before_wrap: dict[str, torch.Tensor] = {}
-        # The entries of `replaced` that came from another replica of the same module.
+        # The entries of `values_before_wrap` that came from another replica of the same module.
         self._inherited: dict[str, torch.Tensor] = {}
+        # The buffers as the last round left them, for the trainees that keep the run's weights. A
+        # forward pass may have changed the module's since.
+        self.buffers: dict[str, torch.Tensor] = {}
         # Called after a load or a restore, outside a step, has synced the module with the server.
         self.after_load: Callable[[Replica], None] = lambda _: None
         # The specs of the tensors that the server stores.
@@ -80,7 +95,8 @@ class Replica:
         self._configured: list[object] = []
         self._layout_may_differ = False
         self._reply: tuple[set[int], Assembly] | None = None
-        # The version held after the last restore, and the count that the next request id includes.
+        # The version held after the last restore, and how many restores in a row have led to it.
+        # The count goes into the next request id, because a restore need not change the version.
         self._restores: tuple[Version | None, int] = None, 0
         self.refresh()
 
@@ -99,7 +115,7 @@ class Replica:
             with contextlib.suppress(NotFoundError):
                 return self._start(is_first)
             self.put_back()
-            vars(self).pop("held", None)
+            self.held = _NO_VERSION
         self._start(is_first)
 
     def put_back(self) -> None:
@@ -174,9 +190,9 @@ class Replica:
                 for each in groups
             ]
             self._structure = param_groups.structure_of(optimizer)
-            if follow := getattr(self.shards, "follow", None):
+            if self.shards.is_team:
                 wholes = {name: getattr(s, "whole", s.value) for name, s in self.slots.items()}
-                follow(wholes, [each for _, each in self.parameters()])
+                self.shards.follow(wholes, [each for _, each in self.parameters()])
 
     def update_server(self) -> None:
         """Tells the server about tensors that were added, removed, reshaped or regrouped."""
@@ -219,14 +235,19 @@ class Replica:
     def is_stored(self, slot: Slot) -> bool:
         """Returns whether the server has a tensor with this slot's name, type and shape."""
         known = self._layout.get(slot.spec.name)
-        return known is not None and (known.dtype, known.shape) == (
-            slot.spec.dtype,
-            slot.spec.shape,
-        )
+        return bool(known and known.dtype == slot.spec.dtype and known.shape == slot.spec.shape)
 
     def written(self) -> list[Slot]:
         """Returns the tensors that the script has changed, except buffers that every step sends."""
         return self.writes.find(self.slots.values())
+
+    def keep_buffers(self) -> None:
+        """Copies the module's buffers to `buffers`. Call it while they are the run's."""
+        self.buffers = {
+            slot.spec.name: host_copy(slot.value)
+            for slot, parameter in self.contributors
+            if parameter is None
+        }
 
     def reply_destination(self) -> Assembly:
         """Returns the destination that writes a step's reply into the module, reusing the last."""
@@ -256,18 +277,17 @@ class Replica:
         self.writes.note_current(map(self.slots.__getitem__, destination.filled), checksums)
 
     def load(self, replaced: dict[str, torch.Tensor] | None = None, **fields: Any) -> bool:
-        """Pulls the model into the module. `fields` are options of `pull_call.Order`.
+        """Pulls the model into the module. `fields` are options of `Order`.
 
         Returns False if nothing was loaded, because the version `have` is still the newest. If
         `replaced` is given, it receives the old values of the tensors that change.
         """
         self.refresh()
-        held = getattr(self, "held", None)
         weights = IntoTensors(self.tensors, True, self.foreign_parameter_ids(), replaced)
         if self.torn:
             fields.pop("have", None)
-        order = pull_call.Order(self.name, model_id=held.id if held else "", trains=True, **fields)
-        with (write := UninterruptedWrite(held.version.number if held else None)):
+        order = Order(self.name, model_id=self.held.id, trains=True, **fields)
+        with (write := UninterruptedWrite(self.held.version.number or None)):
             try:
                 model = team_weights.pull(self.shards, order, weights, write)
             finally:
@@ -336,7 +356,7 @@ class Replica:
         self.after_load(self)
 
     def _load_first(self, progress: Any) -> bool:
-        """Loads the existing model at the start, saving the overwritten values in `replaced`.
+        """Loads the existing model at the start, and keeps the values that this overwrites.
 
         Returns False if the model must be pushed again, in the form that training needs.
         """
@@ -345,16 +365,15 @@ class Replica:
         except InvalidArgumentError as error:
             # A model that was pushed as a `state_dict()` may have lost its weight ties, or been
             # changed by hooks. If it has not been trained yet, load it as `load_state_dict` would.
-            order = pull_call.Order(self.name, progress=progress, trains=True)
+            order = Order(self.name, progress=progress, trains=True)
             if error.reason != "TENSOR_MISMATCH" or self.shards.lead(
                 "steps", lambda alone: next(weights_calls.watch(alone, self.name)).steps
             ):
                 raise
-            self.held = team_weights.pull(
-                self.shards,
-                order,
-                IntoModule(self.tensors.module, True, False, self.shards.is_team),
+            into = IntoModule(
+                self.tensors.module, fill_all=True, convert=False, dtensors=self.shards.is_team
             )
+            self.held = team_weights.pull(self.shards, order, into)
             self.refresh()
             return False
         before, slots = self.values_before_wrap, self.slots
@@ -376,7 +395,7 @@ class Replica:
 
     def _siblings(self) -> Iterable[Replica]:
         """Returns this process's open replicas of other models, which may share this module."""
-        return [other for other in list(_open) if other.name != self.name]
+        return [other for other in _open if other.name != self.name]
 
     def _replaced_by_siblings(self) -> dict[str, torch.Tensor]:
         """Returns the script's values of the tensors that another replica's `start` overwrote."""

@@ -9,18 +9,18 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from gradwire._services import merge_shards, weights_calls
-from gradwire._services.pull_call import model_replaced
+from gradwire._services.puller import model_replaced
 from gradwire._services.shards import Shards
 from gradwire._services.together import Transfer
 from gradwire._tensors.convert import new_slot, slots_of
 from gradwire._tensors.device import packed
 from gradwire._tensors.parts import Assembly, cut
-from gradwire._tensors.placement import NewTensors
+from gradwire._tensors.placement import NewTensors, owner_of
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import TorchSlot, local_of
 from gradwire._torch.writes import VALUE
@@ -71,9 +71,7 @@ def _fetch(
             model=shards.name_on(shard, held.name),
             have=shards.version_on(shard, held.version if with_weights else None),
         )
-        response = connection.retry(
-            lambda: connection.exchange("Reduce/GetOptimizerState", Upload(request), kind, place)
-        )
+        response = connection.call("Reduce/GetOptimizerState", Upload(request), kind, place)
         pushed[shard] = response.pushed_since
         part: ModelInfo = messages.result_of(response.model)
         return part
@@ -114,10 +112,7 @@ def _fetch_writes(
             base=shards.version_on(shard, held.version),
         )
         countdown.set(request.wait)
-        connection, place = shards[shard], assembly.placement(shard)
-        connection.retry(
-            lambda: connection.exchange("Reduce/GetWrites", Upload(request), kind, place)
-        )
+        shards[shard].call("Reduce/GetWrites", Upload(request), kind, assembly.placement(shard))
 
     shards.each(fetch_part)
     assembly.check_same_tensors("their writes")
@@ -156,11 +151,11 @@ def restore(shards: Shards, name: str, order: Restore, retry: bool = True) -> Re
 
     A refresh goes to all shards at once, because each asks for its own.
     """
-    state = slots_of(order.state or {}, tie_dicts=False, shards=shards.is_team)
+    state = slots_of(order.state or {}, tie_dicts=False, dtensors=shards.is_team)
     transfer = Transfer([*map(_as_value, order.values), *state], cut_as=_cut_as, retry=retry)
-    return Restored(
-        *shards.together("restore", functools.partial(_restore, name, order, retry), transfer)
-    )
+    work = functools.partial(_restore, name, order, retry)
+    # A team's ranks get the result as a plain list.
+    return Restored(*shards.together("restore", work, transfer))
 
 
 def _restore(
@@ -168,7 +163,7 @@ def _restore(
 ) -> Restored:
     first_attempt, is_push = shards[0].new_attempt(), shards.several and not order.refreshes
 
-    def send(shard: int) -> Any:
+    def send(shard: int) -> reduce_pb2.SetOptimizerStateResponse:
         header = reduce_pb2.SetOptimizerStateHeader(
             model=shards.name_on(shard, name),
             # Once the first shard has accepted weights, the other shards must accept theirs too,
@@ -189,13 +184,10 @@ def _restore(
         )
         request = reduce_pb2.SetOptimizerStateRequest(header=header)
         parts = packed(cut(transfer.sent, shard, len(shards), _cut_as))
-        upload, connection = Upload(request, parts), shards[shard]
-
-        def attempt() -> Any:
-            kind = reduce_pb2.SetOptimizerStateResponse
-            return connection.exchange("Reduce/SetOptimizerState", upload, kind)
-
-        return connection.retry(attempt, of=request.header.restore.attempt) if retry else attempt()
+        kind, stamp = reduce_pb2.SetOptimizerStateResponse, request.header.restore.attempt
+        return shards[shard].call(
+            "Reduce/SetOptimizerState", Upload(request, parts), kind, of=stamp, retry=retry
+        )
 
     if order.refreshes:
         answers = shards.each(send)
@@ -221,25 +213,25 @@ def _restore(
 
 def await_copy(
     shards: Shards, name: str, holds: int, wait: float, check: Callable[[], None], retry: bool
-) -> int:
-    """Waits until the server's copy of a model is as new as its workers', and returns its number.
+) -> list[ModelInfo]:
+    """Waits until the server's copy of a model is as new as its workers'. Returns each shard's.
 
     `holds` is the number of this worker's version, or 0. `check` is called now and then, and may
     raise.
     """
     deadline, kind = time.monotonic() + wait, reduce_pb2.RefreshResponse
 
-    def await_part(shard: int) -> int:
+    def await_part(shard: int) -> ModelInfo:
         connection = shards[shard]
         request = reduce_pb2.RefreshRequest(
             model=shards.name_on(shard, name), worker=connection.worker, holds=holds
         )
         request.wait.seconds = 1
-        attempt = functools.partial(connection.exchange, "Reduce/Refresh", Upload(request), kind)
         while True:
-            response = connection.retry(attempt) if retry else attempt()
+            response = connection.call("Reduce/Refresh", Upload(request), kind, retry=retry)
             if response.model.version.number >= response.wanted:
-                return response.model.version.number
+                part: ModelInfo = messages.result_of(response.model)
+                return part
             check()
             if time.monotonic() > deadline:
                 raise TimedOutError(
@@ -249,7 +241,7 @@ def await_copy(
                 )
             request.wanted = response.wanted
 
-    return min(shards.each(await_part))
+    return shards.each(await_part)
 
 
 def others_train(shards: Shards, name: str) -> bool:
@@ -278,5 +270,5 @@ def _cut_as(spec: Spec) -> str | None:
 
     Returns None for a step count or a description of the state, which every shard stores in full.
     """
-    key, _, parameter = (spec.alias_of or spec.name).partition("/")
+    key, _, parameter = owner_of(spec).partition("/")
     return None if key == "step" else parameter or None

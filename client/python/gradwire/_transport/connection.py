@@ -8,11 +8,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import random
 import secrets
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -33,14 +33,15 @@ from gradwire._transport.interface import (
 )
 from gradwire._transport.interrupts import DeferSignals
 from gradwire._transport.settings import Settings
+from gradwire._transport.weak_set import WeakSet
 from gradwire.v1 import tensor_pb2
 
 T = TypeVar("T")
 
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
-# These are no outage. After BUSY, the server has no room for the upload yet, and retrying takes the
-# place of waiting there. After NO_SESSION, the retry does without shared memory.
+# These reasons do not count toward `retry_timeout`, because the server is alive. BUSY means that it
+# has no room for the upload yet. After NO_SESSION, the retry does without shared memory.
 _REASONS_TO_REPEAT = {"BUSY", "NO_SESSION"}
 _RETRIED_REASONS = {"SHUTTING_DOWN", "READER_TOO_SLOW", "IDLE", *_REASONS_TO_REPEAT}
 
@@ -92,7 +93,7 @@ class Connection:
         self.address, self.worker = settings.address, settings.worker
         self.retry_timeout = settings.retry_timeout
         self.closed = threading.Event()
-        self._branches: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._branches: WeakSet[Connection] = WeakSet()
         self._lock = threading.Lock()
         self._client, self._sequence = secrets.randbits(64) | 1, 0
         self._token = settings.token
@@ -243,10 +244,24 @@ class Connection:
                 if of is not None and of.client:
                     of.is_retry = True
 
+    def call(
+        self,
+        method: str,
+        upload: Upload,
+        kind: type[Response],
+        place: Placement[Response] | None = None,
+        meter: Meter | None = None,
+        *,
+        of: tensor_pb2.Attempt | None = None,
+        retry: bool = True,
+    ) -> Response:
+        """Like `exchange`, but with retries unless `retry` is False. `of` is as in `retry`."""
+        attempt = functools.partial(self.exchange, method, upload, kind, place, meter)
+        return self.retry(attempt, of=of) if retry else attempt()
+
     def ask(self, method: str, request: Message, kind: type[Response]) -> Response:
         """Makes a call that carries no tensors, with retries, and returns its response."""
-        of = getattr(request, "attempt", None)
-        return self.retry(lambda: self.exchange(method, Upload(request), kind), of=of)
+        return self.call(method, Upload(request), kind, of=getattr(request, "attempt", None))
 
     def delete(self, method: str, request: Any, kind: type[Message]) -> None:
         """Makes a delete call, with retries. NotFoundError on a retry counts as success."""
@@ -369,7 +384,7 @@ def _close(
             closed.set()
             for transport in transports[:]:
                 transport.close()
-            for branch in list(branches):
+            for branch in branches:
                 branch.close()
 
 

@@ -9,7 +9,9 @@ from collections.abc import Callable, MutableMapping
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-_counters: weakref.WeakSet[InnerSteps] = weakref.WeakSet()
+from gradwire._transport.weak_set import WeakSet
+
+_counters: WeakSet[InnerSteps] = WeakSet()
 
 
 class InnerSteps:
@@ -24,7 +26,7 @@ class InnerSteps:
             _install_hook()
 
     def restart(self) -> None:
-        """Starts the count. It waits for the optimizers that have stepped since the last one."""
+        """Counts from 0 again, for the optimizers that have stepped since the last restart."""
         self._steps = weakref.WeakKeyDictionary({each: 0 for each, n in self._steps.items() if n})
 
     def close(self) -> None:
@@ -42,7 +44,7 @@ class InnerSteps:
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    for counter in _counters.copy():
+    for counter in _counters:
         counter.note_step(optimizer)
 
 

@@ -35,11 +35,6 @@ from gradwire.v1 import reduce_pb2
 _MIX = 0.5
 
 
-def streams(options: LocalStepsOptions) -> bool:
-    """Returns whether local steps with these options need a `StreamingTrainee`."""
-    return bool(options.get("delay")) or options.get("fragments", 1) != 1
-
-
 class StreamingTrainee(Trainee):
     """Keeps the run's weights in the synced copy, and at most one sync under way."""
 
@@ -64,16 +59,16 @@ class StreamingTrainee(Trainee):
                 f"the outer optimizer trains {trained} tensors, which cannot fill {self._count} "
                 "fragments: use fewer fragments"
             )
-        if self._delay and (keep_to_channel := getattr(shards, "keep_to_channel", None)):
-            keep_to_channel()
+        if self._delay:
+            shards.keep_to_channel()
         self._inner_steps = InnerSteps(module, self._delay, self.settle)
         self._hooks = StartHooks(module)
         # Tensors of the module, each with the run's values that it has yet to be mixed with.
         self._unmixed: list[tuple[torch.Tensor, torch.Tensor]] = []
         super().__init__(shards, name, module, optimizer, options, gradients)
         self._turn = self.replica.held.steps
-        self._buffers = _RunsBuffers(gradients, self.replica)
-        self.replica.after_load = self._buffers.note_load
+        self.replica.keep_buffers()
+        self.replica.after_load = functools.partial(_note_load, gradients)
         # The drifts of each sync reuse this memory, because faulting it in would stall training.
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         # A result must not be mixed into weights that the script has loaded since.
@@ -119,8 +114,8 @@ class StreamingTrainee(Trainee):
             notices.note_unsent(self.replica.held, error)
         finally:
             abandoned, self._under_way = self._under_way, None
-            if abandoned and (abandon := getattr(self._shards, "abandon", None)):
-                abandon()
+            if abandoned:
+                self._shards.abandon()
             self._inner_steps.close()
             self._hooks.remove()
             super().close(send_changes and not abandoned, by_script)
@@ -157,7 +152,7 @@ class StreamingTrainee(Trainee):
         written, values = self._settings_and_writes(header)
         sizes = {name: p.numel() if p.requires_grad else 0 for name, p in replica.stepped.items()}
         # Taking the turn from the run's step count keeps a worker that joins in phase.
-        turn = held.steps if self._synchronous else self._turn
+        turn = held.steps if self.synchronous else self._turn
         fragment = fragments.divide(sizes, self._count)[turn % self._count]
         is_elastic = options.get("workers") is None or options.get("min_workers")
         # This must not refer to the trainee, which leaves the run when the script drops it.
@@ -172,7 +167,7 @@ class StreamingTrainee(Trainee):
             synced=self._gradients.synced,
             arrivals=Arrivals(replica.tensors),
             progress=progress,
-            idle_header=idle if self._synchronous and is_elastic else None,
+            idle_header=idle if self.synchronous and is_elastic else None,
         )
 
     def _copies(self, fragment: set[str]) -> Iterator[Divisible]:
@@ -217,6 +212,7 @@ class StreamingTrainee(Trainee):
         return result
 
     def _take(self, sync: Sync, values: dict[str, torch.Tensor], counted: bool) -> None:
+        """Puts the run's `values` into the synced copy, and into the module now or at the mix."""
         replica, synced = self.replica, self._gradients.synced
         replica.refresh()
         foreign, fragment, replaced = replica.foreign_parameter_ids(), set(sync.fragment), []
@@ -236,8 +232,8 @@ class StreamingTrainee(Trainee):
                 replaced.append(name)
             if name in replica.stepped:
                 synced[name] = new
-            elif slot.spec.is_buffer and not replica.tensors.is_extra(name):
-                self._buffers.values[name] = new
+            elif slot.spec.is_buffer:
+                replica.buffers[name] = new
         replica.refresh()
         replica.writes.note_current(replica.slots[name] for name in replaced if name not in synced)
         replica.writes.forget(values.keys() & synced.keys())
@@ -246,28 +242,14 @@ class StreamingTrainee(Trainee):
         for name, values in self._gradients.synced.items():
             if name in self.replica.stepped:
                 assign(self.replica.stepped[name], values)
-        for name, values in self._buffers.values.items():
+        for name, values in self.replica.buffers.items():
             if name in self.replica.slots:
                 self.replica.tensors.set(name, values)
 
 
-class _RunsBuffers:
-    """Adds the buffers to the synced copy."""
-
-    def __init__(self, drifts: Drifts, replica: Replica) -> None:
-        self._drifts = drifts
-        self._copy(replica)
-
-    def note_load(self, replica: Replica) -> None:
-        self._drifts.note_sync(replica)
-        self._copy(replica)
-
-    def _copy(self, replica: Replica) -> None:
-        self.values = {
-            slot.spec.name: host_copy(slot.value)
-            for slot, parameter in replica.contributors
-            if parameter is None and not replica.tensors.is_extra(slot.spec.name)
-        }
+def _note_load(drifts: Drifts, replica: Replica) -> None:
+    drifts.note_sync(replica)
+    replica.keep_buffers()
 
 
 def _idle_header(connection: Connection, header: reduce_pb2.StepHeader) -> reduce_pb2.StepHeader:

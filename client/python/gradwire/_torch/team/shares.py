@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,12 +51,8 @@ class Outgoing:
             parts = packed(self._parts(shard, len(shards), team.rank == 0), transfer.encoding)
             with (residuals or Residuals()).fed_into(parts, fed_back) as fed:
                 request = transport_pb2.PutShareRequest(header=header)
-                upload, connection = (
-                    Upload(request, fed, transfer.encoding, ups[shard]),
-                    shards[shard],
-                )
-                attempt = functools.partial(connection.exchange, "Transport/PutShare", upload, kind)
-                connection.retry(attempt) if transfer.retry else attempt()
+                upload = Upload(request, fed, transfer.encoding, ups[shard])
+                shards[shard].call("Transport/PutShare", upload, kind, retry=transfer.retry)
 
         with meters_for(transfer.progress, up="up") as (up, _):
             ups = merge_shards.meters(up, len(shards))
@@ -115,7 +110,8 @@ class Incoming:
         local = tuple(s._replace(shape=self._divisions[n].local_shape) for n, s in wholes.items())
         known = transfer.into.specs
         targets = transfer.into.place(None, known if known and known == local else local)
-        # Where each share is received. A share that is not the rank's own shard waits in `_apart`.
+        # `_sinks` has the target of each share. A share that is not the rank's whole shard goes to
+        # a temporary tensor in `_apart`, from which `finish` builds the shard.
         self._sinks: dict[str, Target] = {}
         self._apart: list[tuple[Division, TorchSlot, Target | None]] = []
         for spec, target in zip(local, targets, strict=True):
@@ -141,10 +137,8 @@ class Incoming:
                 first=[first for first, _ in ranges],
                 stop=[stop for _, stop in ranges],
             )
-            connection, arguments = shards[shard], (kind, packing(self._place), downs[shard])
-            connection.retry(
-                lambda: connection.exchange("Transport/GetShare", Upload(request), *arguments)
-            )
+            place = packing(self._place)
+            shards[shard].call("Transport/GetShare", Upload(request), kind, place, downs[shard])
 
         with meters_for(self._transfer.progress, down="down") as (_, down):
             downs = merge_shards.meters(write.meter(down) if write else down, len(shards))

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 import xxhash
 
-from gradwire._services import configure, notices
+from gradwire._services import configure, merge_shards, notices
 from gradwire._services.options import TrainingOptions
 from gradwire._services.shards import Shards
 from gradwire._services.together import Errand, Transfer
+from gradwire._tensors.placement import owner_of
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import TorchSlot
 from gradwire._torch import param_groups, server_state
@@ -30,6 +31,10 @@ from gradwire.v1 import reduce_pb2
 
 # How many seconds a refresh waits for the step in progress. The server asks again after that.
 _PATIENCE = 2.0
+# How many seconds a rank whose optimizer has raised waits to hear the same from the others.
+_PATIENCE_WITH_RANKS = 10.0
+# A round's timeout may be too short for the model and its state to travel, so the wait for a copy
+# lasts at least this many seconds.
 _LEAST_WAIT = 600.0
 _ATTEMPTS_TO_LOAD = 5
 
@@ -57,8 +62,6 @@ class WorkerReplica(Replica):
         self.state_before_wrap = self.packer.pack() if has_stepped else {}
         # The numbers of the versions that this worker last loaded and last sent, and when it sent.
         self._loaded, self.sent, self._sent_at = 0, 0, 0.0
-        # The buffers as the last round left them. A forward pass may have changed the module's.
-        self.buffers: dict[str, torch.Tensor] = {}
         # The tensors that the optimizer does not step, and that the script has changed.
         self._written: set[str] = set()
         self._failure: Exception | None = None
@@ -69,7 +72,7 @@ class WorkerReplica(Replica):
     @property
     def is_ahead(self) -> bool:
         """Whether this worker has stepped since its last load, so that the server may be behind."""
-        return hasattr(self, "held") and self.held.version.number > self._loaded
+        return self.held.version.number > self._loaded
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
@@ -83,28 +86,45 @@ class WorkerReplica(Replica):
         """Returns a checksum of the trained parameters, however sharded, and the step count."""
         slots = self.trained()
         own = sums_of_bits([self._of_run(each).value for each in slots])
-        if is_first := getattr(self.shards, "is_first_replica", None):
+        if self.shards.is_team:
+            is_first = self.shards.is_first_replica
             own = [total * is_first(s.spec.name) for total, s in zip(own, slots, strict=True)]
         ranks = zip(slots, *self.shards.gather("checksum", own), strict=True)
         sums = [sum(parts) % 256**slot.value.real.itemsize for slot, *parts in ranks]
         return xxhash.xxh3_64_intdigest(repr([self.held.steps, sums]).encode())
 
-    def await_copy(self, retry: bool = True) -> None:
-        """Waits until the server's copy is as new as any worker's. This one may send it."""
+    def await_copy(self, retry: bool = True) -> list[ModelInfo]:
+        """Waits until each shard's copy is as new as any worker's. This one may send it."""
 
         def check() -> None:
             if failure := self._failure:
                 raise failure
 
         self._failure = None
-        holds = self.held.version.number if hasattr(self, "held") and not self.torn else 0
-        # A timeout that suits a round may be too short for the model and its state to travel.
+        holds = 0 if self.torn else self.held.version.number
         wait = max(self._options.get("timeout") or 0, _LEAST_WAIT)
-        self.shards.together(
+        return self.shards.together(
             "copy",
             lambda alone, _: server_state.await_copy(alone, self.name, holds, wait, check, retry),
             Transfer(errand=self.errand),
         )
+
+    def save_failed_step(self) -> None:
+        """Keeps the earlier steps from being lost, after the optimizer has raised in a step.
+
+        The server takes its copy from a worker that got through the step. If there is none, it asks
+        this one, and the run goes on from what the optimizer has left, as one process would.
+        """
+        try:
+            self.shards.gather("failed step", None, _PATIENCE_WITH_RANKS)
+            self.torn = False
+            self.await_copy(retry=False)
+            self._loaded = self.held.version.number
+        except Exception as error:
+            notices.note_unrefreshed(self.held, error)
+        finally:
+            with self.changing():
+                self.torn = True
 
     def send_copy(self, wanted: int) -> None:
         """Refreshes the server's copy, once this worker holds version `wanted` or a later one."""
@@ -116,10 +136,11 @@ class WorkerReplica(Replica):
                 self._try_to_send_copy(wanted)
 
     def _holds(self, wanted: int) -> bool:
-        return hasattr(self, "held") and not self.torn and self.held.version.number >= wanted
+        return not self.torn and self.held.version.number >= wanted
 
     def _is_copy_due(self, wanted: int) -> bool:
-        # Each shard asks, and one refresh answers them all.
+        # Every shard asks for the copy, and one refresh goes to all of them. A request that comes
+        # just after a refresh has therefore been answered already.
         was_sent = wanted <= self.sent and time.monotonic() - self._sent_at < 1
         return self._holds(wanted) and not was_sent
 
@@ -133,20 +154,25 @@ class WorkerReplica(Replica):
 
     def load(self, replaced: dict[str, torch.Tensor] | None = None, **fields: Any) -> bool:
         before = self.held if self.is_ahead and not self.torn else None
-        attempts = _ATTEMPTS_TO_LOAD
+        attempts, mixed_steps = _ATTEMPTS_TO_LOAD, []
         while True:
+            attempts -= 1
             # The push that creates the model may not have reached every shard. The pull waits.
-            with contextlib.suppress(*() if hasattr(self, "held") else [NotFoundError]):
-                self.await_copy()
+            with contextlib.suppress(*() if self.held.id else [NotFoundError]):
+                if merge_shards.mix_steps(parts := self.await_copy()):
+                    mixed_steps = [part.steps for part in parts]
             try:
                 with self.changing():
                     loaded = super().load(replaced, **fields)
-                    self._load_state(before)
-                return loaded
+                    self._load_state(before, is_last_attempt=not attempts)
             except ConflictError as error:
                 # Shards differ for as long as a worker is refreshing them.
-                if error.reason != "SHARDS_DIFFER" or not (attempts := attempts - 1):
+                if error.reason != "SHARDS_DIFFER" or not attempts:
                     raise
+            else:
+                if mixed_steps:
+                    notices.note_mixed_copy(self.held, mixed_steps)
+                return loaded
 
     def update_server(self) -> None:
         # Inspecting the module may replace the slots that a refresh is reading.
@@ -168,13 +194,16 @@ class WorkerReplica(Replica):
         super().put_back()
         self.packer.unpack(self.state_before_wrap)
 
-    def _load_state(self, before: ModelInfo | None) -> None:
+    def _load_state(self, before: ModelInfo | None, is_last_attempt: bool) -> None:
         """Loads the state that goes with the weights. `before` is this worker's own last step."""
-        self.torn = True
+        self.torn, self._loaded = True, self.held.version.number
         try:
             fetched = server_state.fetch(self.shards, self.held, with_weights=True)
         except ConflictError as error:
-            if error.reason != "NOT_CONFIGURED":
+            # After a refresh that was cut short, only some shards may have any state.
+            if error.reason == "SHARDS_DIFFER" and is_last_attempt:
+                notices.note_lost_state(self.held)
+            elif error.reason != "NOT_CONFIGURED":
                 raise
             fetched = server_state.Fetched(self.held, {}, {})
         with DeferSignals():
@@ -192,7 +221,7 @@ class WorkerReplica(Replica):
 
     def _note_loaded(self) -> None:
         self._loaded = self.held.version.number
-        self.buffers = {s.spec.name: s.value.clone() for s, of in self.contributors if of is None}
+        self.keep_buffers()
 
     def _send_copy(self) -> None:
         held, slots = self.held, list(self.slots.values())
@@ -204,13 +233,16 @@ class WorkerReplica(Replica):
         values = [
             self._of_run(slot)
             for slot in slots
-            if whole or slot.spec.is_buffer or (slot.spec.alias_of or slot.spec.name) in changes
+            if whole or slot.spec.is_buffer or owner_of(slot.spec) in changes
         ]
-        order = Restore(reduce_pb2.PHASE_UNSPECIFIED, None, values, whole, self.packer.pack())
-        order.steps, order.schedule, order.refreshes = (
-            held.steps,
-            held.schedule,
-            held.version.number,
+        order = Restore(
+            reduce_pb2.PHASE_UNSPECIFIED,
+            values=values,
+            whole=whole,
+            state=self.packer.pack(),
+            steps=held.steps,
+            schedule=held.schedule,
+            refreshes=held.version.number,
         )
         model = server_state.restore(self.shards, self.name, order, retry=False).model
         if model and model.version.number == held.version.number:
@@ -218,7 +250,7 @@ class WorkerReplica(Replica):
 
     def _of_run(self, slot: Slot) -> Slot:
         """Returns the slot, or one that has the run's value if the script has moved it since."""
-        name = slot.spec.alias_of or slot.spec.name
+        name = owner_of(slot.spec)
         value = self._synced.get(name, self.buffers.get(name))
         if value is None or (value.shape, value.dtype) != (slot.value.shape, slot.value.dtype):
             return slot
