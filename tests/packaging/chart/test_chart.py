@@ -266,6 +266,7 @@ def test_large_numbers_are_written_in_full():
         ({"image": ""}, "build docker/Dockerfile"),
         ({"shard": 3}, "'shard' not allowed"),
         ({"shards": 0}, "/shards"),
+        ({"shards": 257}, "/shards"),
         ({"flags": {"checkpoint-second": 1}}, "'checkpoint-second' not allowed"),
         ({"flags": {"insecure": True}}, "'insecure' not allowed"),
         ({"resources": {"limits": {"memory": "8GB"}}}, "/resources/limits/memory"),
