@@ -1,4 +1,4 @@
-# Required. Build docker/Dockerfile and push it, such as to registry.example.com/gradwire:0.1.0.
+# Required. Build docker/Dockerfile and push it, such as to registry.example.com/gradwire:0.2.0.
 image: ""
 # Names of Secrets, for the workers' image too.
 imagePullSecrets: []
