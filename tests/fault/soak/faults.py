@@ -1,30 +1,43 @@
 """The faults. Each strikes while one worker of every role is stalled in the middle of a call."""
 
+import contextlib
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
 from link import DOWN, UP
-from support.bundles import chunks
-from support.stubs import Stubs, background
-from workers import KEEPALIVE, RETRIED, ROLES
+from promises import KEEPALIVE, RETRIED, no_hang
+
+from gradwire._transport.interface import Upload
+from gradwire.v1 import reduce_pb2
 
 REMEMBERED_IDS = 16384
+_FLOOD_BATCH = 128
 
 
 def stall(cluster, generator, direction=None):
     """Picks the victims, and returns them once each one's link has reached its byte."""
-    victims = []
-    for name, role in ROLES.items():
-        victim = generator.choice([w for w in cluster.workers if w.assignment.role == name])
-        way = generator.choice((UP, DOWN)) if direction is None else direction
-        victim.link.stall_after(way, generator.randrange(role.traffic[way]))
-        victims.append(victim)
+    roles = dict.fromkeys(worker.role for worker in cluster.workers)
+    victims = [generator.choice([w for w in cluster.workers if w.role is role]) for role in roles]
+    for is_last in (False, True):
+        wave = [victim for victim in victims if victim.role.stalls_last == is_last]
+        for victim in wave:
+            way = generator.choice((UP, DOWN)) if direction is None else direction
+            traffic = victim.role.traffic(way, victim.assignment.shares_memory)
+            victim.link.stall_after(way, int(generator.random() * traffic))
+        cluster.drive(wave, lambda victim: victim.link.stalled, "traffic")
+    for victim in victims:
+        if victim.role.moves_large_bundles:
+            way = "with" if victim.maps_regions() else "without"
+            cluster.audit.counted(f"victims {way} shared memory")
+    return victims
 
-    def moving():
-        return [victim.name for victim in victims if not victim.link.stalled]
 
-    cluster.wait_until(lambda: not moving(), lambda: f"traffic of {', '.join(moving())}")
+def _stall_amid_calls(cluster, generator):
+    """For a fault of the server, which should find the other workers at work too."""
+    victims = stall(cluster, generator)
+    cluster.stir(generator.uniform(0, 0.1))
     return victims
 
 
@@ -61,8 +74,7 @@ def terminate_workers(cluster, generator):
 
 
 def _replace_workers(cluster, victims, number, release):
-    for victim in victims:
-        cluster.end_worker(victim, number)
+    cluster.end_workers(victims, number)
     release(victims)
     cluster.await_progress("while others were dead", excused=victims)
     for victim in victims:
@@ -89,29 +101,40 @@ def interrupt_workers(cluster, generator):
 
 def delay_retries(cluster, generator):
     """A reply is lost, and the retry comes when the server has forgotten the ids around it."""
-    (victim,) = (each for each in cluster.workers if each.assignment.role == "retrier")
-    victim.link.stall_after(DOWN, generator.randrange(100))
-    cluster.wait_until(lambda: victim.link.stalled, "traffic of the retrier")
-    api, nothing = Stubs(cluster.server.address), chunks({"others": [0.0]})
-    flood = (
-        api.step_requests(None, "flood", model=RETRIED, pieces=nothing, request_id=uuid4().hex)[0]
-        for _ in range(REMEMBERED_IDS)
-    )
-    answers = []
-    answered = background(lambda: answers.extend(None for _ in api.reduce.Step(flood)))
-    # On a busy machine the whole flood takes minutes, so only a pause in it counts as a hang.
-    while not answered.done():
-        goal = len(answers) + 1000
-        cluster.wait_until(
-            lambda goal=goal: answered.done() or len(answers) >= goal, "a flood of steps"
-        )
-    answered.result()
-    api.channel.close()
-    victim.link.cut()
+    for victim in (each for each in cluster.workers if each.assignment.role == "retrier"):
+        victim.link.stall_after(DOWN, generator.randrange(100))
+        cluster.drive([victim], lambda each: each.link.stalled, "traffic")
+        # Leaving the block closes the client first, which ends a call that hangs.
+        with ThreadPoolExecutor(1) as thread, cluster.connect() as client:
+            _flood(cluster, client._connection, thread)
+        victim.link.cut()
+        cluster.await_progress("after a flood")
+        # Every later checkpoint would write the flood's ids and rounds again, which is slow.
+        cluster.end_workers([victim], signal.SIGKILL)
+        with no_hang("a deletion"), cluster.connect() as client:
+            client.delete_model(RETRIED)
+        cluster.start_worker(victim)
+
+
+def _flood(cluster, connection, thread):
+    """Sends empty steps, a batch at a time: on a busy machine, the whole flood takes minutes."""
+
+    def send_batch():
+        for _ in range(_FLOOD_BATCH):
+            who = {"worker": "flood", "weight": 0, "request_id": uuid4().hex}
+            header = {"model": RETRIED, "contributor": who, "reply": reduce_pb2.REPLY_NONE}
+            stream.send(Upload(reduce_pb2.StepRequest(header=header, chunk={"last": True})))
+        for _ in range(_FLOOD_BATCH):
+            assert stream.receive(reduce_pb2.StepResponse, None).HasField("result")
+
+    with contextlib.closing(connection.open("Reduce/Step")) as stream:
+        for batch in [thread.submit(send_batch) for _ in range(REMEMBERED_IDS // _FLOOD_BATCH)]:
+            cluster.wait_until(batch.done, "a flood of steps")
+            batch.result()
 
 
 def stop_server(cluster, generator):
-    victims = stall(cluster, generator)
+    victims = _stall_amid_calls(cluster, generator)
     cluster.server.process.send_signal(signal.SIGSTOP)
     resume(victims)
     # Either a hiccup, or long enough that the workers give up their connections.
@@ -120,16 +143,16 @@ def stop_server(cluster, generator):
 
 
 def kill_server(cluster, generator):
-    victims = stall(cluster, generator)
+    victims = _stall_amid_calls(cluster, generator)
     cluster.signal_server_to_end(signal.SIGKILL)
     cluster.await_server_exit(-signal.SIGKILL)
-    cluster.audit.crash_times.append(time.monotonic())
+    cluster.audit.items.crash_times.append(time.monotonic())
     cut(victims)
     cluster.start_server()
 
 
 def terminate_server(cluster, generator):
-    victims = stall(cluster, generator)
+    victims = _stall_amid_calls(cluster, generator)
     cluster.signal_server_to_end(signal.SIGTERM)
     # Otherwise it has to stop with peers that never answer.
     if generator.random() < 0.5:
@@ -149,6 +172,21 @@ SPARING_THE_SERVER = (
     interrupt_workers,
     stop_server,
 )
-ALL = (*SPARING_THE_SERVER, delay_retries, kill_server, terminate_server)
+ENDING_THE_SERVER = (kill_server, terminate_server)
+ALL = (*SPARING_THE_SERVER, *ENDING_THE_SERVER, delay_retries)
 # These take little time, so they come more often.
-QUICK = (cut_uploads, cut_replies, cut_replies, kill_workers)
+_QUICK = (cut_uploads, cut_replies) * 5 + (interrupt_workers, interrupt_workers, kill_workers)
+
+
+def of_first_half(generator):
+    """Every kind once, and then deck after deck. The flood is slow, so it comes seldom."""
+    yield from generator.sample(ALL, len(ALL))
+    deck = (*SPARING_THE_SERVER, *ENDING_THE_SERVER, *_QUICK, kill_server) * 8 + (delay_retries,)
+    while True:
+        yield from generator.sample(deck, len(deck))
+
+
+def of_second_half(generator):
+    deck = (*SPARING_THE_SERVER, *_QUICK)
+    while True:
+        yield from generator.sample(deck, len(deck))

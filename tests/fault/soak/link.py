@@ -1,7 +1,8 @@
 """One worker's way to the server: a TCP relay on loopback that can stall at a chosen byte.
 
-Unlike support.relay, it follows a server that restarts, and leaves what happens at that byte to
-its caller.
+Unlike support.relay, it outlasts the server, and leaves what happens at that byte to its caller. A
+client shares memory only if it has dialled the server's own port, so each link listens on that
+port, at a loopback address of its own. A stall then holds up the messages about the shared bytes.
 """
 
 import contextlib
@@ -13,11 +14,10 @@ UP, DOWN = 0, 1
 
 
 class Link:
-    def __init__(self, find_server):
-        """`find_server` gives a host and a port, or None while there is no server."""
-        self._find_server = find_server
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+    def __init__(self, number, port):
+        self._server_address, host = ("127.0.0.1", port), f"127.0.0.{2 + number}"
+        self._listener = socket.create_server((host, port))
+        self.address = f"{host}:{port}"
         self._allowance = [math.inf, math.inf]
         self._connections = set()
         self._flowing = threading.Event()
@@ -49,9 +49,7 @@ class Link:
     def _serve(self, worker):
         with worker, socket.socket() as server, contextlib.suppress(OSError):
             self._flowing.wait()
-            if not (address := self._find_server()):
-                return
-            server.connect(address)
+            server.connect(self._server_address)
             ends = worker, server
             for end in ends:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -64,7 +62,7 @@ class Link:
 
     def _pass(self, direction, ends):
         source, target = ends[direction], ends[1 - direction]
-        buffer = memoryview(bytearray(1 << 20))
+        buffer = memoryview(bytearray(1 << 18))
         with contextlib.suppress(OSError):
             while data := buffer[: source.recv_into(buffer)]:
                 self._flowing.wait()

@@ -5,8 +5,14 @@ import os
 import signal
 
 ONCE = "no contribution counts twice"
+STEPS_KEPT = "no step is lost, except in a crash of the server that took it"
+OWN_STEPS = "a sync keeps a worker's local steps"
 OWN_STEP = "an all-reduce gives the result of its own step"
 WHOLE = "no pull is torn"
+EXACT = "a reader holds every bit of its version"
+KEPT_PUSH = "no push that was seen is lost"
+WHOLE_GROUPS = "a group is lent whole"
+FIELDS = "a group has the fields of the one stage that was acknowledged"
 KEPT = "no acknowledged item is lost"
 NO_HANG = "no call hangs"
 LEVEL = "server memory levels off"
@@ -16,6 +22,9 @@ REAL_WORK = "the run did real work"
 SANITIZED = bool(os.environ.get("GRADWIRE_TEST_SANITIZER"))
 # A bound on a hang, not a measurement.
 HANG_SECONDS = 300 if SANITIZED else 90
+KEEPALIVE = 2
+# The model whose steps are retried after a long delay.
+RETRIED = "retried"
 
 
 class BrokenPromiseError(Exception):
