@@ -151,6 +151,8 @@ absl::StatusOr<std::optional<Group::Key>> Group::TakeSeat(const Order& order,
     if (open.round->FindRequest(who) != nullptr) key = held;
   }
   GW_ASSIGN_OR_RETURN(std::optional<Answer> closed, FindClosedAnswer(key, who));
+  if (order.only_repeats && (!closed || closed->disposition.outcome == Outcome::kLate))
+    return StepIsGone(key.step, steps_.current());
   if (closed) {
     if (closed->disposition.outcome == Outcome::kLate) {
       roster_->events().Add(
@@ -181,6 +183,8 @@ absl::StatusOr<std::optional<Group::Key>> Group::TakeSeat(const Order& order,
     }
     open.round =
         std::make_unique<Round>(order.policy, open.result.layout(), roster_->members(), now, name_);
+    // A worker that is not back yet may hold a result of this very step from before the restart.
+    if (was_restarted_ && rounds_here_ == 0) open.round->ExpectAnyone(now + kRejoinWithin);
   }
   Round& round = *open.round;
   // A model's new policy applies from its next round.

@@ -31,6 +31,9 @@ class Group final : public std::enable_shared_from_this<Group> {
     RoundPolicy policy;
     uint64_t after_round = 0;
     GroupSteps::Request request;
+    // True if the caller is too far behind to contribute, and may only learn what had become of an
+    // earlier attempt.
+    bool only_repeats = false;
   };
 
   // What a group shares with a model, if its rounds are that model's. `agree` is called as the
@@ -45,6 +48,9 @@ class Group final : public std::enable_shared_from_this<Group> {
   Group(Environment& environment, std::string name, size_t max_tensors, Owner owner);
   // Call it once, after construction. Rounds then notice members that join or leave.
   void WatchRoster() { driver_.Watch(roster(), weak_from_this()); }
+
+  // Makes rounds wait briefly for workers that are reconnecting, until one round has closed.
+  void NoteRestart() { was_restarted_ = true; }
 
   Roster& roster() { return *roster_; }
   const History& history() const { return *history_; }
@@ -123,6 +129,7 @@ class Group final : public std::enable_shared_from_this<Group> {
   KeptResults kept_{environment_.memory};
   std::atomic<uint64_t> rounds_here_ = 0;
   std::atomic<bool> has_open_round_ = false;
+  std::atomic<bool> was_restarted_ = false;
   // True if no round is open and no result is kept, so that there is nothing to review.
   std::atomic<bool> idle_ = true;
   UsageCounter users_;

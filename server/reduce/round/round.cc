@@ -178,7 +178,7 @@ Verdict Round::Review(const Roster& roster, Time now) {
     for (const auto& [worker, join] : *members_) {
       // An elastic round (size 0) does not wait for a member that joined after it opened.
       const bool expected = policy_.size > 0 || JoinOf(*first_members_, worker) == join ||
-                            expected_back_.contains(worker);
+                            expects_anyone_ || expected_back_.contains(worker);
       if (expected && !seats_by_worker_.contains(worker)) awaited_.insert(worker);
     }
   }
@@ -186,7 +186,8 @@ Verdict Round::Review(const Roster& roster, Time now) {
   const auto is_away = [&](const std::string& worker) {
     return !members_->contains(worker) && !HasSeatOf(worker) && !roster.IsEvicted(worker);
   };
-  const bool some_away = now < expected_until_ && std::ranges::any_of(expected_back_, is_away);
+  const bool some_away =
+      now < expected_until_ && (expects_anyone_ || std::ranges::any_of(expected_back_, is_away));
   return Decide(policy_, {.filled = seats_.size(),
                           .awaited = awaited_.size() + (some_away ? 1 : 0),
                           .has_members = !members_->empty(),

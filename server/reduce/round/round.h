@@ -30,6 +30,10 @@
 
 namespace gradwire::server {
 
+// How long the first round after a restart waits for the previous workers. The bundled clients try
+// to reconnect at least once a second.
+inline constexpr std::chrono::seconds kRejoinWithin{3};
+
 // Returns the size of a tensor's running result in a folded round.
 uint64_t FoldedBytes(const Layout::Entry& entry);
 
@@ -112,6 +116,11 @@ class Round {
 
   // Makes the round wait until `deadline` for these workers to join again after a server restart.
   void ExpectBack(const std::vector<std::string>& workers, Time deadline);
+  // Makes the round wait until `deadline`, and then for every worker that has joined.
+  void ExpectAnyone(Time deadline) {
+    expects_anyone_ = true;
+    expected_until_ = deadline;
+  }
   bool HasSeatOf(const std::string& worker) const { return seats_by_worker_.contains(worker); }
   // Returns true if some caller is blocked on the result.
   bool Watched() const;
@@ -222,6 +231,7 @@ class Round {
   std::shared_ptr<const Members> members_;
   absl::flat_hash_set<std::string> awaited_;
   absl::flat_hash_set<std::string> expected_back_;
+  bool expects_anyone_ = false;
   Time expected_until_;
   std::vector<Seat> seats_;
   absl::flat_hash_map<std::string, std::vector<size_t>> seats_by_worker_;

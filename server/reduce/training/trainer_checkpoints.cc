@@ -107,6 +107,7 @@ absl::Status Trainer::Restore(const Checkpoint& checkpoint) {
   };
   GW_RETURN_IF_ERROR(adopt(*checkpoint.training));
   if (plan_->training.steps_on_workers()) {
+    workers()->group->NoteRestart();
     GW_ASSIGN_OR_RETURN(const auto layout, LayoutOf(checkpoint.optimizer));
     GW_ASSIGN_OR_RETURN(worker_state_, AllocateCopy(environment_, layout, kOptimizerState));
     return CatchAsStatus([&] {

@@ -11,13 +11,6 @@
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {
-namespace {
-
-// How long the first round after a restart waits for the previous workers. The bundled clients try
-// to reconnect at least once a second.
-constexpr std::chrono::seconds kRejoinWithin{3};
-
-}  // namespace
 
 void Trainer::StartRound(Time now) {
   round_opened_at_ = now;

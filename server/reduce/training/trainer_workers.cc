@@ -43,7 +43,10 @@ absl::StatusOr<Admission> Trainer::AdmitWorkerStep(uint64_t number, Contribution
   }
   GW_RETURN_IF_ERROR(CheckNumber("step", number));
   GW_RETURN_IF_ERROR(CheckSchedule(contribution.schedule));
-  if (!workers->run->Admit(contribution.who.worker, number, IsGuarded(workers->policy))) {
+  const bool is_behind =
+      !workers->run->Admit(contribution.who.worker, number, IsGuarded(workers->policy));
+  // A retry may have been counted before the others went on, which the group remembers.
+  if (is_behind && !contribution.who.is_retry) {
     LogRefusal(contribution, Outcome::kStale);
     return Error(Reason::kResultGone, "the gradient was computed on version ", number, " of model ",
                  Quoted(model_->name()), ", which is at ", workers->run->head(),
@@ -51,7 +54,8 @@ absl::StatusOr<Admission> Trainer::AdmitWorkerStep(uint64_t number, Contribution
   }
   const Group::Order order{.policy = workers->policy,
                            .after_round = history_->last_number(),
-                           .request = {.step = number, .is_version = true}};
+                           .request = {.step = number, .is_version = true},
+                           .only_repeats = is_behind};
   return workers->group->Admit(order, std::move(contribution), std::move(caller));
 }
 

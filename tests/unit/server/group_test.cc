@@ -48,6 +48,18 @@ TEST_F(GroupTest, ALaterStepEndsTheRoundThatItsCallerSkipped) {
   EXPECT_EQ(ResultOf(Reduce({"a"}, 2, AtStep(2))), 2);
 }
 
+TEST_F(GroupTest, TheFirstRoundAfterARestartWaitsForWorkersThatAreNotBackYet) {
+  const std::shared_ptr<Group> group = reducers_->FindGroup("g").value();
+  group->NoteRestart();
+  ASSERT_TRUE(group->roster().Join("a").ok());
+  const AnswerFuture first = Reduce({"a"}, 1, AtStep(1, {.size = 0}));
+  EXPECT_FALSE(first.ready());
+  time_ = time_.load() + kRejoinWithin;
+  reducers_->Review();
+  EXPECT_EQ(ResultOf(first), 1);
+  EXPECT_TRUE(Reduce({"a"}, 2, AtStep(2, {.size = 0})).ready());
+}
+
 TEST_F(GroupTest, RefusesAnotherPolicyThanTheOpenRounds) {
   const AnswerFuture first = Reduce({"a"}, 1, AtStep(1));
   EXPECT_EQ(RefusalOf(Reduce({"b"}, 1, AtStep(1, {.size = 3}))), Reason::kSettingsConflict);
