@@ -36,13 +36,15 @@ endif()
 add_subdirectory(fuzz)
 
 # One test for each Python file, so that `ctest -R` can pick it. A full run uses pytest directly.
+# pytest exits with 5 if a file has only long tests.
 set(environment PYTHONPATH=${PROJECT_SOURCE_DIR}/client/python
   GRADWIRE_TEST_BUILD=${PROJECT_BINARY_DIR} GRADWIRE_TEST_SANITIZER=${GRADWIRE_SANITIZER})
 file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
 foreach(file ${files})
   add_test(NAME ${file} COMMAND Python::Interpreter -m pytest -q tests/${file}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(${file} PROPERTIES TIMEOUT 1800 LABELS pytest ENVIRONMENT "${environment}")
+  set_tests_properties(${file} PROPERTIES TIMEOUT 1800 LABELS pytest SKIP_RETURN_CODE 5
+    ENVIRONMENT "${environment}")
 endforeach()
 
 if(GRADWIRE_SANITIZER STREQUAL thread)

@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "common/base/epochs.h"
+#include "common/base/names.h"
 
 namespace gradwire::server {
 namespace {
