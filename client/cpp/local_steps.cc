@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "client/cpp/optimizer_impl.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/codec/checksum.h"
@@ -15,6 +16,10 @@
 
 namespace gradwire {
 namespace {
+
+// With top-k and a delay, a worker keeps this share of its unsent drift in its weights. Its next
+// steps then go on from there, and do not spend their time finding the same drift again.
+constexpr double kKeptOfUnsent = 0.9;
 
 // One tensor that has bytes of its own.
 struct SyncedTensor {
@@ -24,26 +29,43 @@ struct SyncedTensor {
   uint64_t checksum = 0;
   // Unset if the outer optimizer does not step the tensor.
   std::optional<uint32_t> fragment;
+  // The worker's values when the sync under way began, if it keeps its unsent drift.
+  std::vector<std::byte> at_sync;
 };
 
 bool HasWideFloats(DataType dtype) {
   return RealType(dtype) == DataType::kFloat32 || RealType(dtype) == DataType::kFloat64;
 }
 
-// Sets each number of `out` to `combine(synced, own)`. The tensor must have wide floats.
+// Calls `visit` with the tensor's own numbers and its synced ones. It must have wide floats.
+template <typename Visit>
+void WithNumbers(const SyncedTensor& tensor, const Visit& visit) {
+  const auto run = [&]<typename Real>(Real /*type*/) {
+    const size_t count = tensor.synced.size() / sizeof(Real);
+    visit(std::span(reinterpret_cast<Real*>(tensor.own.bytes.data()), count),
+          reinterpret_cast<const Real*>(tensor.synced.data()));
+  };
+  RealType(tensor.own.spec.dtype) == DataType::kFloat64 ? run(double{}) : run(float{});
+}
+
+// Sets each number of `out` to `combine(synced, own)`.
 template <typename Function>
 void CombineWithSynced(const SyncedTensor& tensor, std::byte* out, Function combine) {
-  const auto run = [&]<typename Real>(Real* results) {
-    const auto* synced = reinterpret_cast<const Real*>(tensor.synced.data());
-    const size_t count = tensor.synced.size() / sizeof(Real);
-    std::transform(synced, synced + count, reinterpret_cast<const Real*>(tensor.own.bytes.data()),
-                   results, combine);
-  };
-  if (RealType(tensor.own.spec.dtype) == DataType::kFloat64) {
-    run(reinterpret_cast<double*>(out));
-  } else {
-    run(reinterpret_cast<float*>(out));
-  }
+  WithNumbers(tensor, [&]<typename Real>(std::span<Real> own, const Real* synced) {
+    std::transform(synced, synced + own.size(), own.begin(), reinterpret_cast<Real*>(out), combine);
+  });
+}
+
+// Puts the worker's progress since the sync began, and most of `unsent`, on the run's new values.
+void MoveOntoSynced(SyncedTensor& tensor, const std::vector<float>& unsent) {
+  const std::vector<std::byte> at_sync = std::exchange(tensor.at_sync, {});
+  WithNumbers(tensor, [&]<typename Real>(std::span<Real> own, const Real* synced) {
+    const auto* then = reinterpret_cast<const Real*>(at_sync.data());
+    for (size_t i = 0; i < own.size(); ++i) {
+      const auto kept = static_cast<Real>(unsent.empty() ? 0 : kKeptOfUnsent * unsent[i]);
+      own[i] = synced[i] - kept + (own[i] - then[i]);
+    }
+  });
 }
 
 // Gives each stepped tensor a fragment, by the rule in docs/slow-links.md.
@@ -128,6 +150,7 @@ class LocalSteps::State {
         drift.resize(tensor.synced.size());
         CombineWithSynced(tensor, drift.data(), std::minus());
         drifts.push_back({tensor.own.spec, drift});
+        if (keeps_unsent()) tensor.at_sync.assign(tensor.own.bytes.begin(), tensor.own.bytes.end());
       } else if (!tensor.fragment) {
         // The optimizer sends buffers, and any other tensor that the caller has changed.
         std::ranges::copy(tensor.own.bytes, tensor.synced.begin());
@@ -164,7 +187,9 @@ class LocalSteps::State {
       // After a counted sync, no other fragment has changed.
       if (counted && !was_sent && tensor.fragment) continue;
       const uint64_t before = std::exchange(tensor.checksum, ChecksumOf(tensor.synced));
-      if (counted && was_sent && options_.delay > 0 && HasWideFloats(spec.dtype)) {
+      if (counted && tensor.fragment == fragment_ && keeps_unsent()) {
+        MoveOntoSynced(tensor, outer_->state_->residuals.Take(spec.name));
+      } else if (counted && was_sent && options_.delay > 0 && HasWideFloats(spec.dtype)) {
         CombineWithSynced(tensor, tensor.own.bytes.data(),
                           [](auto run, auto own) { return run / 2 + own / 2; });
       } else if (was_sent || tensor.checksum != before) {
@@ -193,6 +218,10 @@ class LocalSteps::State {
   }
 
  private:
+  bool keeps_unsent() const {
+    return options_.delay > 0 && options_.outer.compression == Encoding::kTopK;
+  }
+
   absl::StatusOr<StepResult> Exchange(const std::vector<TensorView>& drifts,
                                       const StepOptions& step) {
     GW_ASSIGN_OR_RETURN(StepResult result, outer_->Step(drifts, step));

@@ -33,6 +33,14 @@ class Residuals {
     return {&entry->values, [entry](auto* /*values*/) { entry->borrowed = false; }};
   }
 
+  // Removes the residual of tensor `name`, which nobody may be encoding with, and returns it. It is
+  // empty if there is none.
+  std::vector<float> Take(const std::string& name) {
+    absl::MutexLock lock(mutex_);
+    const auto found = by_name_.extract(name);
+    return found ? std::move(found.mapped()->values) : std::vector<float>();
+  }
+
   // Records a contribution's outcome, or nullopt if its call failed. If it was not counted in full,
   // all residuals are dropped, so that its rounding error does not count in a later round.
   void Note(std::optional<Outcome> outcome) {

@@ -28,7 +28,7 @@ class Recipe:
 
 FAST_LINK = Recipe({"lr": 0.7, "momentum": 0.9, "nesterov": True}, {"compression": "fp16"})
 # The error feedback of topk takes the place of momentum.
-SLOW_LINK = Recipe({"lr": 3.0}, {"fragments": 4, "delay": 1, "compression": "topk"})
+SLOW_LINK = Recipe({"lr": 4.0}, {"fragments": 4, "delay": 1, "compression": "topk"})
 
 
 class LanguageModel(nn.Module):

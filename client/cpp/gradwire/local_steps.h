@@ -18,7 +18,8 @@ struct LocalStepsOptions {
   // The outer optimizer. If `outer.training.fragments` is set, each sync sends one fragment.
   OptimizerOptions outer;
   // If not 0, a sync runs in the background, and its result is mixed into the weights, half and
-  // half, after this many calls to NoteStep.
+  // half, after this many calls to NoteStep. With top-k the weights become the run's instead, plus
+  // the progress that this worker has not sent.
   uint32_t delay = 0;
 };
 

@@ -114,6 +114,7 @@ class Optimizer {
 
  private:
   friend class Client;
+  friend class LocalSteps;
   struct State;
 
   explicit Optimizer(std::unique_ptr<State> state);

@@ -70,6 +70,23 @@ TEST_F(LocalStepsTest, AWorkerThatIsBehindCatchesUpAndKeepsItsOtherFragments) {
   EXPECT_EQ(late.outer->steps(), 2);
 }
 
+TEST_F(LocalStepsTest, WithTopKAndADelayTheUnsentDriftStaysInTheWeights) {
+  OneTensor model(0, 1024);
+  LocalStepsOptions options{.outer = PlainSgd({}), .delay = 1};
+  options.outer.compression = Encoding::kTopK;
+  LocalSteps outer = client_.NewLocalSteps("m", model.targets(), options).value();
+  std::ranges::fill(model.values, 10);
+  std::fill_n(model.values.begin(), 32, 16);
+  ASSERT_TRUE(outer.Sync().ok());
+  for (float& value : model.values) value += 1;
+  ASSERT_TRUE(outer.NoteStep().ok());
+  EXPECT_EQ(model.values[31], 16 + 1);
+  EXPECT_EQ(model.values[32], 9 + 1);
+  ASSERT_TRUE(outer.Pull().ok());
+  EXPECT_EQ(model.values[31], 16);
+  EXPECT_EQ(model.values[32], 0);
+}
+
 TEST_F(LocalStepsTest, RefusesWhatCannotWork) {
   OneTensor model(0);
   const auto refusal = [&](RoundPolicy round) {

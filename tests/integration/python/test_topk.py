@@ -199,6 +199,35 @@ def test_local_steps_end_each_sync_with_the_same_bits_and_no_pull(pair, monkeypa
     assert after < before / 2
 
 
+@pytest.mark.parametrize("servers", [1, 2])
+def test_with_a_delay_the_unsent_drift_stays_in_the_module(start, servers):
+    model = torch.nn.ParameterList([torch.zeros(64, 1024), torch.zeros(3)])
+    drift = torch.full((64, 1024), 10.0)
+    drift[:, :32] = 16
+    inner, mean = (torch.optim.SGD(model.parameters(), 1) for _ in range(2))
+
+    def move_by(*changes):
+        for parameter, change in zip(model, changes, strict=True):
+            parameter.grad = -change * torch.ones_like(parameter)
+        inner.step()
+
+    with (
+        gradwire.connect([start().address for _ in range(servers)]) as client,
+        client.local_steps("m", model, mean, compression="topk", delay=1) as outer,
+    ):
+        move_by(drift, 5)
+        outer.sync()
+        move_by(1, 1)
+        assert torch.equal(model[0], torch.where(drift == 16, 16, 9.0) + 1)
+        assert model[1].tolist() == [6] * 3
+        assert torch.equal(client.pull("m").tensors["0"], drift * (drift == 16))
+        # The next 32 elements leave once, and not again from a residual.
+        outer.sync()
+        outer.pull()
+        assert (model[0][:, 32:64] == 8).all()
+        assert not model[0][:, 64:].any()
+
+
 @pytest.mark.parametrize(
     ("weights", "sums", "error"),
     [((1, 1, 1), False, 1e-3), ((2, 2, 2), True, 1e-3), ((1, 2, 7), False, 0.05)],

@@ -52,6 +52,11 @@ class Residuals:
             self._by_place.clear()
             self._on_device.clear()
 
+    def take(self, name: str) -> list[tuple[int, codec.Array]]:
+        """Removes a tensor's residual, and returns each of its parts with its first element."""
+        places = [place for place in self._by_place if place[0] == name and place[1] >= 0]
+        return [(place[1], self._by_place.pop(place)) for place in places]
+
     def copy(self) -> Residuals:
         """Returns a copy of those on the host, for an upload that may be withdrawn."""
         other = Residuals()

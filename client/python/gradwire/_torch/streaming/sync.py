@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from gradwire._services import merge_shards
+from gradwire._tensors.error_feedback import Residuals
 from gradwire._tensors.parts import Assembly
 from gradwire._tensors.placement import owner_of
 from gradwire._tensors.slots import Slot
@@ -22,6 +23,9 @@ from gradwire._transport.progress import Progress
 from gradwire.errors import ConflictError
 from gradwire.results import ModelInfo, Outcome, StepResult
 from gradwire.v1 import reduce_pb2
+
+# The share of its unsent drift that a worker keeps, as kKeptOfUnsent in client/cpp/local_steps.cc.
+_KEPT_OF_UNSENT = 0.9
 
 
 class Arrivals(IntoTensors):
@@ -64,6 +68,10 @@ class Sync:
     progress: Progress
     # Set if a stale worker must go through the next round with weight 0. It makes that header.
     idle_header: Callable[[], reduce_pb2.StepHeader] | None
+    # True if what top-k leaves out is to stay in the module, and not in a residual.
+    keeps_unsent: bool = False
+    # Then, once the sync has counted, what to add to each parameter of the fragment.
+    moves: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
     was_stale: bool = False
     # True if the replies do not make up one version, which must then be pulled.
     is_incomplete: bool = False
@@ -71,11 +79,32 @@ class Sync:
     def run(self, calls: StepCalls, shards: int) -> StepResult:
         first = last = self._exchange(calls, shards, self.header, self.held, self.sent, self.writes)
         calls.residuals.note(first.outcome)
+        if self.keeps_unsent and self.has_counted(first) and not self.is_incomplete:
+            self._find_moves(calls.residuals)
         # The others have moved on to the next fragment, and their next round waits for this worker.
         # If it came only with its own next sync, they would all stand idle until then.
         while last.outcome is Outcome.STALE and self.idle_header and not self.is_incomplete:
             last = self._exchange(calls, shards, self.idle_header(), last.model, [], [])
         return dataclasses.replace(first, model=last.model)
+
+    def has_counted(self, result: StepResult) -> bool:
+        return result.outcome in (Outcome.APPLIED, Outcome.PARTIAL) and not self.was_stale
+
+    def _find_moves(self, residuals: Residuals) -> None:
+        """Turns each drift into the way from where its parameter was to where it should be.
+
+        That is the run's new value, plus most of the progress that has not been sent.
+        """
+        arrived = self.arrivals.values()
+        for source in self.sent:
+            if (name := source.spec.name) not in self.synced or not isinstance(source, TorchSlot):
+                continue
+            move = self.moves[name] = source.value
+            for first, unsent in residuals.take(name):
+                part = move.view(-1)[first : first + unsent.size]
+                part.sub_(torch.from_numpy(unsent), alpha=_KEPT_OF_UNSENT)
+            if name in arrived:
+                move.sub_(self.synced[name]).add_(arrived[name])
 
     def _exchange(
         self,

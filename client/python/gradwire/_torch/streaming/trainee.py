@@ -22,7 +22,7 @@ from gradwire._torch.streaming import fragments
 from gradwire._torch.streaming.inner_steps import InnerSteps
 from gradwire._torch.streaming.sync import Arrivals, Sync
 from gradwire._torch.trainee import Closure, Trainee
-from gradwire._transport import messages, process
+from gradwire._transport import codec, messages, process
 from gradwire._transport.connection import Connection
 from gradwire._transport.interface import Divisible
 from gradwire._transport.interrupts import DeferSignals
@@ -65,6 +65,8 @@ class StreamingTrainee(Trainee):
         self._hooks = StartHooks(module)
         # Tensors of the module, each with the run's values that it has yet to be mixed with.
         self._unmixed: list[tuple[torch.Tensor, torch.Tensor]] = []
+        # With top-k, the parameters are moved instead.
+        self._unmoved: list[tuple[torch.Tensor, torch.Tensor]] = []
         super().__init__(shards, name, module, optimizer, options, gradients)
         self._turn = self.replica.held.steps
         self.replica.keep_buffers()
@@ -79,11 +81,13 @@ class StreamingTrainee(Trainee):
 
     def settle(self) -> None:
         self.receive()
-        if self._unmixed:
+        if self._unmixed or self._unmoved:
             with DeferSignals():
                 for own, run in self._unmixed:
                     _mix(own, run.to(own.device))
-                self._unmixed.clear()
+                for own, move in self._unmoved:
+                    own.add_(move.to(own.device))
+                self._unmixed, self._unmoved = [], []
 
     def receive(self) -> None:
         if not self._under_way or process.is_forked():
@@ -155,6 +159,7 @@ class StreamingTrainee(Trainee):
         turn = held.steps if self.synchronous else self._turn
         fragment = fragments.divide(sizes, self._count)[turn % self._count]
         is_elastic = options.get("workers") is None or options.get("min_workers")
+        encoding = messages.round_encoding(options.get("compression"))
         # This must not refer to the trainee, which leaves the run when the script drops it.
         idle = functools.partial(_idle_header, self._shards[0], header)
         return Sync(
@@ -168,6 +173,7 @@ class StreamingTrainee(Trainee):
             arrivals=Arrivals(replica.tensors),
             progress=progress,
             idle_header=idle if self.synchronous and is_elastic else None,
+            keeps_unsent=bool(self._delay) and encoding == codec.TOPK,
         )
 
     def _copies(self, fragment: set[str]) -> Iterator[Divisible]:
@@ -199,11 +205,8 @@ class StreamingTrainee(Trainee):
             replica.torn = True
             replica.load(encoding=self._reply_encoding)
         else:
-            counted = result.outcome in (Outcome.APPLIED, Outcome.PARTIAL) and not sync.was_stale
-            arrived = sync.arrivals.values()
-            self._take(
-                sync, {n: synced[n] for n in sync.fragment if n in synced} | arrived, counted
-            )
+            sent = {name: synced[name] for name in sync.fragment if name in synced}
+            self._take(sync, sent | sync.arrivals.values(), sync.has_counted(result))
             replica.held = result.model
             replica.rounded |= bool(self._reply_encoding)
             if result.outcome in (Outcome.NOT_FINITE, Outcome.FINISHED):
@@ -222,7 +225,9 @@ class StreamingTrainee(Trainee):
             own, old = slot.value.detach(), synced.get(name)
             fits = counted and own.shape == new.shape and not replica.tensors.is_extra(name)
             was_sent = name in fragment or name in sync.written or slot.spec.is_buffer
-            if fits and was_sent and self._delay:
+            if fits and name in sync.moves:
+                self._unmoved.append((own, sync.moves[name]))
+            elif fits and was_sent and self._delay:
                 self._unmixed.append((own, new))
             elif fits and not was_sent and old is not None:
                 # In asynchronous rounds, other workers have stepped this fragment.
