@@ -84,3 +84,37 @@ def test_a_checkpoint_whose_weights_are_loaded_last_takes_the_run_back(client):
     model[0].data += 2
     outer.sync()
     assert (model[0].item(), outer.steps) == (1, 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"fragments": 1, "delay": 1}, {"step_on": "workers"}])
+@pytest.mark.parametrize(
+    ("damage", "kind"), [(1e15, optim.AdamW), (torch.nan, optim.AdamW), (torch.nan, optim.Adagrad)]
+)
+def test_the_inner_optimizer_starts_afresh_after_a_rollback_or_a_nan(
+    start, connect, tmp_path, caplog, options, damage, kind
+):
+    client = connect(start(f"--state-dir={tmp_path}").address)
+    model, fresh = (nn.ParameterList([torch.zeros(2)]) for _ in range(2))
+    inner, other = kind(model.parameters(), 0.1), optim.Adam([nn.Parameter(torch.ones(1))])
+    outer = client.local_steps("m", model, optim.SGD(model.parameters(), lr=1), **options)
+    other.param_groups[0]["params"][0].grad = torch.ones(1)
+    other.step()
+
+    def sync(gradient):
+        model[0].grad = torch.full([2], gradient)
+        inner.step()
+        outer.sync()
+        outer.pull()
+        return outer.last_result.outcome
+
+    if sync(damage) == "applied":
+        assert inner.state
+        client.rollback("m", steps=0)
+        assert sync(damage) == "stale"
+    assert sync(1.0) == "applied"
+    fresh[0].grad = torch.ones(2)
+    kind(fresh.parameters(), 0.1).step()
+    torch.testing.assert_close(model[0], fresh[0])
+    assert other.state
+    assert caplog.text.count("inner optimizer for model 'm' starts afresh") == 1
+    outer.close()

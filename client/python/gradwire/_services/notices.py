@@ -57,6 +57,14 @@ def note_rollback(before: ModelInfo, after: ModelInfo) -> None:
         )
 
 
+def note_inner_reset(model: ModelInfo, cause: str) -> None:
+    """Warns that the state of the optimizers that take a worker's local steps was cleared."""
+    _log.warning(
+        f"gradwire: after {cause}, the state of this worker's inner optimizer for model "
+        f"{model.name!r} starts afresh"
+    )
+
+
 def note_unsent(model: ModelInfo, error: Error) -> None:
     """Warns that changes made after a worker's last step could not be sent to the server."""
     _log.warning(

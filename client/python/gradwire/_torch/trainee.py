@@ -27,6 +27,7 @@ from gradwire._torch import combinations, param_groups, siblings
 from gradwire._torch.changed_rows import ChangedRows
 from gradwire._torch.early.steps import EarlySteps
 from gradwire._torch.gradients import Gradients
+from gradwire._torch.inner_optimizers import InnerOptimizers
 from gradwire._torch.remote_state import RemoteState
 from gradwire._torch.replica import Replica
 from gradwire._torch.resume import Resume, looks_loaded
@@ -84,6 +85,7 @@ class Trainee:
         combinations.check(shards, options, module, not gradients.trains_alone)
         self._shards, self._options, self._gradients = shards, options, gradients
         self.optimizer: torch.optim.Optimizer = optimizer
+        self._inner = InnerOptimizers(module) if gradients.trains_alone else None
         self._rounds = 0
         self._reply_encoding = messages.ask_for(
             messages.round_encoding(options.get("reply_encoding"), options.get("compression"))
@@ -215,6 +217,8 @@ class Trainee:
             notices.note_unsent(self.replica.held, error)
         finally:
             _open.discard(self)
+            if self._inner:
+                self._inner.close()
             self.resume.close()
             self.replica.close()
             self._leave()
@@ -258,12 +262,19 @@ class Trainee:
         after = self.replica.held
         notices.note_rollback(before, after)
         self._calls.residuals.follow(after)
+        if _is_rollback(before, after):
+            self._reset_inner("a rollback")
         # A rollback that undoes another moves the run forward.
         has_jumped = after.version.epoch != before.version.epoch and after.steps > before.steps + 1
         if after.steps < before.steps or has_jumped:
             self._schedule.note_move("rollback")
         elif missed_rounds and after.version != before.version:
             self._schedule.note_move("stale")
+
+    def _reset_inner(self, cause: str) -> None:
+        """Moments from steps on ruined weights would keep the local steps from learning again."""
+        if self._inner and self._inner.reset():
+            notices.note_inner_reset(self.replica.held, cause)
 
     def exchange(
         self,
@@ -315,6 +326,8 @@ class Trainee:
     def _report(self, result: StepResult, weight: float) -> None:
         """Keeps a finished exchange's result, and warns if it should have counted and did not."""
         self.last_result = result
+        if result.outcome is Outcome.NOT_FINITE:
+            self._reset_inner("a sync that was not finite")
         if weight or result.outcome is not Outcome.SKIPPED:
             self._uncounted.note(self.replica.name, result.outcome, result.reason)
 
@@ -446,6 +459,13 @@ class Trainee:
             for slot, parameter in replica.contributors
             if (source := slot if parameter is None else source_of(replica, slot, parameter))
         ]
+
+
+def _is_rollback(before: ModelInfo, after: ModelInfo) -> bool:
+    """A crash starts an epoch too, but it takes the version's number back with the step count."""
+    versions = after.version.number - before.version.number
+    steps = after.steps - before.steps
+    return after.version.epoch != before.version.epoch and versions > max(steps, 0)
 
 
 def _in_order() -> list[Trainee]:

@@ -19,7 +19,6 @@ from gradwire._torch.replica import Replica
 from gradwire._torch.server_state import Fetched
 from gradwire._torch.start_hooks import StartHooks
 from gradwire._torch.streaming import fragments
-from gradwire._torch.streaming.inner_steps import InnerSteps
 from gradwire._torch.streaming.sync import Arrivals, Sync
 from gradwire._torch.trainee import Closure, Trainee
 from gradwire._transport import messages, process
@@ -61,7 +60,6 @@ class StreamingTrainee(Trainee):
             )
         if self._delay:
             shards.keep_to_channel()
-        self._inner_steps = InnerSteps(module, self._delay, self.settle)
         self._hooks = StartHooks(module)
         # Tensors of the module, each with the run's values that it has yet to be mixed with.
         self._unmixed: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -116,7 +114,6 @@ class StreamingTrainee(Trainee):
             abandoned, self._under_way = self._under_way, None
             if abandoned:
                 self._shards.abandon()
-            self._inner_steps.close()
             self._hooks.remove()
             super().close(send_changes and not abandoned, by_script)
 
@@ -142,7 +139,8 @@ class StreamingTrainee(Trainee):
                 return self._accept(sync, result)
         with DeferSignals():
             self._under_way = sync, process.on_new_thread(run, "gradwire-sync")
-            self._inner_steps.restart()
+            assert self._inner
+            self._inner.call_after(self._delay, self.settle)
         return StepResult(outcome=Outcome.ACCEPTED, reason="", model=sync.held, round=None)
 
     def _next_sync(self, header: reduce_pb2.StepHeader, progress: Progress) -> Sync:
