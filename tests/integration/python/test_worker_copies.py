@@ -14,6 +14,7 @@ from support.training import assert_same, await_members, each, through_a_file
 from torch import nn, optim
 
 import gradwire
+from gradwire._torch import server_state
 
 
 def test_the_copy_follows_the_checkpoint_schedule_and_outlasts_a_crash(connect, tmp_path):
@@ -199,3 +200,40 @@ def test_state_that_would_need_a_pickle_is_named(client):
     worker = Worker(client, network(), Projecting)
     with pytest.raises(gradwire.UnsupportedError, match="Event at 'state/0/projector'"):
         worker.step(torch.randn(4, 5))
+
+
+@pytest.mark.parametrize("put_back_by", ["copy", "load"])
+def test_weights_that_are_swapped_in_for_a_while_stay_out_of_the_copy(pair, caplog, put_back_by):
+    alone, worker = Worker(None, model := network()), Worker(pair[0], model)
+    train([worker], alone, 2)
+    weight, real = worker.model[0].weight.data, copy.deepcopy(worker.model.state_dict())
+    weight.fill_(42)
+    joining = background(lambda: Worker(pair[1], network()))
+    eventually(lambda: joining.done() or "the copy waits" in caplog.text)
+    if put_back_by == "copy":
+        weight.copy_(real["0.weight"])
+    else:
+        worker.model.load_state_dict(real)
+    assert_all_equal([worker, joining.result()], alone)
+
+
+def test_a_swap_during_a_refresh_stays_out_of_the_copy(pair, monkeypatch):
+    alone, worker = Worker(None, model := network()), Worker(pair[0], model)
+    train([worker], alone, 2)
+    restore = server_state.restore
+
+    def swap_first(shards, name, order, retry=True):
+        if order.refreshes:
+            worker.model[0].weight.data.fill_(42)
+        return restore(shards, name, order, retry)
+
+    monkeypatch.setattr(server_state, "restore", swap_first)
+    assert_all_equal([Worker(pair[1], network())], alone)
+
+
+def test_a_script_that_writes_after_every_step_still_refreshes_between_steps(pair):
+    worker = Worker(pair[0], network())
+    for batch in torch.randn(2, 4, 5):
+        worker.step(batch)
+        worker.model[0].weight.data.mul_(0.5)
+    assert_same(Worker(pair[1], network()).model, worker.model, rtol=0, atol=0)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,14 +18,14 @@ from gradwire._services.shards import Shards
 from gradwire._services.together import Errand, Transfer
 from gradwire._tensors.placement import owner_of
 from gradwire._tensors.slots import Slot
-from gradwire._tensors.torch_slots import TorchSlot
+from gradwire._tensors.torch_slots import TorchSlot, host_copies
 from gradwire._torch import param_groups, server_state
 from gradwire._torch.digest import sums_of_bits
 from gradwire._torch.replica import Replica
 from gradwire._torch.server_state import Restore, Restored
 from gradwire._torch.workers.packing import Packer
 from gradwire._transport.interrupts import DeferSignals
-from gradwire.errors import ConflictError, NotFoundError
+from gradwire.errors import ConflictError, Error, NotFoundError
 from gradwire.results import ModelInfo
 from gradwire.v1 import reduce_pb2
 
@@ -43,7 +43,8 @@ class WorkerReplica(Replica):
     """Loads the weights and the optimizer's state together, and sends them when the server asks.
 
     They are sent from another thread, while the script computes its next gradient. Whatever changes
-    them therefore does so inside `changing`.
+    them therefore does so inside `changing`. The script itself may swap in other weights for a
+    while, such as a moving average, so a refresh first checks that they are those of the last step.
     """
 
     def __init__(
@@ -64,6 +65,11 @@ class WorkerReplica(Replica):
         self._loaded, self.sent, self._sent_at = 0, 0, 0.0
         # The tensors that the optimizer does not step, and that the script has changed.
         self._written: set[str] = set()
+        # The sums of the trained parameters as a step last had them. If empty, any values will do.
+        self._sums: dict[str, int] = {}
+        # The parameters that the script has changed for good between two steps, as by clamping.
+        self._rewritten: set[str] = set()
+        self._has_held_back = False
         self._failure: Exception | None = None
         # A team sends its copy on the script's thread, while it waits for the server.
         self.errand = Errand(self._is_copy_due, self._try_to_send_copy) if shards.is_team else None
@@ -83,15 +89,36 @@ class WorkerReplica(Replica):
                 self._changed.notify_all()
 
     def checksum(self) -> int:
-        """Returns a checksum of the trained parameters, however sharded, and the step count."""
+        """Returns a checksum of the trained parameters, however sharded, and the step count.
+
+        Call it as a step begins. Whatever the script has changed is then part of the run.
+        """
         slots = self.trained()
-        own = sums_of_bits([self._of_run(each).value for each in slots])
+        sums_now = _sums_of({each.spec.name: self._of_run(each).value for each in slots})
+        self._rewritten |= self._changed_in(sums_now)
+        self._sums, own = {} if self._synced else sums_now, list(sums_now.values())
         if self.shards.is_team:
             is_first = self.shards.is_first_replica
             own = [total * is_first(s.spec.name) for total, s in zip(own, slots, strict=True)]
         ranks = zip(slots, *self.shards.gather("checksum", own), strict=True)
         sums = [sum(parts) % 256**slot.value.real.itemsize for slot, *parts in ranks]
         return xxhash.xxh3_64_intdigest(repr([self.held.steps, sums]).encode())
+
+    def note_stepped(self) -> None:
+        """Remembers the weights that a step has left. With local steps, `synced` has them."""
+        self._sums = {} if self._synced else _sums_of(self._trained_values())
+
+    def has_swapped_weights(self) -> bool:
+        """Returns whether the script has changed parameters that it leaves alone as a rule."""
+        own = bool(self._sums and self._changed_in(_sums_of(self._trained_values())))
+        return any(self.shards.gather("swapped", own))
+
+    def _trained_values(self) -> dict[str, torch.Tensor]:
+        return {slot.spec.name: slot.value for slot in self.trained()}
+
+    def _changed_in(self, sums: Mapping[str, int]) -> set[str]:
+        before = self._sums
+        return {name for name, now in sums.items() if before.get(name, now) != now} - self._rewritten
 
     def await_copy(self, retry: bool = True) -> list[ModelInfo]:
         """Waits until each shard's copy is as new as any worker's. This one may send it."""
@@ -100,7 +127,8 @@ class WorkerReplica(Replica):
             if failure := self._failure:
                 raise failure
 
-        self._failure = None
+        # The script waits here, so no later step can show which weights it means to keep.
+        self._failure, self._sums = None, {}
         holds = 0 if self.torn else self.held.version.number
         wait = max(self._options.get("timeout") or 0, _LEAST_WAIT)
         return self.shards.together(
@@ -220,18 +248,22 @@ class WorkerReplica(Replica):
             self.torn = False
 
     def _note_loaded(self) -> None:
-        self._loaded = self.held.version.number
+        self._loaded, self._sums = self.held.version.number, {}
         self.keep_buffers()
 
     def _send_copy(self) -> None:
         held, slots = self.held, list(self.slots.values())
+        # The script runs meanwhile, so only a copy can be checked and then sent unchanged.
+        copies = host_copies(self._trained_values()) if self._sums and not self.errand else {}
+        if self._changed_in(_sums_of(copies)):
+            return self._hold_back()
         others = (slot for slot in slots if slot.spec.name not in self.stepped)
         self._written.update(slot.spec.name for slot in self.writes.find(others))
         changes = {*self.stepped, *self._written}
         layout = {slot.spec.name: slot.spec for slot in slots}
         whole = layout != self._layout
         values = [
-            self._of_run(slot)
+            self._of_run(slot, copies)
             for slot in slots
             if whole or slot.spec.is_buffer or owner_of(slot.spec) in changes
         ]
@@ -248,10 +280,20 @@ class WorkerReplica(Replica):
         if model and model.version.number == held.version.number:
             self.sent, self._sent_at, self._layout = held.version.number, time.monotonic(), layout
 
-    def _of_run(self, slot: Slot) -> Slot:
+    def _hold_back(self) -> None:
+        """Leaves a request for a refresh unanswered. The server asks again."""
+        if not self._has_held_back:
+            self._has_held_back = True
+            cause = Error(
+                "the script has changed the weights since its last step, so the copy waits until "
+                "they are put back, or for the next `step` or `close`"
+            )
+            notices.note_unrefreshed(self.held, cause)
+
+    def _of_run(self, slot: Slot, copies: Mapping[str, torch.Tensor] | None = None) -> Slot:
         """Returns the slot, or one that has the run's value if the script has moved it since."""
         name = owner_of(slot.spec)
-        value = self._synced.get(name, self.buffers.get(name))
+        value = (copies or self._synced).get(name, self.buffers.get(name))
         if value is None or (value.shape, value.dtype) != (slot.value.shape, slot.value.dtype):
             return slot
         synced = TorchSlot(slot.spec.name, value)
@@ -269,3 +311,7 @@ class WorkerReplica(Replica):
 
     def _send_layout(self) -> None:
         """The server learns of new tensors from the next refresh."""
+
+
+def _sums_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    return dict(zip(tensors, sums_of_bits(list(tensors.values())), strict=True))

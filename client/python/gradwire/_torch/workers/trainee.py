@@ -71,9 +71,13 @@ class WorkerTrainee(Trainee):
 
     def _before_load(self, _: object) -> None:
         """Saves the run before the script overwrites it, as with its best checkpoint at the end."""
-        if self._idle and self._saved_before_load != self.replica.held.version:
-            self._saved_before_load = self.replica.held.version
-            _save(self.membership, self.replica)
+        replica = self.replica
+        if not self._idle or self._saved_before_load == replica.held.version:
+            return
+        # If the weights are swapped already, this load may be the one that puts them back.
+        if replica.is_ahead and not process.is_forked() and not replica.has_swapped_weights():
+            self._saved_before_load = replica.held.version
+            _save(self.membership, replica)
 
     def _send_last_changes(self) -> None:
         self.resume.commit_state()
@@ -199,6 +203,7 @@ class WorkerTrainee(Trainee):
             version = Version(held.version.number + 1, held.version.epoch)
             replica.held, replica.torn = dataclasses.replace(held, version=version), False
             self._gradients.note_sync(replica)
+            replica.note_stepped()
 
     def _undo(self) -> None:
         """After a skipped round, takes back any local steps, and buffers that a NaN has spoiled."""
