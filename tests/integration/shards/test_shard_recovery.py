@@ -73,3 +73,37 @@ def test_timed_checkpoints_fall_on_the_same_steps_and_serve_a_run_in_full_flow(t
     finally:
         for server in servers:
             server.stop()
+
+
+@pytest.mark.parametrize("lost", [0, 3])
+@pytest.mark.parametrize("shard", [0, 1])
+def test_after_a_shards_crash_all_go_back_to_their_newest_common_checkpoint(durable, shard, lost):
+    clients = [durable.connect() for _ in range(3)]
+    weights, optimizers = zip(*(counter(c, SIZE, workers=3) for c in clients), strict=True)
+
+    def step():
+        return {result.outcome for result in each(lambda one: one.step(), optimizers)}
+
+    for _ in range(2):
+        step()
+    clients[0].checkpoint("m")
+    for _ in range(lost):
+        step()
+    durable.restart(shard, crash=True)
+    with pytest.warns(UserWarning, match=f"shard {shard} .* their checkpoint of step 2"):
+        assert step() == {"stale"}
+    assert [optimizer.steps for optimizer in optimizers] == [2] * 3
+    assert step() == {"applied"}
+    for tensors in *weights, clients[0].pull("m").tensors:
+        assert tensors["w"].unique().tolist() == [3]
+
+
+def test_a_worker_that_starts_after_a_shards_crash_gets_no_mix(durable):
+    _, optimizer = counter(durable.connect(), SIZE)
+    for _ in range(3):
+        optimizer.step()
+    durable.disconnect()
+    durable.restart(2, crash=True)
+    with pytest.warns(UserWarning, match="their checkpoint of step 0"):
+        weight, optimizer = counter(durable.connect(worker="a"), SIZE)
+    assert (optimizer.steps, weight["w"].unique().tolist()) == (0, [0])

@@ -192,11 +192,13 @@ def test_clean_restarts_of_shards_go_on_to_the_same_bits(durable, options):
 
 
 @pytest.mark.one_transport
-def test_after_a_shard_crashes_readers_are_refused_and_workers_are_told_and_agree(durable):
+def test_after_a_crash_with_no_common_checkpoint_workers_are_told_and_agree(durable, tmp_path):
     models, clients = [one_weight(), one_weight()], [durable.connect(), durable.connect()]
     optimizers = wrap(clients, models, kind=plain_sgd)
     for _ in range(5):
         each(lambda optimizer: optimizer.step(), optimizers)
+    for weights in tmp_path.glob("2/models/*/0*/weights.safetensors"):
+        weights.write_bytes(b"")
     durable.restart(1, crash=True)
     reader = durable.connect(retry_timeout=0.2)
     with pytest.raises(gradwire.ConflictError, match="versions 6, 1, 6"):

@@ -42,6 +42,9 @@ class Order:
     model_id: str = ""
     # The caller is training the model, so it tells shards that stay behind to catch up.
     trains: bool = False
+    # Gets the parts of shards that stay apart, before any is told to catch up. It returns True if
+    # it has brought them together in another way.
+    reunite: Callable[[Shards, Sequence[ModelInfo]], bool] | None = None
     # These are as in PullRequest. Only a transport that has deltas may set `base`.
     base: Version | int | None = None
     holds: int = 0
@@ -177,21 +180,34 @@ class Puller:
         everyone = not one_push and parts == self._before
         self._before = parts
 
-        def ask(shard: int) -> ModelInfo | None:
+        def is_stuck(shard: int) -> bool:
             held = parts[shard].version if shard in parts else None
             if match and shard not in self._sending:
                 self._ask(shard, None, messages.Countdown(0))
             if not everyone and held and held.number == lead.version.number:
-                return None
+                return False
             self._ask(shard, held, messages.Countdown(_PATIENCE_WITH_LAG))
-            if self._order.trains and one_push and held and self._parts.get(shard) == parts[shard]:
-                # A worker that may only contribute waits for another client to do this.
-                with contextlib.suppress(AccessError):
-                    return catch_up(self._shards, shard, parts[shard], lead)
-            return None
+            return bool(held) and self._parts.get(shard) == parts[shard]
 
-        for shard, level in enumerate(self._shards.each(ask)):
-            if level and level.version.number - (number := parts[shard].version.number) > 1:
+        stuck = [shard for shard, stays in enumerate(self._shards.each(is_stuck)) if stays]
+        if stuck and self._order.trains and one_push:
+            # A worker that may only contribute waits for another client to do this.
+            with contextlib.suppress(AccessError):
+                self._bring_together(stuck, lead)
+
+    def _bring_together(self, stuck: Sequence[int], lead: ModelInfo) -> None:
+        shards, parts, reunite = self._shards, self._in_order(), self._order.reunite
+        if reunite and len(parts) == len(shards):
+            # A shard that has just moved on may show that another worker is doing this.
+            if not merge_shards.of_one_push(parts):
+                return
+            if reunite(shards, parts):
+                shards.each(lambda shard: self._ask(shard, None, messages.Countdown(0)))
+                return
+        for shard in stuck:
+            part = self._parts[shard]
+            level, number = catch_up(shards, shard, part, lead), part.version.number
+            if level.version.number - number > 1 and part.steps < lead.steps:
                 warnings.warn(
                     f"shard {shard} of model {self._order.name!r} had fallen back to version "
                     f"{number}, probably after a crash. Its part continues from there, and the "

@@ -1,16 +1,20 @@
-"""The calls behind `Client.evict`, `list_checkpoints` and `rollback`."""
+"""The calls behind `Client.evict`, `list_checkpoints` and `rollback`, and a crashed shard's mend."""
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+
+import xxhash
 
 from gradwire._services import merge_shards, weights_calls
 from gradwire._services.shards import Shards
 from gradwire._transport import messages
-from gradwire.errors import NotFoundError
+from gradwire.errors import Error, NotFoundError
 from gradwire.results import KeptCheckpoint, ModelInfo, RolledBack, Version
-from gradwire.v1 import admin_pb2
+from gradwire.v1 import admin_pb2, tensor_pb2
 
 
 def evict(shards: Shards, name: str, worker: str, undo: bool) -> bool:
@@ -54,24 +58,74 @@ def rollback(
 ) -> RolledBack:
     target = _choose(shards, name, steps, version)
     request_id, attempt = shards[0].request_id(None), shards[0].new_attempt()
-
-    def send(shard: int, verify_only: bool = False) -> ModelInfo:
-        request = admin_pb2.RollbackRequest(
-            model=shards.name_on(shard, name),
-            version=target.version.number,
-            request_id=request_id,
-            attempt=attempt,
-            metadata={merge_shards.PUSH_KEY: request_id} if shards.several else None,
-            verify_only=verify_only,
-        )
-        response = shards[shard].ask("Admin/Rollback", request, admin_pb2.RollbackResponse)
-        part: ModelInfo = messages.result_of(response.model)
-        return part
-
+    send = functools.partial(_send, shards, name, request_id, attempt, target.version.number)
     if shards.several:
         shards.each(lambda shard: send(shard, verify_only=True))
     model = weights_calls.align_shard_versions(shards, shards.each(send))
     return RolledBack(model=model, checkpoint=target)
+
+
+def undo_crash(held: Version, shards: Shards, parts: Sequence[ModelInfo]) -> bool:
+    """If a shard has lost steps in a crash, takes all back to their newest common checkpoint.
+
+    `held` is this worker's version. Returns False if no shard has, or there is no such checkpoint.
+    Any number of workers may call it at once: they send one request id, so each shard acts once.
+    """
+    lead = max(parts, key=lambda part: part.version.number)
+
+    def has_crashed(shard: int) -> bool:
+        # A worker that dies between two shards also leaves one behind, but by one version only.
+        part, lag = parts[shard], lead.version.number - parts[shard].version.number
+        is_new_epoch = shards.id_on(shard, held.epoch) not in ("", part.version.epoch)
+        return part.steps < lead.steps and (lag > 1 or (lag == 1 and is_new_epoch))
+
+    if not (crashed := list(filter(has_crashed, range(len(parts))))):
+        return False
+    name, epochs = merge_shards.whole_name(lead.name), merge_shards.model(parts).version.epoch
+    request_id = f"crash-{xxhash.xxh3_128_hexdigest(epochs.encode())}"
+    send = functools.partial(_send, shards, name, request_id, shards[0].new_attempt())
+    try:
+        number = _choose(shards, name, lead.steps, None).version.number
+        shards.each(lambda shard: send(number, shard, verify_only=True))
+    except Error as error:
+        if error.reason not in ("VERSION_NOT_KEPT", "NO_STATE_FOLDER"):
+            raise
+        return False
+    # Another worker may have seen other checkpoints, so the first shard's answer names the target.
+    first = send(number, 0)
+    number = int(first.metadata.get(merge_shards.PUSH_KEY, str(number)).rpartition("/")[2])
+    weights_calls.align_shard_versions(
+        shards, shards.each(lambda shard: send(number, shard) if shard else first)
+    )
+    warnings.warn(
+        f"shard {crashed[0]} of model {name!r} had fallen back to step {parts[crashed[0]].steps} "
+        f"after a crash, so all shards go back to their checkpoint of step {first.steps}",
+        stacklevel=2,
+    )
+    return True
+
+
+def _send(
+    shards: Shards,
+    name: str,
+    request_id: str,
+    attempt: tensor_pb2.Attempt,
+    number: int,
+    shard: int,
+    verify_only: bool = False,
+) -> ModelInfo:
+    """Takes one shard back to its checkpoint of version `number`."""
+    request = admin_pb2.RollbackRequest(
+        model=shards.name_on(shard, name),
+        version=number,
+        request_id=request_id,
+        attempt=attempt,
+        metadata={merge_shards.PUSH_KEY: f"{request_id}/{number}"} if shards.several else None,
+        verify_only=verify_only,
+    )
+    response = shards[shard].ask("Admin/Rollback", request, admin_pb2.RollbackResponse)
+    part: ModelInfo = messages.result_of(response.model)
+    return part
 
 
 def _choose(

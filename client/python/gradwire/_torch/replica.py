@@ -7,6 +7,7 @@ and shape. A *restore* is a call that replaces weights or optimizer state on the
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 import xxhash
 
-from gradwire._services import configure, team_weights, weights_calls
+from gradwire._services import configure, recovery, team_weights, weights_calls
 from gradwire._services.options import TrainingOptions
 from gradwire._services.puller import Order
 from gradwire._services.shards import Shards
@@ -286,6 +287,7 @@ class Replica:
         weights = IntoTensors(self.tensors, True, self.foreign_parameter_ids(), replaced)
         if self.torn:
             fields.pop("have", None)
+        fields.setdefault("reunite", functools.partial(recovery.undo_crash, self.held.version))
         order = Order(self.name, model_id=self.held.id, trains=True, **fields)
         with (write := UninterruptedWrite(self.held.version.number or None)):
             try:

@@ -439,17 +439,21 @@ class Trainee:
                     replica.tensors.set(name, own)
             was_stale = any(each["outcome"] is Outcome.STALE for each in results)
             self._calls.residuals.note(result.outcome)
-            self._note_result(before, result, was_stale)
+            result = self._note_result(before, result, was_stale)
             self._gradients.note_sync(replica)
         return result
 
-    def _note_result(self, before: ModelInfo, result: StepResult, was_stale: bool) -> None:
+    def _note_result(self, before: ModelInfo, result: StepResult, was_stale: bool) -> StepResult:
+        if result.outcome is Outcome.PARTIAL and _is_rollback(before, held := self.replica.held):
+            # The shards that counted the step have gone back since.
+            result = dataclasses.replace(result, outcome=Outcome.STALE, model=held, round=None)
         if result.outcome not in (Outcome.STALE, Outcome.FINISHED):
             self._rounds += 1
             self.membership._note_training()
         self._note_move(before, missed_rounds=False)
         if was_stale:
             self._schedule.note_move("stale")
+        return result
 
     def _contribution(self) -> list[Divisible | Rows]:
         """Returns the buffers and gradients that a step sends."""

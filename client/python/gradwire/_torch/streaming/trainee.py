@@ -206,8 +206,7 @@ class StreamingTrainee(Trainee):
             replica.rounded |= bool(self._reply_encoding)
             if result.outcome in (Outcome.NOT_FINITE, Outcome.FINISHED):
                 self._discard_local_steps()
-        self._note_result(sync.held, result, sync.was_stale)
-        return result
+        return self._note_result(sync.held, result, sync.was_stale)
 
     def _take(self, sync: Sync, values: dict[str, torch.Tensor], counted: bool) -> None:
         """Puts the run's `values` into the synced copy, and into the module now or at the mix."""

@@ -191,7 +191,8 @@ class WorkerReplica(Replica):
                     mixed_steps = [part.steps for part in parts]
             try:
                 with self.changing():
-                    loaded = super().load(replaced, **fields)
+                    # A shard's crash loses no step here, so it is no reason to roll back.
+                    loaded = super().load(replaced, reunite=None, **fields)
                     self._load_state(before, is_last_attempt=not attempts)
             except ConflictError as error:
                 # Shards differ for as long as a worker is refreshing them.
