@@ -6,7 +6,7 @@ import contextlib
 import reprlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 from gradwire._services.table import NUMBERS_PER_MESSAGE
 from gradwire._tensors.convert import Tensors, slots_of
@@ -38,6 +38,16 @@ class Item:
     tensors: dict[str, Any]
     group: str = ""
     group_size: int = 0
+    # True once the script has looked at the item's contents.
+    _is_opened = False
+
+    # Type checkers would take this method to mean that an item has every attribute.
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            if name in ("tensors", "metadata"):
+                object.__setattr__(self, "_is_opened", True)
+            return object.__getattribute__(self, name)
 
     def bytes(self, name: str) -> bytes:
         """Returns the tensor `name` as bytes. A value that was put as bytes arrives as uint8."""
@@ -64,14 +74,19 @@ class Loan(list[Item]):
         # `_unsettled` has the ids that are neither acknowledged nor released. `_unread` has
         # the ids of the items that the caller has not accessed.
         self._unsettled, self._unread = set(self._lent), set(self._lent)
+        # The items at which an iteration has stopped. `zip` and `break` may leave these unused.
+        self._stopped_at: set[Item] = set()
         self._end = finalizer(self, stream.close)
 
     def groups(self) -> Iterator[list[Item]]:
         """Yields the items of each group. An item that is in no group comes alone."""
+        return self._in_turn(self._groups())
+
+    def _groups(self) -> Iterator[list[Item]]:
         first = 0
         while first < len(self._delivered):
             stop = first + max(self._delivered[first].group_size, 1)
-            yield self._read(self._delivered[first:stop])
+            yield self._delivered[first:stop]
             first = stop
 
     def add_fields(
@@ -92,6 +107,7 @@ class Loan(list[Item]):
         encoding = messages.encoding(compression)
         sources = packed(slots_of(tensors, tie_dicts=False), encoding)
         self._unread.discard(item_id)
+        self._stopped_at.clear()
         try:
             self._stream.send(Upload(data_pb2.DrainRequest(add_to=item_id), sources, encoding))
             expect(self._stream.receive(data_pb2.DrainResponse, None))
@@ -159,6 +175,8 @@ class Loan(list[Item]):
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
+        if not any(item._is_opened for item in self._stopped_at):
+            self._unread.update(item.id for item in self._stopped_at)
         if failure is None and self._end.alive:
             self.ack(self._unsettled - self._unread)
             self.close()
@@ -168,15 +186,29 @@ class Loan(list[Item]):
     # The methods below override list's accessors, to record which items the caller has read.
 
     def _read(self, found: T) -> T:
-        items = found if isinstance(found, list) else [found]
-        self._unread.difference_update(getattr(item, "id", None) for item in items)
+        items = _items_in(found)
+        self._unread.difference_update(item.id for item in items)
+        self._stopped_at.difference_update(items)
         return found
 
+    def _in_turn(self, entries: Iterator[T]) -> Iterator[T]:
+        """Yields items or groups, and notes the one at which the caller stops."""
+        previous: list[Item] = []
+        for entry in entries:
+            items = _items_in(entry)
+            # A caller that opens nothing may be keeping the items for after the block.
+            opens = any(item._is_opened for item in previous)
+            fresh = {item for item in items if opens and item.id in self._unread}
+            self._read(entry)
+            self._stopped_at = fresh
+            yield entry
+            self._stopped_at, previous = set(), items
+
     def __iter__(self) -> Iterator[Item]:
-        return map(self._read, super().__iter__())
+        return self._in_turn(super().__iter__())
 
     def __reversed__(self) -> Iterator[Item]:
-        return map(self._read, super().__reversed__())
+        return self._in_turn(super().__reversed__())
 
     def __getitem__(self, index: Any) -> Any:
         return self._read(super().__getitem__(index))
@@ -192,3 +224,8 @@ class Loan(list[Item]):
 
     def copy(self) -> list[Item]:
         return [*self]
+
+
+def _items_in(found: object) -> list[Item]:
+    entries = found if isinstance(found, list) else [found]
+    return [entry for entry in entries if isinstance(entry, Item)]
