@@ -53,6 +53,9 @@ class GroupState:
     """What a client remembers of a group from one call to the next."""
 
     residuals: Residuals = dataclasses.field(default_factory=Residuals)
+    uncounted: notices.UncountedSteps = dataclasses.field(
+        default_factory=lambda: notices.UncountedSteps("group")
+    )
     # The step number of the next untagged call.
     step: int = 1
     # True until the first untagged result. A joining caller adopts the other workers' step.

@@ -43,6 +43,8 @@ def run(call: AllReduce, tensors: Tensors, into: Tensors | None, progress: Progr
         with _copy_overwritten_inputs(targets, slots) as kept:
             reduced = call.run([*kept, *rows], _IntoOrNew(targets, new), progress)
         _fill_across_layouts({slot.spec.name: slot.value for slot in targets}, into, reduced)
+    sender = call.header.contributor
+    call.memory.uncounted.note(call.header.group, sender.worker, reduced, sender.weight)
     if isinstance(into, MutableMapping):
         into.update({name: each for name, each in reduced.items() if into.get(name) is None})
     if isinstance(tensors, Mapping) and reduced.outcome is not Outcome.SKIPPED:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -15,12 +16,14 @@ from typing import NamedTuple
 from gradwire._services import reports
 from gradwire._services.shards import Shards
 from gradwire.errors import Error
-from gradwire.results import ModelInfo, Outcome
+from gradwire.results import ModelInfo, Outcome, Reduced, RoundRecord, StepResult
 
 # Seconds that a call waits for its round before a warning says who is missing.
 PATIENCE = 20.0
 # The minimum number of seconds between two warnings about one worker's uncounted steps.
 QUIET = 30.0
+# Norms may be equal by chance, but not in this many rounds in a row.
+_EQUAL_ROUNDS = 3
 
 _log = logging.getLogger("gradwire")
 
@@ -45,6 +48,16 @@ def note_joined(model: ModelInfo) -> None:
         f"gradwire: other workers are training model {model.name!r}, so this one joins them at "
         f"step {model.steps}, and does not use the weights or the optimizer state that it loaded"
     )
+
+
+def note_restored(before: ModelInfo, after: ModelInfo) -> None:
+    """Warns if the checkpoint that a starting worker loaded has taken the run back."""
+    if after.steps < before.steps:
+        _log.warning(
+            f"gradwire: the checkpoint that this worker loaded takes model {after.name!r} back "
+            f"from step {before.steps} to {after.steps}. A worker that loads none goes on from the "
+            "server's step"
+        )
 
 
 def note_rollback(before: ModelInfo, after: ModelInfo) -> None:
@@ -113,28 +126,55 @@ class UncountedSteps:
     Training frameworks discard a step's result, so the user would not find out otherwise.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str = "model") -> None:
+        self._kind = kind
         self._quiet_until = 0.0
         self._unreported = 0
         self._has_explained = False
 
-    def note(self, model: str, outcome: Outcome, reason: str) -> None:
+    def note(self, name: str, worker: str, result: StepResult | Reduced, weight: float) -> None:
+        outcome, reason = result.outcome, result.reason
+        if outcome is Outcome.SKIPPED and not weight:
+            return
         if outcome in (Outcome.APPLIED, Outcome.ACCEPTED):
             # A counted step has a reason only if it was not taken as it was sent.
             if reason and not self._has_explained:
                 self._has_explained = True
-                _log.warning(f"gradwire: in model {model!r}, {reason}")
+                _log.warning(f"gradwire: in {self._kind} {name!r}, {reason}")
             return
         if (now := time.monotonic()) < self._quiet_until:
             self._unreported += 1
             return
         others = f" Nor were {self._unreported} more since the last such message."
+        partial = result.round.partial_workers if result.round else []
+        in_part = outcome is Outcome.PARTIAL or worker in partial
+        call = "a step" if self._kind == "model" else "an all-reduce"
         _log.warning(
-            f"gradwire: a step of model {model!r} was not counted"
-            f"{' in full' if outcome is Outcome.PARTIAL else ''} ({outcome}): {reason}."
+            f"gradwire: {call} of {self._kind} {name!r} was not counted"
+            f"{' in full' if in_part else ''} ({outcome}): {reason}."
             f"{others if self._unreported else ''}"
         )
         self._quiet_until, self._unreported = now + QUIET, 0
+
+
+class EqualNorms:
+    """Warns once if all workers' gradients have the same norm in several rounds in a row."""
+
+    def __init__(self) -> None:
+        self._rounds = 0
+
+    def note(self, model: str, record: RoundRecord | None) -> None:
+        if self._rounds == _EQUAL_ROUNDS or not record or len(record.norms) < 2:
+            return
+        norms = [norm for norm in record.norms if 0 < norm < math.inf]
+        are_equal = len(norms) > 1 and math.isclose(min(norms), max(norms), rel_tol=1e-5)
+        self._rounds = self._rounds + 1 if are_equal else 0
+        if self._rounds == _EQUAL_ROUNDS:
+            _log.warning(
+                f"gradwire: all workers of model {model!r} send gradients of norm {norms[0]:.4g}. "
+                "If each clips its own, pass `clip_norm` instead, which clips their mean. If they "
+                "have the same data, seed them differently"
+            )
 
 
 class _Wait(NamedTuple):

@@ -45,6 +45,11 @@ class Shards(tuple[Connection, ...]):
         return len(self) > 1
 
     @property
+    def worker(self) -> str:
+        """The name under which rounds list this client."""
+        return self[0].worker
+
+    @property
     def has_deltas(self) -> bool:
         """Whether calls can move deltas. The grpcio transport cannot, and nor can a team."""
         return self[0].transport.name == "native" and not self.is_team

@@ -263,6 +263,7 @@ class Resume:
             state=saved.state if saved else {},
             steps=self._steps_of(saved, bool(changed)) if self.starting or changed else None,
         )
+        before = replica.held
         restored = replica.restore_checkpoint(order)
         if not (restored.model or restored.others_training) and order.phase == PHASE_STARTING:
             # The model has a newer version, but no other worker is training any more. Any tensor
@@ -270,6 +271,8 @@ class Resume:
             order.expected, order.values = None, list(replica.slots.values())
             restored = replica.restore_checkpoint(order)
         if restored.model:
+            if self.starting:
+                notices.note_restored(before, restored.model)
             self._state_is_sent, self._weights_loaded = True, False
             self._schedule.note_restore()
             if order.values and self.starting:

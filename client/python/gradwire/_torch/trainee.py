@@ -99,7 +99,7 @@ class Trainee:
         self._schedule = Schedule(optimizer)
         self.last_result: StepResult | None = None
         self._rows = ChangedRows()
-        self._uncounted = notices.UncountedSteps()
+        self._uncounted, self._equal_norms = notices.UncountedSteps(), notices.EqualNorms()
         encoding = messages.round_encoding(options.get("compression"))
         kind = calls.TeamStepCalls if shards.is_team else StepCalls
         self._calls = kind(shards, encoding, options.get("overlap", False))
@@ -328,8 +328,9 @@ class Trainee:
         self.last_result = result
         if result.outcome is Outcome.NOT_FINITE:
             self._reset_inner("a sync that was not finite")
-        if weight or result.outcome is not Outcome.SKIPPED:
-            self._uncounted.note(self.replica.name, result.outcome, result.reason)
+        self._uncounted.note(self.replica.name, self._shards.worker, result, weight)
+        if not self._gradients.trains_alone:
+            self._equal_norms.note(self.replica.name, result.round)
 
     def step_without_gradient(self) -> Outcome:
         """Contributes with weight 0, which fills this worker's seat and loads the new weights."""

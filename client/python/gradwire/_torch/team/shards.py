@@ -47,12 +47,16 @@ class TeamShards(Shards):
         self._alone, self._group, self._channel = shards, group, Channel(ranks)
         self.leads = self._channel.rank == 0
         own = [secrets.token_hex(16), shards[0].worker]
-        self._secret, self.worker = self.gather("start", own)[0]
+        self._secret, self._worker = self.gather("start", own)[0]
         self._keys = itertools.count()
         self._tensors: Mapping[str, Any] = {}
         self._parameters: Sequence[torch.Tensor] = ()
         # The specs of each shard's last reply, which the leader does not send again.
         self._specs: list[tuple[Spec, ...]] = [()] * len(shards)
+
+    @property
+    def worker(self) -> str:
+        return self._worker
 
     @property
     def is_open(self) -> bool:
