@@ -7,12 +7,22 @@ lock that closing needs. During a collection, closing therefore moves to a new t
 from __future__ import annotations
 
 import _thread
+import collections
+import functools
 import gc
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-_collecting_thread: int | None = None
+# The collector calls each callback with its phase, "start" or "stop", and a new dict. A callback in
+# Python would run any pending signal handler and discard its exception, and so swallow Ctrl-C.
+# These three are in C. They record each phase's last dict, in the process and in the thread, and
+# put the current phase last.
+_latest: dict[str, object] = {}
+_own = threading.local()
+_phases = collections.OrderedDict(start=None, stop=None)
+gc.callbacks.extend([_latest.__setitem__, functools.partial(setattr, _own), _phases.move_to_end])
 
 
 def finalizer(
@@ -24,7 +34,7 @@ def finalizer(
 
 def is_collecting() -> bool:
     """Returns whether the cycle collector is running on this thread, where locking is unsafe."""
-    return _collecting_thread == _thread.get_ident()
+    return [*_phases][-1] == "start" and getattr(_own, "start", None) is _latest["start"]
 
 
 def _run(close: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
@@ -32,11 +42,3 @@ def _run(close: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         _thread.start_new_thread(close, arguments)
     else:
         close(*arguments)
-
-
-def _note_collection(phase: str, _: dict[str, int]) -> None:
-    global _collecting_thread
-    _collecting_thread = _thread.get_ident() if phase == "start" else None
-
-
-gc.callbacks.append(_note_collection)
