@@ -6,10 +6,11 @@ import itertools
 import pytest
 import torch
 from support.server import Server, eventually
-from support.training import assert_same, await_members, each, network, through_a_file, train_on
+from support.training import assert_same, await_members, counter, each, network, through_a_file, train_on
 from torch import nn, optim
 
 import gradwire
+from gradwire._services import membership
 
 pytestmark = pytest.mark.one_transport
 
@@ -275,3 +276,26 @@ def test_a_compiled_module_resumes(client):
     model, optimizer = resumed(client, save(*plain), "weights-wrap-state")
     train_on(torch.compile(model, backend="eager", fullgraph=True), optimizer, DATA[4:])
     assert_same(model, uninterrupted())
+
+
+def test_a_successor_waits_until_the_server_knows_that_a_worker_has_left(pair, monkeypatch):
+    model, optimizer = counter(pair[0])
+    optimizer.step()
+    weights, state = through_a_file([model.state_dict(), optimizer.state_dict()])
+    optimizer.step()
+    # The end of the Join call reaches the server only once the successor has seen this member.
+    (join,) = optimizer._trainee.membership._joins
+    stream, join._stream, lists_leaver = join._stream, None, membership._Join._lists_leaver
+    monkeypatch.setattr(membership, "_PATIENCE_WITH_LEAVER", 600)
+    optimizer.close()
+
+    def end_call(successor):
+        if is_listed := lists_leaver(successor):
+            stream.close()
+        return is_listed
+
+    monkeypatch.setattr(membership._Join, "_lists_leaver", end_call)
+    model, optimizer = counter(pair[1])
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+    assert (optimizer.members, optimizer.steps, model["w"].item()) == (["b"], 1, 1)

@@ -7,6 +7,7 @@ memberships.
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -18,6 +19,12 @@ from gradwire.errors import ClosedError, Error
 from gradwire.v1 import reduce_pb2
 
 _REJOIN_PAUSE = 0.1
+# A server learns that a worker has left only after `close` has returned. A successor in the same
+# process waits for that, because it would otherwise take the run to be in use, and discard its
+# checkpoint. The wait ends this many seconds after the `close`: the name may be in use again.
+_PATIENCE_WITH_LEAVER = 10.0
+# When that wait ends, by the server's address, the model and the worker that has left.
+_leavers: dict[tuple[str, str, str], float] = {}
 
 
 class Membership:
@@ -106,10 +113,13 @@ class _Join:
         self.members: list[str] = []
         try:
             connection.retry(self._join)
+            _leavers.pop(self._key(request.worker), None)
+            threading.Thread(target=self._hold, name="gradwire-member", daemon=True).start()
+            while self.active and self._lists_leaver():
+                time.sleep(0.005)
         except BaseException:
             self.close()
             raise
-        threading.Thread(target=self._hold, name="gradwire-member", daemon=True).start()
 
     @property
     def active(self) -> bool:
@@ -122,11 +132,20 @@ class _Join:
     def close(self) -> None:
         if process.is_forked():
             return
+        if self.active and self.request.model:
+            _note_leaver(self._key(self.request.worker))
         with self._lock:
             self._ended.set()
             self._refresh = None
             if self._stream:
                 self._stream.close()
+
+    def _key(self, worker: str) -> tuple[str, str, str]:
+        return self._connection.address, self.request.model, worker
+
+    def _lists_leaver(self) -> bool:
+        now = time.monotonic()
+        return any(now < _leavers.get(self._key(member), 0) for member in self.members)
 
     def _join(self) -> None:
         with self._lock:
@@ -155,3 +174,11 @@ class _Join:
                 self._ended.wait(_REJOIN_PAUSE)
                 self._connection.renew(error)
                 hear = self._join
+
+
+def _note_leaver(key: tuple[str, str, str]) -> None:
+    now = time.monotonic()
+    for other, until in _leavers.copy().items():
+        if until < now:
+            _leavers.pop(other, None)
+    _leavers[key] = now + _PATIENCE_WITH_LEAVER
