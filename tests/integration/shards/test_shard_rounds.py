@@ -172,8 +172,48 @@ def test_a_nan_in_one_part_is_told_and_leaves_the_shards_level(cluster):
     assert (result.outcome, result.version.number) == ("not_finite", 2)
     # The DDP hook tells an overflow by this.
     assert result.round.total_weight == 0
-    assert model["w"].tolist() == [0] * 1024 + [-1] * 2048
+    assert model["w"].tolist() == [0] * 3072
     assert same_bits(client.pull("m").tensors["w"], model["w"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"overlap": True, "compression": "int8"}, {"step_on": "workers"}, {"fragments": 1}, None],
+)
+def test_a_nan_in_one_part_counts_on_no_shard(cluster, options):
+    def work(client, gradient):
+        model = nn.ParameterDict({"a": torch.zeros(3072), "w": torch.zeros(3072)})
+        sgd, local = plain_sgd(model.parameters(), 1), options is None or "fragments" in options
+        wrapper = (client.local_steps if local else client.optimizer)(
+            "m", model, sgd, workers=2, **options or {}
+        )
+        model["a"].grad, model["w"].grad = gradient.nan_to_num(), gradient
+        for parameter in model.values() if local else ():
+            parameter.data -= parameter.grad
+        result = wrapper.sync() if local else wrapper.step()
+        return result, torch.cat([*model.values()]).detach()
+
+    bad = torch.full([3072], 1000.0)
+    bad[0] = torch.nan
+    (ours, weights), (theirs, _) = each(
+        work, [cluster.connect(), cluster.connect()], [bad, torch.ones(3072)]
+    )
+    assert (ours.outcome, theirs.outcome) == ("not_finite", "applied")
+    assert ours.reason == 'tensor "w" holds a NaN or an infinity'
+    torch.testing.assert_close(weights, torch.full([6144], -1.0))
+
+
+@pytest.mark.parametrize("form", [torch.Tensor.clone, torch.Tensor.numpy, torch.Tensor.to_sparse])
+def test_a_nan_in_one_part_of_an_all_reduce_counts_on_no_shard(cluster, group, form):
+    bad = torch.full([3072], 1000.0)
+    bad[0] = torch.inf
+    ours, theirs = each(
+        lambda client, values: client.all_reduce(group, {"w": form(values)}, workers=2),
+        [cluster.connect(), cluster.connect()],
+        [bad, torch.full([3072], 2.0**126)],
+    )
+    assert (ours.outcome, theirs.outcome) == ("not_finite", "applied")
+    assert torch.as_tensor(ours["w"]).to_dense().unique().tolist() == [2.0**126]
 
 
 @pytest.mark.parametrize("options", [{}, {"overlap": True, "compression": "int8"}])

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradwire._services.all_reduce import AllReduce
+from gradwire._tensors import not_finite
 from gradwire._tensors.convert import (
     Tensors,
     address_of,
@@ -36,13 +37,17 @@ def run(call: AllReduce, tensors: Tensors, into: Tensors | None, progress: Progr
         for slot in slots:
             slot.spec = slot.spec._replace(is_buffer=True)
     new = _like([*slots, *rows])
+    bad = not_finite.find([*slots, *rows]) if call.shards.several else ""
+    nans = not_finite.spread([*slots, *rows]) if bad else None
     if into is None:
-        reduced = call.run([*slots, *rows], new, progress)
+        reduced = call.run(nans or [*slots, *rows], new, progress)
     else:
         targets = slots_of(_dense_in(into), writable=True, tie_dicts=False)
         with _copy_overwritten_inputs(targets, slots) as kept:
-            reduced = call.run([*kept, *rows], _IntoOrNew(targets, new), progress)
+            reduced = call.run(nans or [*kept, *rows], _IntoOrNew(targets, new), progress)
         _fill_across_layouts({slot.spec.name: slot.value for slot in targets}, into, reduced)
+    if bad and reduced.outcome is Outcome.NOT_FINITE:
+        reduced.reason = not_finite.reason(bad)
     sender = call.header.contributor
     call.memory.uncounted.note(call.header.group, sender.worker, reduced, sender.weight)
     if isinstance(into, MutableMapping):

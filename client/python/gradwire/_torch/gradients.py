@@ -113,6 +113,11 @@ class _Drift:
             dtype=dtypes.number_of(str(self._dtype).removeprefix("torch."), spec.name)
         )
 
+    @property
+    def value(self) -> torch.Tensor:
+        """The parameter, which is finite if its drift is."""
+        return self._current
+
     def part(self, first: int, stop: int) -> _Drift:
         current, synced = (each.reshape(-1)[first:stop] for each in (self._current, self._synced))
         return _Drift(self.spec, current, synced)

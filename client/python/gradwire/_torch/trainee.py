@@ -20,6 +20,7 @@ from gradwire._services import configure, merge_shards, notices
 from gradwire._services.membership import Membership
 from gradwire._services.options import LocalStepsOptions, TrainingOptions
 from gradwire._services.shards import Shards
+from gradwire._tensors import not_finite
 from gradwire._tensors.rows import Rows
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import host_copy
@@ -65,6 +66,8 @@ class Trainee:
     _idle = False
     # True if the next gradient must not count. `siblings` sets it.
     has_missed_step = False
+    # On shards, the tensor for which the last contribution was sent as NaNs.
+    _not_finite = ""
     # Set if gradients may leave during `backward`.
     early: EarlySteps | None = None
 
@@ -319,18 +322,20 @@ class Trainee:
         if overflowed and result.outcome in (Outcome.APPLIED, Outcome.ACCEPTED, Outcome.SKIPPED):
             reason = "GradScaler found a gradient that is not finite"
             result = dataclasses.replace(result, outcome=Outcome.NOT_FINITE, reason=reason)
-        if not self._is_under_way():
-            self._report(result, weight)
-        return result
+        return result if self._is_under_way() else self._report(result, weight)
 
-    def _report(self, result: StepResult, weight: float) -> None:
+    def _report(self, result: StepResult, weight: float) -> StepResult:
         """Keeps a finished exchange's result, and warns if it should have counted and did not."""
+        name, self._not_finite = self._not_finite, ""
+        if name and result.outcome is Outcome.NOT_FINITE:
+            result = dataclasses.replace(result, reason=not_finite.reason(name))
         self.last_result = result
         if result.outcome is Outcome.NOT_FINITE:
             self._reset_inner("a sync that was not finite")
         self._uncounted.note(self.replica.name, self._shards.worker, result, weight)
         if not self._gradients.trains_alone:
             self._equal_norms.note(self.replica.name, result.round)
+        return result
 
     def step_without_gradient(self) -> Outcome:
         """Contributes with weight 0, which fills this worker's seat and loads the new weights."""
@@ -459,11 +464,19 @@ class Trainee:
     def _contribution(self) -> list[Divisible | Rows]:
         """Returns the buffers and gradients that a step sends."""
         replica, source_of = self.replica, self._gradients.source_of
-        return [
+        sources = [
             source
             for slot, parameter in replica.contributors
             if (source := slot if parameter is None else source_of(replica, slot, parameter))
         ]
+        return self._all_or_nothing(sources)
+
+    def _all_or_nothing(self, sources: list[Any]) -> list[Any]:
+        """On shards, returns NaNs in place of a contribution that has one."""
+        if not self._shards.several:
+            return sources
+        self._not_finite = max(self._shards.gather("finite", not_finite.find(sources)))
+        return not_finite.spread(sources) if self._not_finite else sources
 
 
 def _is_rollback(before: ModelInfo, after: ModelInfo) -> bool:

@@ -159,7 +159,7 @@ class StreamingTrainee(Trainee):
             header,
             held,
             fragment,
-            sent=list(self._copies(set(fragment))) if counts else [],
+            sent=self._all_or_nothing([*self._copies(set(fragment))]) if counts else [],
             writes=values,
             written=set(written),
             synced=self._gradients.synced,
