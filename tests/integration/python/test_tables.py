@@ -202,6 +202,18 @@ def test_batches_are_an_iterable_dataset(client, workers):
         assert torch.equal(batch.ids, replay.sample(8, seed=5 + number).ids)
 
 
+@pytest.mark.one_transport
+def test_a_loaders_worker_follows_beta(client):
+    replay = client.replay("r", capacity=2)
+    replay.put({"x": [0, 1]}, [1, 4])
+    batches = replay.batches(64, seed=0)
+    loader = iter(DataLoader(batches, None, num_workers=1, multiprocessing_context="spawn"))
+    assert next(loader).weights.min() == 1
+    batches.beta = 1
+    # The loader and its worker each fetch two batches ahead.
+    assert next(itertools.islice(loader, 8, None)).weights.min() == 0.25
+
+
 def test_batches_wait_for_rows_pass_on_errors_and_end_with_their_client(api, client):
     replay = client.replay("r", capacity=9)
     batches = iter(replay.batches(2, framework="numpy"))

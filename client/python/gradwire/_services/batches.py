@@ -21,7 +21,7 @@ class Batches:
     """An endless iterable of samples, which are fetched while the earlier ones are in use.
 
     `Replay.batches` creates it. If a seed is given, it rises by 1 with each batch. `beta` may be
-    changed at any time, but a DataLoader's worker processes keep the value that they started with.
+    changed at any time, and a DataLoader's worker processes follow it.
     """
 
     def __init__(
