@@ -136,7 +136,7 @@ def train(client: gradwire.Client, steps: int) -> None:
             BATCH,
             min_items=BATCH,
             having="reward",
-            not_older_than=version.number - MAX_LAG,
+            not_older_than=gradwire.Version(max(version.number - MAX_LAG, 0), version.epoch),
             wait=600,
         ) as items:
             assert items, "no scored rollouts came within 10 minutes"
