@@ -66,6 +66,7 @@ if TYPE_CHECKING:
 
     from gradwire._torch.local_steps import LocalSteps
     from gradwire._torch.optimizer import Optimizer
+    from gradwire._torch.workers.replica import WorkerReplica
 
 
 class Client:
@@ -127,8 +128,9 @@ class Client:
         timeout: A round's time limit in seconds, counted from its first contribution. The default
             is 10 minutes.
         sum: Sum the weighted gradients instead of averaging them.
-        overlap: Download the new weights while gradients are still being uploaded. A worker that is
-            lost during its upload then counts in the slices of the model that it had delivered.
+        overlap: Start the exchange during `backward`, and download the new weights while gradients
+            are still being uploaded. A worker that is lost during its upload then counts in the
+            slices of the model that it had delivered.
         combine: With "median" or "trimmed_mean", each element of the gradient is chosen so that one
             worker of three or more cannot decide it. Each worker has one vote, whatever its weight.
         max_norm: Scale each worker's gradient down to this norm, on the server. With this or with
@@ -340,6 +342,9 @@ class Client:
                 "a delta is exact, and compression is not: leave out `compression`, and use "
                 "`dtype` to send a smaller type"
             )
+        # The server first wants the workers' copy, and the script cannot step while it waits.
+        for replica in self._stepping_replicas(model):
+            replica.accept_weights()
         shards = self._shards_for(tensors)
         sources: Sequence[Divisible] = slots_of(tensors, dtensors=shards.is_team)
         if dtype is not None:
@@ -583,6 +588,8 @@ class Client:
 
     def checkpoint(self, model: str) -> SavedModel:
         """Makes the server save a model and its optimizer's state now."""
+        for replica in self._stepping_replicas(model):
+            replica.check_can_refresh()
         return reports.checkpoint(self._shards, model)
 
     def list_checkpoints(self, model: str) -> list[KeptCheckpoint]:
@@ -618,6 +625,11 @@ class Client:
         finally:
             self._shards.close()
             self._sent.clear()
+
+    def _stepping_replicas(self, model: str) -> list[WorkerReplica]:
+        """Returns the replicas with which this client steps `model` for itself."""
+        own: list[Any] = [e._trainee.replica for e in self._trainees if e.step_on == "workers"]
+        return [replica for replica in own if replica.name == model]
 
     def _shards_for(self, tensors: Tensors | None) -> Shards:
         """Returns the connections of the team that holds `tensors`, if they are DTensors."""

@@ -26,7 +26,10 @@ def numbers(items):
         (lambda items: items[-1], range(9)),
         (lambda items: items[:5], range(5, 10)),
         (lambda items: numbers(item for item, _ in zip(items, "ab", strict=False)), range(2, 10)),
-        (lambda items: [numbers(g) for g, _ in zip(items.groups(), "a", strict=False)], range(1, 10)),
+        (
+            lambda items: [numbers(g) for g, _ in zip(items.groups(), "a", strict=False)],
+            range(1, 10),
+        ),
         (lambda items: next(item for item in items if item.tensors["n"] == 2), range(3, 10)),
         (lambda items: [*items][1].tensors, []),
         (len, range(10)),

@@ -29,6 +29,9 @@ def test_only_the_collecting_thread_is_told_so():
 def test_ctrl_c_at_the_start_of_a_collection_is_not_swallowed():
     gc.collect()
     # Both calls are made from C, so the signal is still pending when the collector starts.
-    calls = [functools.partial(_thread.interrupt_main, signal.SIGINT), functools.partial(gc.collect, 0)]
+    calls = [
+        functools.partial(_thread.interrupt_main, signal.SIGINT),
+        functools.partial(gc.collect, 0),
+    ]
     with pytest.raises(KeyboardInterrupt):
         list(map(functools.partial.__call__, calls))

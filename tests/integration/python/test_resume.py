@@ -6,7 +6,15 @@ import itertools
 import pytest
 import torch
 from support.server import Server, eventually
-from support.training import assert_same, await_members, counter, each, network, through_a_file, train_on
+from support.training import (
+    assert_same,
+    await_members,
+    counter,
+    each,
+    network,
+    through_a_file,
+    train_on,
+)
 from torch import nn, optim
 
 import gradwire

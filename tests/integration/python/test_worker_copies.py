@@ -237,3 +237,12 @@ def test_a_script_that_writes_after_every_step_still_refreshes_between_steps(pai
         worker.step(batch)
         worker.model[0].weight.data.mul_(0.5)
     assert_same(Worker(pair[1], network()).model, worker.model, rtol=0, atol=0)
+
+
+def test_the_scripts_own_calls_do_not_wait_for_weights_that_it_has_changed(client):
+    worker = Worker(client, network())
+    worker.step(torch.randn(4, 5))
+    worker.model[0].weight.data.fill_(42)
+    with pytest.raises(gradwire.ConflictError, match="before you change them"):
+        client.checkpoint("m")
+    assert client.push("m", worker.model).model.steps == 1

@@ -169,7 +169,7 @@ def test_a_nan_in_one_part_is_told_and_leaves_the_shards_level(cluster):
     optimizer = wrap([client], [model], kind=plain_sgd)[0]
     model["w"].grad[0] = torch.nan
     result = optimizer.step()
-    assert (result.outcome, result.version.number) == ("not_finite", 2)
+    assert (result.outcome, result.version.number) == ("not_finite", 1)
     # The DDP hook tells an overflow by this.
     assert result.round.total_weight == 0
     assert model["w"].tolist() == [0] * 3072

@@ -235,3 +235,12 @@ def be_taken_over(rank, address):
         with pytest.raises(gradwire.ConflictError, match="its own name"):
             optimizer.step()
     dist.barrier()
+
+
+def step_with_a_nan(rank, address, kind):
+    with gradwire.connect(address) as client:
+        model, optimizer = wrapped(client, "fsdp", kind)
+        backward(model, batch(0, rank))
+        if rank == 1:
+            model[0].weight.grad.to_local()[-1, -1] = torch.nan
+        return {"outcome": str(optimizer.step().outcome), "weights": whole(model)}

@@ -67,6 +67,12 @@ def test_a_team_and_a_plain_worker_equal_one_process(
         assert [each.metrics["loss"] for each in client.history("m")] == pytest.approx(losses, 1e-5)
 
 
+def test_one_ranks_nan_counts_on_no_shard(ranks, addresses):
+    for result in ranks(2, scripts.step_with_a_nan, addresses(2), "SGD").results():
+        assert result["outcome"] == "not_finite"
+        assert_close(result["weights"], scripts.network().state_dict(), rtol=0, atol=0)
+
+
 def test_teams_of_different_sizes_train_together_with_compression(ranks, api):
     options = {"workers": 2, "compression": "int8", "reply_encoding": "fp16"}
     teams = [

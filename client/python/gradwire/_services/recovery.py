@@ -1,4 +1,4 @@
-"""The calls behind `Client.evict`, `list_checkpoints` and `rollback`, and a crashed shard's mend."""
+"""The calls behind `Client.evict`, `list_checkpoints` and `rollback`, also after a crash."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ def find(sources: Sequence[Any]) -> str:
     """Returns the name of a tensor that is not finite, or "". Buffers do not count."""
     sums = collections.defaultdict(list)
     for source in filter(_is_checked, sources):
-        values = source.value.values() if isinstance(source, Rows) else source.value
+        values = source.value.values() if isinstance(source, Rows) else _value_of(source)
         if isinstance(values, np.ndarray):
             if not np.isfinite(values).all():
                 return str(source.spec.name)
@@ -55,8 +55,13 @@ def _is_checked(source: Any) -> bool:
     return is_number and not (spec.is_buffer or spec.alias_of)
 
 
+def _value_of(source: Any) -> Any:
+    """A drift is computed only as it is sent, so its parameter stands for it."""
+    return source.current if hasattr(source, "current") else source.value
+
+
 def _as_nans(source: Any) -> Any:
-    name, value = source.spec.name, source.value
+    name, value = source.spec.name, _value_of(source)
     if isinstance(source, Rows):
         kind: Any = type(source)
         return kind(name, value * math.nan)

@@ -114,7 +114,7 @@ class _Drift:
         )
 
     @property
-    def value(self) -> torch.Tensor:
+    def current(self) -> torch.Tensor:
         """The parameter, which is finite if its drift is."""
         return self._current
 

@@ -34,6 +34,7 @@ def finalizer(
 
 def is_collecting() -> bool:
     """Returns whether the cycle collector is running on this thread, where locking is unsafe."""
+    # An iterator that outlived one instruction would raise if a collection came in between.
     return [*_phases][-1] == "start" and getattr(_own, "start", None) is _latest["start"]
 
 

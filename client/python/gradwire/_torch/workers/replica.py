@@ -108,17 +108,34 @@ class WorkerReplica(Replica):
         """Remembers the weights that a step has left. With local steps, `synced` has them."""
         self._sums = {} if self._synced else _sums_of(self._trained_values())
 
+    def accept_weights(self) -> None:
+        """Lets a refresh send the weights as they are, until the next step."""
+        self._sums = {}
+
     def has_swapped_weights(self) -> bool:
         """Returns whether the script has changed parameters that it leaves alone as a rule."""
         own = bool(self._sums and self._changed_in(_sums_of(self._trained_values())))
         return any(self.shards.gather("swapped", own))
+
+    def check_can_refresh(self) -> None:
+        """Raises if a call of the script's would wait in vain for this worker's copy."""
+        with self._changed:
+            is_due = self.is_ahead and self.sent < self.held.version.number and not self.errand
+            if is_due and self.has_swapped_weights():
+                raise ConflictError(
+                    f"the script has changed the weights of model {self.name!r} since its last "
+                    "step, and they may not be meant to stay: take the checkpoint before you "
+                    "change them, or after you have put them back"
+                )
 
     def _trained_values(self) -> dict[str, torch.Tensor]:
         return {slot.spec.name: slot.value for slot in self.trained()}
 
     def _changed_in(self, sums: Mapping[str, int]) -> set[str]:
         before = self._sums
-        return {name for name, now in sums.items() if before.get(name, now) != now} - self._rewritten
+        return {
+            name for name, now in sums.items() if before.get(name, now) != now
+        } - self._rewritten
 
     def await_copy(self, retry: bool = True) -> list[ModelInfo]:
         """Waits until each shard's copy is as new as any worker's. This one may send it."""
@@ -128,7 +145,8 @@ class WorkerReplica(Replica):
                 raise failure
 
         # The script waits here, so no later step can show which weights it means to keep.
-        self._failure, self._sums = None, {}
+        self.accept_weights()
+        self._failure = None
         holds = 0 if self.torn else self.held.version.number
         wait = max(self._options.get("timeout") or 0, _LEAST_WAIT)
         return self.shards.together(
