@@ -173,7 +173,7 @@ class EqualNorms:
             _log.warning(
                 f"gradwire: all workers of model {model!r} send gradients of norm {norms[0]:.4g}. "
                 "If each clips its own, pass `clip_norm` instead, which clips their mean. If they "
-                "have the same data, seed them differently"
+                "have the same data, give each its own seed"
             )
 
 

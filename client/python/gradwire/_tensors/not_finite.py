@@ -24,7 +24,7 @@ def find(sources: Sequence[Any]) -> str:
     """Returns the name of a tensor that is not finite, or "". Buffers do not count."""
     sums = collections.defaultdict(list)
     for source in filter(_is_checked, sources):
-        values = source.value.values() if isinstance(source, Rows) else _value_of(source)
+        values = _value_of(source).values() if isinstance(source, Rows) else _value_of(source)
         if isinstance(values, np.ndarray):
             if not np.isfinite(values).all():
                 return str(source.spec.name)

@@ -22,7 +22,8 @@ from typing import Any
 _latest: dict[str, object] = {}
 _own = threading.local()
 _phases = collections.OrderedDict(start=None, stop=None)
-gc.callbacks.extend([_latest.__setitem__, functools.partial(setattr, _own), _phases.move_to_end])
+_hooks: list[Any] = [_latest.__setitem__, functools.partial(setattr, _own), _phases.move_to_end]
+gc.callbacks.extend(_hooks)
 
 
 def finalizer(
