@@ -20,6 +20,7 @@ from gradwire._services import configure, merge_shards, notices
 from gradwire._services.membership import Membership
 from gradwire._services.options import LocalStepsOptions, TrainingOptions
 from gradwire._services.shards import Shards
+from gradwire._tensors import not_finite
 from gradwire._tensors.rows import Rows
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import host_copy
@@ -27,6 +28,7 @@ from gradwire._torch import combinations, param_groups, siblings
 from gradwire._torch.changed_rows import ChangedRows
 from gradwire._torch.early.steps import EarlySteps
 from gradwire._torch.gradients import Gradients
+from gradwire._torch.inner_optimizers import InnerOptimizers
 from gradwire._torch.remote_state import RemoteState
 from gradwire._torch.replica import Replica
 from gradwire._torch.resume import Resume, looks_loaded
@@ -64,6 +66,8 @@ class Trainee:
     _idle = False
     # True if the next gradient must not count. `siblings` sets it.
     has_missed_step = False
+    # On shards, the tensor for which the last contribution was sent as NaNs.
+    _not_finite = ""
     # Set if gradients may leave during `backward`.
     early: EarlySteps | None = None
 
@@ -84,6 +88,7 @@ class Trainee:
         combinations.check(shards, options, module, not gradients.trains_alone)
         self._shards, self._options, self._gradients = shards, options, gradients
         self.optimizer: torch.optim.Optimizer = optimizer
+        self._inner = InnerOptimizers(module) if gradients.trains_alone else None
         self._rounds = 0
         self._reply_encoding = messages.ask_for(
             messages.round_encoding(options.get("reply_encoding"), options.get("compression"))
@@ -97,7 +102,7 @@ class Trainee:
         self._schedule = Schedule(optimizer)
         self.last_result: StepResult | None = None
         self._rows = ChangedRows()
-        self._uncounted = notices.UncountedSteps()
+        self._uncounted, self._equal_norms = notices.UncountedSteps(), notices.EqualNorms()
         encoding = messages.round_encoding(options.get("compression"))
         kind = calls.TeamStepCalls if shards.is_team else StepCalls
         self._calls = kind(shards, encoding, options.get("overlap", False))
@@ -215,6 +220,8 @@ class Trainee:
             notices.note_unsent(self.replica.held, error)
         finally:
             _open.discard(self)
+            if self._inner:
+                self._inner.close()
             self.resume.close()
             self.replica.close()
             self._leave()
@@ -258,12 +265,19 @@ class Trainee:
         after = self.replica.held
         notices.note_rollback(before, after)
         self._calls.residuals.follow(after)
+        if _is_rollback(before, after):
+            self._reset_inner("a rollback")
         # A rollback that undoes another moves the run forward.
         has_jumped = after.version.epoch != before.version.epoch and after.steps > before.steps + 1
         if after.steps < before.steps or has_jumped:
             self._schedule.note_move("rollback")
         elif missed_rounds and after.version != before.version:
             self._schedule.note_move("stale")
+
+    def _reset_inner(self, cause: str) -> None:
+        """Moments from steps on ruined weights would keep the local steps from learning again."""
+        if self._inner and self._inner.reset():
+            notices.note_inner_reset(self.replica.held, cause)
 
     def exchange(
         self,
@@ -308,15 +322,20 @@ class Trainee:
         if overflowed and result.outcome in (Outcome.APPLIED, Outcome.ACCEPTED, Outcome.SKIPPED):
             reason = "GradScaler found a gradient that is not finite"
             result = dataclasses.replace(result, outcome=Outcome.NOT_FINITE, reason=reason)
-        if not self._is_under_way():
-            self._report(result, weight)
-        return result
+        return result if self._is_under_way() else self._report(result, weight)
 
-    def _report(self, result: StepResult, weight: float) -> None:
+    def _report(self, result: StepResult, weight: float) -> StepResult:
         """Keeps a finished exchange's result, and warns if it should have counted and did not."""
+        name, self._not_finite = self._not_finite, ""
+        if name and result.outcome is Outcome.NOT_FINITE:
+            result = dataclasses.replace(result, reason=not_finite.reason(name))
         self.last_result = result
-        if weight or result.outcome is not Outcome.SKIPPED:
-            self._uncounted.note(self.replica.name, result.outcome, result.reason)
+        if result.outcome is Outcome.NOT_FINITE:
+            self._reset_inner("a sync that was not finite")
+        self._uncounted.note(self.replica.name, self._shards.worker, result, weight)
+        if not self._gradients.trains_alone:
+            self._equal_norms.note(self.replica.name, result.round)
+        return result
 
     def step_without_gradient(self) -> Outcome:
         """Contributes with weight 0, which fills this worker's seat and loads the new weights."""
@@ -426,26 +445,45 @@ class Trainee:
                     replica.tensors.set(name, own)
             was_stale = any(each["outcome"] is Outcome.STALE for each in results)
             self._calls.residuals.note(result.outcome)
-            self._note_result(before, result, was_stale)
+            result = self._note_result(before, result, was_stale)
             self._gradients.note_sync(replica)
         return result
 
-    def _note_result(self, before: ModelInfo, result: StepResult, was_stale: bool) -> None:
+    def _note_result(self, before: ModelInfo, result: StepResult, was_stale: bool) -> StepResult:
+        if result.outcome is Outcome.PARTIAL and _is_rollback(before, held := self.replica.held):
+            # The shards that counted the step have gone back since.
+            result = dataclasses.replace(result, outcome=Outcome.STALE, model=held, round=None)
         if result.outcome not in (Outcome.STALE, Outcome.FINISHED):
             self._rounds += 1
             self.membership._note_training()
         self._note_move(before, missed_rounds=False)
         if was_stale:
             self._schedule.note_move("stale")
+        return result
 
     def _contribution(self) -> list[Divisible | Rows]:
         """Returns the buffers and gradients that a step sends."""
         replica, source_of = self.replica, self._gradients.source_of
-        return [
+        sources = [
             source
             for slot, parameter in replica.contributors
             if (source := slot if parameter is None else source_of(replica, slot, parameter))
         ]
+        return self._all_or_nothing(sources)
+
+    def _all_or_nothing(self, sources: list[Any]) -> list[Any]:
+        """On shards, returns NaNs in place of a contribution that has one."""
+        if not self._shards.several:
+            return sources
+        self._not_finite = max(self._shards.gather("finite", not_finite.find(sources)))
+        return not_finite.spread(sources) if self._not_finite else sources
+
+
+def _is_rollback(before: ModelInfo, after: ModelInfo) -> bool:
+    """A crash starts an epoch too, but it takes the version's number back with the step count."""
+    versions = after.version.number - before.version.number
+    steps = after.steps - before.steps
+    return after.version.epoch != before.version.epoch and versions > max(steps, 0)
 
 
 def _in_order() -> list[Trainee]:

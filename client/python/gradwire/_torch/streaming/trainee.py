@@ -19,7 +19,6 @@ from gradwire._torch.replica import Replica
 from gradwire._torch.server_state import Fetched
 from gradwire._torch.start_hooks import StartHooks
 from gradwire._torch.streaming import fragments
-from gradwire._torch.streaming.inner_steps import InnerSteps
 from gradwire._torch.streaming.sync import Arrivals, Sync
 from gradwire._torch.trainee import Closure, Trainee
 from gradwire._transport import codec, messages, process
@@ -61,7 +60,6 @@ class StreamingTrainee(Trainee):
             )
         if self._delay:
             shards.keep_to_channel()
-        self._inner_steps = InnerSteps(module, self._delay, self.settle)
         self._hooks = StartHooks(module)
         # Tensors of the module, each with the run's values that it has yet to be mixed with.
         self._unmixed: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -120,7 +118,6 @@ class StreamingTrainee(Trainee):
             abandoned, self._under_way = self._under_way, None
             if abandoned:
                 self._shards.abandon()
-            self._inner_steps.close()
             self._hooks.remove()
             super().close(send_changes and not abandoned, by_script)
 
@@ -146,7 +143,8 @@ class StreamingTrainee(Trainee):
                 return self._accept(sync, result)
         with DeferSignals():
             self._under_way = sync, process.on_new_thread(run, "gradwire-sync")
-            self._inner_steps.restart()
+            assert self._inner
+            self._inner.call_after(self._delay, self.settle)
         return StepResult(outcome=Outcome.ACCEPTED, reason="", model=sync.held, round=None)
 
     def _next_sync(self, header: reduce_pb2.StepHeader, progress: Progress) -> Sync:
@@ -166,7 +164,7 @@ class StreamingTrainee(Trainee):
             header,
             held,
             fragment,
-            sent=list(self._copies(set(fragment))) if counts else [],
+            sent=self._all_or_nothing([*self._copies(set(fragment))]) if counts else [],
             writes=values,
             written=set(written),
             synced=self._gradients.synced,
@@ -211,8 +209,7 @@ class StreamingTrainee(Trainee):
             replica.rounded |= bool(self._reply_encoding)
             if result.outcome in (Outcome.NOT_FINITE, Outcome.FINISHED):
                 self._discard_local_steps()
-        self._note_result(sync.held, result, sync.was_stale)
-        return result
+        return self._note_result(sync.held, result, sync.was_stale)
 
     def _take(self, sync: Sync, values: dict[str, torch.Tensor], counted: bool) -> None:
         """Puts the run's `values` into the synced copy, and into the module now or at the mix."""
