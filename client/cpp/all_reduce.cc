@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/cpp/exchange.h"
+#include "client/cpp/nan_spreader.h"
 #include "common/base/text.h"
 #include "common/codec/checksum.h"
 #include "common/wire/chunks.h"
@@ -53,11 +54,13 @@ class AllReduceCall {
   using Exchanges = internal::AllReduceExchanges;
 
   absl::StatusOr<Reduced> Reduce(std::span<const TensorView> tensors) {
+    internal::NanSpreader nans;
     internal::Outgoing outgoing({.compression = options_.compression,
                                  .shards = shards_.size(),
                                  .overlap = options_.round.overlap,
                                  .residuals = feeds_back() ? &state().residuals : nullptr});
-    if (options_.weight != 0) GW_RETURN_IF_ERROR(outgoing.Add(tensors));
+    if (options_.weight != 0)
+      GW_RETURN_IF_ERROR(outgoing.Add(nans.Spread(tensors, shards_.size())));
     const v1::AllReduceRequest request = RequestFor(options_.weight, place_);
     GW_ASSIGN_OR_RETURN(answers_,
                         Exchange(request, outgoing, [](uint32_t /*shard*/) { return true; }));

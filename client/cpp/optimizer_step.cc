@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "absl/cleanup/cleanup.h"
+#include "client/cpp/nan_spreader.h"
 #include "client/cpp/optimizer_impl.h"
 #include "common/base/status_macros.h"
 #include "common/wire/messages.h"
@@ -70,6 +71,8 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
                                                       const WriteList& written,
                                                       const StepOptions& step) {
   residuals.Follow(held);
+  internal::NanSpreader nans;
+  if (step.weight != 0) gradients = nans.Spread(gradients, shards->size());
   internal::Outgoing outgoing({.compression = options.compression,
                                .shards = shards->size(),
                                .overlap = options.training.round.overlap,

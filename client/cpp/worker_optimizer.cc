@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "client/cpp/exchange.h"
+#include "client/cpp/nan_spreader.h"
 #include "client/cpp/notices.h"
 #include "client/cpp/start.h"
 #include "client/cpp/state_calls.h"
@@ -61,6 +62,7 @@ class WorkerOptimizer::State {
 
   ~State() {
     if (!IsAhead()) return;
+    AcceptWeights();
     if (const absl::Status saved =
             AwaitCopy(*shards_, held_.name, held_.version.number, /*retry=*/false);
         !saved.ok()) {
@@ -84,23 +86,9 @@ class WorkerOptimizer::State {
     GW_RETURN_IF_ERROR(membership_->status());
     if (const uint64_t limit = options_.training.max_steps; limit > 0 && held_.steps >= limit)
       return StepResult{Outcome::kFinished, "training ended at max_steps", held_};
-    const uint64_t checksum = Checksum();
-    const absl::StatusOr<Combined> combined = Exchange(gradients, step, checksum);
-    residuals_.Note(combined.ok() ? std::optional(combined->outcome) : std::nullopt);
-    if (ReasonOf(combined.status()) == Reason::kResultGone) {
-      GW_RETURN_IF_ERROR(Load());
-      return StepResult{Outcome::kStale, "the gradient was computed on an old version", held_};
-    }
-    GW_RETURN_IF_ERROR(combined.status());
-    Apply(*combined);
-    // A worker whose processor rounds differently from the others' drifts again in every step. So
-    // the pause between two loads doubles, and is reset only once the worker has stayed level.
-    if (++since_load_ > pause_ && combined->checksum != checksum) {
-      pause_ = since_load_ > pause_ + 2 ? 2 : std::min(2 * pause_ + 2, kLongestDrift);
-      since_load_ = 0;
-      GW_RETURN_IF_ERROR(Load());
-    }
-    return StepResult{combined->outcome, combined->reason, held_, combined->round};
+    GW_ASSIGN_OR_RETURN(StepResult result, TakeStep(gradients, step));
+    notices_.Note(held_.name, shards_->first().options().worker, result, step.weight);
+    return result;
   }
 
   // Refreshes the server's copy, once this worker holds version `wanted` or a later one.
@@ -110,8 +98,17 @@ class WorkerOptimizer::State {
     if (!mutex_.AwaitWithTimeout(absl::Condition(&is_ready), kPatienceForStep)) return;
     // Every shard asks for the same refresh, and one is enough for all of them.
     if (wanted <= sent_ && absl::Now() - sent_at_ < absl::Seconds(1)) return;
+    // The caller may have swapped in other weights for a while, as for an evaluation. The server
+    // then asks again.
+    std::vector<std::vector<std::byte>> copies;
+    std::vector<TensorView> values;
+    copies.reserve(weights_.size());
+    values.reserve(weights_.size());
+    for (const MutableTensorView& weight : weights_)
+      values.push_back(
+          {weight.spec, copies.emplace_back(weight.bytes.begin(), weight.bytes.end())});
+    if (Checksum(values) != accepted_) return;
     const std::vector<TensorView> state = algorithm_.state();
-    const std::vector<TensorView> values(weights_.begin(), weights_.end());
     internal::RestoreOrder order{.state = state, .values = values, .retry = false};
     order.fields.set_worker(shards_->first().options().worker);
     order.fields.set_refreshes(held_.version.number);
@@ -134,6 +131,27 @@ class WorkerOptimizer::State {
     Schedule schedule;
   };
 
+  absl::StatusOr<StepResult> TakeStep(std::span<const TensorView> gradients,
+                                      const StepOptions& step) {
+    const uint64_t checksum = AcceptWeights();
+    const absl::StatusOr<Combined> combined = Exchange(gradients, step, checksum);
+    residuals_.Note(combined.ok() ? std::optional(combined->outcome) : std::nullopt);
+    if (ReasonOf(combined.status()) == Reason::kResultGone) {
+      GW_RETURN_IF_ERROR(Load());
+      return StepResult{Outcome::kStale, "the gradient was computed on an old version", held_};
+    }
+    GW_RETURN_IF_ERROR(combined.status());
+    Apply(*combined);
+    // A worker whose processor rounds differently from the others' drifts again in every step. So
+    // the pause between two loads doubles, and is reset only once the worker has stayed level.
+    if (++since_load_ > pause_ && combined->checksum != checksum) {
+      pause_ = since_load_ > pause_ + 2 ? 2 : std::min(2 * pause_ + 2, kLongestDrift);
+      since_load_ = 0;
+      GW_RETURN_IF_ERROR(Load());
+    }
+    return StepResult{combined->outcome, combined->reason, held_, combined->round};
+  }
+
   void WarnNotRefreshed(const absl::Status& failure) const {
     internal::Warn(absl::StrCat("the server's copy of model ", Quoted(held_.name),
                                 " was not refreshed: ", failure.message()));
@@ -145,9 +163,16 @@ class WorkerOptimizer::State {
     return held_.version.number > loaded_;
   }
 
-  uint64_t Checksum() const {
+  // Takes the weights as they are now for the run's, and returns their checksum.
+  uint64_t AcceptWeights() {
+    absl::MutexLock lock(mutex_);
+    return accepted_ = Checksum(weights_);
+  }
+
+  template <typename View>
+  uint64_t Checksum(const std::vector<View>& weights) const {
     uint64_t checksum = held_.steps;
-    for (const MutableTensorView& weight : weights_) {
+    for (const View& weight : weights) {
       if (!weight.spec.is_buffer) checksum = ChecksumOf(weight.bytes, checksum);
     }
     return checksum;
@@ -156,13 +181,14 @@ class WorkerOptimizer::State {
   absl::StatusOr<Combined> Exchange(std::span<const TensorView> gradients, const StepOptions& step,
                                     uint64_t checksum) {
     residuals_.Follow(held_);
+    internal::NanSpreader nans;
     internal::Outgoing outgoing({.compression = options_.compression,
                                  .shards = shards_->size(),
                                  .overlap = options_.training.round.overlap,
                                  .residuals = &residuals_,
                                  .sends_drifts = options_.sends_drifts});
     if (step.weight != 0) {
-      GW_RETURN_IF_ERROR(outgoing.Add(gradients));
+      GW_RETURN_IF_ERROR(outgoing.Add(nans.Spread(gradients, shards_->size())));
       for (const MutableTensorView& weight : weights_) {
         if (internal::IsSentWithGradients(weight.spec)) GW_RETURN_IF_ERROR(outgoing.Add(weight));
       }
@@ -211,6 +237,7 @@ class WorkerOptimizer::State {
     algorithm_.step(gradients, limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1);
     ++held_.steps;
     held_.schedule = combined.schedule;
+    accepted_ = Checksum(weights_);
   }
 
   // Loads the weights and the state of the run's newest version.
@@ -235,6 +262,7 @@ class WorkerOptimizer::State {
       GW_RETURN_IF_ERROR(algorithm_.load(found.tensors));
     }
     held_ = std::move(found.model);
+    accepted_ = Checksum(weights_);
     loaded_ = held_.version.number;
     return absl::OkStatus();
   }
@@ -243,9 +271,11 @@ class WorkerOptimizer::State {
   const std::vector<MutableTensorView> weights_;
   const WorkerAlgorithm algorithm_;
   const OptimizerOptions options_;
-  // Held while the weights, the optimizer's state or the next four members are changed or sent.
+  // Held while the weights, the optimizer's state or the next five members are changed or sent.
   mutable absl::Mutex mutex_;
   ModelInfo held_;
+  // The checksum of the weights as the last step or load left them, or as a step found them.
+  uint64_t accepted_ = 0;
   // The numbers of the versions that this worker last loaded and last sent.
   uint64_t loaded_ = 0;
   uint64_t sent_ = 0;
@@ -256,6 +286,7 @@ class WorkerOptimizer::State {
   uint64_t since_load_ = 0;
   uint64_t pause_ = 0;
   internal::Residuals residuals_;
+  internal::StepNotices notices_;
   Exchanges calls_{*shards_, "Reduce/AllReduce"};
   // Its threads call SendCopy, so it is destroyed first.
   std::unique_ptr<Membership> membership_;

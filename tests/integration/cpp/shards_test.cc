@@ -51,6 +51,19 @@ class ShardsTest : public ServerTest {
   const LocalServer second_ = LocalServer::Start().value();
 };
 
+TEST_F(ShardsTest, ANanInOnePartKeepsTheWholeContributionOut) {
+  const Client client = Sharded("a");
+  OneTensor weights(1, kElements);
+  OneTensor gradient(1000, kElements);
+  gradient.values[0] = NAN;
+  Optimizer optimizer = client.NewOptimizer("m", weights.targets(), PlainSgd()).value();
+  EXPECT_EQ(optimizer.Step(gradient.sources()).value().outcome, Outcome::kNotFinite);
+  EXPECT_TRUE(weights.Holds(1));
+  const Reduced reduced = client.AllReduce("g", gradient.sources(), {.round = {.size = 1}}).value();
+  EXPECT_EQ(reduced.outcome, Outcome::kNotFinite);
+  EXPECT_TRUE(reduced.tensors.empty());
+}
+
 // With rows of three elements, the second of these lies across the two shards' border.
 constexpr std::array<int64_t, 3> kRows = {0, 341, 681};
 

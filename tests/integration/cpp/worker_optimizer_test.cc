@@ -60,6 +60,17 @@ TEST_F(WorkerOptimizerTest, ALateWorkerAndARestartedJobGetTheWeightsAndTheState)
   EXPECT_EQ(client_.History("m").value().size(), 3);
 }
 
+TEST_F(WorkerOptimizerTest, TemporaryWeightsDoNotReachTheServer) {
+  Momentum worker(NewClient({.worker = "a"}), 0);
+  worker.Step(4);
+  worker.model.values[0] = 42;
+  auto late = std::async(std::launch::async, [&] { return Momentum(client_, 99).model.values[0]; });
+  // This gives the server time to ask for a refresh.
+  late.wait_for(Seconds(0.5));
+  worker.model.values[0] = -4;
+  EXPECT_EQ(late.get(), -4);
+}
+
 TEST_F(WorkerOptimizerTest, AWorkerThatHasDriftedTakesTheSeniorOnesWeights) {
   Momentum senior(NewClient({.worker = "b"}), 0);
   senior.Step(4);

@@ -6,7 +6,6 @@ import json
 import math
 import re
 import signal
-import socket
 import subprocess
 import time
 from urllib.parse import urlsplit
