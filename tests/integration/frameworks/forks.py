@@ -34,6 +34,12 @@ class Worker:
         assert (self.folder / "result").exists(), (self.folder / "log").read_text()
         return torch.load(self.folder / "result")
 
+    def failure(self):
+        """Waits for the script to raise, and returns its output."""
+        eventually((self.folder / "ended").exists, seconds=300)
+        assert not (self.folder / "result").exists()
+        return (self.folder / "log").read_text()
+
 
 @contextlib.contextmanager
 def forks(folder):

@@ -79,8 +79,11 @@ class Job:
     stream: bool = False
     # The job evaluates after each epoch, and has a scheduler that advances with the epochs.
     evaluates: bool = False
-    # Trainer ends with the checkpoint whose held-out loss is the highest, which is the first.
+    # Only the best checkpoint is kept, by a measure that makes it the first. Trainer ends with it.
     loads_best: bool = False
+    # Each training step makes a call that would be a collective under DDP.
+    reduces: bool = False
+    folder: str = "saved"
     resume: str | None = None
     # Before the step with this many before it, the worker dies, or waits until it is told to go on.
     dies_at: int | None = None
@@ -95,7 +98,7 @@ class Job:
         self.max_steps = 6 if self.stream else -1
         # An epoch has 11 batches, so its last turn has none for rank 1.
         self.data = Stream() if self.stream else examples(22)
-        self._collated = itertools.count()
+        self._collated, self.best = itertools.count(), None
         if self.name:
             self.batch, self.micro_batches = BATCH, self.accumulate
             workers = None
@@ -130,7 +133,7 @@ class Job:
     def collate(self, rows):
         batch = torch.utils.data.default_collate(rows)
         if next(self._collated) in self.without_first:
-            batch["labels"][:BATCH] = -100
+            batch["labels"][torch.arange(len(rows)) // BATCH % WORKERS == 0] = -100
         return batch
 
     def loader(self):
@@ -144,7 +147,7 @@ class Job:
         return kind([each for each in self.model.parameters() if each.requires_grad], RATE)
 
     def result(self, steps):
-        keys = "start", "seen", "losses", "norms", "rates", "evaluations"
+        keys = "start", "seen", "losses", "norms", "rates", "evaluations", "best"
         return {
             **{key: getattr(self, key) for key in keys},
             "weights": self.weights(),
@@ -164,7 +167,7 @@ def trainer(job):
         more = {"eval_strategy": "steps", "eval_steps": 4, "save_total_limit": 1}
         more |= {"load_best_model_at_end": True, "greater_is_better": True}
     arguments = transformers.Seq2SeqTrainingArguments(
-        "saved",
+        job.folder,
         per_device_train_batch_size=job.batch,
         gradient_accumulation_steps=job.micro_batches,
         learning_rate=RATE,
@@ -193,6 +196,7 @@ def trainer(job):
         job.losses.append(entry["loss"])
         job.norms.append(entry["grad_norm"])
         job.rates.append(entry["learning_rate"])
+    job.best = trainer.state.best_model_checkpoint
     return job.result(trainer.state.global_step)
 
 
@@ -232,6 +236,8 @@ def accelerator(job):
                 break
             with accelerator.accumulate(model):
                 accelerator.backward(loss := model(**batch).loss)
+                if job.reduces:
+                    accelerator.reduce(loss.detach())
                 if accelerator.sync_gradients:
                     job.norms.append(float(accelerator.clip_grad_norm_(model.parameters(), CLIP)))
                 optimizer.step()
@@ -248,7 +254,7 @@ def accelerator(job):
         if job.evaluates:
             scheduler.step()
             with torch.no_grad():
-                job.evaluations += [model(**batch).loss.item() for batch in held_out]
+                job.evaluations += [accelerator.gather(model(**b).loss).item() for b in held_out]
     accelerator.end_training()
     return job.result(job.run.steps if job.run else steps)
 
@@ -260,6 +266,7 @@ class Module(lightning.LightningModule):
 
     def training_step(self, batch):
         self.job.losses.append((loss := self.model(**batch).loss).item())
+        self.log("loss", loss, sync_dist=self.job.reduces)
         return loss
 
     def validation_step(self, batch):
@@ -290,7 +297,8 @@ def strategy(job):
         keywords["plugins"].autocast_context_manager = lambda: torch.autocast("cpu", enabled=False)
     elif job.bf16:
         keywords["precision"] = "bf16-mixed"
-    saver = ModelCheckpoint("saved", "checkpoint-{step}", every_n_train_steps=4, save_top_k=-1)
+    kept = {"monitor": "step"} if job.loads_best else {"save_top_k": -1}
+    saver = ModelCheckpoint(job.folder, "checkpoint-{step}", every_n_train_steps=4, **kept)
     saver.auto_insert_metric_name = False
     trainer = lightning.Trainer(
         strategy=GradwireStrategy(job.run) if job.run else "auto",
@@ -304,6 +312,7 @@ def strategy(job):
     )
     loaders = job.loader(), job.held_out if job.evaluates else None
     trainer.fit(Module(job), *loaders, ckpt_path=job.resume and f"{job.resume}.ckpt")
+    job.best = saver.best_model_path
     return job.result(trainer.global_step)
 
 
@@ -324,6 +333,15 @@ def refusals(job):
             accelerator.backward(job.model(**batch).loss)
             use(accelerator)
 
+    def short_handed(use):
+        alone = Run(f"{job.name}-{len(errors)}", workers=2, client=job.run.client, start_timeout=0)
+        accelerator = GradwireAccelerator(alone, cpu=True)
+        model, optimizer, loader = accelerator.prepare(job.model, job.optimizer(), job.loader())
+        for batch in loader:
+            accelerator.backward(model(**batch).loss)
+            optimizer.step()
+            use(model)
+
     def with_lightning(loader=None, manual=False, **keywords):
         module = Module(job)
         module.automatic_optimization = not manual
@@ -343,6 +361,7 @@ def refusals(job):
         "only by its norm": lambda: with_accelerator(lambda a: a.clip_grad_value_([], 2)),
         "one optimizer": lambda: with_accelerator(lambda a: a.prepare(job.optimizer())),
         "accelerator.accumulate": lambda: with_accelerator(lambda _: None),
+        "prepared optimizer's zero_grad": lambda: short_handed(lambda model: model.zero_grad()),
         "DistributedSampler": lambda: with_accelerator(
             None, DataLoader(job.data, 2, None, divided)
         ),

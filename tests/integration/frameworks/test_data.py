@@ -6,14 +6,25 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import gradwire
 from gradwire.integrations._shares import Shares
 from gradwire.integrations._weights import count
 
 DATA = list(range(20))
+
+
+class Shuffling(IterableDataset):
+    def __len__(self):
+        return len(DATA)
+
+    def __iter__(self):
+        return iter(torch.randperm(len(DATA)))
+
+
 LOADERS = {
+    "stream": lambda: DataLoader(Shuffling(), 3),
     "shuffled": lambda: DataLoader(DATA, 3, shuffle=True),
     "own generator": lambda: DataLoader(DATA, 3, shuffle=True, generator=torch.Generator()),
     "weighted": lambda: DataLoader(DATA, 3, sampler=WeightedRandomSampler([1] * 20, 20, False)),
@@ -23,14 +34,14 @@ LOADERS = {
 }
 
 
-def train(loader, rank, steps=0):
-    """Returns the real batches of each of two epochs, for one of three workers."""
+def train(loader, rank, steps=0, count=3):
+    """Returns the real batches of each of two epochs, for one of `count` workers on three ranks."""
     torch.manual_seed(rank + steps)
-    run = SimpleNamespace(rank=rank, workers=3, steps=steps)
+    run = SimpleNamespace(part=(rank, count), workers=3, steps=steps)
     shares, epochs = Shares(loader, run, 1, None, seed=0), [[], []]
     for batches in epochs:
         for batch in shares:
-            batches += [batch.tolist()] * shares.is_real
+            batches += [each.tolist() for each in (batch, *shares.extra)] * shares.is_real
             run.steps += 1
     assert run.steps == 2 * len(shares)
     return epochs
@@ -44,6 +55,17 @@ def test_workers_see_each_example_once_an_epoch_and_a_late_one_finds_its_place(k
         assert sorted(each for batches in epoch for batch in batches for each in batch) == DATA
     assert (workers[0][0] == workers[0][1]) == (kind == "list")
     assert train(LOADERS[kind](), 0, steps=4) == [[], workers[0][1][1:]]
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "stream"])
+def test_two_workers_take_the_batches_of_three_ranks(kind):
+    def batches(count):
+        workers = [train(LOADERS[kind](), index, count=count) for index in range(count)]
+        return [
+            sorted(each for own in epoch for each in own) for epoch in zip(*workers, strict=True)
+        ]
+
+    assert batches(2) == batches(3)
 
 
 def test_drop_last_drops_the_last_joined_batch():

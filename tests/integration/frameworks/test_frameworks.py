@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ import gradwire
 
 SCRIPTS = "trainer", "accelerator", "strategy"
 WAYS = "server", "workers"
+OWN_VALUES = "has only this worker's values"
 
 
 class Cases:
@@ -35,6 +37,21 @@ class Cases:
         self.address += f",{second}"
         with gradwire.connect(self.address) as self.client:
             yield
+        self.client, self.address = one
+
+    @contextlib.contextmanager
+    def on_server(self, start, folder):
+        """Yields a function that kills a new server with a state folder, and starts it again."""
+        one, flag = (self.client, self.address), f"--state-dir={folder}"
+        servers = [start(flag).server]
+
+        def crash():
+            servers[-1].kill()
+            servers.append(start(flag, listen=self.address).server)
+
+        self.address = servers[0].address
+        with gradwire.connect(self.address) as self.client:
+            yield crash
         self.client, self.address = one
 
     def use(self, script, way):
@@ -72,6 +89,7 @@ class Cases:
         self.assert_history(expected, tolerance)
         assert max(expected["norms"]) > 1, "nothing was clipped"
         assert [saved(worker) for worker in workers] == [saved(alone), []]
+        assert OWN_VALUES not in (workers[0].folder / "log").read_text()
         if self.script == "trainer":
             for logged in "losses", "norms":
                 assert workers[1].result()[logged] == pytest.approx(expected[logged], rel=tolerance)
@@ -136,17 +154,21 @@ class Cases:
         survivor = self.worker("y", 1, pauses_at=joins_at, **settings)
         wait_for_pause(survivor)
         resume = dead.folder / "saved/checkpoint-4" if resumes else None
-        late = self.worker("a", 1, resume=resume, pauses_at=joins_at, **settings)
-        wait_for_pause(late)
-        for worker in survivor, late:
-            (worker.folder / "go").touch()
+        late = self.worker("a", 1, resume=resume, **settings)
+        eventually(lambda: self.members() == ["a", "y"], seconds=300)
+        (survivor.folder / "go").touch()
         results = survivor.result(), late.result()
-        assert results[1]["seen"] == list(range(joins_at, 12))
-        assert [saved(worker) for worker in (dead, survivor, late)] == [[4], [8, 12], []]
+        # The survivor still has both ranks' batches in the step in which the other joins.
+        first = joins_at + (self.script == "trainer")
+        assert results[1]["seen"] == list(range(first, 12))
+        # The survivor does not share the folder, so to Trainer checkpoint 4 seems to be missing.
+        written = {8, 12, dies_at + 1} if self.script == "trainer" else {8, 12}
+        assert [saved(worker) for worker in (dead, survivor, late)] == [[4], sorted(written), []]
+        assert "now the main one" in (survivor.folder / "log").read_text()
         return results
 
     def killed_and_replaced(self, resumes=False):
-        alone = self.alone(without_first=[7, 8])
+        alone = self.alone(without_first=[7])
         survivor, late = self.replace_first(7, 9, resumes)
         expected = alone.result()
         assert_same_end(survivor, expected)
@@ -159,7 +181,7 @@ class Cases:
 
     def replaced_with_evaluation_and_a_schedule_by_epochs(self):
         # Trainer's collator also counts the batch that it evaluates after the first epoch.
-        without = [8, 9] if self.script == "trainer" else [7, 8]
+        without = [8] if self.script == "trainer" else [7]
         alone = self.alone(without_first=without, evaluates=True)
         survivor, late = self.replace_first(7, 9, evaluates=True)
         expected = alone.result()
@@ -167,11 +189,66 @@ class Cases:
         assert late["rates"][-3:] == pytest.approx(expected["rates"][9:])
         assert len(expected["evaluations"]) == 2
         assert survivor["evaluations"] == pytest.approx(expected["evaluations"], rel=1e-4)
+        assert OWN_VALUES not in (survivor.folder / "log").read_text()
         assert late["evaluations"][-1] == pytest.approx(expected["evaluations"][-1], rel=1e-4)
 
-    def starts_short_handed_after_the_timeout(self):
-        result = self.worker("a", 0, {"start_timeout": 0}).result()
-        assert (result["steps"], result["seen"]) == (12, list(range(12)))
+    def starts_short_handed_after_the_timeout(self, **settings):
+        worker = self.worker("a", 1, {"start_timeout": 0}, reduces=True, **settings)
+        assert_same_end(worker.result(), self.alone(without_first=[0], **settings).result())
+        warnings = (worker.folder / "log").read_text().count(OWN_VALUES)
+        assert warnings == (self.script != "trainer")
+
+    def short_handed_with_accumulation(self, **settings):
+        self.starts_short_handed_after_the_timeout(accumulate=4, **settings)
+
+    def short_handed_with_a_plain_loss(self):
+        self.short_handed_with_accumulation(plain_loss=True)
+
+    def short_handed_on_a_stream(self):
+        self.starts_short_handed_after_the_timeout(stream=True)
+
+    def repeats_lost_steps(self, fault, kept=2, fault_at=7, **settings):
+        """`fault` takes the run back to step `kept`. An epoch has six steps."""
+        # A round must not close without a worker that is slow to connect again.
+        settings["options"] = {"min_workers": 2}
+        workers = [
+            self.worker("z", 0, pauses_at=fault_at, **settings),
+            self.worker("y", 1, pauses_at=kept, **settings),
+        ]
+        wait_for_pause(workers[1])
+        self.client.checkpoint(self.name)
+        (workers[1].folder / "go").touch()
+        wait_for_pause(workers[0])
+        fault()
+        (workers[0].folder / "go").touch()
+        if self.script == "accelerator" and kept // 6 < fault_at // 6:
+            for worker in workers:
+                assert f"back to step {kept}, and this script's loop" in worker.failure()
+            self.await_leaving(self.name)
+            workers = self.pair(**settings)
+        del settings["options"]
+        expected = self.alone(**settings).result()
+        for worker in workers:
+            assert_same_end(worker.result(), expected)
+            assert worker.result()["rates"][-4:] == pytest.approx(expected["rates"][-4:])
+        assert "skipped_steps" not in self.client.history(self.name)[-1].metrics
+
+    def roll_back(self, steps=2):
+        self.client.rollback(self.name, steps=steps)
+
+    def keeps_the_best_checkpoint(self, folder):
+        """Both workers die, so the main worker at the end is one that started late."""
+        alone = self.alone(loads_best=True)
+        dead = self.pair(loads_best=True, folder=folder, pauses_at=6, dies_at=7)
+        for worker in dead:
+            wait_for_pause(worker)
+            (worker.folder / "go").touch()
+        self.await_leaving(self.name)
+        main, other = self.pair(loads_best=True, folder=folder)
+        other.result()
+        assert_same_end(main.result(), alone.result())
+        assert Path(main.result()["best"]).name == Path(alone.result()["best"]).name
+        assert [path.stem for path in folder.glob("check*")] == ["checkpoint-4"]
 
     def replaced_after_a_skipped_step(self):
         """Step 5 has no batch for the survivor, so the server does not count it."""
@@ -203,7 +280,7 @@ class Cases:
         result = behind.result()
         (ahead.folder / "go").touch()
         assert result["steps"] == 12
-        assert result["seen"][:4] == [0, 8, 9, 10]
+        assert [each for each in result["seen"] if each != 8] == [0, 9, 10, 11]
         assert ahead.result()["seen"][-1] == 8
         assert_same_end(ahead.result(), result)
 
@@ -251,6 +328,7 @@ USUAL = [
     (Cases.resumed, "server"),
     (Cases.killed_and_replaced, "server"),
     (Cases.restarted_from_an_old_checkpoint, "workers"),
+    (Cases.starts_short_handed_after_the_timeout, "server"),
 ]
 RARER = [
     Cases.accumulation_of_a_plain_loss,
@@ -258,7 +336,9 @@ RARER = [
     Cases.stream,
     Cases.resumed_with_lora,
     Cases.replaced_with_evaluation_and_a_schedule_by_epochs,
-    Cases.starts_short_handed_after_the_timeout,
+    Cases.short_handed_with_accumulation,
+    Cases.short_handed_with_a_plain_loss,
+    Cases.short_handed_on_a_stream,
     Cases.replaced_after_a_skipped_step,
     Cases.a_spare_takes_a_free_rank,
     Cases.a_worker_that_missed_rounds_catches_up,
@@ -266,8 +346,17 @@ RARER = [
 ]
 
 
-def test_the_usual_cases(cases, subtests, start):
+def test_the_usual_cases(cases, subtests, start, tmp_path):
     run_all(cases, subtests, USUAL)
+    for script in "trainer", "strategy":
+        with subtests.test(script=script, case="keeps_the_best_checkpoint"):
+            cases.use(script, "server")
+            cases.keeps_the_best_checkpoint(tmp_path / script)
+    with cases.on_server(start, tmp_path / "state") as crash:
+        for script in SCRIPTS:
+            with subtests.test(script=script, case="repeats_lost_steps"):
+                cases.use(script, "server")
+                cases.repeats_lost_steps(crash)
     with cases.on_shards(start().address):
         run_all(cases, subtests, [(Cases.killed_and_replaced, None)])
     with subtests.test("refusals"):
@@ -310,27 +399,20 @@ def test_the_other_cases_and_ways(cases, subtests):
 
 
 @pytest.mark.long
-def test_steps_that_a_server_crash_loses_are_not_repeated(cases, subtests, start, tmp_path):
-    for script in SCRIPTS:
-        with subtests.test(script=script):
-            flag = f"--state-dir={tmp_path / script}"
-            server = start(flag).server
-            cases.address = server.address
-            cases.use(script, "server")
-            workers = [cases.worker("z", 0, pauses_at=7), cases.worker("y", 1, pauses_at=2)]
-            with gradwire.connect(server.address) as cases.client:
-                wait_for_pause(workers[1])
-                cases.client.checkpoint(cases.name)
-                (workers[1].folder / "go").touch()
-                wait_for_pause(workers[0])
-                server.kill()
-                start(flag, listen=server.address)
-                eventually(lambda: cases.members() == ["y", "z"], seconds=300)
-                (workers[0].folder / "go").touch()
-                assert_same_end(workers[0].result(), workers[1].result())
-                assert workers[0].result()["seen"] == list(range(12))
-                assert cases.client.history(cases.name)[-1].metrics["skipped_steps"] == 6
-                assert sorted(saved(workers[0]) + saved(workers[1]))[-1:] == [12]
+def test_other_ways_to_lose_steps(cases, subtests, start, tmp_path):
+    with cases.on_server(start, tmp_path / "state") as crash:
+        faults = {
+            "a rollback": ("server", cases.roll_back, {}),
+            "a rollback of workers that step": ("workers", cases.roll_back, {}),
+            "in the last step of an epoch": ("server", crash, {"kept": 7, "fault_at": 11}),
+            "to the start": ("server", lambda: cases.roll_back(0), {"kept": 0, "fault_at": 3}),
+            "of a stream": ("server", crash, {"fault_at": 5, "stream": True, "accumulate": 2}),
+            "with a schedule by epochs": ("server", cases.roll_back, {"evaluates": True}),
+        }
+        for script, (name, (way, fault, settings)) in itertools.product(SCRIPTS, faults.items()):
+            with subtests.test(name, script=script):
+                cases.use(script, way)
+                cases.repeats_lost_steps(fault, **settings)
 
 
 @pytest.mark.long

@@ -57,6 +57,15 @@ class Roles:
                 self._main = self._client.join(f"{self._prefix}main")
         self._round, self.is_main = workers, self._main is not None
 
+    def rival_in(self, workers: list[str]) -> str | None:
+        """Returns a worker that has this rank too and keeps it, given the last round's `workers`.
+
+        A worker that was frozen or cut off joins its group again, even if a spare is there by then.
+        """
+        holders = self._rank.members
+        keeper = next((each for each in workers if each in holders), None)
+        return None if keeper == self._client.worker else keeper
+
     def close(self) -> None:
         """Frees the roles. `is_main` keeps its value, for what the script saves after training."""
         self._resign()

@@ -1,17 +1,20 @@
 """Divides a loader's batches among the ranks, and starts at whatever step the run has reached.
 
-Every worker puts an epoch's batches in the same order. In each *turn*, the ranks take one batch
-each. A step has as many turns as the framework accumulates, and never spans two epochs.
+Every worker puts an epoch's batches in the same order. A *turn* has one batch for each rank. A step
+has as many turns as the framework accumulates, and never spans two epochs. While a rank has no
+worker, the others take several batches in some turns.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 import random
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,15 +29,16 @@ if TYPE_CHECKING:
     class Place(Protocol):
         """What `Shares` reads from a `Run`."""
 
-        rank: int
         workers: int
         steps: int
+        part: tuple[int, int] | None
 
 
 class Shares:
     """One worker's view of a training loader. Other attributes are those of the loader.
 
-    After each batch, `epoch`, `turn` and `is_real` describe that batch.
+    It yields one batch a turn, which `epoch`, `turn` and `is_real` then describe. `extra` has this
+    worker's further batches of that turn.
     """
 
     def __init__(
@@ -43,11 +47,14 @@ class Shares:
         self._loader, self._run, self._max_steps = loader, run, max_steps or math.inf
         self.accumulation = accumulation
         self.epoch = self.turn = 0
-        # False for a batch that only fills a rank's place in the last turn of an epoch.
+        # False for a batch that only keeps this worker in step, as in the last turn of an epoch.
         self.is_real = True
+        self.extra: list[Any] = []
+        # True from a step that did not move the run forward until the next batch.
+        self.must_repeat = False
         # The epoch that the script or the framework is in, which is behind after a late start.
         self._pass = 0
-        self._open = self._read
+        self._source: _Stream | _Order = _Stream(loader, seed)
         try:
             self._batches: float = len(loader)
         except TypeError:
@@ -60,7 +67,7 @@ class Shares:
             drops_last = getattr(getattr(loader, "batch_sampler", None), "drop_last", False)
             self.turns = (math.floor if drops_last else math.ceil)(self._batches / run.workers)
             if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-                self._open = _Order(loader, seed).open
+                self._source = _Order(loader, seed)
         if not self.turns:
             raise InvalidArgumentError(
                 f"the training data has too few batches for a step of {run.workers} workers: use a "
@@ -88,49 +95,87 @@ class Shares:
     def ends_step(self) -> bool:
         return (self.turn + 1) % self.accumulation == 0 or self.turn + 1 == self.turns
 
+    def checksum(self) -> int:
+        """Returns a number that differs between workers that divide the data differently."""
+        length = self.turns if self._batches < math.inf else None
+        facts = self._run.workers, length, self.accumulation, _integers(self._source.first())
+        return zlib.crc32(repr(facts).encode())
+
     def set_epoch(self, epoch: int) -> None:
         self._pass = epoch
+
+    def note_step(self) -> None:
+        """Call this once the run's step count has followed the step of the current batch."""
+        self.must_repeat = self._run.steps <= self.step
 
     def __iter__(self) -> Iterator[Any]:
         """Yields what is left of the run's epoch, or nothing if the run has finished this pass."""
         run, epoch = self._run, self._run.steps // self.steps_per_epoch
-        batches, turn, number = None, 0, self._pass
+        batches, turn, number, part = None, 0, self._pass, run.part
         while epoch <= number:
+            if self.must_repeat:
+                self.must_repeat = False
+                batches, turn, epoch = None, 0, run.steps // self.steps_per_epoch
             if turn % self.accumulation == 0:
                 # The run is ahead if this worker is new, or has missed rounds.
                 due = (run.steps - epoch * self.steps_per_epoch) * self.accumulation
-                if due > turn:
-                    batches, turn = None, due
+                if due > turn or part != run.part:
+                    batches, turn, part = None, max(due, turn), run.part
             if turn >= self.turns or run.steps >= self._max_steps:
                 break
-            places = range(turn * run.workers + run.rank, self.turns * run.workers, run.workers)
+            (index, count), start = part or (0, run.workers), turn * run.workers
+            places = range(start + (index - start) % count, self.turns * run.workers, count)
             if batches is None:
-                batches = self._open(epoch, places)
-            self.epoch, self.turn, self.is_real = epoch, turn, places.start < self._batches
+                batches = self._source.open(epoch, places)
+            own = range(places.start, start + run.workers, count)
+            batch, *extra = (next(batches) for _ in own)
+            self.extra = [e for e, at in zip(extra, own[1:], strict=True) if at < self._batches]
+            self.epoch, self.turn = epoch, turn
+            self.is_real = part is not None and places.start < self._batches
             turn += 1
             if turn == self.turns:
                 # A loop that counts its batches never asks for the one after the last.
                 self._pass = number + 1
-            yield next(batches)
+            yield batch
         self._pass = number + 1
 
-    def _read(self, epoch: int, places: range) -> Iterator[Any]:
-        """Reads a stream, which cannot seek, and drops the batches that are not at `places`."""
 
-        def endless() -> Iterator[Any]:
-            for number in itertools.count(epoch):
-                _set_epoch(getattr(self._loader, "dataset", self._loader), number)
-                is_empty = True
-                for batch in self._loader:
-                    is_empty = False
-                    yield batch
-                if is_empty:
-                    raise InvalidArgumentError(
-                        "the training data is empty, or can be read only once: use a DataLoader "
-                        "whose dataset can be read again"
-                    )
+class _Stream:
+    """Reads a loader that cannot seek, and drops the batches that are not this worker's."""
 
-        return itertools.islice(endless(), places.start, None, places.step)
+    def __init__(self, loader: Any, seed: int) -> None:
+        self._loader, self._seed = loader, seed
+        self._epoch, self._place, self._batches = 0, 0, self._endless(0)
+
+    def first(self) -> Any:
+        if isinstance(self._loader, Iterator):
+            # It would not yield that batch again.
+            return None
+        return next(_Stream(self._loader, self._seed).open(0, range(1)))
+
+    def open(self, epoch: int, places: range) -> Iterator[Any]:
+        if epoch != self._epoch or places.start < self._place:
+            self._epoch, self._place, self._batches = epoch, 0, self._endless(epoch)
+        for place in places:
+            while self._place <= place:
+                # The stream may shuffle with the global generators.
+                with _seeded(hash((self._seed, epoch, self._place)) % 2**32):
+                    batch = next(self._batches)
+                self._place += 1
+            yield batch
+
+    def _endless(self, epoch: int) -> Iterator[Any]:
+        for number in itertools.count(epoch):
+            _set_epoch(getattr(self._loader, "dataset", self._loader), number)
+            is_empty = True
+            for batch in self._loader:
+                is_empty = False
+                yield batch
+            if is_empty:
+                raise InvalidArgumentError(
+                    "the training data is empty, or can be read only once: use a DataLoader "
+                    "whose dataset can be read again"
+                )
 
 
 class _Order:
@@ -152,6 +197,7 @@ class _Order:
         self._seeds = {g: g.initial_seed() for g in generators if isinstance(g, torch.Generator)}
         self._seed, self._loader = seed, copy.copy(loader)
         self._indices: list[Any] = []
+        self._order = functools.lru_cache(1)(self._shuffle)
         # DataLoader refuses a new sampler that is assigned in the usual way.
         vars(self._loader).update({field: self, "in_order": True})
 
@@ -161,16 +207,33 @@ class _Order:
     def __len__(self) -> int:
         return len(self._indices)
 
+    def first(self) -> Any:
+        return self._order(0)[:16]
+
     def open(self, epoch: int, places: range) -> Iterator[Any]:
         """Returns the batches at `places`. Places beyond the last batch wrap around."""
+        order = self._order(epoch)
+        self._indices = [order[place % len(order)] for place in places]
+        return iter(self._loader)
+
+    def _shuffle(self, epoch: int) -> list[Any]:
         for each in self._loader.dataset, *self._samplers:
             _set_epoch(each, epoch)
         for generator, seed in self._seeds.items():
             generator.manual_seed((seed + epoch) % 2**64)
         with _seeded((self._seed + epoch) % 2**32):
-            order = list(self._samplers[0])
-        self._indices = [order[place % len(order)] for place in places]
-        return iter(self._loader)
+            return list(self._samplers[0])
+
+
+def _integers(value: Any) -> list[int]:
+    """Returns the indices, tokens or labels in `value`. Other numbers may differ by rounding."""
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    if isinstance(value, list | tuple):
+        return [number for each in value for number in _integers(each)]
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return _integers(value.reshape(-1)[:4096].tolist())
+    return [value] if isinstance(value, int) else []
 
 
 def _set_epoch(subject: Any, epoch: int) -> None:

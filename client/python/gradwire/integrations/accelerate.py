@@ -143,6 +143,23 @@ class GradwireAccelerator(Accelerator):
         if data.weight:
             accumulation.add_loss(loss / self.gradient_accumulation_steps)
         super().backward(loss if data.weight else accumulation.nothing(), **keywords)
+        data.after_backward()
+
+    def _do_sync(self) -> None:
+        """Does nothing, because the training data says which batch ends a step."""
+
+    def gather(self, *arguments: Any, **keywords: Any) -> Any:
+        self._note_collective("accelerator.gather")
+        return super().gather(*arguments, **keywords)
+
+    def reduce(self, *arguments: Any, **keywords: Any) -> Any:
+        self._note_collective("accelerator.reduce")
+        return super().reduce(*arguments, **keywords)
+
+    def _note_collective(self, call: str) -> None:
+        # Every worker reads the whole of any other loader, so its values are those of the run.
+        if self._training is not None and self.gradient_state.active_dataloader is self._training:
+            self.run.note_collective(call)
 
     def clip_grad_norm_(
         self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
@@ -239,36 +256,63 @@ class _TrainingData(Shares):
         # The current batch's weight, and whether it still awaits its first backward pass.
         self.weight: float | None = None
         self.is_new = False
-        # The result of the step before the last backward pass, and the batches since that step.
-        self._last_result: object = None
-        self._accumulated = 0
+        # How many of the current step's batches have been fetched, and have had a backward pass.
+        self._fetched = self._accumulated = 0
+        # In a turn of several batches: the rates and gradients that the last backward pass left.
+        self._left: list[object] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        accelerator = self._accelerator
-        accelerator.step, self.end_of_dataloader = 0, False
-        accelerator.gradient_state._add_dataloader(self)
+        accelerator, state = self._accelerator, self._accelerator.gradient_state
+        self.end_of_dataloader = False
+        if accelerator._is_wrapped:
+            accelerator.run.begin()
+        state._add_dataloader(self)
         try:
-            for batch in super().__iter__():
-                self.end_of_dataloader = self.turn + 1 == self.turns
-                self.weight = accelerator.run.weigh(batch) if self.is_real else 0.0
-                self.is_new = True
-                if accelerator.device_placement:
-                    batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
-                yield batch
+            for first in super().__iter__():
+                if self.turn % self.accumulation == 0:
+                    self._fetched = 0
+                for number, batch in enumerate([first, *self.extra]):
+                    ends_turn = number == len(self.extra)
+                    self.end_of_dataloader = ends_turn and self.turn + 1 == self.turns
+                    state._set_sync_gradients(ends_turn and self.ends_step)
+                    self.weight = accelerator.run.weigh(batch) if self.is_real else 0.0
+                    self.is_new, self._fetched = True, self._fetched + 1
+                    if accelerator.device_placement:
+                        batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
+                    yield batch
         finally:
-            accelerator.gradient_state._remove_dataloader(self)
+            state._remove_dataloader(self)
+
+    def note_step(self) -> None:
+        super().note_step()
+        self._accumulated, self._left, run = 0, None, self._accelerator.run
+        # The script counts the epochs, and may change anything between two of them.
+        if run.steps < self.epoch * self.steps_per_epoch:
+            run.stop_to_repeat()
 
     def note_backward(self) -> None:
         """Raises if the script's steps do not have the batches that the other workers assume."""
-        if (result := self._accelerator.run.optimizer.last_result) is not self._last_result:
-            self._last_result, self._accumulated = result, 0
-        if self._accumulated != self.turn % self.accumulation:
+        self._accumulated, self.is_new = self._accumulated + 1, False
+        found = self._accumulated, self._accelerator.gradient_accumulation_steps
+        if found != (self._fetched, self.accumulation):
             raise InvalidArgumentError(
                 f"each step must have gradient_accumulation_steps={self.accumulation} batches, and "
                 "each batch its backward pass before the next is fetched: set that keyword, and "
                 "train inside `with accelerator.accumulate(model)`"
             )
-        self._accumulated, self.is_new = self._accumulated + 1, False
+        if self._left is not None and self._left != self._progress():
+            raise InvalidArgumentError(
+                "this step also has the batches of a rank with no worker, and the script changed "
+                "the learning rate or cleared the gradients between them: prepare the scheduler, "
+                "and call the prepared optimizer's zero_grad"
+            )
+
+    def after_backward(self) -> None:
+        self._left = self._progress() if self.extra else None
+
+    def _progress(self) -> list[object]:
+        groups = self._accelerator.run.optimizer.param_groups
+        return [(repr(g.get("lr")), [each.grad is None for each in g["params"]]) for g in groups]
 
 
 class _Scheduler(AcceleratedScheduler):

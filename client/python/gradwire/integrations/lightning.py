@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.cloud_io import _atomic_save, _load, get_filesystem
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
@@ -21,6 +23,9 @@ from gradwire.integrations._shares import Shares
 
 __all__ = ["GradwireStrategy", "Run"]
 
+# The file beside the checkpoints that tells a new main worker which of them is the best.
+_CALLBACKS = "gradwire.pt"
+
 
 class GradwireStrategy(SingleDeviceStrategy):
     """Trains on one device, and takes each step together with the other workers of `run`.
@@ -30,6 +35,7 @@ class GradwireStrategy(SingleDeviceStrategy):
     """
 
     strategy_name = "gradwire"
+    is_distributed = False
     optimizers: list[torch.optim.Optimizer]
     _optimizers: list[torch.optim.Optimizer]
 
@@ -119,6 +125,29 @@ class GradwireStrategy(SingleDeviceStrategy):
         # Every worker builds a checkpoint, but only the main one needs to download the state.
         return super().optimizer_state(optimizer) if self.run.is_main else {}
 
+    def save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        super().save_checkpoint(*arguments, **keywords)
+        if self._is_fitting and self.run.is_main and (path := self._callbacks_path()):
+            states = {each.state_key: each.state_dict() for each in self._judges()}
+            get_filesystem(path).makedirs(os.path.dirname(path), exist_ok=True)
+            _atomic_save({self.run.id: states}, path)
+
+    def _recall(self, callbacks: list[Any]) -> None:
+        """Gives `callbacks` the state that the main worker's had at its last checkpoint."""
+        if (path := self._callbacks_path()) and get_filesystem(path).exists(path):
+            states = _load(path, "cpu", weights_only=True).get(self.run.id, {})
+            for each in callbacks:
+                if each.state_key in states:
+                    each.load_state_dict(states[each.state_key])
+
+    def _judges(self) -> list[Any]:
+        """Returns the callbacks that remember the best result so far."""
+        return [*self._trainer.checkpoint_callbacks, *self._trainer.early_stopping_callbacks]
+
+    def _callbacks_path(self) -> str | None:
+        folder = getattr(self._trainer.checkpoint_callback, "dirpath", None)
+        return os.path.join(folder, _CALLBACKS) if folder else None
+
     def process_dataloader(self, dataloader: object) -> object:
         if not self._trainer.training:
             return dataloader
@@ -133,6 +162,9 @@ class GradwireStrategy(SingleDeviceStrategy):
         for loop in fit, fit.epoch_loop, fit.epoch_loop.val_loop:
             loop.on_iteration_done()
         epoch = self.run.steps // self._adopt_data().steps_per_epoch
+        self.run.begin()
+        if self.run.steps > trainer.global_step:
+            self._recall(self._judges())
         _set(fit.epoch_progress.total, epoch)
         _set(fit.epoch_progress.current, epoch)
         _set_steps(trainer, self.run.steps)
@@ -162,19 +194,72 @@ class GradwireStrategy(SingleDeviceStrategy):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._weight = self._adopt_data().weight
 
+    def training_step(self, *arguments: Any, **keywords: Any) -> Any:
+        # Without this, `self.log` drops `sync_dist`. Elsewhere, it would add a DistributedSampler.
+        self.is_distributed = True
+        try:
+            return super().training_step(*arguments, **keywords)
+        finally:
+            self.is_distributed = False
+
+    def reduce(self, tensor: Any, *arguments: Any, **keywords: Any) -> Any:
+        # Lightning's own call, which adds up the loaders' lengths, names no group.
+        if "group" in keywords:
+            self.run.note_collective("self.log(sync_dist=True) in training_step")
+        return tensor
+
+    def all_gather(self, tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        if self._trainer.training:
+            self.run.note_collective("self.all_gather")
+        return tensor
+
     def backward(self, closure_loss: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+        output = self._backward(closure_loss, self._weight, *arguments, **keywords)
+        loop, module = self._trainer.fit_loop.epoch_loop, self._trainer.lightning_module
+        # Lightning counts one batch a turn, so the further ones do not pass through its loop.
+        for batch in self.run.shares.extra:
+            weight = self.run.weigh(batch)
+            batch = module._on_before_batch_transfer(self.precision_plugin.convert_input(batch))
+            inputs = loop._build_kwargs(OrderedDict(), self.batch_to_device(batch), loop.batch_idx)
+            loss = loop.automatic_optimization._training_step(inputs).closure_loss
+            if loss is not None:
+                self._backward(loss, weight, *arguments, **keywords)
+        return output
+
+    def _backward(self, loss: torch.Tensor, weight: float, *arguments: Any, **keywords: Any) -> Any:
         accumulation = self.run.accumulation
-        if not self._weight:
+        if not weight:
             return super().backward(accumulation.nothing(), *arguments, **keywords)
-        accumulation.add(self._weight, self._accumulation)
-        accumulation.add_loss(closure_loss)
-        return super().backward(closure_loss, *arguments, **keywords)
+        accumulation.add(weight, self._accumulation)
+        accumulation.add_loss(loss)
+        return super().backward(loss, *arguments, **keywords)
 
     def optimizer_step(self, *arguments: Any, **keywords: Any) -> Any:
         output = super().optimizer_step(*arguments, **keywords)
         # Lightning is about to count this step.
         _set_steps(self._trainer, self.run.steps - 1)
+        if self.run.shares.must_repeat:
+            self._go_back()
+        if self.run.took_over:
+            self._recall(self._trainer.checkpoint_callbacks)
         return output
+
+    def _go_back(self) -> None:
+        """Puts Lightning's loop before the run's next step, without ending the current epoch."""
+        trainer, fit, shares = self._trainer, self._trainer.fit_loop, self.run.shares
+        epoch, step = divmod(self.run.steps, shares.steps_per_epoch)
+        if epoch < shares.epoch and trainer.reload_dataloaders_every_n_epochs:
+            self.run.stop_to_repeat()
+        _set(fit.epoch_progress.total, epoch)
+        _set(fit.epoch_progress.current, epoch)
+        fit.epoch_progress.increment_ready()
+        fit.epoch_progress.increment_started()
+        _set(fit.epoch_loop.batch_progress.current, step * shares.accumulation)
+        assert fit._data_fetcher
+        fit._data_fetcher.done = fit.epoch_loop.batch_progress.is_last_batch = False
+        fit.epoch_loop._skip_next_val = True
+        for each in trainer.checkpoint_callbacks:
+            vars(each)["_last_global_step_saved"] = self.run.steps
 
     def teardown(self) -> None:
         if self._is_fitting:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_callback import ExportableState
 
 from gradwire import UnsupportedError
 from gradwire.integrations import _accelerate_state
@@ -16,6 +19,9 @@ from gradwire.integrations._run import Run
 from gradwire.integrations._shares import Shares
 
 __all__ = ["GradwireTrainer", "Run"]
+
+# The file in a checkpoint that says which run it belongs to.
+_RUN_ID = "gradwire_run.txt"
 
 
 class GradwireTrainer(Trainer):
@@ -29,9 +35,11 @@ class GradwireTrainer(Trainer):
 
     def __init__(self, *arguments: Any, run: Run, **keywords: Any) -> None:
         self.run = run
-        # For each micro-batch still to come in this step: whether it counts, and its weight and
-        # divisor if it needs its own.
-        self._plan: collections.deque[tuple[bool, tuple[float, int] | None]] = collections.deque()
+        # The micro-batches still to come in this step. Each is a list of batches, with their weight
+        # and divisor if they need their own.
+        self._plan: collections.deque[list[tuple[Any, Any]]] = collections.deque()
+        # The step of the last checkpoint that this worker left to the main one.
+        self._left_to_main = 0
         super().__init__(*arguments, **keywords)
         # The other callbacks must see the run's step count, so this one comes first.
         self.callback_handler.callbacks.insert(0, _FollowRun(self))
@@ -107,50 +115,94 @@ class GradwireTrainer(Trainer):
             self._load_optimizer_and_scheduler(resume_from_checkpoint)
             self._load_scaler(resume_from_checkpoint)
             run.resume(self.state.global_step)
+        run.begin()
+        if run.steps > self.state.global_step and (saved := self._recall_best()):
+            self._recall_progress(saved)
         self.state.global_step = run.steps
         self.state.epoch = run.steps / run.shares.steps_per_epoch
         return model, run.shares
 
+    def _recall_best(self) -> TrainerState | None:
+        """Takes up the best checkpoint that the run's last one names, and returns the last's state.
+
+        Trainer deletes old checkpoints, except the one that it knows to be the best.
+        """
+        folders = Path(self._get_output_dir(None)).glob("checkpoint-*")
+        by_step = {int(n): each for each in folders if (n := each.name.partition("-")[2]).isdigit()}
+        for step, folder in sorted(by_step.items(), reverse=True):
+            # The main worker may be writing or deleting the checkpoint, or have died in it.
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                if step <= self.run.steps and (folder / _RUN_ID).read_text() == self.run.id:
+                    saved: TrainerState = TrainerState.load_from_json(
+                        str(folder / "trainer_state.json")
+                    )
+                    for name in "best_metric", "best_global_step", "best_model_checkpoint":
+                        setattr(self.state, name, getattr(saved, name))
+                    return saved
+        return None
+
+    def _recall_progress(self, saved: TrainerState) -> None:
+        """Takes up a checkpoint's logs, and what its callbacks count, as for early stopping."""
+        self.state.log_history = saved.log_history
+        states: Any = saved.stateful_callbacks
+        for each in self.callback_handler.callbacks:
+            state = states.get(type(each).__name__)
+            if isinstance(each, ExportableState) and isinstance(state, dict):
+                vars(each).update(state.get("attributes", {}))
+
     def _run_epoch(self, *, epoch: int, **keywords: Any) -> None:
-        if self.run.steps >= self.state.max_steps:
+        """Trains to the end of `epoch`, from an earlier epoch if the run goes back to one."""
+        run, per_epoch = self.run, self.run.shares.steps_per_epoch
+        # The shares skip the batches that the run has seen, so Trainer must not.
+        keywords["steps_trained_in_current_epoch"] = 0
+        if run.steps >= self.state.max_steps:
             self.control.should_training_stop = True
-        elif self.run.steps < (epoch + 1) * self.run.shares.steps_per_epoch:
-            # The shares skip the batches that the run has seen, so Trainer must not.
-            keywords["steps_trained_in_current_epoch"] = 0
-            super()._run_epoch(epoch=epoch, **keywords)
+        while run.steps < (epoch + 1) * per_epoch and not self.control.should_training_stop:
+            with contextlib.suppress(_RepeatError):
+                super()._run_epoch(epoch=run.steps // per_epoch, **keywords)
+                if run.shares.epoch >= epoch or self.control.should_training_stop:
+                    return
+                self.control = self.callback_handler.on_epoch_begin(
+                    self.args, self.state, self.control
+                )
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
-        run, batches = self.run, []
+        run, turns = self.run, []
         for batch in epoch_iterator:
             if run.shares.is_real:
-                batches.append(batch)
+                turns.append([batch, *run.shares.extra])
             if run.shares.ends_step:
                 break
-        items = self._get_num_items_in_batch(batches, device)
-        if items is None:
-            weights = map(run.weigh, batches)
-            self._plan = collections.deque((each > 0, (each, num_batches)) for each in weights)
-        else:
+        items = self._get_num_items_in_batch([each for turn in turns for each in turn], device)
+        if items:
             # Trainer itself divides each loss by the items of all the micro-batches.
-            self._plan = collections.deque([(bool(items), None)] * len(batches))
-            if items:
-                run.accumulation.add(float(items), 1)
-        # Trainer steps after `num_batches`, and does not know that this worker may have fewer.
-        padding = num_batches - len(batches)
-        self._plan.extend([(False, None)] * padding)
-        return batches + [{}] * padding, items
+            run.accumulation.add(float(items), 1)
 
-    def _weighed_training_step(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
-        accumulation, (counts, weighing) = self.run.accumulation, self._plan.popleft()
-        if not counts:
+        def planned(turn: list[Any]) -> list[tuple[Any, Any]]:
+            if items is None:
+                return [(each, (w, num_batches)) for each in turn if (w := run.weigh(each)) > 0]
+            return [(each, None) for each in turn if items]
+
+        # Trainer steps after `num_batches`, and does not know that this worker may have fewer.
+        turns += [[]] * (num_batches - len(turns))
+        self._plan = collections.deque(map(planned, turns))
+        return [turn[0] if turn else {} for turn in turns], items
+
+    def _weighed_training_step(
+        self, model: Any, inputs: Any, *arguments: Any, **keywords: Any
+    ) -> torch.Tensor:
+        accumulation, losses = self.run.accumulation, []
+        for batch, weighing in self._plan.popleft():
+            if weighing:
+                accumulation.add(*weighing)
+            losses.append(self._own_training_step(model, batch, *arguments, **keywords))
+            accumulation.add_loss(losses[-1])
+        if not losses:
             self.accelerator.backward(nothing := accumulation.nothing())
             return nothing.detach().to(self.args.device)
-        if weighing:
-            accumulation.add(*weighing)
-        accumulation.add_loss(loss := self._own_training_step(*arguments, **keywords))
-        return loss
+        return sum(losses[1:], losses[0])
 
     def _clip_grad_norm(self, model: Any) -> None:
         """Does nothing, because the run clips the combined gradient."""
@@ -172,8 +224,14 @@ class GradwireTrainer(Trainer):
             super().save_model(*arguments, **keywords)
 
     def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
-        if self.run.is_main:
-            super()._save_checkpoint(*arguments, **keywords)
+        if not self.run.is_main:
+            self._left_to_main = self.state.global_step
+            return
+        folder = Path(self._get_output_dir(None), f"checkpoint-{self.state.global_step}")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _RUN_ID).write_text(self.run.id)
+        self._left_to_main = 0
+        super()._save_checkpoint(*arguments, **keywords)
 
     def _finalize_training(self, *arguments: Any, **keywords: Any) -> Any:
         # The best checkpoint, which Trainer may load now, must not replace the run's weights.
@@ -182,6 +240,10 @@ class GradwireTrainer(Trainer):
             # Trainer would delete the main worker's checkpoints, or read one that is half written.
             self.state.best_model_checkpoint = None
         return super()._finalize_training(*arguments, **keywords)
+
+
+class _RepeatError(Exception):
+    """Leaves Trainer's loop after a step that must be repeated, with nothing logged or saved."""
 
 
 class _FollowRun(TrainerCallback):
@@ -206,6 +268,13 @@ class _FollowRun(TrainerCallback):
         # Steps that this worker has missed must not dilute the mean of the logged loss.
         trainer._globalstep_last_logged += run.steps - state.global_step
         state.global_step = run.steps
+        if shares.must_repeat:
+            trainer._tr_loss.copy_(self._loss_before)
+            raise _RepeatError
+        if run.took_over:
+            saved = trainer._recall_best()
+            if trainer._left_to_main > (saved.global_step if saved else 0):
+                control.should_save = True
         state.epoch = shares.epoch + (shares.turn + 1) / shares.turns
         if run.steps >= (shares.epoch + 1) * shares.steps_per_epoch:
             control.should_epoch_stop = True
