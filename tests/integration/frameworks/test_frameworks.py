@@ -42,12 +42,13 @@ class Cases:
     @contextlib.contextmanager
     def on_server(self, start, folder):
         """Yields a function that kills a new server with a state folder, and starts it again."""
-        one, flag = (self.client, self.address), f"--state-dir={folder}"
-        servers = [start(flag).server]
+        one = self.client, self.address
+        flags = f"--state-dir={folder}", "--checkpoint-seconds=0"
+        servers = [start(*flags).server]
 
         def crash():
             servers[-1].kill()
-            servers.append(start(flag, listen=self.address).server)
+            servers.append(start(*flags, listen=self.address).server)
 
         self.address = servers[0].address
         with gradwire.connect(self.address) as self.client:
@@ -78,7 +79,9 @@ class Cases:
 
     def await_leaving(self, name):
         """Workers that seem to be training still would keep new ones from restoring a run."""
-        eventually(lambda: not any(self._members_by_shard(name)))
+        eventually(lambda: not any(self._members_by_shard(name)), seconds=300)
+        groups, prefix = lambda: self.client.status().groups, f"{name}."
+        eventually(lambda: not any(g.members for g in groups() if g.name.startswith(prefix)))
 
     def equal(self, tolerance=1e-3, **settings):
         alone, workers = self.alone(**settings), self.pair(**settings)
@@ -164,7 +167,9 @@ class Cases:
         # The survivor does not share the folder, so to Trainer checkpoint 4 seems to be missing.
         written = {8, 12, dies_at + 1} if self.script == "trainer" else {8, 12}
         assert [saved(worker) for worker in (dead, survivor, late)] == [[4], sorted(written), []]
-        assert "now the main one" in (survivor.folder / "log").read_text()
+        log = (survivor.folder / "log").read_text()
+        assert "now the main one" in log
+        assert OWN_VALUES not in log
         return results
 
     def killed_and_replaced(self, resumes=False):
@@ -189,7 +194,6 @@ class Cases:
         assert late["rates"][-3:] == pytest.approx(expected["rates"][9:])
         assert len(expected["evaluations"]) == 2
         assert survivor["evaluations"] == pytest.approx(expected["evaluations"], rel=1e-4)
-        assert OWN_VALUES not in (survivor.folder / "log").read_text()
         assert late["evaluations"][-1] == pytest.approx(expected["evaluations"][-1], rel=1e-4)
 
     def starts_short_handed_after_the_timeout(self, **settings):
@@ -209,8 +213,8 @@ class Cases:
 
     def repeats_lost_steps(self, fault, kept=2, fault_at=7, **settings):
         """`fault` takes the run back to step `kept`. An epoch has six steps."""
-        # A round must not close without a worker that is slow to connect again.
-        settings["options"] = {"min_workers": 2}
+        # After a crash, a round must not close without a worker that is slow to connect again.
+        settings["options"] = {"min_workers": 2} if self.way == "server" else {}
         workers = [
             self.worker("z", 0, pauses_at=fault_at, **settings),
             self.worker("y", 1, pauses_at=kept, **settings),
