@@ -32,6 +32,7 @@ class GradwireTrainer(Trainer):
     """
 
     optimizer: Any
+    control: TrainerControl
 
     def __init__(self, *arguments: Any, run: Run, **keywords: Any) -> None:
         self.run = run
