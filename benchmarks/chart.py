@@ -1,4 +1,4 @@
-"""Draws the README's chart, from the table of times on links in docs/benchmarks.md."""
+"""Draws docs/links.svg, from the table of times on links in docs/benchmarks.md."""
 
 import re
 from pathlib import Path

@@ -7,7 +7,7 @@ from support.server import ROOT
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text()
-    for pattern in ("README.md", "docs/*.md", "examples/*/README.md")
+    for pattern in ("*.md", "docs/*.md", "examples/README.md", "examples/*/README.md")
     for path in sorted(ROOT.glob(pattern))
 }
 FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.M)

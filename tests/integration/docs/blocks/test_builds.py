@@ -48,7 +48,7 @@ def test_plain_cmake_builds_with_the_presets(blocks):
     assert "100% tests passed" in shell(replaced(blocks[0], changes))
 
 
-@runs("docs/python.md", "pip install")
+@runs("docs/install.md", "./client/python")
 def test_the_portable_client_installs(blocks):
     copy_of_the_checkout()
     shell(replaced(blocks[0], {"pip install": "pip install --no-deps --target=site"}))
@@ -74,7 +74,7 @@ def test_four_languages_meet_in_one_round_and_get_the_same_bits(api, blocks, mon
 
 
 @pytest.mark.long
-@runs("docs/install.md", "pip install")
+@runs("docs/install.md", "gradwire-server --version")
 def test_pip_installs_everything_from_the_checkout(blocks, tmp_path):
     # The downloads may take longer than pytest allows a test that hangs.
     faulthandler.cancel_dump_traceback_later()

@@ -42,16 +42,6 @@ def test_the_readmes_start(blocks, monkeypatch):
     assert re.search("^100,", output, re.M)
 
 
-@runs("README.md", "gradwire bench")
-def test_the_readmes_benchmark_and_server(blocks):
-    with started(replaced(blocks[0], {"resnet50": "mlp"})) as process:
-        output = ""
-        while "listening on 127.0.0.1:" not in output:
-            output += (line := process.stdout.readline())
-            assert line, output
-    assert "median" in output
-
-
 @runs("docs/benchmarks.md", "gradwire bench")
 def test_the_benchmarks_synopsis(api, blocks):
     changes = {"resnet50": "mlp", "HOST:PORT": api.address, "[": "", "]": ""}

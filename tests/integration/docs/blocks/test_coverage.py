@@ -9,9 +9,9 @@ RUN_ELSEWHERE = [
     # integration/frameworks runs these three, because importing the frameworks is slow.
     *(("docs/frameworks.md", f"Gradwire{k}(") for k in ("Trainer", "Accelerator", "Strategy")),
     # integration/teams runs this one, which needs several processes.
-    ("docs/frameworks.md", "fully_shard"),
+    ("docs/optimizers.md", "fully_shard"),
     # The test of that example runs this one.
-    ("docs/python.md", "a3c.py"),
+    ("examples/README.md", "a3c.py"),
 ]
 
 

@@ -105,7 +105,7 @@ def test_the_samplers_page(blocks):
     torch.testing.assert_close(loaded, dict(worker.model.state_dict()), rtol=0, atol=0)
 
 
-@runs("docs/frameworks.md", "Adafactor")
+@runs("docs/optimizers.md", "Adafactor")
 def test_any_optimizer(workers, blocks):
     run_on_all(workers, "client = gradwire.connect()\n" + blocks[0])
     run_on_all(workers, "criterion(model(batch), targets).backward(); optimizer.step()")
