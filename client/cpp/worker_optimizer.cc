@@ -107,7 +107,11 @@ class WorkerOptimizer::State {
     for (const MutableTensorView& weight : weights_)
       values.push_back(
           {weight.spec, copies.emplace_back(weight.bytes.begin(), weight.bytes.end())});
-    if (Checksum(values) != accepted_) return;
+    if (!rewrites_ && Checksum(values) != accepted_) {
+      if (std::exchange(has_held_back_, true)) return;
+      return WarnNotRefreshed(absl::FailedPreconditionError(
+          "the weights have changed since the last step: put them back, or step again"));
+    }
     const std::vector<TensorView> state = algorithm_.state();
     internal::RestoreOrder order{.state = state, .values = values, .retry = false};
     order.fields.set_worker(shards_->first().options().worker);
@@ -166,7 +170,9 @@ class WorkerOptimizer::State {
   // Takes the weights as they are now for the run's, and returns their checksum.
   uint64_t AcceptWeights() {
     absl::MutexLock lock(mutex_);
-    return accepted_ = Checksum(weights_);
+    const uint64_t checksum = Checksum(weights_);
+    rewrites_ |= rounds_ > 0 && checksum != accepted_;
+    return accepted_ = checksum;
   }
 
   template <typename View>
@@ -271,11 +277,14 @@ class WorkerOptimizer::State {
   const std::vector<MutableTensorView> weights_;
   const WorkerAlgorithm algorithm_;
   const OptimizerOptions options_;
-  // Held while the weights, the optimizer's state or the next five members are changed or sent.
+  // Held while the weights, the optimizer's state or the next seven members are changed or sent.
   mutable absl::Mutex mutex_;
   ModelInfo held_;
   // The checksum of the weights as the last step or load left them, or as a step found them.
   uint64_t accepted_ = 0;
+  // True once the caller has changed its weights for good between steps, as by clamping.
+  bool rewrites_ = false;
+  bool has_held_back_ = false;
   // The numbers of the versions that this worker last loaded and last sent.
   uint64_t loaded_ = 0;
   uint64_t sent_ = 0;
