@@ -116,7 +116,7 @@ def test_a_late_worker_takes_over(pair, name, joins_at):
 
 
 @pytest.mark.parametrize("name", ["cosine", "one cycle", "sequential", "by epoch", "by hand"])
-@pytest.mark.parametrize("saved_at", [0, 7])
+@pytest.mark.parametrize("saved_at", [0, 1, 3, 7])
 def test_the_rate_goes_back_with_a_server_that_crashed(tmp_path, name, saved_at):
     server = Server(f"--state-dir={tmp_path}")
     with gradwire.connect(server.address) as client:
@@ -130,9 +130,10 @@ def test_the_rate_goes_back_with_a_server_that_crashed(tmp_path, name, saved_at)
     server.stop()
 
 
-def test_a_step_that_was_not_counted_does_not_move_the_schedule(client):
+@pytest.mark.parametrize("pushed_at", [0, 1, 5])
+def test_a_step_that_was_not_counted_does_not_move_the_schedule(client, pushed_at):
     script = Script(SCHEDULES["cosine"], client, workers=None)
-    script.run(5)
+    script.run(pushed_at)
     client.push("m", script.model)
     assert (script.run(STEPS), script.count) == (unbroken(SCHEDULES["cosine"]), STEPS + 1)
 

@@ -74,10 +74,12 @@ def undo_crash(held: Version, shards: Shards, parts: Sequence[ModelInfo]) -> boo
     lead = max(parts, key=lambda part: part.version.number)
 
     def has_crashed(shard: int) -> bool:
-        # A worker that dies between two shards also leaves one behind, but by one version only.
         part, lag = parts[shard], lead.version.number - parts[shard].version.number
+        # Only a crash leaves a shard at the number that its epoch kept: see common/base/epochs.h.
+        is_restored = part.version.epoch.split(".")[2:3] == [str(part.version.number)]
+        # A shard that is late with a round is behind too, but by one version only.
         is_new_epoch = shards.id_on(shard, held.epoch) not in ("", part.version.epoch)
-        return part.steps < lead.steps and (lag > 1 or (lag == 1 and is_new_epoch))
+        return is_restored and part.steps < lead.steps and (lag > 1 or is_new_epoch)
 
     if not (crashed := list(filter(has_crashed, range(len(parts))))):
         return False

@@ -106,6 +106,10 @@ class Schedule:
         elif cause == "rollback":
             self._rewind()
         elif cause:
+            paces = self._paces.values()
+            if cause == "stale" and paces and all(p.age == 1 and not p.interval for p in paces):
+                # This worker's only step has not counted.
+                self._rewind()
             self._cause = "check"
         self._last = self._record(steps=1)
         return self._last
@@ -189,6 +193,10 @@ class Schedule:
     def _follow(self, record: Record, cause: str) -> None:
         """Moves the schedule to where it should be for the step after the one in `record`."""
         paces = self._recorded(record)
+        for key, pace in paces.items():
+            # A record from before a scheduler's first advance lacks the interval.
+            (own := self._paces[key]).move_to(_position(self._schedulers[key]))
+            pace.interval = pace.interval or own.interval
         if cause == "stale" and not any(pace.interval == 1 for pace in paces.values()):
             # No scheduler advances with every step, so an uncounted step has changed nothing.
             return
