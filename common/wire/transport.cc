@@ -23,7 +23,9 @@ std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive,
       {GRPC_ARG_HTTP2_BDP_PROBE, 0},
       {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES,
        static_cast<int>(std::clamp<uint64_t>(stream_window, kSmallestWindow, kLargestWindow))},
-      {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxMessageBytes},
+      // After ReadWholeFrames, only a whole frame shows that the peer is alive, so one must arrive
+      // within the keepalive time even on a slow link.
+      {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 256 * kKiB},
 
       {GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms},
       {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, keepalive_ms},

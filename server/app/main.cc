@@ -12,7 +12,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/allocator.h"
-#include "common/wire/transport.h"
 #include "server/app/logging.h"
 #include "server/app/server.h"
 #include "spdlog/spdlog.h"
@@ -32,7 +31,6 @@ int Run(const Options& options) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
-  wire::ReadWholeFrames();
   KeepFreedMemory();
   LimitHeaps(static_cast<int>(options.threads + 1) / 2);
   StartLogging(options.log_level, options.log_format);

@@ -59,6 +59,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
     return absl::InvalidArgumentError(absl::StrCat("--listen ", Quoted(address), " ", danger,
                                                    ", or --insecure on a network that you trust"));
   }
+  wire::ReadWholeFrames();
   GW_ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(options.tls));
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
