@@ -108,6 +108,17 @@ Detached Group::LockAndFail(Self /*self*/, absl::Status status) {
   has_open_round_ = false;
 }
 
+Detached Group::LockAndSkip(Self /*self*/, uint64_t step) {
+  const AsyncMutex::Guard guard = co_await state_mutex_.Lock();
+  steps_.NoteClosed(step - 1, /*was_full=*/false);
+  std::erase_if(open_, [&](const auto& entry) {
+    const bool is_over = entry.first.tag.empty() && entry.first.step < step;
+    if (is_over) entry.second.round->Fail(StepIsGone(entry.first.step, step));
+    return is_over;
+  });
+  has_open_round_ = !open_.empty();
+}
+
 Future<absl::Status> Group::DropSeatsOf(const std::string& worker) {
   Future<absl::Status> future;
   LockAndDropSeats(shared_from_this(), worker, future.promise());

@@ -72,6 +72,8 @@ class Group final : public std::enable_shared_from_this<Group> {
   void Review();
   // Answers the callers of every open round with `status`.
   void Fail(absl::Status status) { LockAndFail(shared_from_this(), std::move(status)); }
+  // Ends the rounds of the steps before `step`, and refuses later contributions to them.
+  void SkipTo(uint64_t step) { LockAndSkip(shared_from_this(), step); }
   // Takes an evicted worker's contributions out of the open rounds.
   Future<absl::Status> DropSeatsOf(const std::string& worker);
 
@@ -95,6 +97,7 @@ class Group final : public std::enable_shared_from_this<Group> {
   Detached LockAndContribute(Self self, Order order, Contribution contribution, Caller caller);
   Detached LockAndDescribe(Self self);
   Detached LockAndFail(Self self, absl::Status status);
+  Detached LockAndSkip(Self self, uint64_t step);
   Detached LockAndDropSeats(Self self, std::string worker, Promise<absl::Status> done);
   Task<absl::Status> ReviewLocked();
 

@@ -29,6 +29,8 @@ void Trainer::FollowWorkerPlan(const Snapshot& snapshot) {
     }
     if (!before || snapshot.info.version.number != before->copy)
       after->run->NoteCopy(after->copy = snapshot.info.version.number);
+    // A push or a rollback ends the round that it overtakes.
+    if (before && after->copy != before->copy) after->group->SkipTo(after->copy);
   }
   absl::MutexLock lock(mutex_);
   workers_ = std::move(after);

@@ -108,6 +108,14 @@ def test_the_run_goes_back_to_the_copy_when_all_its_workers_die(pair, api):
     assert_all_equal([again], alone)
 
 
+def test_a_push_ends_the_round_in_which_a_worker_is_waiting(pair, api):
+    worker = Worker(pair[0], network(), workers=2)
+    waiting = background(worker.step, torch.randn(4, 5))
+    eventually(lambda: api.model_status().HasField("open_round"))
+    pair[1].push("m", network())
+    assert waiting.result().outcome == "stale"
+
+
 def test_a_push_replaces_the_weights_and_keeps_the_state(pair, connect):
     model, pushed = network(), network()
     alone, workers = Worker(None, model), [Worker(c, model, workers=2) for c in pair]
