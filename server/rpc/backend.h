@@ -43,6 +43,8 @@ struct Backend {
   // The port that the Listener has bound.
   std::atomic<uint32_t> port = 0;
   AdminRequests admin_requests{memory};
+  // The pushes that are being received or published, and so hold memory only for a while.
+  std::atomic<size_t> open_pushes = 0;
 };
 
 }  // namespace gradwire::server

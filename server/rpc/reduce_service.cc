@@ -18,6 +18,24 @@
 namespace gradwire::server {
 namespace {
 
+// Workers that start together each push the model, and only one push is kept. The others must not
+// make the first worker's optimizer fail for lack of memory.
+Task<absl::StatusOr<ConfigureResult>> ConfigureAfterPushes(Backend& backend, Call& call,
+                                                           Trainer& trainer,
+                                                           const Training& training, bool replace) {
+  constexpr std::chrono::seconds kPatience{60};
+  constexpr std::chrono::milliseconds kPause{50};
+  for (const Time deadline = Clock::now() + kPatience;;) {
+    const bool had_pushes = backend.open_pushes > 0;
+    absl::StatusOr<ConfigureResult> result =
+        co_await call.Wait(trainer.Configure(training, replace));
+    const bool may_fit_later =
+        ReasonOf(result.status()) == Reason::kMemoryFull && (had_pushes || backend.open_pushes > 0);
+    if (!may_fit_later || Clock::now() >= deadline) co_return result;
+    GW_CO_RETURN_IF_ERROR(co_await call.Sleep(Clock::now() + kPause));
+  }
+}
+
 Task<absl::Status> ServeConfigure(Backend& backend, UnaryCall& call,
                                   const v1::ConfigureRequest& request,
                                   v1::ConfigureResponse& response) {
@@ -38,7 +56,7 @@ Task<absl::Status> ServeConfigure(Backend& backend, UnaryCall& call,
   if (replace) backend.admin_requests.NoteDone(request.attempt());
   const bool changes_settings = replace || !trainer->configured();
   GW_CO_ASSIGN_OR_RETURN(const ConfigureResult result,
-                         co_await call.Wait(trainer->Configure(training, replace)));
+                         co_await ConfigureAfterPushes(backend, call, *trainer, training, replace));
   *response.mutable_model() = wire::ToProto(result.model);
   *response.mutable_training() = wire::ToProto(result.training);
   // Save the settings, so that workers find them after a crash. A failure is ignored, because a

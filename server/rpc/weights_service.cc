@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "absl/cleanup/cleanup.h"
 #include "common/base/limits.h"
 #include "common/base/names.h"
 #include "common/base/text.h"
@@ -38,6 +39,8 @@ Task<absl::Status> SaveAhead(Reducers& reducers, const CheckpointStore::Writer& 
 
 Task<absl::StatusOr<PushResult>> Publish(Backend& backend, ReadCall<v1::PushRequest>& call,
                                          PushOrder order) {
+  ++backend.open_pushes;
+  const absl::Cleanup count_out = [&] { --backend.open_pushes; };
   Upload upload(backend, call, backend.max_tensors);
   upload.Allow(SparseForm::kDelta);
   GW_CO_ASSIGN_OR_RETURN(

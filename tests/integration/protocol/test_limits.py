@@ -1,6 +1,8 @@
 """No request ends the server or takes it past its limits."""
 
+import concurrent.futures
 import functools
+import threading
 
 import grpc
 import pytest
@@ -69,6 +71,24 @@ def test_a_refusal_names_its_flag(start):
     held += [api.join("b"), api.join("c")]
     with refused(EXHAUSTED, "TOO_MANY_STREAMS", "--max-streams"):
         api.pull()
+
+
+def test_an_optimizer_waits_for_the_memory_of_a_push_that_is_under_way(start):
+    api = start("--memory-limit=64MiB")
+    api.push(mebibytes(10))
+    given_up = threading.Event()
+
+    def half_a_push():
+        yield from list(push_requests(mebibytes(40), "other"))[:2]
+        given_up.wait()
+
+    push = api.weights.Push.future(half_a_push())
+    eventually(lambda: next(iter(api.status())).server.host_memory.reserved_bytes >= 40 * MIB)
+    configured = background(api.configure)
+    assert not concurrent.futures.wait([configured], timeout=0.5).done
+    push.cancel()
+    given_up.set()
+    assert configured.result().training.round.size == 1
 
 
 def test_full_now_differs_from_can_never_fit(start):
