@@ -41,7 +41,7 @@ def test_data_parallel_outlives_a_killed_worker_and_takes_a_new_one():
 
 
 def test_a3c_learns_and_stops_after_its_updates():
-    command = find("docs/python.md", "a3c.py").text
+    command = find("examples/README.md", "a3c.py").text
     (example,) = re.findall(r"^./dev build && ./dev run python examples/python/(\w+).py$", command)
     output = run(example, "--updates", 500)
     assert output.splitlines()[-1].startswith("update 500:")

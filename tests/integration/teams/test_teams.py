@@ -187,7 +187,7 @@ def test_no_step_is_lost_or_repeated_when_connections_are_cut(ranks, api, kind):
 
 
 def test_the_manual(ranks, api):
-    block = find("docs/frameworks.md", "fully_shard").text.replace("workers=2", "workers=1")
+    block = find("docs/optimizers.md", "fully_shard").text.replace("workers=2", "workers=1")
     weights, _ = ranks(2, scripts.follow_the_manual, api.address, block).results()
     assert api.model_status("lm").model.steps == 1
     assert_close(api.pull("lm").tensors, weights, rtol=0, atol=0)
