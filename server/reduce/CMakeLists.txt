@@ -16,6 +16,7 @@ gradwire_library(reduce_training
     training/stepper.cc training/trainer.cc training/trainer_checkpoints.cc
     training/trainer_evictions.cc training/trainer_provisional.cc training/trainer_rounds.cc
     training/trainer_seats.cc training/trainer_state.cc training/trainer_workers.cc
+    training/unheeded_rates.cc
     training/version_memory.cc training/worker_run.cc
   PUBLIC gradwire_reduce_allreduce PRIVATE spdlog::spdlog)
 gradwire_library(reduce_allreduce

@@ -151,7 +151,7 @@ class _AboutRound:
 
 @dataclass(frozen=True, kw_only=True)
 class StepResult(_AboutModel, _AboutRound):
-    """The result of a training step. If the contribution was not counted, `reason` says why."""
+    """The result of a training step. `reason` says why, if it did not count as it was sent."""
 
     outcome: Outcome
     reason: str

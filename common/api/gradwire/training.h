@@ -221,7 +221,7 @@ struct RoundRecord {
 // The result of one worker's training step.
 struct StepResult {
   Outcome outcome = Outcome::kApplied;
-  // Why the contribution was not counted.
+  // Why the contribution was not counted, or not at its own learning rate.
   std::string reason;
   ModelInfo model;
   // The round that took the contribution. `round.number` is 0 if the contribution has not been part

@@ -4,10 +4,10 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "common/base/status_macros.h"
-#include "server/reduce/training/limited_workers.h"
 #include "server/reduce/training/settings_vote.h"
 #include "server/reduce/training/sparse_steps.h"
 #include "server/reduce/training/trainer.h"
+#include "server/reduce/training/unheeded_rates.h"
 #include "spdlog/spdlog.h"
 
 namespace gradwire::server {
@@ -156,7 +156,7 @@ absl::StatusOr<std::optional<Schedule>> Trainer::AdoptRoundSettings() {
   const bool votes = VotesOnSettings(*round_);
   if (votes) chosen = VoteOnGroups(*round_);
   if (chosen != nullptr) GW_RETURN_IF_ERROR(AdoptStepSettings(chosen->groups));
-  ExplainUnheededRates(*round_, plan_->training.groups);
+  ExplainUnheededRates(*round_, plan_->training.groups, chosen);
   if (chosen == nullptr) return std::nullopt;
   return votes ? VoteOnSchedule(*round_) : chosen->schedule;
 }

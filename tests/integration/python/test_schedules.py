@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.server import Server
-from support.training import each
+from support.training import counter, each
 from torch import nn, optim
 from torch.optim import lr_scheduler as lr
 
@@ -106,13 +106,15 @@ def test_a_script_that_is_killed(client, name):
 
 @pytest.mark.parametrize("name", sorted(SCHEDULES.keys() - {"plateau", "by hand"}))
 @pytest.mark.parametrize("joins_at", [1, 3, 7])
-def test_a_late_worker_takes_over(pair, name, joins_at):
+@pytest.mark.parametrize("together", [1, 6])
+def test_a_late_worker_takes_over(pair, name, joins_at, together, caplog):
     early = Script(SCHEDULES[name], pair[1], workers=None)
     early.run(joins_at)
     late = Script(SCHEDULES[name], pair[0], workers=None)
-    each(lambda script: script.run(joins_at + 1), [early, late])
+    each(lambda script: script.run(joins_at + together), [early, late])
     early.die()
     assert late.run(STEPS) == unbroken(SCHEDULES[name])
+    assert "not this worker's" not in caplog.text
 
 
 @pytest.mark.parametrize("name", ["cosine", "one cycle", "sequential", "by epoch", "by hand"])
@@ -136,6 +138,15 @@ def test_a_step_that_was_not_counted_does_not_move_the_schedule(client, pushed_a
     script.run(pushed_at)
     client.push("m", script.model)
     assert (script.run(STEPS), script.count) == (unbroken(SCHEDULES["cosine"]), STEPS + 1)
+
+
+def test_a_worker_whose_rate_is_overruled_is_told(pair, caplog):
+    _, optimizers = zip(*(counter(client, workers=2) for client in pair), strict=True)
+    optimizers[1].param_groups[0]["lr"] = 0.5
+    for _ in range(2):
+        reasons = each(lambda optimizer: optimizer.step().reason, optimizers)
+    assert reasons[0] == ""
+    assert "the learning rate is 1, not this worker's 0.5, because other workers" in caplog.text
 
 
 def test_a_script_that_was_edited_follows_its_new_schedule(client):
