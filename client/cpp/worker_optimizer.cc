@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "absl/base/dynamic_annotations.h"
 #include "client/cpp/exchange.h"
 #include "client/cpp/nan_spreader.h"
 #include "client/cpp/notices.h"
@@ -104,10 +105,15 @@ class WorkerOptimizer::State {
     std::vector<TensorView> values;
     copies.reserve(weights_.size());
     values.reserve(weights_.size());
+    // The caller may be writing meanwhile, which the checksums of the copies then show.
+    ABSL_ANNOTATE_IGNORE_READS_BEGIN();
     for (const MutableTensorView& weight : weights_)
       values.push_back(
           {weight.spec, copies.emplace_back(weight.bytes.begin(), weight.bytes.end())});
-    if (!rewrites_ && Checksum(values) != accepted_) {
+    ABSL_ANNOTATE_IGNORE_READS_END();
+    const std::vector<uint64_t> checksums = Checksums(values);
+    for (size_t i = 0; i < checksums.size(); ++i) {
+      if (checksums[i] == accepted_[i] || rewritten_[i]) continue;
       if (std::exchange(has_held_back_, true)) return;
       return WarnNotRefreshed(absl::FailedPreconditionError(
           "the weights have changed since the last step: put them back, or step again"));
@@ -170,18 +176,20 @@ class WorkerOptimizer::State {
   // Takes the weights as they are now for the run's, and returns their checksum.
   uint64_t AcceptWeights() {
     absl::MutexLock lock(mutex_);
-    const uint64_t checksum = Checksum(weights_);
-    rewrites_ |= rounds_ > 0 && checksum != accepted_;
-    return accepted_ = checksum;
+    const std::vector<uint64_t> before = std::exchange(accepted_, Checksums(weights_));
+    for (size_t i = 0; i < before.size(); ++i) {
+      if (rounds_ > 0 && before[i] != accepted_[i]) rewritten_[i] = true;
+    }
+    return ChecksumOf(std::as_bytes(std::span(accepted_)), held_.steps);
   }
 
   template <typename View>
-  uint64_t Checksum(const std::vector<View>& weights) const {
-    uint64_t checksum = held_.steps;
-    for (const View& weight : weights) {
-      if (!weight.spec.is_buffer) checksum = ChecksumOf(weight.bytes, checksum);
-    }
-    return checksum;
+  static std::vector<uint64_t> Checksums(const std::vector<View>& weights) {
+    std::vector<uint64_t> checksums;
+    checksums.reserve(weights.size());
+    for (const View& weight : weights)
+      checksums.push_back(weight.spec.is_buffer ? 0 : ChecksumOf(weight.bytes));
+    return checksums;
   }
 
   absl::StatusOr<Combined> Exchange(std::span<const TensorView> gradients, const StepOptions& step,
@@ -243,7 +251,7 @@ class WorkerOptimizer::State {
     algorithm_.step(gradients, limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1);
     ++held_.steps;
     held_.schedule = combined.schedule;
-    accepted_ = Checksum(weights_);
+    accepted_ = Checksums(weights_);
   }
 
   // Loads the weights and the state of the run's newest version.
@@ -268,7 +276,7 @@ class WorkerOptimizer::State {
       GW_RETURN_IF_ERROR(algorithm_.load(found.tensors));
     }
     held_ = std::move(found.model);
-    accepted_ = Checksum(weights_);
+    accepted_ = Checksums(weights_);
     loaded_ = held_.version.number;
     return absl::OkStatus();
   }
@@ -280,10 +288,10 @@ class WorkerOptimizer::State {
   // Held while the weights, the optimizer's state or the next seven members are changed or sent.
   mutable absl::Mutex mutex_;
   ModelInfo held_;
-  // The checksum of the weights as the last step or load left them, or as a step found them.
-  uint64_t accepted_ = 0;
-  // True once the caller has changed its weights for good between steps, as by clamping.
-  bool rewrites_ = false;
+  // The checksum of each weight as the last step or load left it, or as a step found it.
+  std::vector<uint64_t> accepted_ = std::vector<uint64_t>(weights_.size());
+  // True for each weight that the caller has changed for good between steps, as by clamping.
+  std::vector<bool> rewritten_ = std::vector<bool>(weights_.size());
   bool has_held_back_ = false;
   // The numbers of the versions that this worker last loaded and last sent.
   uint64_t loaded_ = 0;
