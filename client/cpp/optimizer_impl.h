@@ -19,7 +19,7 @@
 namespace gradwire {
 
 struct Optimizer::State {
-  using WriteList = std::vector<internal::Writes::Written>;
+  using WriteList = std::vector<internal::Written>;
   using Answers = std::vector<internal::StepExchanges::Answer>;
 
   ~State();
@@ -63,7 +63,7 @@ struct Optimizer::State {
   // Merges the shards' answers, and records what `weights` now hold. `sent` are the writes that
   // went with the step.
   absl::StatusOr<StepResult> NoteAnswers(const Answers& answers,
-                                         std::span<const internal::Writes::Written> sent);
+                                         std::span<const internal::Written> sent);
 
   std::shared_ptr<internal::Shards> shards;
   Membership membership;

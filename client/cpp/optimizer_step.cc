@@ -5,6 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "client/cpp/nan_spreader.h"
 #include "client/cpp/optimizer_impl.h"
+#include "common/base/epochs.h"
 #include "common/base/status_macros.h"
 #include "common/wire/messages.h"
 
@@ -50,7 +51,8 @@ absl::Status Optimizer::State::AddContribution(std::span<const TensorView> gradi
         tensor, index ? std::string_view(layout[layout[*index].owner].spec.name) : ""));
   }
   for (const auto& each : written)
-    GW_RETURN_IF_ERROR(outgoing.Add(each.ForStep(layout), layout[each.tensor].spec.name));
+    GW_RETURN_IF_ERROR(
+        outgoing.Add(each.ForStep(layout[each.tensor].spec), layout[each.tensor].spec.name));
   return absl::OkStatus();
 }
 
@@ -107,8 +109,8 @@ absl::StatusOr<StepResult> Optimizer::State::Exchange(std::span<const TensorView
   return NoteAnswers(*answers, std::span(written).first(step.weight != 0 ? written.size() : 0));
 }
 
-absl::StatusOr<StepResult> Optimizer::State::NoteAnswers(
-    const Answers& answers, std::span<const internal::Writes::Written> sent) {
+absl::StatusOr<StepResult> Optimizer::State::NoteAnswers(const Answers& answers,
+                                                         std::span<const internal::Written> sent) {
   std::vector<ModelInfo> parts;
   parts.reserve(answers.size());
   for (const auto& answer : answers) parts.push_back(wire::FromProto(answer.last.result().model()));
@@ -126,6 +128,12 @@ absl::StatusOr<StepResult> Optimizer::State::NoteAnswers(
   if (reloaded) {
     torn = true;
     GW_RETURN_IF_ERROR(Load({.compression = WeightsEncoding()}).status());
+    for (uint32_t shard = 0; shard < shards->size(); ++shard) {
+      if (!IsUndoneIn(shards->IdOn(shard, held.version.epoch), parts[shard].version)) continue;
+      result.outcome = Outcome::kStale;
+      result.reason = "the shards have gone back to a checkpoint";
+      result.round = {};
+    }
     result.model = held;
   }
   const internal::Incoming& reply = *answers.front().tensors;

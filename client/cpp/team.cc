@@ -1,9 +1,13 @@
 // Implements Team and Client::NewTeam. "Shares" in docs/transports.md describes the calls.
 #include "gradwire/team.h"
 
+#include "absl/container/flat_hash_set.h"
+#include "absl/container/node_hash_map.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "client/cpp/exchange.h"
+#include "client/cpp/notices.h"
+#include "client/cpp/team_writes.h"
 #include "common/base/text.h"
 #include "common/wire/chunks.h"
 #include "common/wire/messages.h"
@@ -78,14 +82,20 @@ class Team::State {
 
   // Returns rank 0's value, or the error of the first rank that has one.
   absl::StatusOr<std::string> Agree(const absl::StatusOr<std::string>& own) {
-    GW_ASSIGN_OR_RETURN(const std::vector<std::string> all, options_.gather(EncodeOutcome(own)));
+    GW_ASSIGN_OR_RETURN(std::vector<std::string> all, Gather(own));
+    return std::move(all[0]);
+  }
+  absl::StatusOr<std::vector<std::string>> Gather(const absl::StatusOr<std::string>& own) {
+    GW_ASSIGN_OR_RETURN(std::vector<std::string> all, options_.gather(EncodeOutcome(own)));
     size_ = all.size();
     if (options_.rank >= size_) {
       return Error(Reason::kInvalidRequest, "this is rank ", options_.rank,
                    ", but gather returned ", size_, " messages: return one for each rank");
     }
-    for (const std::string& message : all) GW_RETURN_IF_ERROR(DecodeOutcome(message).status());
-    return DecodeOutcome(all[0]);
+    for (std::string& message : all) {
+      GW_ASSIGN_OR_RETURN(message, DecodeOutcome(message));
+    }
+    return all;
   }
   absl::Status AgreeOnStatus(const absl::Status& own) {
     return (own.ok() ? Agree(std::string()) : Agree(own)).status();
@@ -113,8 +123,23 @@ class Team::State {
     }
   }
 
+  internal::TeamWrites& WritesTo(const ModelInfo& model) {
+    return writes_.try_emplace(model.id, leads()).first->second;
+  }
+  // Returns this rank's share of each of `weights` that any rank has written to.
+  absl::StatusOr<std::vector<internal::Written>> FindWrites(
+      const ModelInfo& model, std::span<const MutableTensorView> weights) {
+    GW_ASSIGN_OR_RETURN(const std::vector<std::string> marks,
+                        Gather(WritesTo(model).Mark(weights)));
+    if (std::ranges::count(marks, weights.size(), &std::string::size) != std::ssize(marks))
+      return Error(Reason::kInvalidRequest, "list the same weights on every rank of the team");
+    return WritesTo(model).Capture(weights, marks);
+  }
+
+  internal::StepNotices& notices() { return notices_; }
   const internal::Shards& shards() const { return *shards_; }
   internal::Connection& connection() const { return shards_->first(); }
+  bool leads() const { return options_.rank == 0; }
   const std::string& worker() const { return worker_; }
   Encoding compression() const { return options_.compression; }
 
@@ -126,7 +151,7 @@ class Team::State {
     v1::TeamRank team = NewRank();
     if (!sent.empty()) GW_RETURN_IF_ERROR(AgreeOnStatus(Put(team, sent, encoding)));
     absl::StatusOr<std::string> led = std::string();
-    if (options_.rank == 0) led = Lead<Response>(method, request, sent.empty() ? "" : team.key());
+    if (leads()) led = Lead<Response>(method, request, sent.empty() ? "" : team.key());
     GW_ASSIGN_OR_RETURN(const std::string told, Agree(led));
     const std::pair<std::string_view, std::string_view> reply =
         absl::StrSplit(told, absl::MaxSplits(' ', 1));
@@ -206,6 +231,9 @@ class Team::State {
   std::string secret_;
   std::string worker_;
   uint64_t keys_ = 0;
+  // By the model's id.
+  absl::node_hash_map<std::string, internal::TeamWrites> writes_;
+  internal::StepNotices notices_;
 };
 
 absl::StatusOr<Team> Client::NewTeam(TeamOptions options) const {
@@ -224,7 +252,11 @@ absl::StatusOr<PushResult> Team::Push(std::string_view model, std::span<const Te
   GW_ASSIGN_OR_RETURN(
       const auto response,
       state_->Run<v1::PushResponse>("Weights/Push", request, shares, options.compression, {}));
-  return PushResult{response.accepted(), wire::FromProto(response.model())};
+  PushResult result{response.accepted(), wire::FromProto(response.model())};
+  if (!result.accepted) return result;
+  for (const TensorView& share : shares)
+    state_->WritesTo(result.model).NoteCurrent(share, /*of_step=*/false);
+  return result;
 }
 
 absl::StatusOr<ModelInfo> Team::PullInto(std::string_view model,
@@ -235,7 +267,10 @@ absl::StatusOr<ModelInfo> Team::PullInto(std::string_view model,
   GW_ASSIGN_OR_RETURN(
       const auto response,
       state_->Run<v1::PullResponse>("Weights/Pull", request, {}, Encoding::kNone, shares));
-  return wire::FromProto(response.model());
+  ModelInfo pulled = wire::FromProto(response.model());
+  for (const MutableTensorView& share : shares)
+    state_->WritesTo(pulled).NoteCurrent(share, /*of_step=*/false);
+  return pulled;
 }
 
 absl::StatusOr<Membership> Team::JoinModel(std::string_view model) {
@@ -244,7 +279,7 @@ absl::StatusOr<Membership> Team::JoinModel(std::string_view model) {
   request.set_worker(state_->worker());
   *request.mutable_team() = state_->NewRank();
   // Rank 0 joins last, so that the team is a member once its call has been answered.
-  const bool leads = request.team().rank() == 0;
+  const bool leads = state_->leads();
   if (leads) GW_RETURN_IF_ERROR(state_->AgreeOnStatus(absl::OkStatus()));
   absl::StatusOr<Membership> joined = Membership::Join(state_->shards(), request);
   GW_RETURN_IF_ERROR(state_->AgreeOnStatus(joined.status()));
@@ -259,13 +294,34 @@ absl::StatusOr<StepResult> Team::Step(const ModelInfo& held, std::span<const Ten
       NewStepRequest(state_->shards(), 0, held,
                      NewContributor(state_->connection(), options.weight, options.metrics), options,
                      Reply::kWait, state_->compression());
-  GW_ASSIGN_OR_RETURN(const auto response,
-                      state_->Run<v1::StepResponse>("Reduce/Step", request, gradients,
-                                                    state_->compression(), weights));
-  const v1::StepResult& result = response.result();
-  return StepResult{static_cast<Outcome>(result.outcome()), result.reason(),
-                    response.has_chunk() ? wire::FromProto(result.model()) : held,
-                    wire::FromProto(result.round())};
+  GW_ASSIGN_OR_RETURN(const auto written, state_->FindWrites(held, weights));
+  std::vector<TensorView> sent(gradients.begin(), gradients.end());
+  for (const auto& each : written) {
+    if (options.weight != 0) sent.push_back(each.ForStep(weights[each.tensor].spec));
+  }
+  GW_ASSIGN_OR_RETURN(
+      const auto response,
+      state_->Run<v1::StepResponse>("Reduce/Step", request, sent, state_->compression(), weights));
+  const v1::StepResult& answer = response.result();
+  StepResult result{static_cast<Outcome>(answer.outcome()), answer.reason(),
+                    response.has_chunk() ? wire::FromProto(answer.model()) : held,
+                    wire::FromProto(answer.round())};
+  absl::flat_hash_set<std::string_view> current;
+  for (const auto& spec : response.chunk().tensors()) current.insert(spec.name());
+  if (options.weight != 0 && (result.applied() || result.outcome == Outcome::kAccepted)) {
+    for (const auto& each : written) current.insert(weights[each.tensor].spec.name);
+  }
+  for (const MutableTensorView& share : weights) {
+    if (current.contains(share.spec.name))
+      state_->WritesTo(held).NoteCurrent(share, /*of_step=*/true);
+  }
+  if (result.model.version == held.version && result.outcome != Outcome::kAccepted) {
+    // No step was applied, so the writes stay, as in Optimizer::Step.
+    for (const auto& each : written)
+      std::ranges::copy(each.values, weights[each.tensor].bytes.begin());
+  }
+  if (state_->leads()) state_->notices().Note(held.name, state_->worker(), result, options.weight);
+  return result;
 }
 
 }  // namespace gradwire

@@ -9,11 +9,37 @@
 
 namespace gradwire::internal {
 
-TensorView Writes::Written::ForStep(const Layout& layout) const {
-  TensorSpec spec = layout[tensor].spec;
+TensorView Written::ForStep(TensorSpec spec) const {
   spec.name.insert(0, kValuePrefix);
   spec.is_buffer = true;
   return {std::move(spec), masked.empty() ? values : masked};
+}
+
+void WatchedTensor::NoteCurrent(DataType dtype, std::span<const std::byte> bytes, bool masks,
+                                std::optional<uint64_t> known) {
+  if (!watched) return;
+  checksum = known ? *known : TensorChecksum(dtype, bytes);
+  if (masks && usual && IsFloatOrComplex(dtype)) copy.assign(bytes.begin(), bytes.end());
+}
+
+bool WatchedTensor::HasChanged(DataType dtype, std::span<const std::byte> bytes) const {
+  return watched && TensorChecksum(dtype, bytes) != checksum;
+}
+
+Written WatchedTensor::Capture(uint32_t tensor, DataType dtype,
+                               std::span<const std::byte> bytes) const {
+  Written written{tensor, {bytes.begin(), bytes.end()}, copy};
+  const size_t size = SizeOf(dtype);
+  for (size_t at = 0; at < written.masked.size(); at += size) {
+    std::byte* element = &written.masked[at];
+    if (std::memcmp(element, &bytes[at], size) == 0) {
+      // A value with all bits set is a NaN in every float type.
+      std::memset(element, 0xFF, size);
+    } else {
+      std::memcpy(element, &bytes[at], size);
+    }
+  }
+  return written;
 }
 
 Writes::Writes(const Targets& weights, bool masks) : weights_(weights), masks_(masks) {
@@ -30,47 +56,27 @@ Writes::Writes(const Targets& weights, bool masks) : weights_(weights), masks_(m
 }
 
 void Writes::NoteCurrent(uint32_t tensor, std::optional<uint64_t> received) {
-  Watched& known = tensors_[tensor];
-  if (!known.watched) return;
-  const std::span<const std::byte> bytes = weights_.bytes[tensor];
-  known.checksum = received && have_own_memory_ ? *received : ChecksumNow(tensor);
-  if (masks_ && known.usual && IsFloatOrComplex(weights_.layout[tensor].spec.dtype))
-    known.copy.assign(bytes.begin(), bytes.end());
+  tensors_[tensor].NoteCurrent(weights_.layout[tensor].spec.dtype, weights_.bytes[tensor], masks_,
+                               have_own_memory_ ? received : std::nullopt);
 }
 
 void Writes::NoteAllCurrent() {
   for (uint32_t tensor = 0; tensor < tensors_.size(); ++tensor) NoteCurrent(tensor);
 }
 
-std::vector<Writes::Written> Writes::Find() const {
+std::vector<Written> Writes::Find() const {
   std::vector<Written> found;
   for (uint32_t tensor = 0; tensor < tensors_.size(); ++tensor) {
-    const Watched& known = tensors_[tensor];
-    const std::span<const std::byte> bytes = weights_.bytes[tensor];
-    if (!known.watched || ChecksumNow(tensor) == known.checksum) continue;
-    Written& written =
-        found.emplace_back(tensor, std::vector(bytes.begin(), bytes.end()), known.copy);
-    const size_t size = SizeOf(weights_.layout[tensor].spec.dtype);
-    for (size_t at = 0; at < written.masked.size(); at += size) {
-      std::byte* element = &written.masked[at];
-      if (std::memcmp(element, &bytes[at], size) == 0) {
-        // A value with all bits set is a NaN in every float type.
-        std::memset(element, 0xFF, size);
-      } else {
-        std::memcpy(element, &bytes[at], size);
-      }
-    }
+    const DataType dtype = weights_.layout[tensor].spec.dtype;
+    if (tensors_[tensor].HasChanged(dtype, weights_.bytes[tensor]))
+      found.push_back(tensors_[tensor].Capture(tensor, dtype, weights_.bytes[tensor]));
   }
   return found;
 }
 
-uint64_t Writes::ChecksumNow(uint32_t tensor) const {
-  return TensorChecksum(weights_.layout[tensor].spec.dtype, weights_.bytes[tensor]);
-}
-
 bool Writes::LookLoaded(const std::vector<Written>& written) const {
-  return std::ssize(written) == std::ranges::count(tensors_, true, &Watched::watched) &&
-         std::ranges::none_of(tensors_, &Watched::usual);
+  return std::ssize(written) == std::ranges::count(tensors_, true, &WatchedTensor::watched) &&
+         std::ranges::none_of(tensors_, &WatchedTensor::usual);
 }
 
 }  // namespace gradwire::internal

@@ -48,4 +48,9 @@ bool IsUndoneIn(std::string_view epoch, const Version& version) {
   return false;
 }
 
+bool IsRestored(const Version& version) {
+  const EpochParts parts(version.epoch);
+  return parts.count > 0 && parts.kept == version.number;
+}
+
 }  // namespace gradwire

@@ -20,4 +20,8 @@ std::string NextEpoch(std::string_view epoch, uint64_t kept);
 // does not say what the earlier one kept. An empty epoch matches any.
 bool IsUndoneIn(std::string_view epoch, const Version& version);
 
+// Returns true if `version` is the one to which its model last went back. A rollback publishes a
+// later one at once, so only a model that has just restarted after a crash is there.
+bool IsRestored(const Version& version);
+
 }  // namespace gradwire

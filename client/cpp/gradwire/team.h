@@ -32,7 +32,7 @@ struct TeamOptions {
 //
 // A share is a view whose `spec.part` says which elements of the whole tensor it holds. The ranks
 // list the same tensors, and their shares must leave no gap. Only rank 0 sends a tensor that has no
-// `part`, and every rank receives all of it.
+// `part`, or its writes, and every rank receives all of it.
 class Team {
  public:
   // These work like the Client methods of the same names. PullInto fills only the tensors named.
@@ -44,7 +44,8 @@ class Team {
   absl::StatusOr<Membership> JoinModel(std::string_view model);
 
   // Sends one contribution to a configured model, and overwrites `weights` with the reply. `held`
-  // describes the version that the gradients were computed on, as the last call returned it.
+  // describes the version that the gradients were computed on, as the last call returned it. A
+  // weight that any rank has changed since that call goes with the step, as a write.
   absl::StatusOr<StepResult> Step(const ModelInfo& held, std::span<const TensorView> gradients,
                                   std::span<const MutableTensorView> weights,
                                   const StepOptions& options = {});

@@ -68,6 +68,36 @@ TEST_F(TeamTest, ATeamPushesStepsAndPullsAsOneWorker) {
   EXPECT_EQ(std::ranges::count(whole.values<float>(), 9.0F), 6);
 }
 
+TEST_F(TeamTest, AWriteOnOneRankGoesWithTheStepAndOutlivesASkippedOne) {
+  OnEveryRank([&](Team& team, uint32_t rank) {
+    Share weights(rank, 10);
+    ModelInfo held = team.Push("m", {{weights.view}}, {}).value().model;
+    if (rank == 0) {
+      EXPECT_TRUE(client_.Configure("m", PlainSgd().training).ok());
+    }
+    const Share gradient(rank, 1);
+    if (rank == 2) weights.values[1] = 106;
+    for (const double weight : {0, 1, 1})
+      held = team.Step(held, {{gradient.view}}, {{weights.view}}, {.weight = weight})->model;
+  });
+  const Tensor whole = client_.Pull("m")->value_or(Snapshot()).tensors.at(0);
+  EXPECT_TRUE(std::ranges::equal(whole.values<float>(), std::array{8, 7, 6, 5, 4, 94}));
+}
+
+TEST_F(TeamTest, OtherMemoryOfTheSameNameIsNoWrite) {
+  OnEveryRank([&](Team& team, uint32_t rank) {
+    const Share first(rank, 10);
+    const ModelInfo held = team.Push("m", {{first.view}}, {}).value().model;
+    if (rank == 0) {
+      EXPECT_TRUE(client_.Configure("m", PlainSgd().training).ok());
+    }
+    const Share gradient(rank, 1);
+    const Share weights(rank, 50);
+    EXPECT_TRUE(team.Step(held, {{gradient.view}}, {{weights.view}})->applied());
+    EXPECT_EQ(weights.values, std::vector(weights.values.size(), 9.0F));
+  });
+}
+
 TEST_F(TeamTest, EveryRankGetsTheErrorOfOne) {
   OnEveryRank([&](Team& team, uint32_t rank) {
     Share share(rank, 0);
