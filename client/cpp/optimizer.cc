@@ -26,10 +26,13 @@ Optimizer::State::~State() {
 
 absl::StatusOr<bool> Optimizer::State::Load(PullOptions pull) {
   if (torn) pull.have.reset();
-  GW_ASSIGN_OR_RETURN(
-      std::optional<Snapshot> pulled,
-      internal::Pull(*shards, held.name, pull,
-                     {.targets = &weights, .model_id = held.id, .trains = true, .torn = &torn}));
+  GW_ASSIGN_OR_RETURN(std::optional<Snapshot> pulled,
+                      internal::Pull(*shards, held.name, pull,
+                                     {.targets = &weights,
+                                      .model_id = held.id,
+                                      .trains = true,
+                                      .undoes_crash_from = held.version,
+                                      .torn = &torn}));
   if (!pulled) return false;
   NoteLoaded(std::move(pulled->model), pull.compression);
   return true;

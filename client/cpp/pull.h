@@ -22,6 +22,9 @@ struct PullTarget {
   std::string model_id;
   // True if the caller trains the model. The pull then tells shards that stay behind to catch up.
   bool trains = false;
+  // Set if the server takes the steps, to the version that the caller holds, or to an empty one.
+  // A shard's crash then loses steps, so the pull first tries to take all shards back with it.
+  std::optional<Version> undoes_crash_from;
   // If not null, `*torn` is set to true when the pull fails after it has begun to write.
   bool* torn = nullptr;
 };

@@ -4,6 +4,7 @@
 
 #include "client/cpp/catch_up.h"
 #include "client/cpp/errors.h"
+#include "client/cpp/recovery_calls.h"
 #include "common/base/status_macros.h"
 #include "common/base/text.h"
 #include "common/tensor/topk_specs.h"
@@ -164,17 +165,38 @@ absl::Status Puller::AskAgain() {
   const bool everyone = !one_push && std::ranges::equal(parts_, before_, {}, &ModelInfo::version,
                                                         &ModelInfo::version);
   before_ = parts_;
-  return ForEach([&](uint32_t shard) {
+  GW_RETURN_IF_ERROR(ForEach([&](uint32_t shard) {
     const Version held = parts_[shard].version;
     if (match)
       return readers_[shard]->has_tensors() ? absl::OkStatus() : Ask(shard, std::nullopt, {});
     if (!everyone && held.number == lead.version.number) return absl::OkStatus();
-    GW_RETURN_IF_ERROR(Ask(shard, held, wire::ToProto(kPatienceWithLag)));
-    if (!aim_.trains || !one_push || parts_[shard].version != held) return absl::OkStatus();
-    // A worker that may only contribute waits for another client to do this.
-    const absl::Status status = CatchUp(shards_[shard], parts_[shard].name, lead).status();
-    return ReasonOf(status) == Reason::kOutOfScope ? absl::OkStatus() : status;
-  });
+    return Ask(shard, held, wire::ToProto(kPatienceWithLag));
+  }));
+  if (match || !aim_.trains || !one_push) return absl::OkStatus();
+  // A worker that may only contribute waits for another client to do this.
+  const absl::Status status = BringTogether(lead);
+  return ReasonOf(status) == Reason::kOutOfScope ? absl::OkStatus() : status;
+}
+
+absl::Status Puller::BringTogether(const ModelInfo& lead) {
+  std::vector<uint32_t> stuck;
+  for (uint32_t shard = 0; shard < shards_.size(); ++shard) {
+    const Version& held = parts_[shard].version;
+    if (held.number != lead.version.number && held == before_[shard].version)
+      stuck.push_back(shard);
+  }
+  if (stuck.empty()) return absl::OkStatus();
+  if (aim_.undoes_crash_from && std::ranges::none_of(parts_, IsMissing)) {
+    // A shard that has just moved on may show that another worker is doing this.
+    if (!OfOnePush(parts_)) return absl::OkStatus();
+    GW_ASSIGN_OR_RETURN(const bool undone,
+                        UndoCrash(shards_, model_, parts_, *aim_.undoes_crash_from));
+    if (undone) return ForEach([&](uint32_t shard) { return Ask(shard, std::nullopt, {}); });
+  }
+  for (const uint32_t shard : stuck)
+    GW_RETURN_IF_ERROR(
+        shards_.From(shard, CatchUp(shards_[shard], parts_[shard].name, lead).status()));
+  return absl::OkStatus();
 }
 
 }  // namespace gradwire::internal

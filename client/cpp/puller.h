@@ -58,6 +58,9 @@ class Puller {
   // Waits briefly for the lagging shards. If all shards already match, requests the tensors from
   // those that sent none.
   absl::Status AskAgain();
+  // Rolls all shards back if one has crashed, and otherwise tells those that have not moved since
+  // `before_` to catch up with `lead`.
+  absl::Status BringTogether(const ModelInfo& lead);
 
   const Shards& shards_;
   const std::string_view model_;

@@ -46,7 +46,9 @@ absl::StatusOr<PushResult> CreateOrLoad(const Client& client, const Shards& shar
       }
       return weights;
     };
-    GW_RETURN_IF_ERROR(Pull(shards, model, {}, {.place = place, .trains = true}).status());
+    PullTarget aim{.place = place, .trains = true};
+    if (!options.training.steps_on_workers()) aim.undoes_crash_from = Version();
+    GW_RETURN_IF_ERROR(Pull(shards, model, {}, aim).status());
     const auto is_marked = [&](const TensorView& ours) {
       return !ours.spec.is_buffer || buffers.contains(ours.spec.name);
     };

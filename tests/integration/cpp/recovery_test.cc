@@ -62,5 +62,46 @@ TEST_F(RecoveryTest, AContributorIsEvictedAndItsStepIsUndoneWithItsMomentum) {
   EXPECT_TRUE(owner.ListCheckpoints("m").value()[2].undone);
 }
 
+TEST_F(RecoveryTest, AfterAShardsCrashAllGoBackToTheirNewestCommonCheckpoint) {
+  const ReservedPort port;
+  const auto start = [&] {
+    return LocalServer::Start({"--state-dir=" + (folder_ / "second").string(),
+                               "--token-file=" + (folder_ / "tokens").string()},
+                              port.address)
+        .value();
+  };
+  std::optional<LocalServer> second(start());
+  const auto connect = [&](const std::string& worker) {
+    return Connect({server_->address, port.address}, {.worker = worker, .token = "owner"}).value();
+  };
+  const Client client = connect("a");
+  const OneTensor ones(-1, 8192);
+  OneTensor weights(0, 8192);
+  std::optional<Optimizer> optimizer =
+      client
+          .NewOptimizer("m", weights.targets(),
+                        {.training = {{{.all_remaining = true, .learning_rate = 1}}, {.size = 1}}})
+          .value();
+  const auto step_and_crash = [&](int steps) {
+    for (int i = 0; i < steps; ++i) ASSERT_TRUE(optimizer->Step(ones.sources())->applied());
+    second.reset();
+    second.emplace(start());
+  };
+  ASSERT_TRUE(optimizer->Step(ones.sources())->applied());
+  ASSERT_TRUE(client.Checkpoint("m").ok());
+  for (const int lost : {0, 3}) {
+    step_and_crash(lost);
+    EXPECT_EQ(optimizer->Step(ones.sources())->outcome, Outcome::kStale);
+    EXPECT_EQ(optimizer->steps(), 1);
+    EXPECT_TRUE(weights.Holds(1));
+  }
+
+  step_and_crash(3);
+  const OptimizerOptions options{.training = optimizer->training()};
+  optimizer.reset();
+  EXPECT_EQ(connect("b").NewOptimizer("m", weights.targets(), options)->steps(), 1);
+  EXPECT_TRUE(weights.Holds(1));
+}
+
 }  // namespace
 }  // namespace gradwire

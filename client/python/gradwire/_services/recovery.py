@@ -84,7 +84,9 @@ def undo_crash(held: Version, shards: Shards, parts: Sequence[ModelInfo]) -> boo
     if not (crashed := list(filter(has_crashed, range(len(parts))))):
         return False
     name, epochs = merge_shards.whole_name(lead.name), merge_shards.model(parts).version.epoch
-    request_id = f"crash-{xxhash.xxh3_128_hexdigest(epochs.encode())}"
+    # This is ChecksumOf in common/codec/checksum.h, so that workers in C++ send the same id.
+    hashed = xxhash.xxh3_64_intdigest(epochs.encode()).to_bytes(8, "little")
+    request_id = f"crash-{xxhash.xxh3_64_intdigest(hashed)}"
     send = functools.partial(_send, shards, name, request_id, shards[0].new_attempt())
     try:
         number = _choose(shards, name, lead.steps, None).version.number
