@@ -175,6 +175,8 @@ Detached Call::Run(std::shared_ptr<Call> /*self*/, Task<absl::Status> handler) {
   absl::Status status = calls_.Add(*this);
   status.Update(Interruption());
   if (status.ok()) status = co_await Caught(std::move(handler));
+  // A failed upload may have caused the handler's error, and says more.
+  if (!status.ok() && reading_failed_) status = reading_failure_;
 
   if (has_reader_) {
     cancelled_ = true;
@@ -201,9 +203,11 @@ Detached Call::Run(std::shared_ptr<Call> /*self*/, Task<absl::Status> handler) {
 }
 
 Detached Call::RunReader(std::shared_ptr<Call> /*self*/, Task<absl::Status> reading) {
-  if (absl::Status status = co_await Caught(std::move(reading)); !status.ok()) {
-    reading_failure_ = std::move(status);
-    reading_failed_ = true;
+  // Destroying the task ends its upload, which may fail the round. Its own failure is stored first.
+  {
+    Task<absl::Status> task = Caught(std::move(reading));
+    reading_failure_ = co_await task;
+    reading_failed_ = !reading_failure_.ok();
   }
   has_reader_ = false;
   handler_slot_.Wake();
