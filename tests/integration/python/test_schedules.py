@@ -118,7 +118,7 @@ def test_a_late_worker_takes_over(pair, name, joins_at, together, caplog):
 
 
 @pytest.mark.parametrize("name", ["cosine", "one cycle", "sequential", "by epoch", "by hand"])
-@pytest.mark.parametrize("saved_at", [0, 1, 3, 7])
+@pytest.mark.parametrize("saved_at", [0, 1, 3, 12])
 def test_the_rate_goes_back_with_a_server_that_crashed(tmp_path, name, saved_at):
     server = Server(f"--state-dir={tmp_path}")
     with gradwire.connect(server.address) as client:

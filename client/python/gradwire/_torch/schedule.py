@@ -85,6 +85,16 @@ class Schedule:
                 group["lr"] = group["lr"] + 0.0
         self._marks = [(g.get("lr"), rate_of(g)) for g in self._optimizer.param_groups]
 
+    def note_rollback(self, held: Record) -> None:
+        """Notes that the run has gone back to the version whose record is `held`."""
+        if self._found and not self._schedulers:
+            # The script may scale the rate before its next step, so that must be right already.
+            if held:
+                self._take_rates(held)
+            else:
+                self._rewind()
+        self.note_move("rollback")
+
     def note_restore(self) -> None:
         """Notes that the script has loaded a checkpoint, so its schedulers need no replay."""
         self._cause = None
@@ -103,7 +113,7 @@ class Schedule:
         elif cause and held:
             self._follow(held, cause)
             self._cause = "check"
-        elif cause == "rollback":
+        elif cause == "rollback" and self._schedulers:
             self._rewind()
         elif cause:
             paces = self._paces.values()

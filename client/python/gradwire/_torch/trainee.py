@@ -270,7 +270,7 @@ class Trainee:
         # A rollback that undoes another moves the run forward.
         has_jumped = after.version.epoch != before.version.epoch and after.steps > before.steps + 1
         if after.steps < before.steps or has_jumped:
-            self._schedule.note_move("rollback")
+            self._schedule.note_rollback(after.schedule)
         elif missed_rounds and after.version != before.version:
             self._schedule.note_move("stale")
 
