@@ -73,6 +73,7 @@ class Job:
     lora: bool = False
     bf16: bool = False
     scaler: bool = False
+    logging_steps: int = 1
     adafactor: bool = False
     # Trainer then does not count the labels itself.
     plain_loss: bool = False
@@ -98,7 +99,7 @@ class Job:
         self.max_steps = 6 if self.stream else -1
         # An epoch has 11 batches, so its last turn has none for rank 1.
         self.data = Stream() if self.stream else examples(22)
-        self._collated, self.best = itertools.count(), None
+        self._collated, self.best, self.mean_loss = itertools.count(), None, None
         if self.name:
             self.batch, self.micro_batches = BATCH, self.accumulate
             workers = None
@@ -147,7 +148,7 @@ class Job:
         return kind([each for each in self.model.parameters() if each.requires_grad], RATE)
 
     def result(self, steps):
-        keys = "start", "seen", "losses", "norms", "rates", "evaluations", "best"
+        keys = "start", "seen", "losses", "norms", "rates", "evaluations", "best", "mean_loss"
         return {
             **{key: getattr(self, key) for key in keys},
             "weights": self.weights(),
@@ -176,7 +177,7 @@ def trainer(job):
         bf16=job.bf16,
         use_cpu=True,
         save_steps=4,
-        logging_steps=1,
+        logging_steps=job.logging_steps,
         **more,
     )
     job.inner.accepts_loss_kwargs = not job.plain_loss
@@ -188,7 +189,7 @@ def trainer(job):
         trainer = transformers.Trainer(job.model, **keywords)
     if job.scaler:
         scale(trainer.accelerator)
-    trainer.train(resume_from_checkpoint=job.resume)
+    job.mean_loss = trainer.train(resume_from_checkpoint=job.resume).training_loss
     for entry in trainer.state.log_history[:-1]:
         if "eval_loss" in entry:
             job.evaluations.append(entry["eval_loss"])

@@ -169,6 +169,7 @@ class Cases:
         assert [saved(worker) for worker in (dead, survivor, late)] == [[4], sorted(written), []]
         log = (survivor.folder / "log").read_text()
         assert "now the main one" in log
+        assert ("'train_loss'" in log) == (self.script == "trainer")
         assert OWN_VALUES not in log
         return results
 
@@ -235,6 +236,13 @@ class Cases:
         for worker in workers:
             assert_same_end(worker.result(), expected)
             assert worker.result()["rates"][-4:] == pytest.approx(expected["rates"][-4:])
+            if self.script == "trainer":
+                assert worker.result()["losses"][-1] == pytest.approx(
+                    expected["losses"][-1], rel=1e-3
+                )
+                assert worker.result()["mean_loss"] == pytest.approx(
+                    expected["mean_loss"], rel=1e-3
+                )
         assert "skipped_steps" not in self.client.history(self.name)[-1].metrics
 
     def roll_back(self, steps=2):
@@ -360,7 +368,10 @@ def test_the_usual_cases(cases, subtests, start, tmp_path):
         for script in SCRIPTS:
             with subtests.test(script=script, case="repeats_lost_steps"):
                 cases.use(script, "server")
-                cases.repeats_lost_steps(crash)
+                # Trainer then logs one mean of all the steps.
+                cases.repeats_lost_steps(
+                    crash, **({"logging_steps": 12} if script == "trainer" else {})
+                )
     with cases.on_shards(start().address):
         run_all(cases, subtests, [(Cases.killed_and_replaced, None)])
     with subtests.test("refusals"):

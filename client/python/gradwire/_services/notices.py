@@ -65,8 +65,8 @@ def note_rollback(before: ModelInfo, after: ModelInfo) -> None:
     if after.steps < before.steps:
         _log.warning(
             f"gradwire: model {after.name!r} went back from step {before.steps} to {after.steps}, "
-            "to a checkpoint, because of a crash or a rollback. A loop on `optimizer.steps` "
-            "repeats the lost steps"
+            "to a checkpoint, because of a crash or a rollback. A framework's run, or a loop on "
+            "`optimizer.steps`, repeats the lost steps"
         )
 
 

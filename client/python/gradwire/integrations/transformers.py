@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,8 @@ class GradwireTrainer(Trainer):
         self._plan: collections.deque[list[tuple[Any, Any]]] = collections.deque()
         # The step of the last checkpoint that this worker left to the main one.
         self._left_to_main = 0
+        # The step count and loss after each of this worker's steps that has not been undone.
+        self._losses: list[tuple[int, float]] = []
         super().__init__(*arguments, **keywords)
         # The other callbacks must see the run's step count, so this one comes first.
         self.callback_handler.callbacks.insert(0, _FollowRun(self))
@@ -74,6 +77,7 @@ class GradwireTrainer(Trainer):
         self._own_training_step = self.training_step
         try:
             self.run.join()
+            self._losses.clear()
             self.__dict__["training_step"] = self._weighed_training_step
             return super().train(*arguments, **keywords)
         finally:
@@ -240,7 +244,14 @@ class GradwireTrainer(Trainer):
         if not self.run.is_main:
             # Trainer would delete the main worker's checkpoints, or read one that is half written.
             self.state.best_model_checkpoint = None
-        return super()._finalize_training(*arguments, **keywords)
+        output = super()._finalize_training(*arguments, **keywords)
+        return output._replace(training_loss=output.metrics["train_loss"])
+
+    def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
+        # Trainer's own mean would count undone steps, and those from before this worker joined.
+        if "train_loss" in logs and self._losses:
+            logs["train_loss"] = statistics.fmean(loss for _, loss in self._losses)
+        super().log(logs, *arguments, **keywords)
 
 
 class _RepeatError(Exception):
@@ -261,17 +272,21 @@ class _FollowRun(TrainerCallback):
     ) -> None:
         trainer, run, shares = self._trainer, self._trainer.run, self._trainer.run.shares
         result = run.optimizer.last_result
-        if record := result and result.round:
-            if "loss" in record.metrics:
-                trainer._tr_loss.copy_(self._loss_before + record.metrics["loss"])
-            if record.gradient_norm is not None:
-                trainer._combined_norm.fill_(record.gradient_norm)
+        if shares.must_repeat:
+            self._forget_undone_losses(state)
+            raise _RepeatError
+        record = result and result.round
+        if record and "loss" in record.metrics:
+            loss = record.metrics["loss"]
+            trainer._tr_loss.copy_(self._loss_before + loss)
+        else:
+            loss = float(trainer._tr_loss - self._loss_before)
+        trainer._losses.append((run.steps, loss))
+        if record and record.gradient_norm is not None:
+            trainer._combined_norm.fill_(record.gradient_norm)
         # Steps that this worker has missed must not dilute the mean of the logged loss.
         trainer._globalstep_last_logged += run.steps - state.global_step
         state.global_step = run.steps
-        if shares.must_repeat:
-            trainer._tr_loss.copy_(self._loss_before)
-            raise _RepeatError
         if run.took_over:
             saved = trainer._recall_best()
             if trainer._left_to_main > (saved.global_step if saved else 0):
@@ -279,3 +294,20 @@ class _FollowRun(TrainerCallback):
         state.epoch = shares.epoch + (shares.turn + 1) / shares.turns
         if run.steps >= (shares.epoch + 1) * shares.steps_per_epoch:
             control.should_epoch_stop = True
+
+    def on_log(self, args: Any, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+        # Trainer's own callbacks print only on the worker that started as the main one.
+        if self._trainer.run.is_main and not state.is_world_process_zero:
+            print(given["logs"], flush=True)
+
+    def _forget_undone_losses(self, state: TrainerState) -> None:
+        """Leaves in the next logged loss only those steps since the last that still stand."""
+        trainer, losses, steps = self._trainer, self._trainer._losses, self._trainer.run.steps
+        # Trainer has counted the step that must be repeated.
+        first_unlogged = len(losses) - (state.global_step - 1 - trainer._globalstep_last_logged)
+        while losses and losses[-1][0] > steps:
+            losses.pop()
+        unlogged = losses[first_unlogged:]
+        trainer._tr_loss.fill_(sum(loss for _, loss in unlogged))
+        trainer._globalstep_last_logged = steps - len(unlogged)
+        state.global_step = steps
