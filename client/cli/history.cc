@@ -98,7 +98,8 @@ class Printer {
     Row row = {
         absl::StrCat(round.number),
         Timestamp(round),
-        Number(round.duration.count()),
+        options_.csv ? Number(round.duration.count())
+                     : absl::StrFormat("%.4f", round.duration.count()),
         options_.csv ? absl::StrJoin(round.workers, " ") : absl::StrCat(round.workers.size()),
         Number(round.total_weight),
         Number(round.gradient_norm)};
@@ -159,8 +160,8 @@ absl::Status PrintPlot(std::span<const RoundRecord> rounds, std::string metric) 
   }
   if (series.empty())
     return absl::NotFoundError(
-        "there is nothing to plot yet: no round has stepped the optimizer. Try again after the "
-        "first step");
+        "there is nothing to plot yet: no round has stepped the optimizer. Steps record "
+        "metrics, and pushes do not");
   for (const char* usual : {"loss", "reward", "gradient_norm", series.begin()->first.c_str()}) {
     if (metric.empty() && series.contains(usual)) metric = usual;
   }

@@ -2,6 +2,7 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/table.h"
 #include "common/base/status_macros.h"
@@ -115,15 +116,25 @@ std::string Describe(const std::optional<OpenRound>& round) {
   return text;
 }
 
+// Returns text such as "12 (8 stale, 4 expired)". The rest were dropped to make room.
+std::string DescribeDropped(const TableInfo& table) {
+  std::vector<std::string> causes;
+  if (table.dropped_stale > 0) causes.push_back(absl::StrCat(table.dropped_stale, " stale"));
+  if (table.dropped_expired > 0) causes.push_back(absl::StrCat(table.dropped_expired, " expired"));
+  if (causes.empty()) return absl::StrCat(table.dropped);
+  return absl::StrCat(table.dropped, " (", absl::StrJoin(causes, ", "), ")");
+}
+
 std::string DescribeTables(const ServerStatus& status) {
-  std::vector<Row> rows = {{"TABLE", "KIND", "SIZE", "CAPACITY", "BYTES", "LENT", "ADDED",
-                            "REMOVED", "DROPPED", "SET ASIDE"}};
+  std::vector<Row> rows = {{"TABLE", "KIND", "SIZE", "CAPACITY", "BYTES", "LENT", "INCOMPLETE",
+                            "ADDED", "REMOVED", "DROPPED", "SET ASIDE"}};
   for (const TableInfo& table : status.tables) {
     const bool is_queue = std::holds_alternative<QueueSettings>(table.settings.kind);
     rows.push_back({table.name, is_queue ? "queue" : "replay", absl::StrCat(table.size),
                     absl::StrCat(table.settings.capacity), FormatBytes(table.size_bytes),
-                    is_queue ? absl::StrCat(table.lent) : "-", absl::StrCat(table.added),
-                    absl::StrCat(table.removed), absl::StrCat(table.dropped),
+                    is_queue ? absl::StrCat(table.lent) : "-",
+                    is_queue ? absl::StrCat(table.incomplete) : "-", absl::StrCat(table.added),
+                    absl::StrCat(table.removed), DescribeDropped(table),
                     is_queue ? absl::StrCat(table.set_aside) : "-"});
   }
   return absl::StrCat(Table().Format(rows), "tables hold ",

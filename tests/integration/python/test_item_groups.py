@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.relay import UP, Relay
-from support.server import STALL, eventually
+from support.server import STALL, eventually, run
 from support.stubs import background
 
 import gradwire
@@ -162,13 +162,14 @@ def test_a_queue_full_of_incomplete_groups_lets_them_finish(client):
     assert names(queue.drain()) == "cc"
 
 
-def test_an_incomplete_group_expires_and_frees_its_places(client):
+def test_an_incomplete_group_expires_and_frees_its_places(client, api):
     queue = client.queue("q", 3, group_timeout=0.25)
     put_group(queue, "a", 3, count=2)
     queue.put({}, wait=60)
     info = queue.info()
     assert (names(queue.drain()), info.dropped_expired, info.incomplete) == ("-", 2, 0)
     assert info.settings.queue.group_timeout == 0.25
+    assert " 2 (2 expired) " in run("gradwire", "status", "--server", api.address).stdout
 
 
 def test_a_restarted_sampler_completes_its_group(connect):
