@@ -1,11 +1,12 @@
 """Makes the weights that benchmarks/deltas.py moves, from real optimizer steps of SmolLM2-135M.
 
-AdamW trains float32 masters for a few steps on this project's manual, and each version is their
+AdamW trains float32 masters for a few steps on Python's reference, and each version is their
 cast to BF16. The last step's learning rate is chosen so that a given share of the elements changes.
 The first use downloads the model. The versions are then kept in build/stepped-weights.
 """
 
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import safetensors.torch
 import torch
@@ -60,7 +61,7 @@ def make():
     import transformers
 
     torch.manual_seed(0)
-    text = (ROOT / "docs/rounds.md").read_text()
+    text = topics["assignment"]
     tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
     *batches, last = tokens[0, : 8 * 128].view(8, 2, 64)
     model = new_model().float()
