@@ -17,8 +17,10 @@ class GroupTest : public RulesTest {
     return {.policy = policy, .request = {.step = step}};
   }
 
-  static float ResultOf(const AnswerFuture& answer) {
+  float ResultOf(const AnswerFuture& answer) {
     const std::optional<BundleView> tensors = WaitFor(answer).value().tensors;
+    // An answer may come while the round is still being computed. This waits for the rest.
+    WaitFor(reducers_->FindGroup("g").value()->Describe()).IgnoreError();
     return tensors ? ValueOf(*tensors->bundle) : NAN;
   }
 };
