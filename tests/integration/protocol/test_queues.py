@@ -307,7 +307,7 @@ def test_settings_are_checked_and_listed(start):
     )
     fill(table, 1)
     shown = run("gradwire", "status", "--server", api.address).stdout
-    assert "q queue 1 5 8 B 0 1 0 0" in " ".join(shown.split())
+    assert "q queue 1 5 8 B 0 0 1 0 0" in " ".join(shown.split())
     assert (
         '"drop_oldest": false'
         in run("gradwire", "status", "--json", "--server", api.address).stdout
