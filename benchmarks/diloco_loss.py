@@ -63,6 +63,9 @@ def work(rank, rounds, row, seed):
 
     if lie and rank == recipe.workers - 1:
         LocalSteps.sync = sync
+        if lie is garbage:
+            # With topk, the unsent noise stays in its own weights, and their loss would stop it.
+            diloco.LanguageModel.loss = lambda model, _: 0 * model.positions.sum()
     torch.manual_seed(100 * seed + rank)
     diloco.work(rank, rounds, recipe)
 
