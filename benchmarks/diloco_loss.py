@@ -44,7 +44,7 @@ ROWS = {
     "five-flipped-median": (of_five(STREAMING, combine="median"), flipped),
     "five-flipped-mean": (of_five(STREAMING), flipped),
     "five-topk": (of_five(BOTH), None),
-    "five-topk-garbage-bounded": (of_five(BOTH, max_norm=2), garbage),
+    "five-topk-garbage-bounded": (of_five(BOTH, max_norm=1), garbage),
 }
 
 
