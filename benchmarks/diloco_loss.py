@@ -83,7 +83,9 @@ def main():
             torch.manual_seed(job.seed)
             client.push("lm", diloco.LanguageModel())
             ranks = range(ROWS[row][0].workers)
-            launch.finish([launch.start(work, rank, job.rounds, row, job.seed) for rank in ranks])
+            # With no defence, the loss would soon overflow, which stops the workers.
+            rounds = 5 if row == "five-garbage-mean" else job.rounds
+            launch.finish([launch.start(work, rank, rounds, row, job.seed) for rank in ranks])
             norms = torch.tensor([record.norms[0] for record in client.history("lm")])
             print(
                 f"{row}: {diloco.held_out_loss(client):.4f}; the first worker's norms have "

@@ -22,10 +22,11 @@ def tunnel_into(host):
     device = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
     fcntl.ioctl(device, TUNSETIFF, struct.pack("16sH22x", b"far", IFF_TUN | IFF_NO_PI))
     shape = f"root tbf rate {os.environ['LINK_RATE']} burst 256k latency 50ms"
+    route = f"dev far src 10.77.0.{host + 1} congctl {os.environ['LINK_CONGESTION']}"
     for command in (
         f"ip link set far netns host{host}",
         f"ip -netns host{host} link set far up mtu {MTU}",
-        f"ip -netns host{host} route add 10.77.0.{2 - host} dev far src 10.77.0.{host + 1}",
+        f"ip -netns host{host} route add 10.77.0.{2 - host} {route}",
         f"tc -netns host{host} qdisc add dev far {shape}",
     ):
         subprocess.run(command.split(), check=True)
