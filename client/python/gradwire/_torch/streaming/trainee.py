@@ -6,7 +6,7 @@ import concurrent.futures
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -61,10 +61,8 @@ class StreamingTrainee(Trainee):
         if self._delay:
             shards.keep_to_channel()
         self._hooks = StartHooks(module)
-        # Tensors of the module, each with the run's values that it has yet to be mixed with.
-        self._unmixed: list[tuple[torch.Tensor, torch.Tensor]] = []
-        # With top-k, the parameters are moved instead.
-        self._unmoved: list[tuple[torch.Tensor, torch.Tensor]] = []
+        # Each change that a result has yet to make: a function, a module's tensor and its operand.
+        self._pending: list[tuple[Callable[..., object], torch.Tensor, torch.Tensor]] = []
         super().__init__(shards, name, module, optimizer, options, gradients)
         self._turn = self.replica.held.steps
         self.replica.keep_buffers()
@@ -79,13 +77,11 @@ class StreamingTrainee(Trainee):
 
     def settle(self) -> None:
         self.receive()
-        if self._unmixed or self._unmoved:
+        if self._pending:
             with DeferSignals():
-                for own, run in self._unmixed:
-                    _mix(own, run.to(own.device))
-                for own, move in self._unmoved:
-                    own.add_(move.to(own.device))
-                self._unmixed, self._unmoved = [], []
+                for change, own, operand in self._pending:
+                    change(own, operand.to(own.device))
+                self._pending = []
 
     def receive(self) -> None:
         if not self._under_way or process.is_forked():
@@ -223,9 +219,9 @@ class StreamingTrainee(Trainee):
             fits = counted and own.shape == new.shape and not replica.tensors.is_extra(name)
             was_sent = name in fragment or name in sync.written or slot.spec.is_buffer
             if fits and name in sync.moves:
-                self._unmoved.append((own, sync.moves[name]))
+                self._pending.append((torch.Tensor.add_, own, sync.moves[name]))
             elif fits and was_sent and self._delay:
-                self._unmixed.append((own, new))
+                self._pending.append((_mix, own, new))
             elif fits and not was_sent and old is not None:
                 # In asynchronous rounds, other workers have stepped this fragment.
                 own.add_((new - old).to(own.device))
