@@ -17,7 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradwire
 from gradwire._tensors.device import codec, packed, packing, packs, streams
 from gradwire._tensors.torch_slots import TorchSlot
+from gradwire._torch import writes
 from gradwire._torch.digest import digests_on_device
+from gradwire._torch.placing import on_devices_of
 from gradwire._transport import codec as host_codec
 from gradwire.v1.tensor_pb2 import ENCODING_BF16, ENCODING_FP16, ENCODING_INT8
 
@@ -163,6 +165,94 @@ def test_training_gives_the_hosts_bits(device, client, wrap, options):
     trained = train(client, "device", device, wrap, **options)
     with without_packs():
         assert_same_bits(trained, train(client, "host", "cpu", wrap, **options))
+
+
+@pytest.mark.parametrize("writes_too", [False, True])
+@pytest.mark.parametrize("to_host", [False, True])
+def test_moving_a_model_is_not_a_write(device, client, monkeypatch, to_host, writes_too):
+    def move(to_host):
+        monkeypatch.setattr(writes, "_is_on_host", lambda _: to_host)
+        for each in model.parameters():
+            each.data = each.data.to("cpu" if to_host else device, copy=True)
+
+    model = nn.Linear(200, 100)
+    move(not to_host)
+    sgd = torch.optim.SGD(model.parameters(), 0.1)
+    with client.optimizer("m", model, sgd, workers=1, compression="int8") as optimizer:
+        model(model.weight.new_ones(200)).square().sum().backward()
+        optimizer.step()
+        expected = client.pull("m").tensors
+        assert not expected["weight"].equal(model.weight.cpu()), "the reply was not rounded"
+        move(to_host)
+        if writes_too:
+            expected["bias"] = model.bias.data.fill_(3).cpu()
+    assert_same_bits(client.pull("m").tensors, expected)
+
+
+def test_extra_state_goes_to_its_counterparts_devices():
+    there, here = torch.empty(1, device="meta"), torch.ones(1)
+    like = {"a": there, "b": [here, there], "c": None}
+    moved = on_devices_of({"a": here, "b": [here] * 3, "c": here, "d": (here, "text")}, like)
+    found = [moved["a"], *moved["b"], moved["c"], moved["d"][0]]
+    assert [each.device.type for each in found] == ["meta", "cpu", "meta", "meta", "cpu", "cpu"]
+
+
+class Scaled(nn.Linear):
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+@pytest.mark.parametrize("step_on", ["server", "workers"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_extra_state_stays_on_its_device(device, client, nested, step_on):
+    def scaled(value):
+        model, scale = Scaled(2, 2, device=device), torch.full([2], value, device=device)
+        model.extra = {"scale": scale} if nested else scale
+        return model
+
+    pulled, trained, expected = scaled(1.0), scaled(2.0), scaled(3.0)
+    client.push("m", expected)
+    client.pull("m", into=pulled)
+    sgd = torch.optim.SGD(trained.parameters(), 0.1)
+    with client.optimizer("m", trained, sgd, workers=1, step_on=step_on) as optimizer:
+        trained(trained.bias).sum().backward()
+        optimizer.step()
+    torch.testing.assert_close([pulled.extra, trained.extra], [expected.extra] * 2)
+
+
+class Totalling(torch.optim.SGD):
+    """Keeps tensors where `load_state_dict` does not move them."""
+
+    def step(self):
+        group = self.param_groups[0]
+        for place in group, self.state["shared"]:
+            place["total"] = place.get("total", 0) + group["params"][0].grad
+
+
+def test_state_beside_the_parameters_returns_to_its_device(device, connect):
+    for _ in range(2):
+        local = Totalling((model := nn.Linear(2, 2, device=device)).parameters())
+        with connect().optimizer("m", model, local, workers=1) as optimizer:
+            model.weight.grad = torch.ones_like(model.weight)
+            optimizer.step()
+    totals = [local.param_groups[0]["total"], local.state["shared"]["total"]]
+    torch.testing.assert_close(totals, [2 * model.weight.grad] * 2)
+
+
+def test_the_default_device_does_not_draw_results_to_it(client):
+    model, queue = nn.Linear(2, 2), client.queue("q", 1)
+    queue.put({"tokens": torch.ones(3)})
+    with client.optimizer("m", model, torch.optim.Adam(model.parameters()), workers=1) as adam:
+        model(model.bias).sum().backward()
+        adam.step()
+        with queue.drain() as items, torch.device("meta"):
+            batch, state = gradwire.collate(items), adam.state_dict()["state"][0]
+    assert batch.tensors["tokens"].is_cpu
+    assert batch.masks["tokens"].is_cpu
+    assert state["exp_avg"].is_cpu
 
 
 def test_retries_change_nothing(device, connect, api, monkeypatch):

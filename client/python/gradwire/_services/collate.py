@@ -44,10 +44,11 @@ def collate(
             batch.tensors[name] = library.stack(values)
             continue
         longest = max(map(len, values))
-        stacked = library.zeros((len(values), longest, *first.shape[1:]), dtype=first.dtype)
-        mask = library.zeros((len(values), longest), dtype=bool)
+        zeros = np.zeros if library is np else first.new_zeros
+        stacked = zeros((len(values), longest, *first.shape[1:]), dtype=first.dtype)
+        mask = zeros((len(values), longest), dtype=bool)
         if name in pad:
-            stacked[...] = _padding(name, pad[name], library.zeros((), dtype=first.dtype))
+            stacked[...] = _padding(name, pad[name], zeros((), dtype=first.dtype))
         for row, value in enumerate(values):
             start = longest - len(value) if name in left else 0
             stacked[row, start : start + len(value)] = value

@@ -31,6 +31,7 @@ Those classes are built on:
     writes          detects changes that the script makes to the weights outside the optimizer.
     changed_rows    asks for only the changed rows of sparse parameters, and writes them.
     delta_reply     applies a reply that has deltas, as with topk.
+    placing         gives received tensors their devices and strides.
     digest          computes checksums of tensors.
     param_groups    translates the local optimizer's settings into the protocol's messages.
     server_state    makes the calls that fetch and replace the server's optimizer state.

@@ -105,8 +105,8 @@ def _work(jobs: "queue.SimpleQueue[Job | None]") -> None:
 def _hook(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     state.start(bucket)
     # DDP reads no result until it has handed over the last bucket, so earlier buckets can be
-    # reported as done at once. Waiting here, rather than inside DDP, lets Ctrl-C interrupt the wait
-    # and preserves the class of an exception.
+    # reported as done at once. Waiting here, rather than inside DDP, preserves the class of an
+    # exception, and on the CPU lets Ctrl-C interrupt the wait.
     if bucket.is_last() or state.may_skip_last:
         state.finish()
     averaged: torch.futures.Future[torch.Tensor] = torch.futures.Future()

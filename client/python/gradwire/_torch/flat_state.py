@@ -9,6 +9,8 @@ from collections.abc import Mapping
 
 import torch
 
+from gradwire._torch.placing import match_strides
+
 
 def flatten(optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
     """Returns the state under names like "3.exp_avg", numbering parameters like `state_dict()`."""
@@ -34,6 +36,7 @@ def load(optimizer: torch.optim.Optimizer, tensors: Mapping[str, torch.Tensor]) 
     groups = optimizer.param_groups
     optimizer.load_state_dict(saved)
     optimizer.param_groups = groups
+    match_strides(optimizer)
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -17,7 +17,8 @@ from gradwire._tensors.device.runs import Run, run_of
 from gradwire._tensors.placement import Destination, owner_of
 from gradwire._tensors.torch_slots import TorchSlot, new_slot, plain_name, slot_of
 from gradwire._torch import start_hooks
-from gradwire._torch.module_tensors import own_entries, run_load_hooks
+from gradwire._torch.module_tensors import own_entries, run_load_hooks, set_extra_state
+from gradwire._torch.placing import on_devices_of
 from gradwire._transport import dtypes
 from gradwire._transport.interface import Spec, Target
 
@@ -169,10 +170,11 @@ class IntoModule(Destination):
         received |= {name: received[twin] for name, twin in self._twins.items()}
         if self._extras is not None:
             return self._assign(received, self._extras)
+        extra = {k: v for k, v in self._entries.items() if k.endswith(extra_state.KEY)}
+        received = on_devices_of(received, extra)
         if self._fill_all:
             # A file may have no extra state, in which case the module keeps its current extra
             # state.
-            extra = {k: v for k, v in self._entries.items() if k.endswith(extra_state.KEY)}
             received = extra | received
         state: Any = collections.OrderedDict(
             (
@@ -189,7 +191,7 @@ class IntoModule(Destination):
         """Copies values directly into the module's own tensors, without `load_state_dict`."""
         for name, value in received.items():
             if name in extras:
-                extras[name].set_extra_state(value)
+                set_extra_state(extras[name], value)
             elif value is not (own := self._entries[name]):
                 torch_slots.assign(own, value.to(own.dtype))
         run_load_hooks(self._module)

@@ -17,6 +17,7 @@ from gradwire._tensors.placement import Into, owner_of
 from gradwire._tensors.slots import Slot
 from gradwire._tensors.torch_slots import assign, host_copy, new_slot, plain_name, slot_of_entry
 from gradwire._torch import start_hooks
+from gradwire._torch.placing import on_devices_of
 from gradwire._transport.interface import Spec, Target
 
 
@@ -58,9 +59,9 @@ class ModuleTensors:
         """Assigns `values` to the tensor or extra state that the server calls `name`."""
         if extra_state.is_encoded(name):
             owner = self.extras[name.removesuffix(extra_state.SUFFIX)]
-            owner.set_extra_state(extra_state.decode(name, values))
+            set_extra_state(owner, extra_state.decode(name, values))
         elif name in self.extras:
-            self.extras[name].set_extra_state(values.clone())
+            set_extra_state(self.extras[name], values.clone())
         else:
             assign(self.slots[name].value, values)
 
@@ -94,6 +95,10 @@ def own_entries(
         if _has_extra_state(each):
             extras[prefix + extra_state.KEY] = each
     return own, extras
+
+
+def set_extra_state(module: torch.nn.Module, value: Any) -> None:
+    module.set_extra_state(on_devices_of(value, module.get_extra_state()))
 
 
 def run_load_hooks(module: torch.nn.Module) -> None:

@@ -44,7 +44,7 @@ class RemoteState:
     def read(self) -> Any:
         """Fills the local optimizer's `state` with a copy of the server's, and returns it."""
         self._fetch(None)
-        self._copy.move_to_devices()
+        self._copy.move_to_devices(self._replica.parameters())
         return self._optimizer.state
 
     def forget(self) -> None:

@@ -17,6 +17,7 @@ import torch
 from gradwire._tensors.convert import slots_of
 from gradwire._tensors.torch_slots import local_of
 from gradwire._torch.digest import digest_of_all
+from gradwire._torch.placing import match_strides
 from gradwire._torch.server_state import State
 from gradwire._transport import messages
 
@@ -79,6 +80,7 @@ class LocalState:
                 self._optimizer.state[by_name[owner]][key] = (
                     value.float() if key == "step" else value
                 )
+        match_strides(self._optimizer)
         self.digest, self._marks = digest_of(state := self.read(parameters)), _marks_of(state)
 
     def drop(self) -> None:
@@ -107,13 +109,19 @@ class LocalState:
         """Returns whether the script has changed the copy."""
         return self.digest is not None and digest_of(self.read(parameters)) != self.digest
 
-    def move_to_devices(self) -> None:
-        for owner, entries in self._optimizer.state.items():
-            if not torch.is_tensor(owner):
-                continue
-            for key in entries.keys() & (_SERVERS_KEYS - {"step"}):
-                if torch.is_tensor(entries[key]):
-                    entries[key] = entries[key].to(owner.device)
+    def move_to_devices(self, parameters: Parameters) -> None:
+        """Puts the copy where torch.optim would keep it. That does not count as a modification."""
+        was_unmodified = self.is_unmodified_copy(self.read(parameters))
+        for group in self._optimizer.param_groups:
+            steps_on_device = group.get("fused") or group.get("capturable")
+            keys = _SERVERS_KEYS if steps_on_device else _SERVERS_KEYS - {"step"}
+            for owner in group["params"]:
+                entries = self._optimizer.state.get(owner, {})
+                for key in entries.keys() & keys:
+                    if torch.is_tensor(entries[key]):
+                        entries[key] = entries[key].to(owner.device)
+        if was_unmodified:
+            self._marks = _marks_of(self.read(parameters))
 
     def to_state_dict(self, parameters: Parameters, steps: int, weights: str) -> dict[str, Any]:
         """Returns the copy in torch.optim's format. `weights` is a checksum of the parameters."""
@@ -222,7 +230,8 @@ def _flatten(parameters: Parameters, entries: list[Any], masters: list[Any]) -> 
         for key, value in {**found, **master}.items():
             if value is not None and (key in _SERVERS_KEYS or key in _BESIDE):
                 dtype = torch.int64 if key == "step" else wide
-                state[f"{key}/{name}"] = _dense(torch.as_tensor(value).detach()).to(dtype)
+                tensor = value if torch.is_tensor(value) else torch.as_tensor(value, device="cpu")
+                state[f"{key}/{name}"] = _dense(tensor.detach()).to(dtype)
     return state
 
 

@@ -47,9 +47,10 @@ class _Group:
             s.spec.name: s.value for s in self.owners if dtypes.is_float_or_complex(s.spec)
         }
         watched = [slot for slot in self.owners if not is_sent_every_step(slot)]
-        self.on_host = [slot for slot in watched if slot.value.is_cpu]
-        self.on_device = [slot for slot in watched if not slot.value.is_cpu]
-        self.names = [slot.spec.name for slot in self.on_host + self.on_device]
+        self.on_host = [slot for slot in watched if _is_on_host(slot)]
+        self.on_device = [slot for slot in watched if not _is_on_host(slot)]
+        self.watched = self.on_host + self.on_device
+        self.names = [slot.spec.name for slot in self.watched]
         self.addresses = addresses_of(self.on_host)
         # If tensors overlap, filling one changes another after its checksum was found.
         starts = addresses_of(self.owners)
@@ -72,6 +73,7 @@ class Writes:
         self._gather = shards.gather
         # Each step looks at the same two lists: all the slots, and those that its reply has filled.
         self._sort = functools.lru_cache(3)(_Group)
+        # A device has another kind of checksum than the host. Those of its kind are negative.
         self._digests: dict[str, int] = {}
         self._versions: dict[str, int] = {}
         self._copies: dict[str, torch.Tensor] = {}
@@ -103,8 +105,8 @@ class Writes:
         """Returns the tensors that differ from the baseline, except buffers sent at every step."""
         group = self._sort(tuple(slots))
         known, now = list(map(self._digests.get, group.names)), self._digests_of(group)
-        pairs = zip(group.names, known, now, strict=True)
-        own = [] if known == now else [name for name, a, b in pairs if a != b]
+        pairs = () if known == now else zip(group.watched, known, now, strict=True)
+        own = [s.spec.name for s, a, b in pairs if a != b and not self._has_only_moved(s, a)]
         if not (written := {name for names in self._gather("writes", own) for name in names}):
             return []
         return [slot for slot in group.owners if slot.spec.name in written]
@@ -114,7 +116,13 @@ class Writes:
             list(map(received.get, group.addresses)) if received and not group.overlaps else [None]
         )
         on_host = self._checksums(group.on_host) if None in found else found
-        return on_host + digests_on_devices([slot.value for slot in group.on_device])
+        return on_host + _device_digests(group.on_device)
+
+    def _has_only_moved(self, slot: Slot, known: int | None) -> bool:
+        """Returns whether the tensor has its baseline's values, on the other side of the bus."""
+        if known is None or (known >= 0) == _is_on_host(slot):
+            return False
+        return [known] == (self._checksums([slot]) if known >= 0 else _device_digests([slot]))
 
     def was_assigned(self, slot: Slot) -> bool:
         """Returns whether the tensor was assigned to since the baseline, even with equal values.
@@ -130,6 +138,14 @@ class Writes:
             unwritten = complex(math.nan, math.nan) if values.is_complex() else math.nan
             values = values.masked_fill(values == before, unwritten)
         return TorchSlot(VALUE + name, values, is_buffer=True)
+
+
+def _is_on_host(slot: Slot) -> bool:
+    return bool(slot.value.is_cpu)
+
+
+def _device_digests(slots: list[Slot]) -> list[int]:
+    return [~digest for digest in digests_on_devices([slot.value for slot in slots])]
 
 
 def _counting(slot: Slot) -> Any:

@@ -230,6 +230,7 @@ class TeamShards(Shards):
     def _division(self, shape: tuple[int, ...], like: Any) -> Division:
         if like is not None and local_of(like) is not like:
             return Division(shape, like, self._channel)
-        if torch.is_tensor(like) and not like.is_cpu:
+        # The script may have destroyed its groups, and then only the team's channel is left.
+        if torch.is_tensor(like) and not like.is_cpu and torch.distributed.is_initialized():
             return Division(shape, None, self._channel, self._group, like.device)
         return Division(shape, None, self._channel)

@@ -7,7 +7,7 @@ else is JSON in one more tensor, so nothing is pickled.
 from __future__ import annotations
 
 import copy
-import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 
 from gradwire._tensors import extra_state
 from gradwire._tensors.torch_slots import local_of
+from gradwire._torch.placing import match_strides
 from gradwire._torch.server_state import State
 from gradwire.errors import ConflictError, InvalidArgumentError, UnsupportedError
 
@@ -22,6 +23,10 @@ _JSON = "optimizer.json"
 # A group's settings that belong to the script and its schedulers, even if they change.
 _SCRIPTS_OWN = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
 _ABSENT = object()
+# `load_state_dict` moves a parameter's state to its device, and leaves other tensors where they
+# are. The JSON lists those others that were on a GPU.
+_OF_A_PARAMETER = re.compile(r"optimizer/state/\d+/")
+_ON_DEVICE = "gradwire.on_device"
 
 
 class Packer:
@@ -57,15 +62,20 @@ class Packer:
             self._changes(number, group) for number, group in enumerate(saved["param_groups"])
         ]
         tensors: State = {}
+        on_device = []
 
         def set_aside(name: str, value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
             tensors.update(_parts_of(name, value.detach()))
+            if not (value.is_cpu or _OF_A_PARAMETER.match(name)):
+                on_device.append(name)
             return None
 
         kind = type(self._optimizer).__name__
         rest = _mapped(saved, "optimizer", set_aside)
+        if on_device:
+            rest[_ON_DEVICE] = on_device
         try:
             text = extra_state.encode(kind, (kind, rest))
         except InvalidArgumentError:
@@ -79,7 +89,13 @@ class Packer:
         if kind != type(optimizer).__name__:
             self.load_state_dict({**own, "state": copy.deepcopy(self._first_state)})
             return
-        saved = _mapped(rest, "optimizer", functools.partial(_tensor_in, state))
+        on_device = set(rest.pop(_ON_DEVICE, ()))
+
+        def put_back(name: str, otherwise: Any) -> Any:
+            value = _tensor_in(state, name, otherwise)
+            return value.to(self._numbered(own)[0][1].device) if name in on_device else value
+
+        saved = _mapped(rest, "optimizer", put_back)
         theirs, ours = ([len(g["params"]) for g in each["param_groups"]] for each in (saved, own))
         if theirs != ours:
             raise ConflictError(
@@ -92,6 +108,7 @@ class Packer:
         self._replicate(saved)
         self.load_state_dict(saved)
         self._undo_casts(saved)
+        match_strides(optimizer)
 
     def _changes(self, number: int, group: dict[str, Any]) -> dict[str, Any]:
         first = self._first_groups[number] if number < len(self._first_groups) else {}

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gradwire._torch.placing import with_strides_of
 from gradwire._torch.schedule import rate_of
 
 
@@ -48,11 +49,8 @@ def step_without_hooks(optimizer: torch.optim.Optimizer, *arguments: Any) -> Non
 def as_gradient(value: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     """Gives `value` the device, type and strides that the parameter's gradient must have."""
     dtype = getattr(parameter, "grad_dtype", parameter.dtype) or value.dtype
-    value = value.to(parameter.device, dtype)
-    if value.is_sparse or parameter.is_contiguous():
-        return value
-    # Fused optimizers need the gradient to have its parameter's strides.
-    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    gradient: torch.Tensor = with_strides_of(value.to(parameter.device, dtype), parameter)
+    return gradient
 
 
 def clip(parameters: list[torch.Tensor], limit: float) -> None:
