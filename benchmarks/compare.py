@@ -169,10 +169,22 @@ def common_rows(options):
     }
     for size in (400, 28000) if options.reverb else ():
         table[f"rate-over-reverb-{size}"] = functools.partial(beside_reverb, options.reverb, size)
-    if options.device:
-        device = f"--device {options.device}"
-        table["gpu-vs-gloo"] = lambda: against(python(device), peer(options, f"gloo {device}"))
-    return table
+    return table | (gpu_rows(options) if options.device else {})
+
+
+def gpu_rows(options):
+    """The workers of both sides hold their tensors on a GPU, which the server uses too."""
+    device = f"--device {options.device}"
+
+    def versus(flags, theirs="gloo"):
+        return lambda: against(python(f"{device} {flags}"), peer(options, f"{theirs} {device}"))
+
+    return {
+        "gpu-vs-gloo": versus(""),
+        "gpu-cpu-server-vs-gloo": versus("--server-device cpu"),
+        "gpu-fp16-vs-gloo": versus("--compression fp16", "gloo-fp16"),
+        "gpu-step-on-workers-vs-gloo": versus("--step-on workers"),
+    }
 
 
 def one_host_rows(options):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from integration.docs.manual import PAGES
+from support.devices import best_device
 from support.server import Server
 from support.training import each
 from torch import nn, optim
@@ -75,9 +76,11 @@ class Model(nn.Module):
         super().__init__()
         self.table = nn.Embedding.from_pretrained(torch.zeros(512, 4), freeze=False, sparse=sparse)
         self.vector = nn.Parameter(torch.zeros(2048))
+        self.to(best_device())
 
     def forward(self):
-        return -self.table(torch.tensor([3, 400])).sum() - self.vector[::100].sum()
+        rows = torch.tensor([3, 400], device=self.vector.device)
+        return -self.table(rows).sum() - self.vector[::100].sum()
 
 
 def train(model, wrapper, weight, in_step):

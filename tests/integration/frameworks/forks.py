@@ -21,6 +21,8 @@ ENVIRONMENT = {
     "PYTHONPATH": f"{ROOT / 'tests'}{os.pathsep}{ROOT / 'client/python'}",
     "OMP_NUM_THREADS": "1",
     "GRPC_ENABLE_FORK_SUPPORT": "0",
+    # The frameworks look for a GPU as they are imported, which would spoil CUDA for the forks.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
 
 

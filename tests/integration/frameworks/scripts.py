@@ -19,6 +19,7 @@ import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
+from support.devices import best_device
 from support.server import eventually
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -120,7 +121,7 @@ class Job:
         torch.manual_seed(os.getpid())
 
     def weights(self):
-        return torch.nn.utils.parameters_to_vector(self.model.parameters()).detach()
+        return torch.nn.utils.parameters_to_vector(self.model.parameters()).detach().cpu()
 
     def before_forward(self, *_):
         if self.run and torch.is_grad_enabled() and self.run.steps not in self.seen:
@@ -175,7 +176,7 @@ def trainer(job):
         num_train_epochs=EPOCHS,
         max_steps=job.max_steps,
         bf16=job.bf16,
-        use_cpu=True,
+        use_cpu=best_device() == "cpu",
         save_steps=4,
         logging_steps=job.logging_steps,
         **more,
@@ -203,12 +204,12 @@ def trainer(job):
 
 def scale(accelerator):
     """Accelerate has a GradScaler only on a GPU."""
-    accelerator.scaler = scaler = torch.amp.GradScaler("cpu")
+    accelerator.scaler = scaler = torch.amp.GradScaler(best_device())
     accelerator.unscale_gradients = lambda: scaler.unscale_(accelerator._optimizers[0].optimizer)
 
 
 def accelerator(job):
-    keywords = {"gradient_accumulation_steps": job.micro_batches, "cpu": True}
+    keywords = {"gradient_accumulation_steps": job.micro_batches}
     keywords["mixed_precision"] = "bf16" if job.bf16 else "no"
     if job.run:
         job.run.options |= {"clip_norm": CLIP, "max_steps": 6 if job.stream else None}
@@ -294,8 +295,9 @@ class Module(lightning.LightningModule):
 def strategy(job):
     keywords = {}
     if job.scaler:
-        keywords["plugins"] = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
-        keywords["plugins"].autocast_context_manager = lambda: torch.autocast("cpu", enabled=False)
+        device = best_device()
+        keywords["plugins"] = MixedPrecision("16-mixed", device, torch.amp.GradScaler(device))
+        keywords["plugins"].autocast_context_manager = lambda: torch.autocast(device, enabled=False)
     elif job.bf16:
         keywords["precision"] = "bf16-mixed"
     kept = {"monitor": "step"} if job.loads_best else {"save_top_k": -1}

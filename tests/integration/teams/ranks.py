@@ -1,4 +1,4 @@
-"""Runs a function on each rank of a Gloo group, in forks of a process that has imported PyTorch."""
+"""Runs a function on each rank of a group, in forks of a process that has imported PyTorch."""
 
 import itertools
 import multiprocessing
@@ -8,6 +8,7 @@ import traceback
 
 import torch
 import torch.distributed as dist
+from support.devices import best_device
 from support.server import ROOT, eventually
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -57,7 +58,11 @@ class Ranks:
 
 def _run(file, rank, size, work, arguments):
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{file.parent}/store", rank=rank, world_size=size)
+    # NCCL refuses two ranks on one GPU.
+    backend = "nccl" if size <= torch.cuda.device_count() else "gloo"
+    if best_device() == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group(backend, f"file://{file.parent}/store", rank=rank, world_size=size)
     try:
         _save({"result": work(rank, *arguments)}, file)
     except Exception:
@@ -75,11 +80,11 @@ def _save(outcome, file):
 
 def divided(model, layout):
     """Returns the model as this rank trains it, and the options that make the ranks one worker."""
-    size = dist.get_world_size()
+    size, model = dist.get_world_size(), model.to(best_device())
     if layout == "ddp":
         return nn.parallel.DistributedDataParallel(model), {"process_group": dist.group.WORLD}
     shape = (2, size // 2) if layout in ("hsdp", "fsdp-tp") else (size,)
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")[-len(shape) :])
+    mesh = init_device_mesh(best_device(), shape, mesh_dim_names=("outer", "inner")[-len(shape) :])
     if "tp" in layout:
         parallelize_module(model, mesh["inner"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
     if layout != "tp":
@@ -89,9 +94,10 @@ def divided(model, layout):
 
 
 def whole(value):
-    """Returns nested containers with whole tensors in place of DTensors."""
+    """Returns nested containers with whole tensors on the host in place of DTensors."""
     if isinstance(value, nn.Module):
         return whole(getattr(value, "module", value).state_dict())
     if isinstance(value, dict):
         return {key: whole(each) for key, each in value.items()}
-    return value.full_tensor() if isinstance(value, DTensor) else value
+    value = value.full_tensor() if isinstance(value, DTensor) else value
+    return value.cpu() if isinstance(value, torch.Tensor) else value

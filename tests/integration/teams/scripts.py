@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from integration.teams.ranks import divided, whole
+from support.devices import best_device
 from support.server import eventually
 from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
@@ -38,6 +39,7 @@ def _seeded(seed):
 
 def backward(model, inputs):
     model.zero_grad()
+    inputs = inputs.to(next(model.parameters()).device)
     (loss := (model(inputs) - 1).square().mean()).backward()
     return loss.item()
 
@@ -112,12 +114,12 @@ def push_and_pull(rank, address, layout):
         moved = []
         pushed = client.push("m", source, progress=lambda _, total: moved.append(total))
         # After a forward pass, FSDP2's root holds whole tensors.
-        target.eval()(batch(0, 0))
+        target.eval()(inputs := batch(0, 0).to(best_device()))
         pulled = client.pull("m", into=target, progress=lambda _, total: moved.append(total))
         assert pulled.version == pushed.version
         assert client.pull("m", into=target, have=pushed.version) is None
         torch.testing.assert_close(whole(pulled.tensors), whole(source), rtol=0, atol=0)
-        torch.testing.assert_close(target(batch(0, 0)), source.eval()(batch(0, 0)))
+        torch.testing.assert_close(target(inputs), source.eval()(inputs))
         assert not client.push("m", target, expected=0).accepted
         for _ in range(2):
             client.push("narrow", source, delta=True, dtype=torch.bfloat16)

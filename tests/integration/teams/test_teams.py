@@ -1,4 +1,4 @@
-"""The ranks of a DDP, FSDP2 or tensor-parallel model as one worker, on Gloo."""
+"""The ranks of a DDP, FSDP2 or tensor-parallel model as one worker."""
 
 import contextlib
 import copy
@@ -42,6 +42,8 @@ def assert_bits(results):
     [
         ("fsdp", [0, 1, 2], "AdamW", 1, {"overlap": True}),
         ("fsdp", [0, 1, 2], "NAdam", 2, {}),
+        ("fsdp", [0], "AdamW", 1, {}),
+        ("ddp", [0], "NAdam", 1, {}),
         ("ddp", [0, 1], "AdamW", 2, {}),
         ("ddp", [0, 1], "NAdam", 1, {}),
         ("hsdp", [0, 1, 2, 3], "SGD", 1, {}),
