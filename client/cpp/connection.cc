@@ -30,11 +30,14 @@ constexpr std::chrono::seconds kKeepSpareFor{30};
 constexpr size_t kMostDefaultStripes = 4;
 // How long connecting waits for a memory session, so that the first call can already use it.
 constexpr Seconds kPatienceForSession{1};
+// During an upload, a ping waits behind a send buffer of several MiB, which a slow link takes long
+// to empty. Giving up sooner would gain little, because a client has no other server to turn to.
+constexpr int kKeepalivesForAnswer = 6;
 
 grpc::ChannelArguments ArgumentsFor(const ClientOptions& options) {
   grpc::ChannelArguments arguments;
-  for (const auto& [name, value] :
-       wire::TransportArguments(options.keepalive, options.stream_window)) {
+  for (const auto& [name, value] : wire::TransportArguments(
+           options.keepalive, kKeepalivesForAnswer * options.keepalive, options.stream_window)) {
     arguments.SetInt(name, value);
   }
   // Give this client its own TCP connection, instead of sharing one with others in the process.

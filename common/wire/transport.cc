@@ -14,9 +14,11 @@
 
 namespace gradwire::wire {
 
-std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive,
+std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive, Seconds ping_timeout,
                                                             uint64_t stream_window) {
-  const int keepalive_ms = static_cast<int>(std::clamp(keepalive.count() * 1e3, 1.0, 1e9));
+  const auto milliseconds = [](Seconds time) {
+    return static_cast<int>(std::clamp(time.count() * 1e3, 1.0, 1e9));
+  };
   return {
       // Bandwidth probing would override the window and the frame size, and let every upload that
       // waits for memory fill tens of MiB.
@@ -27,10 +29,11 @@ std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive,
       // within the keepalive time even on a slow link.
       {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 256 * kKiB},
 
-      {GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms},
-      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, keepalive_ms},
+      {GRPC_ARG_KEEPALIVE_TIME_MS, milliseconds(keepalive)},
+      // This is also how long TCP waits for a host to acknowledge anything.
+      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, milliseconds(keepalive)},
       // The keepalive timeout alone does not notice a peer that is frozen.
-      {"grpc.http2.ping_timeout_ms", keepalive_ms},
+      {"grpc.http2.ping_timeout_ms", milliseconds(ping_timeout)},
       // A call that waits for its round sends nothing, and must still be able to ping.
       {GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1},
       {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},

@@ -31,9 +31,9 @@ inline constexpr uint64_t kSharedChunkBytes = 8 * kMiB;
 std::string RandomKey();
 
 // Returns channel arguments that are tuned for throughput and that detect a dead peer. The peer is
-// pinged every `keepalive`, and has the same time again to answer. `stream_window` is the number of
+// pinged every `keepalive`, and has `ping_timeout` to answer. `stream_window` is the number of
 // bytes that may be sent to a call beyond what the call has read.
-std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive,
+std::vector<std::pair<const char*, int>> TransportArguments(Seconds keepalive, Seconds ping_timeout,
                                                             uint64_t stream_window);
 
 // Has gRPC ask the kernel to wake a reader only when a whole frame has arrived. On a link that is

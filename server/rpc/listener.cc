@@ -1,7 +1,11 @@
 #include "server/rpc/listener.h"
 
 #include <arpa/inet.h>
+#include <netinet/tcp.h>
 
+#include <filesystem>
+
+#include "absl/strings/numbers.h"
 #include "common/base/limits.h"
 #include "common/base/text.h"
 #include "common/base/user_input.h"
@@ -33,6 +37,20 @@ std::string_view DangerOf(bool has_tokens, const TlsFiles& tls) {
   if (has_tokens) return "would have tokens and weights travel in the clear: add --tls-cert";
   return "would let anyone who reaches it read and change every model: add --token-file and "
          "--tls-cert";
+}
+
+// A ping waits behind all that the kernel has yet to send. By default that is several MiB, so a
+// client that downloads over a slow link would seem dead. Connections inherit the limit from the
+// listening sockets, which gRPC does not expose.
+void LimitUnsentBytes() {
+  constexpr int kMostUnsent = 512 * kKiB;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
+    if (int descriptor = 0; absl::SimpleAtoi(entry.path().filename().string(), &descriptor)) {
+      // This does nothing to a descriptor that is not a TCP socket.
+      setsockopt(descriptor, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kMostUnsent, sizeof kMostUnsent);
+    }
+  }
 }
 
 }  // namespace
@@ -70,7 +88,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
   builder.AddListeningPort(address, credentials, &port);
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   for (const auto& [name, value] :
-       wire::TransportArguments(options.keepalive, options.stream_window)) {
+       wire::TransportArguments(options.keepalive, options.keepalive, options.stream_window)) {
     builder.AddChannelArgument(name, value);
   }
   // With SO_REUSEPORT, a second server could silently share the port.
@@ -95,6 +113,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(Backend& backend,
                      ": the port is taken, or the host is not this machine. Choose another with "
                      "--listen; port 0 picks a free one"));
   }
+  LimitUnsentBytes();
   for (const char* service : {v1::Weights::service_full_name(), v1::Reduce::service_full_name(),
                               v1::Data::service_full_name(), v1::Admin::service_full_name()}) {
     listener->server_->GetHealthCheckService()->SetServingStatus(service, true);

@@ -66,7 +66,8 @@ struct ClientOptions {
   Seconds connect_timeout{30};
   // How long a call keeps retrying after the server becomes unreachable.
   Seconds retry_timeout{60};
-  // The interval between pings to the server, and also the time that it has to answer one.
+  // The interval between pings. The server's host has that long to acknowledge one, and the server
+  // six times as long to answer.
   Seconds keepalive{10};
   // The flow-control window: how many bytes may be in flight to this client in one call. Set it to
   // 1.5 times the link's bandwidth-delay product. The default fills 1 Gbit/s at a round trip of 40

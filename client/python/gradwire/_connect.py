@@ -57,7 +57,8 @@ def connect(
         lost connection.
     connect_timeout: Seconds that this call waits for the server to answer.
     retry_timeout: Seconds that a later call keeps retrying once the server is unreachable.
-    keepalive: Seconds between pings. The server has the same time to answer each ping.
+    keepalive: Seconds between pings. The server's host has that long to acknowledge one, and the
+        server six times as long to answer.
     stream_window: How many bytes one call may have in flight toward this client, from 2 MiB to 1
         GiB. Set it to 1.5 times the link's bandwidth-delay product. The default fills a 1 Gbit/s
         link that has a 40 ms round trip.

@@ -1,14 +1,17 @@
 """The server as a process, and the rules that hold for every RPC."""
 
+import contextlib
 import json
 import os
 import subprocess
 import time
+from pathlib import Path
 
 import grpc
 import pytest
 import torch
 from support.bundles import chunks
+from support.relay import DOWN, Relay
 from support.server import BIN, SANITIZED, STALL, eventually, run
 from support.stubs import Stream, Stubs, refused, reply_of, requests
 
@@ -110,6 +113,26 @@ def test_waiting_and_idling_outlast_many_keepalives(start):
     assert reply_of(waiting.call).outcome == "APPLIED"
     assert reply_of(idle.send(*step).call).tensors["w"].item() == -2
     waiting.close(), idle.close()
+
+
+def test_a_ping_has_little_of_a_download_to_wait_behind(start):
+    api = start("--keepalive=1000")
+    api.push({"w": torch.zeros(8 << 20)})
+    port = f":{int(api.address.split(':')[1]):04X}"
+
+    def queued():
+        tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
+        sockets = map(str.split, tables.splitlines())
+        return max(int(each[4].split(":")[0], 16) for each in sockets if each[1].endswith(port))
+
+    wide_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 64 << 20)]
+    with contextlib.closing(Relay(api.address)) as relay:
+        relay.stall_after(DOWN, 8 << 20)
+        download = Stubs(relay.address, wide_window).start_pull()
+        next(download)
+        eventually(lambda: relay.cuts and queued() > 1 << 17)
+        time.sleep(0.3)
+        assert queued() < 1 << 20
 
 
 def test_a_second_server_on_the_same_port_fails(api):

@@ -145,6 +145,15 @@ def test_a_second_ctrl_c_ends_a_reply_that_has_stalled(api, connect, caplog, mon
     relay.close()
 
 
+def test_a_call_outlasts_a_late_answer_to_a_ping(start, connect):
+    server = start().server
+    client = connect(server.address, keepalive=1.5, retry_timeout=0)
+    client.push("m", {"w": torch.ones(1)})
+    server.process.send_signal(signal.SIGSTOP)
+    threading.Timer(3.5, server.process.send_signal, [signal.SIGCONT]).start()
+    assert client.pull("m").tensors["w"].item() == 1
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_ctrl_c_ends_an_upload_that_has_stalled(start, connect, overlap):
     # Neither a ping nor the window may end the wait for the socket.

@@ -322,7 +322,7 @@ class _Inbox:
 
 
 def _channel_options(settings: Settings) -> dict[str, int | str]:
-    """Returns the same options as the C++ client uses. common/wire/transport.cc explains them."""
+    """Returns the same options as the C++ client uses. transport.cc and connection.cc say why."""
     keepalive_ms = round(min(max(settings.keepalive * 1e3, 1), 1e9))
     window = min(max(settings.stream_window, _CHUNK_BYTES + (64 << 10)), 1 << 30)
     name = settings.tls.server_name if settings.tls else None
@@ -333,7 +333,7 @@ def _channel_options(settings: Settings) -> dict[str, int | str]:
         "grpc.http2.max_frame_size": 4 << 20,
         "grpc.keepalive_time_ms": keepalive_ms,
         "grpc.keepalive_timeout_ms": keepalive_ms,
-        "grpc.http2.ping_timeout_ms": keepalive_ms,
+        "grpc.http2.ping_timeout_ms": min(6 * keepalive_ms, 10**9),
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.max_pings_without_data": 0,
         "grpc.use_local_subchannel_pool": 1,
