@@ -111,15 +111,23 @@ class LocalState:
 
     def move_to_devices(self, parameters: Parameters) -> None:
         """Puts the copy where torch.optim would keep it. That does not count as a modification."""
-        was_unmodified = self.is_unmodified_copy(self.read(parameters))
+        misplaced = []
         for group in self._optimizer.param_groups:
             steps_on_device = group.get("fused") or group.get("capturable")
             keys = _SERVERS_KEYS if steps_on_device else _SERVERS_KEYS - {"step"}
             for owner in group["params"]:
                 entries = self._optimizer.state.get(owner, {})
-                for key in entries.keys() & keys:
-                    if torch.is_tensor(entries[key]):
-                        entries[key] = entries[key].to(owner.device)
+                misplaced += [
+                    (entries, key, owner.device)
+                    for key in entries.keys() & keys
+                    if torch.is_tensor(entries[key]) and entries[key].device != owner.device
+                ]
+        # This runs whenever the script looks at `state`, and usually has nothing to move.
+        if not misplaced:
+            return
+        was_unmodified = self.is_unmodified_copy(self.read(parameters))
+        for entries, key, device in misplaced:
+            entries[key] = entries[key].to(device)
         if was_unmodified:
             self._marks = _marks_of(self.read(parameters))
 
